@@ -1,0 +1,1 @@
+"""Replies to actions and verdicts; messages to token ids."""

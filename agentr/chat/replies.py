@@ -1,0 +1,83 @@
+"""Find the action in an actor's reply."""
+
+import re
+from typing import NamedTuple
+
+_LABEL = re.compile(
+    r"(?:(?<![^\n])[ \t>#-]{0,8}(?P<open>[*_`]{0,3})(?i:action)|(?<![\w*])(?P<inline>[*_`]{0,3})Action)"
+    r"(?: ?\d{1,4})?(?P<close>[*_`]{0,3})[ \t]{0,3}:"
+)
+_OTHER_LABEL = re.compile(r"[*_#> ]{0,8}(?:observation|thought|action)(?: ?\d{1,4})?[*_]{0,3}:", re.IGNORECASE)
+_SAME_LINE_ROUND = re.compile(r"\s[*_]{0,3}(?:Observation|Thought|Action)(?: ?\d{1,4})?[*_]{0,3}:")
+_INVENTED = re.compile(r"^[*_#> ]{0,8}observation(?: ?\d{1,4})?[*_]{0,3}:.*\n", re.IGNORECASE | re.MULTILINE)
+_FENCE = re.compile(r"```[\w-]*")
+
+
+class Reply(NamedTuple):
+    text: str  # what enters the history: the reply up to the end of its first action
+    action: str | None
+    trimmed: bool = False  # text after the action, or an invented observation, was removed
+    truncated: bool = False  # the length limit cut the reply before it held a whole action
+
+
+def answer_start(text: str) -> int | None:
+    """Where the text after any reasoning block starts; None if the block never closes."""
+    closed = text.find("</think>")
+    if closed >= 0:
+        return closed + len("</think>")
+    return None if "<think>" in text else 0
+
+
+def parse_reply(text: str, *, cut_short: bool = False) -> Reply:
+    """Take the first action outside the reasoning block. `cut_short` says that the length limit ended the text."""
+    text = text.strip(" \t").lstrip() if cut_short else text.strip()
+    start = answer_start(text)
+    if start is None:
+        return Reply(text.strip(), None, truncated=True)
+    reasoning, answer = text[:start], text[start:]
+    labels = list(_LABEL.finditer(answer))
+    # A label that opens a line wins over one that a thought mentions in passing.
+    label = next((found for found in labels if found["inline"] is None), labels[0] if labels else None)
+    if label is None:
+        return Reply(text.strip(), None, truncated=cut_short)
+    action, end = _action_after(answer, label)
+    if cut_short and end >= len(answer):
+        return Reply(text.strip(), None, truncated=True)
+    if not action:
+        return Reply(text.strip(), None)
+    thought, invented = _INVENTED.subn("", answer[: label.start()])
+    kept = reasoning + thought + answer[label.start() : end]
+    return Reply(kept.rstrip(), action, trimmed=bool(invented or answer[end:].strip()))
+
+
+def _action_after(answer: str, label: re.Match[str]) -> tuple[str, int]:
+    """The action that follows a label, and where it ends."""
+    position = label.end()
+    emphasis = "" if label["close"] else label["open"] or label["inline"] or ""
+    if emphasis and answer.startswith(emphasis, position):
+        position, emphasis = position + len(emphasis), ""
+    fenced = False
+    for line in answer[position:].split("\n"):
+        if next_round := _SAME_LINE_ROUND.search(line):
+            line = line[: next_round.start()]
+        position += len(line) + 1
+        action = line.strip()
+        if _FENCE.fullmatch(action):
+            fenced = True
+        elif _OTHER_LABEL.match(action) or (next_round and not action):
+            break
+        elif action:
+            closing = len("\n```") if fenced and answer.startswith("```", position) else 0
+            return _unwrap(action.removesuffix(emphasis)), position - 1 + closing
+    return "", len(answer)
+
+
+def _unwrap(action: str) -> str:
+    for mark in ("**", "```", "`"):
+        if len(action) > 2 * len(mark) and action.startswith(mark) and action.removesuffix(".").endswith(mark):
+            action = action.removesuffix(".")[len(mark) : -len(mark)].strip()
+    return action
+
+
+def format_reply(action: str, thought: str = "") -> str:
+    return f"Thought: {thought}\nAction: {action}" if thought else f"Action: {action}"

@@ -1,0 +1,1 @@
+"""From a tree to training samples: pairs, judges, splicing and the replay check."""

@@ -1,0 +1,1 @@
+"""The environment contract, checked replay, and the built-in environments."""

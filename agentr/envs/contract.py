@@ -1,0 +1,88 @@
+"""What an environment must do, and the checks on what it returns.
+
+An environment is a plain class. Beyond `Environment`, it may define any of:
+
+- `reward_range = (low, high)`: scales the summed rewards to an outcome (default 0 to 1).
+- `outcome() -> float`: the outcome so far, from 0 to 1, in place of that sum.
+- `reflection_action`: the action of a reflection turn (default "wait").
+- `demonstration() -> list[str]`: actions that solve the task just reset.
+- `wrong_actions() -> list[str]`: mistakes to plant at the start of the task just reset, to measure recovery.
+- `resolve_task(task) -> str`: a task's own id for any accepted spelling; `ValueError` if there is no such task.
+- `close()`: release what the instance holds.
+- `blocking = False`: its methods are quick and never wait, so they need no thread.
+- `max_instances`: the most instances that may be alive at once.
+- `max_turns`: its default turn cap in evaluation.
+- `credit`: a sentence on its origin and terms, for dataset cards.
+
+Any method may be `async`. The constructor's keyword arguments come from the settings `envs.NAME`; it raises
+`ValueError` or `UsageError` for bad ones.
+"""
+
+import math
+from typing import Any, Protocol
+
+from agentr.errors import EnvironmentFault
+from agentr.files import storable
+from agentr.types import Step
+
+MAX_OBSERVATION_CHARACTERS = 4_000_000
+_ROUNDING = 1e-6
+
+
+class Environment(Protocol):
+    instructions: str
+
+    def tasks(self, split: str) -> list[str]: ...
+
+    def reset(self, task: str, seed: int) -> str: ...
+
+    def step(self, action: str) -> tuple[str, float, bool] | Step: ...
+
+
+def checked_observation(value: Any, method: str) -> str:
+    if not isinstance(value, str):
+        raise EnvironmentFault(f"{method}() must give its observation as a string, not {type(value).__name__}.")
+    if len(value) > MAX_OBSERVATION_CHARACTERS:
+        raise EnvironmentFault(
+            f"{method}() gave {len(value):,} characters; the limit is {MAX_OBSERVATION_CHARACTERS:,}."
+        )
+    return storable(value)
+
+
+def checked_step(value: Any) -> Step:
+    if not isinstance(value, Step) and not (isinstance(value, tuple | list) and len(value) == 3):
+        raise EnvironmentFault(
+            f"step() must return (observation, reward, done) or an agentr.Step, not {str(value)[:80]}."
+        )
+    step = Step(*value)
+    observation = checked_observation(step.observation, "step")
+    return Step(observation, _finite(step.reward, "step() gave the reward"), bool(step.done), bool(step.valid))
+
+
+def scaled_outcome(total: float, reward_range: tuple[float, float]) -> float:
+    low, high = reward_range
+    outcome = (total - low) / (high - low)
+    if not -_ROUNDING <= outcome <= 1 + _ROUNDING:
+        raise EnvironmentFault(
+            f"The rewards add up to {total:g}, outside reward_range ({low:g}, {high:g}). step() returns what one "
+            "turn earned, not a running score. Declare the true reward_range, or define outcome()."
+        )
+    return _clamped(outcome)
+
+
+def checked_outcome(value: Any) -> float:
+    outcome = _finite(value, "outcome() gave")
+    if not -_ROUNDING <= outcome <= 1 + _ROUNDING:
+        raise EnvironmentFault(f"outcome() gave {outcome:g}; it must lie between 0 and 1.")
+    return _clamped(outcome)
+
+
+def _clamped(outcome: float) -> float:
+    # Rounded, so that ten rewards of 0.1 reach an alpha of 1.
+    return min(1.0, max(0.0, round(outcome, 9)))
+
+
+def _finite(value: Any, what: str) -> float:
+    if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
+        raise EnvironmentFault(f"{what} {value!r}, which is not a finite number.")
+    return float(value)

@@ -1,0 +1,147 @@
+"""An episode is a task, a seed and its turns. Its live state is restored from those, by checked replay."""
+
+from collections.abc import Iterable
+from typing import Self
+
+from agentr.chat.replies import Reply, format_reply
+from agentr.envs.contract import checked_observation, checked_outcome, checked_step, scaled_outcome
+from agentr.envs.instance import Instance
+from agentr.envs.pool import EnvPool
+from agentr.errors import EnvironmentFault, ReplayMismatch
+from agentr.types import Message, Step, Turn
+
+NO_ACTION = "No action found. End your reply with one line: Action: <your action>"
+REFLECTION_ANSWER = "ok."
+_ATTEMPTS = 2  # after a fault, one more try on a new instance
+
+
+class Episode:
+    """Start one with `await Episode.start(...)`, and `close()` it so that its instance is reused."""
+
+    def __init__(self, pool: EnvPool, task: str, seed: int, first: str, turns: Iterable[Turn] = ()) -> None:
+        self.pool = pool
+        self.task = task
+        self.seed = seed
+        self.first = first
+        self.turns = list(turns)
+        self._played = 0  # how many of the turns the parked instance has seen
+        self._start_outcome = 0.0
+
+    @classmethod
+    async def start(cls, pool: EnvPool, task: str, seed: int) -> Self:
+        for attempt in range(1, _ATTEMPTS + 1):
+            instance, _ = await pool.take()
+            try:
+                first = checked_observation(await instance.call("reset", task, seed), "reset")
+            except BaseException as error:
+                await _give_up_or_retry(pool, instance, error, attempt)
+            else:
+                break
+        episode = cls(pool, task, seed, first)
+        low, high = pool.reward_range
+        episode._start_outcome = 0.0 if instance.has("outcome") else min(1.0, max(0.0, -low / (high - low)))
+        pool.put(instance, episode)
+        return episode
+
+    @property
+    def opening(self) -> tuple[Message, ...]:
+        task = Message("user", self.first)
+        return (Message("system", self.pool.instructions), task) if self.pool.instructions else (task,)
+
+    @property
+    def done(self) -> bool:
+        return bool(self.turns) and self.turns[-1].done
+
+    @property
+    def outcome(self) -> float:
+        return self.turns[-1].outcome if self.turns else self._start_outcome
+
+    def at(self, turns: Iterable[Turn]) -> "Episode":
+        """Another episode of this task and seed, after `turns`. It costs nothing until it steps."""
+        other = Episode(self.pool, self.task, self.seed, self.first, turns)
+        other._start_outcome = self._start_outcome
+        return other
+
+    def close(self) -> None:
+        self.pool.release(self)
+
+    def is_reflection(self, action: str | None) -> bool:
+        return action is not None and action.rstrip(".").lower() == self.pool.reflection_action.lower()
+
+    async def take(self, reply: Reply) -> Turn:
+        """Play one reply. A reflection, or a reply without an action, uses a turn but not the environment."""
+        if reply.action is None:
+            turn = Turn(reply.text, None, NO_ACTION, valid=False, outcome=self.outcome)
+        elif self.is_reflection(reply.action):
+            turn = Turn(reply.text, reply.action, REFLECTION_ANSWER, reflection=True, outcome=self.outcome)
+        else:
+            step, outcome = await self._step(reply.action)
+            turn = Turn(reply.text, reply.action, step.observation, step.reward, step.done, step.valid, False, outcome)
+        self.turns.append(turn)
+        return turn
+
+    async def act(self, action: str) -> Turn:
+        """Play an action as if the actor had written it."""
+        return await self.take(Reply(format_reply(action), action))
+
+    async def ask(self, method: str) -> list[str]:
+        """Call `demonstration` or `wrong_actions` on a freshly reset instance."""
+        async with self.pool.borrow() as instance:
+            await self._reset(instance)
+            actions = await instance.call(method)
+        if not isinstance(actions, list | tuple) or not all(isinstance(action, str) for action in actions):
+            raise EnvironmentFault(f"{self.pool.name}.{method}() must return a list of action strings.")
+        return list(actions)
+
+    async def _step(self, action: str) -> tuple[Step, float]:
+        for attempt in range(1, _ATTEMPTS + 1):
+            instance, ours = await self.pool.take(self)
+            try:
+                await self._catch_up(instance, ours)
+                self.pool.counts["env_steps"] += 1
+                step = checked_step(await instance.call("step", action))
+                if instance.has("outcome"):
+                    outcome = checked_outcome(await instance.call("outcome"))
+                else:
+                    outcome = scaled_outcome(sum(t.reward for t in self.turns) + step.reward, self.pool.reward_range)
+            except BaseException as error:
+                # The step may have happened, so it is never sent to this instance again.
+                await _give_up_or_retry(self.pool, instance, error, attempt)
+            else:
+                break
+        self._played = len(self.turns) + 1
+        self.pool.put(instance, self)
+        return step, outcome
+
+    async def _reset(self, instance: Instance) -> None:
+        first = checked_observation(await instance.call("reset", self.task, self.seed), "reset")
+        if first != self.first:
+            raise self._mismatch("the first observation", self.first, first)
+
+    async def _catch_up(self, instance: Instance, ours: bool) -> None:
+        if not ours:
+            await self._reset(instance)
+            self._played = 0
+        for number, turn in enumerate(self.turns[self._played :], self._played + 1):
+            if turn.reaches_environment:
+                self.pool.counts["env_steps"] += 1
+                step = checked_step(await instance.call("step", turn.action))
+                stored = (turn.observation, turn.reward, turn.done)
+                if step[:3] != stored:
+                    raise self._mismatch(f"step {number} ({turn.action!r})", stored, step[:3])
+
+    def _mismatch(self, place: str, stored: object, replayed: object) -> ReplayMismatch:
+        before, after = repr(stored), repr(replayed)
+        shared = next((i for i, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]), 0)
+        window = slice(max(0, shared - 40), shared + 80)
+        return ReplayMismatch(
+            f"{self.pool.name} is not repeatable: on task {self.task!r}, {place} gave {before[window]} and on "
+            f"replay {after[window]}. Draw all chance from the seed given to reset(), and sort sets before use."
+        )
+
+
+async def _give_up_or_retry(pool: EnvPool, instance: Instance, error: BaseException, attempt: int) -> None:
+    await pool.discard(instance)
+    if attempt == _ATTEMPTS or not isinstance(error, EnvironmentFault) or isinstance(error, ReplayMismatch):
+        raise error
+    pool.counts["env_retries"] += 1

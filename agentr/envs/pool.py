@@ -1,0 +1,158 @@
+"""A bounded set of live instances of one environment, lent to episodes a call at a time."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from types import TracebackType
+from typing import Any, Self
+
+from agentr.envs.instance import Instance
+from agentr.envs.registry import EnvSpec
+from agentr.errors import AgentRError, EnvironmentFault, UsageError
+
+log = logging.getLogger(__name__)
+
+
+class EnvPool:
+    """Use as `async with EnvPool(spec) as pool`.
+
+    Between its steps an episode leaves its instance parked here. A full pool hands the longest-parked instance to
+    whoever needs one, and its episode later replays. Nobody holds one while waiting, so nothing can deadlock.
+    """
+
+    instructions: str
+    reflection_action: str
+    reward_range: tuple[float, float]
+    max_turns: int | None
+    credit: str
+
+    def __init__(self, spec: EnvSpec, *, max_instances: int | None = None, timeout: float = 120.0) -> None:
+        self.spec = spec
+        self.name = spec.name
+        self.counts: Counter[str] = Counter()
+        self._limit = max_instances
+        self._timeout = timeout
+        self._live: set[Instance] = set()
+        self._free: list[Instance] = []
+        self._parked: dict[object, Instance] = {}
+
+    async def __aenter__(self) -> Self:
+        instance = await self._open()
+        try:
+            self._describe(instance.env)
+        except BaseException:
+            await self._close(instance)
+            raise
+        self._free.append(instance)
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        await asyncio.gather(*(self._close(instance) for instance in list(self._live)))
+
+    def _describe(self, env: Any) -> None:
+        self._methods = {name for name in ("demonstration", "wrong_actions", "resolve_task") if hasattr(env, name)}
+        self.instructions = getattr(env, "instructions", None)  # type: ignore[assignment]
+        if not isinstance(self.instructions, str):
+            raise UsageError(f"{self.name} needs an `instructions` string that tells the actor what it can do.")
+        self.reflection_action = getattr(env, "reflection_action", "wait")
+        self.max_turns = getattr(env, "max_turns", None)
+        self.credit = getattr(env, "credit", "")
+        match getattr(env, "reward_range", (0.0, 1.0)):
+            case (int() | float() as low, int() | float() as high) if 0 < high - low < float("inf"):
+                self.reward_range = (low, high)
+            case other:
+                raise UsageError(f"{self.name}.reward_range must be two finite numbers, low then high, not {other}.")
+        limits = [limit for limit in (self._limit, getattr(env, "max_instances", None)) if limit]
+        self._size = min(limits, default=256 if getattr(env, "blocking", True) else 8192)
+        self._permits = asyncio.Semaphore(self._size)
+
+    def offers(self, method: str) -> bool:
+        return method in self._methods
+
+    async def take(self, owner: object = None) -> tuple[Instance, bool]:
+        """An instance, and whether it is the one that `owner` parked. Follow with `put` or `discard`."""
+        await self._permits.acquire()
+        if (instance := self._parked.pop(owner, None)) is not None:
+            return instance, True
+        if self._free:
+            return self._free.pop(), False
+        if len(self._live) >= self._size:
+            return self._parked.pop(next(iter(self._parked))), False
+        try:
+            return await self._open(), False
+        except BaseException:
+            self._permits.release()
+            raise
+
+    def put(self, instance: Instance, owner: object = None) -> None:
+        if owner is None:
+            self._free.append(instance)
+        else:
+            self._parked[owner] = instance
+        self._permits.release()
+
+    def release(self, owner: object) -> None:
+        if (instance := self._parked.pop(owner, None)) is not None:
+            self._free.append(instance)
+
+    async def discard(self, instance: Instance) -> None:
+        """Close an instance whose state is unknown."""
+        try:
+            await self._close(instance)
+        finally:
+            self._permits.release()
+
+    @asynccontextmanager
+    async def borrow(self) -> AsyncIterator[Instance]:
+        instance, _ = await self.take()
+        try:
+            yield instance
+        except BaseException:
+            await self.discard(instance)
+            raise
+        self.put(instance)
+
+    async def tasks(self, split: str) -> list[str]:
+        async with self.borrow() as instance:
+            tasks = await instance.call("tasks", split)
+        if isinstance(tasks, str) or not hasattr(tasks, "__iter__"):
+            raise UsageError(f"{self.name}.tasks({split!r}) must return a list of ids, not {type(tasks).__name__}.")
+        tasks = list(tasks)
+        if not all(isinstance(task, str) for task in tasks):
+            raise UsageError(f"{self.name}.tasks({split!r}) must return its ids as strings.")
+        return tasks
+
+    async def resolve(self, task: str) -> str:
+        """The environment's own id for a task that a user named."""
+        if not self.offers("resolve_task"):
+            return task
+        async with self.borrow() as instance:
+            try:
+                return str(await instance.call("resolve_task", task))
+            except EnvironmentFault as fault:
+                if not isinstance(fault.__cause__, ValueError):
+                    raise
+                reason = fault.__cause__
+        raise UsageError(f"{self.name}: {reason}")
+
+    async def _open(self) -> Instance:
+        instance = Instance(self.spec, self._timeout)
+        self._live.add(instance)
+        try:
+            await instance.open()
+        except BaseException:
+            await self._close(instance)
+            raise
+        return instance
+
+    async def _close(self, instance: Instance) -> None:
+        try:
+            await instance.close()
+        except AgentRError as error:
+            log.warning("%s", error)
+        finally:
+            self._live.discard(instance)

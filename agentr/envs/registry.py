@@ -1,0 +1,112 @@
+"""From `--env` to a class and its arguments."""
+
+import difflib
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from agentr.errors import UsageError
+from agentr.seeds import digest
+
+ENTRY_POINT_GROUP = "agentr.envs"
+BUILT_IN = {
+    "textcraft": "agentr.envs.textcraft.env:TextCraft",
+    "sciworld": "agentr.envs.sciworld.env:ScienceWorld",
+    "webshop": "agentr.envs.webshop.env:WebShop",
+    "agentgym": "agentr.envs.agentgym.env:AgentGym",
+    "gym": "agentr.envs.gym:GymText",
+    "openenv": "agentr.envs.openenv:OpenEnv",
+}
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """An environment's name in settings and rows, its class, and the constructor's arguments."""
+
+    name: str
+    cls: type
+    options: Mapping[str, Any]
+
+
+def env_name(reference: str) -> str:
+    """`file.py:Vault` and `module:Vault` are called `vault`; a plain name stands for itself."""
+    return reference.rpartition(":")[2].lower()
+
+
+def load_env(reference: str, options: Mapping[str, Any] | None = None) -> EnvSpec:
+    """Import the class that `reference` names. The option `use` makes `reference` an alias of another."""
+    name = env_name(reference)
+    arguments = dict(options or {})
+    cls = _find_class(str(arguments.pop("use", reference)))
+    missing = [method for method in ("tasks", "reset", "step") if not callable(getattr(cls, method, None))]
+    if missing:
+        raise UsageError(f"--env {reference}: the class has no {' or '.join(missing)} method. See docs/own-env.md.")
+    _check_arguments(name, cls, arguments)
+    return EnvSpec(name, cls, arguments)
+
+
+def _find_class(reference: str) -> type:
+    if ":" not in reference:
+        known = {point.name.lower(): point.value for point in entry_points(group=ENTRY_POINT_GROUP)} | BUILT_IN
+        if reference.lower() not in known:
+            raise UsageError(
+                f"--env {reference}: no such environment. Choose from {', '.join(sorted(known))}, "
+                "or name your own class as file.py:Class or module:Class."
+            )
+        reference = known[reference.lower()]
+    source, _, class_name = reference.rpartition(":")
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"--env {reference}: importing it failed with {type(error).__name__}: {error}") from error
+    cls = getattr(module, class_name, None)
+    if not isinstance(cls, type):
+        raise UsageError(f"--env {reference}: {source} has no class named {class_name}.")
+    return cls
+
+
+def _import_module(name: str) -> Any:
+    if "" not in sys.path:  # a console script, unlike `python -m`, does not look in the working folder
+        sys.path.append("")
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> Any:
+    path = path.expanduser().resolve()
+    if not path.is_file():
+        raise UsageError(f"--env: there is no file {path}.")
+    name = f"agentr_user_env_{digest(str(path), path.stat().st_mtime_ns)}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        if str(path.parent) not in sys.path:  # so that it can import its neighbours
+            sys.path.append(str(path.parent))
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _check_arguments(name: str, cls: type, arguments: Mapping[str, Any]) -> None:
+    parameters = inspect.signature(cls).parameters.values()
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    names = [p.name for p in named]
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        for key in sorted(arguments.keys() - names):
+            nearest = difflib.get_close_matches(key, names, n=1, cutoff=0)
+            hint = f"Did you mean envs.{name}.{nearest[0]}?" if nearest else f"{cls.__name__} takes no settings."
+            raise UsageError(f"Unknown setting envs.{name}.{key}. {hint}")
+    for parameter in named:
+        if parameter.default is parameter.empty and parameter.name not in arguments:
+            raise UsageError(f"{name} needs a setting: --set envs.{name}.{parameter.name}=...")

@@ -1,0 +1,37 @@
+"""Expected failures. Each message names the cause and the remedy."""
+
+
+class AgentRError(Exception):
+    """A failure that the command line reports as one message, without a traceback."""
+
+    exit_status = 1
+
+
+class UsageError(AgentRError):
+    """Bad usage, settings or input file."""
+
+    exit_status = 2
+
+
+class EnvironmentFault(AgentRError):
+    """An environment raised, hung or broke its contract. It fails the task and is never scored as reward 0."""
+
+
+class ReplayMismatch(EnvironmentFault):
+    """The same task, seed and actions gave another observation."""
+
+
+class RequestFault(AgentRError):
+    """One model request failed for good. It fails the task, and the others go on."""
+
+
+class BackendError(AgentRError):
+    """The model's engine or server cannot be used at all. It stops the run."""
+
+
+class ContextOverflow(AgentRError):
+    """The prompt leaves no room for a reply in the model's context."""
+
+
+class NothingToTrain(AgentRError):
+    """No sample survived search, splicing or the length limit."""

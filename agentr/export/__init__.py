@@ -1,0 +1,1 @@
+"""Samples to datasets, and datasets and adapters to the Hub."""

@@ -1,0 +1,99 @@
+"""Reading text as people save it, and writing files that are either whole or absent."""
+
+import codecs
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import orjson
+
+from agentr.errors import UsageError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def _encoding(head: bytes) -> str:
+    for mark, name in _MARKS:
+        if head.startswith(mark):
+            return name
+    if len(head) >= 2 and (head[0] == 0) != (head[1] == 0):  # UTF-16 saved without a mark
+        return "utf-16-be" if head[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+@contextmanager
+def open_text(path: Path, max_bytes: int | None = None) -> Iterator[TextIO]:
+    """Open a user's file in UTF-8, -16 or -32, with any line ends. Failures become a `UsageError`."""
+    try:
+        if max_bytes is not None and (size := path.stat().st_size) > max_bytes:
+            raise UsageError(f"{path} has {size:,} bytes; the limit for this kind of file is {max_bytes:,}.")
+        with path.open("rb") as raw:
+            encoding = _encoding(raw.read(4))
+        stream = path.open(encoding=encoding)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    with stream:
+        try:
+            yield stream
+        except UnicodeError as error:
+            raise UsageError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+
+
+def read_text(path: Path, max_bytes: int | None = None) -> str:
+    with open_text(path, max_bytes) as stream:
+        return stream.read()
+
+
+def read_json(path: Path, max_bytes: int | None = None) -> Any:
+    """Parse one JSON document. orjson refuses nesting past 1,024 levels."""
+    try:
+        return orjson.loads(read_text(path, max_bytes))
+    except orjson.JSONDecodeError as error:
+        raise UsageError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a temporary name for a file or a new folder, renamed to `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.partial")
+    _remove(temporary)
+    try:
+        yield temporary
+        for written in temporary.rglob("*") if temporary.is_dir() else [temporary]:
+            if written.is_file():
+                with written.open("rb+") as stream:
+                    os.fsync(stream.fileno())
+        temporary.replace(path)
+    finally:
+        _remove(temporary)
+
+
+def write_json(path: Path, value: Any, *, indent: bool = False) -> None:
+    option = orjson.OPT_APPEND_NEWLINE | (orjson.OPT_INDENT_2 if indent else 0)
+    with staged(path) as temporary:
+        temporary.write_bytes(orjson.dumps(value, option=option))
+
+
+def json_line(value: Any) -> bytes:
+    return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def storable(text: str) -> str:
+    """Replace lone surrogates, which neither JSON files nor tokenizers accept."""
+    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -1,0 +1,1 @@
+"""Loading a transformers model, and attention over prefix trees."""

@@ -1,0 +1,96 @@
+"""Load a causal language model on the best device, in the faster dtype."""
+
+import gc
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors import SafetensorError, safe_open
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging as transformers_logging
+
+from agentr.config import Engine
+from agentr.errors import UsageError
+from agentr.model.source import ADAPTER_WEIGHTS, adapter_config, unloadable
+
+
+def choose_device(engine: Engine) -> torch.device:
+    if engine.device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=engine.device).device
+    except (RuntimeError, AssertionError) as error:
+        raise UsageError(f"engine.device = {engine.device} cannot be used here: {error}") from error
+
+
+def choose_dtype(engine: Engine, device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware computes in it; emulated, it is slower than float32."""
+    if engine.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, engine.dtype)
+        return dtype
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "mps":
+        native = torch.backends.mps.is_macos_or_newer(14, 0)
+    else:
+        features = torch.cpu.get_capabilities()
+        native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+def load_base(name: str, engine: Engine, device: torch.device | None = None) -> Any:
+    device = device or choose_device(engine)
+    transformers_logging.disable_progress_bar()
+    try:
+        return AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=choose_dtype(engine, device),
+            device_map=device,
+            use_safetensors=True,
+            trust_remote_code=engine.trust_remote_code,
+        )
+    except (OSError, ValueError) as error:
+        raise unloadable(name, error) from error
+
+
+def attach_adapter(model: Any, folder: Path, *, trainable: bool = False) -> Any:
+    """Load an adapter, and refuse one whose weights do not all find their place: it would silently do nothing."""
+    adapter_config(folder)
+    try:
+        with safe_open(folder / ADAPTER_WEIGHTS, "pt") as weights:
+            stored = set(weights.keys())
+        adapted = PeftModel.from_pretrained(model, folder, is_trainable=trainable)
+    except (RuntimeError, ValueError, SafetensorError) as error:
+        raise UsageError(f"The adapter {folder} does not fit the model: {str(error)[:300]}") from error
+    expected = set(get_peft_model_state_dict(adapted, save_embedding_layers=False))
+    if strays := sorted({name for name in stored ^ expected if "lora_" in name}):
+        raise UsageError(
+            f"The adapter {folder} does not fit the model: {len(strays)} weights, such as {strays[0]}, are on one "
+            "side only. Use the model that it was trained on."
+        )
+    return adapted
+
+
+def load_merged(name: str, engine: Engine, adapter: Path | None, device: torch.device | None = None) -> Any:
+    """The model for inference, with the adapter added into its weights."""
+    model = load_base(name, engine, device)
+    if adapter is not None:
+        model = attach_adapter(model, adapter).merge_and_unload()
+    return model.eval().requires_grad_(False)
+
+
+def save_merged(name: str, engine: Engine, adapter: Path, folder: Path) -> None:
+    """Write a whole model, tokenizer included, that needs no adapter."""
+    from transformers import AutoTokenizer
+
+    load_merged(name, engine, adapter, torch.device("cpu")).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(name, trust_remote_code=engine.trust_remote_code).save_pretrained(folder)
+
+
+def free_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    elif torch.mps.is_available():
+        torch.mps.empty_cache()

@@ -1,0 +1,49 @@
+"""The protocol of a generation backend. A sampler takes one request; batching is the engine's job."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from agentr.types import Message
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    messages: Sequence[Message]
+    seed: int
+    max_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+    logprobs: bool = False
+    group: str = ""  # requests of one group share a prefix, so they should reach the same replica
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    text: str  # without the end-of-turn token; through the first stop string, if one ended it
+    cut_short: bool = False  # ended by max_tokens or by the context
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    token_ids: tuple[int, ...] = ()  # exactly the sampled ids, where the backend tells them
+    logprobs: tuple[float, ...] = ()  # if asked for: one for each id, at the request's temperature
+
+
+class Sampler(Protocol):
+    """Making one is cheap: the model loads on the first request after `use`."""
+
+    async def use(self, adapter: Path | None) -> None:
+        """Sample from this PEFT folder from now on, or from the base model. No request is in flight."""
+
+    async def sample(self, request: Request) -> Completion:
+        """Raises `ContextOverflow` for a prompt that is too long, else `RequestFault` or `BackendError`."""
+
+    async def release(self) -> None:
+        """Give memory back, for the trainer or for good. A later request starts the engine again."""
+
+
+def through_stop(text: str, stop: Sequence[str]) -> str | None:
+    """The text up to and including its first stop string, or None if it holds none."""
+    ends = [text.index(mark) + len(mark) for mark in stop if mark in text]
+    return text[: min(ends)] if ends else None

@@ -1,0 +1,1 @@
+"""The trajectory tree and Monte Carlo tree search."""

@@ -1,0 +1,70 @@
+"""A trajectory tree: plain data. Each node holds only its own turn."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from agentr.types import Ending, Message, Turn
+
+_NO_TURN = Turn("", None, "")
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    turn: Turn = _NO_TURN
+    parent: "Node | None" = field(default=None, repr=False)
+    id: int = 0  # its place in `Tree.nodes`; a parent comes before its children
+    depth: int = 0
+    children: list["Node"] = field(default_factory=list, repr=False)
+    visits: int = 0
+    total: float = 0.0
+    ending: Ending | None = None
+    expanded: bool = False
+
+    @property
+    def value(self) -> float:
+        """The mean outcome of the rollouts through this node."""
+        return self.total / self.visits if self.visits else 0.0
+
+    @property
+    def finished(self) -> bool:
+        """Whether an episode ended here with an outcome that can be compared with others."""
+        return self.ending in (Ending.DONE, Ending.TURNS)
+
+    def lineage(self) -> Iterator["Node"]:
+        """This node, then its ancestors up to the root."""
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.parent
+
+    def path(self) -> list["Node"]:
+        """The steps from the start to here. The root is not a step."""
+        return list(self.lineage())[-2::-1]
+
+    def turns(self) -> list[Turn]:
+        return [node.turn for node in self.path()]
+
+
+@dataclass(eq=False)
+class Tree:
+    env: str
+    task: str
+    seed: int  # the environment's seed
+    opening: tuple[Message, ...]
+    reflection_action: str = "wait"
+    nodes: list[Node] = field(default_factory=lambda: [Node()])
+    counts: dict[str, int] = field(default_factory=dict)  # what the search used, and what it cut
+
+    @property
+    def root(self) -> Node:
+        return self.nodes[0]
+
+    @property
+    def best_outcome(self) -> float:
+        return max((node.turn.outcome for node in self.nodes if node.finished), default=0.0)
+
+    def add(self, parent: Node, turn: Turn) -> Node:
+        node = Node(turn, parent, len(self.nodes), parent.depth + 1)
+        parent.children.append(node)
+        self.nodes.append(node)
+        return node

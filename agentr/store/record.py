@@ -1,0 +1,132 @@
+"""config.json: how a run was made. Settings that shaped stored work may not change."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import date
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from agentr.config import Settings, flatten, load_settings
+from agentr.errors import UsageError
+from agentr.files import write_json
+from agentr.store.run import Run
+from agentr.store.versions import FORMAT, read_stored
+
+_SECRET_WORDS = {"apikey", "password", "passwd", "secret", "authorization", "credentials", "headers"}
+_SECRET_ENDINGS = ("api_key", "_token", "access_key", "private_key")
+HIDDEN = "<not stored>"
+# Environment options that say where or how fast it runs, not what it does.
+_PLACEMENT_OPTIONS = {"url", "timeout", "jvms", "handles"}
+_ACTOR = ("model", "adapter", "seed", "env", "envs", "sampling", "inputs")
+
+
+@dataclass
+class Record:
+    settings: Settings
+    today: date = field(default_factory=date.today)  # pinned, since some chat templates print it
+    inputs: dict[str, Any] = field(default_factory=dict)  # digests of what settings only point at
+    credits: dict[str, str] = field(default_factory=dict)  # environment name to its origin and terms
+    versions: dict[str, str] = field(default_factory=lambda: _versions())
+    imported: bool = False  # the trees came from elsewhere, so no environment can replay them
+
+
+def _versions() -> dict[str, str]:
+    found = {}
+    for package in ("agent-r", "torch", "transformers", "peft", "vllm"):
+        try:
+            found[package] = version(package)
+        except PackageNotFoundError:
+            continue
+    return found
+
+
+def _is_secret(key: str) -> bool:
+    name = key.lower().replace("-", "_")
+    return name == "token" or name.endswith(_SECRET_ENDINGS) or bool(_SECRET_WORDS & set(name.split("_")))
+
+
+def _without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: HIDDEN if _is_secret(key) else _without_secrets(value) if isinstance(value, Mapping) else value
+        for key, value in values.items()
+    }
+
+
+def public_settings(settings: Settings) -> dict[str, Any]:
+    """The settings as they may be written down: an option that is named like a key is hidden."""
+    values = settings.model_dump(mode="json", exclude={"out"})
+    values["envs"] = {name: _without_secrets(options) for name, options in values["envs"].items()}
+    values["engine"]["vllm"] = _without_secrets(values["engine"]["vllm"])
+    return values
+
+
+def read_record(run: Run) -> Record:
+    if not run.config.is_file():
+        raise UsageError(f"{run.folder} is not a run: it has no config.json. Make one with agentr build-trees --out.")
+    stored = read_stored(run.config)
+    try:
+        kept = {".".join(path): value for path, value in flatten(stored["settings"]) if value != HIDDEN}
+        today = date.fromisoformat(stored["date"])
+        settings = load_settings(overrides=kept)
+        return Record(settings, today, stored["inputs"], stored["credits"], stored["versions"], stored["imported"])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UsageError(f"{run.config} is damaged ({error!r}).") from error
+
+
+def write_record(run: Run, record: Record) -> None:
+    stored = {
+        "format": FORMAT,
+        "date": record.today.isoformat(),
+        "settings": public_settings(record.settings),
+        "inputs": record.inputs,
+        "credits": record.credits,
+        "versions": record.versions,
+        "imported": record.imported,
+    }
+    write_json(run.config, stored, indent=True)
+
+
+def update_record(run: Run, wanted: Record) -> Record:
+    """Start a run's record, or carry it on. A change to anything that stored work depends on is refused."""
+    if run.config.exists():
+        stored = read_record(run)
+        wanted = Record(
+            wanted.settings,
+            stored.today,
+            stored.inputs | wanted.inputs,
+            stored.credits | wanted.credits,
+            stored.versions,
+            stored.imported,
+        )
+        refuse_changes(run, stored, wanted, _settled(run, stored))
+    elif any(run.iterations()):
+        raise UsageError(f"{run.folder} holds iterations but no config.json. Choose another --out.")
+    write_record(run, wanted)
+    return wanted
+
+
+def _settled(run: Run, record: Record) -> set[str]:
+    """The sections of the settings on which something stored in the run depends."""
+    sections: set[str] = set()
+    for iteration in run.iterations():
+        if iteration.tree_paths() and not record.imported:
+            sections.update(_ACTOR, ("tasks", "search", "warm_start"))
+        if iteration.evaluation.exists():
+            sections.update(_ACTOR, ("eval", "warm_start"))
+        if iteration.adapter.exists():
+            sections.update(_ACTOR, ("train", "splice" if iteration.number else "warm_start"))
+    return sections
+
+
+def refuse_changes(run: Run, stored: Record, wanted: Record, sections: set[str]) -> None:
+    before, after = (dict(flatten(public_settings(r.settings) | {"inputs": r.inputs})) for r in (stored, wanted))
+    for path in sorted(before.keys() | after.keys(), key=lambda path: (path[0] == "inputs", path)):
+        old, new = before.get(path), after.get(path)
+        free = (path[0] == "envs" and path[-1] in _PLACEMENT_OPTIONS) or HIDDEN in (old, new)
+        if path[0] not in sections or old == new or free or (path[0] == "inputs" and old is None):
+            continue
+        if path[0] == "inputs":
+            change = f"the {path[-1]} changed since {run.folder} was made"
+        else:
+            change = f"{run.folder} was made with {'.'.join(path)} = {old!r}, not {new!r}"
+        raise UsageError(f"Cannot resume: {change}. Restore it, or start a new run with another --out.")

@@ -1,0 +1,1 @@
+"""Rows, prefix packing, objectives and the LoRA trainer."""
