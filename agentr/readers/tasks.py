@@ -1,0 +1,146 @@
+"""Lists of task ids, as plain text, CSV, JSON or JSON Lines."""
+
+import csv
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from agentr.errors import UsageError
+from agentr.files import read_text, storable
+from agentr.readers.rows import json_rows
+
+MAX_TASK_LIST_BYTES = 100_000_000
+MAX_ID_CHARACTERS = 10_000
+# The names of the column or key that holds the id, the preferred one first.
+_ID_NAMES = ("task_id", "item_id", "task", "id", "task_num", "task_ids", "tasks", "ids")
+_DELIMITERS = ("\t", ";", ",")
+_HEADER_LINES = 10  # a title may stand above the header
+_JSON_START = re.compile(r'\s*(?:\{|\[\s*(?:[\[\]{"]|-?\d+\s*(?:,|\]\s*$)))')
+
+
+def read_task_ids(path: Path, counts: Counter[str]) -> list[str]:
+    """The ids in the file's order, each once. `counts` gains what was left out, by reason."""
+    text = read_text(path, MAX_TASK_LIST_BYTES)
+    if "\0" in text:
+        raise UsageError(f"{path} is not a text file. Save the task ids as plain text, CSV or JSON.")
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text)
+    ids: dict[str, None] = {}
+    for place, value in _json_ids(path, text) if is_json else _text_ids(path, text, counts):
+        task = storable(value).strip() if isinstance(value, str) else ""
+        if not 0 < len(task) <= MAX_ID_CHARACTERS:
+            raise UsageError(
+                f"{place}: a task id must be a number, or text of 1 to {MAX_ID_CHARACTERS:,} characters. "
+                "Correct or remove that entry."
+            )
+        if task in ids:
+            counts["skipped: duplicate task id"] += 1
+        ids[task] = None
+    if not ids:
+        raise UsageError(f"{path} holds no task ids. Put one on each line.")
+    return list(ids)
+
+
+def _id_column(names: list[str]) -> int | None:
+    spelled = [re.sub(r"[\s_-]+", "", name.lower()) for name in names]
+    return next((spelled.index(name) for known in _ID_NAMES if (name := known.replace("_", "")) in spelled), None)
+
+
+def _json_ids(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    # Numbers stay as written, and objects become tuples of pairs, so that a repeated key is seen.
+    decoder = json.JSONDecoder(parse_int=str, parse_float=_whole_number, object_pairs_hook=tuple)
+    rows = list(json_rows(io.StringIO(text), str(path), decoder))
+    alone = len(rows) == 1 and text.lstrip().startswith("{")
+    for place, value in rows:
+        if alone and value and _id_column([key for key, _ in value]) is None and _maps_ids(value):
+            yield from ((place, key) for key, _ in value)  # the authors' training lists: id to a number of steps
+            continue
+        found = _json_id(place, value)
+        for item in found if alone and isinstance(found, list) else [found]:
+            yield place, _json_id(place, item)
+
+
+def _whole_number(text: str) -> str:
+    return re.sub(r"\.0+$", "", text)
+
+
+def _maps_ids(pairs: tuple[tuple[str, Any], ...]) -> bool:
+    return all(isinstance(value, str) and re.fullmatch(r"-?[\d.]+", value) for _, value in pairs)
+
+
+def _json_id(place: str, value: Any) -> Any:
+    if not isinstance(value, tuple):
+        return value
+    column = _id_column([key for key, _ in value])
+    if column is None:
+        raise UsageError(f"{place}: the object has no task id. Name its key {', '.join(_ID_NAMES[:3])} or id.")
+    return value[column][1]
+
+
+def _text_ids(path: Path, text: str, counts: Counter[str]) -> Iterator[tuple[str, str]]:
+    lines = text.split("\n")
+    for index, line in enumerate(lines):
+        if line.lstrip().startswith("# ") or re.fullmatch(r"sep=.", line):
+            counts["skipped: comment line"] += 1
+            lines[index] = ""
+    filled = [index for index, line in enumerate(lines) if line.strip(' \t\xa0;,"')]
+    if not filled:
+        return
+    if header := _find_header(path, lines, filled):
+        start, delimiter, column = header
+        if above := filled.index(start):
+            counts["skipped: line above the header"] += above
+        yield from _column(path, lines, start + 1, delimiter, column)
+    elif delimiter := _shared_delimiter(path, [lines[index] for index in filled]):
+        width = max(len(cells) for _, cells in _records(path, lines, 0, delimiter))
+        if len(filled) == 1 and width > 1:
+            raise UsageError(f"{path}, line {filled[0] + 1}: one row of several cells. Put each id on its own line.")
+        if width > 1:
+            counts["skipped: column after the first, with no header"] += width - 1
+        yield from _column(path, lines, 0, delimiter, 0)
+    else:
+        for index in filled:
+            line = lines[index].strip()
+            quoted = re.fullmatch(r'"((?:[^"]|"")*)"', line)
+            yield f"{path}, line {index + 1}", quoted[1].replace('""', '"') if quoted else line
+
+
+def _find_header(path: Path, lines: list[str], filled: list[int]) -> tuple[int, str, int] | None:
+    """The header's line, its delimiter and the column of ids."""
+    for index in filled[:_HEADER_LINES]:
+        delimiter = max(_DELIMITERS, key=lines[index][:MAX_ID_CHARACTERS].count)
+        names = next(csv.reader([lines[index][:MAX_ID_CHARACTERS]], delimiter=delimiter, skipinitialspace=True))
+        column = _id_column(names)
+        if column is not None and (index == filled[0] or len(names) > 1 or path.suffix.lower() in (".csv", ".tsv")):
+            return index, delimiter, column
+    return None
+
+
+def _shared_delimiter(path: Path, lines: list[str]) -> str | None:
+    """In a plain text file only tabs divide cells, since an id may hold a comma."""
+    candidates = _DELIMITERS if path.suffix.lower() in (".csv", ".tsv") else ("\t",)
+    return next((mark for mark in candidates if mark in lines[0].lstrip()), None)
+
+
+def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+    reader = csv.reader(
+        (f"{line.rstrip(' ')}\n" for line in lines[start:]), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    number = start + 1
+    try:
+        for cells in reader:
+            while cells and not cells[-1].strip():
+                cells.pop()
+            if cells:
+                yield f"{path}, line {number}", cells
+            number = start + reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(f"{path}, line {number}: not valid CSV ({error}). Check its quotation marks.") from error
+
+
+def _column(path: Path, lines: list[str], start: int, delimiter: str, column: int) -> Iterator[tuple[str, str]]:
+    for place, cells in _records(path, lines, start, delimiter):
+        yield place, cells[column] if column < len(cells) else ""
