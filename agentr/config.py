@@ -85,7 +85,7 @@ class Splice(Section):
     repair_simulations: Count = 2
     max_pairs: Natural = 32
     max_good: Natural = 8
-    candidates: Count = 4
+    max_candidates: Count = 128
     reflection: Annotated[Literal["generic", "judge"], AnyCase] = "generic"
     reflections: Annotated[list[Annotated[str, Field(pattern=r"^[^\n]+$")]], OneOrMore] = []
     judge_max_tokens: Count = 256
@@ -138,6 +138,7 @@ class Settings(Section):
     seed: int = 0
     concurrency: Count = 256
     iters: Natural = 3
+    max_failed: Share = 0.25
     out: str | None = None
     sampling: Sampling = Sampling()
     engine: Engine = Engine()

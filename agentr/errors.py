@@ -1,10 +1,16 @@
 """Expected failures. Each message names the cause and the remedy."""
 
+from typing import Any
+
 
 class AgentRError(Exception):
-    """A failure that the command line reports as one message, without a traceback."""
+    """A failure that the command line reports as one message. `result` holds the figures of any work done."""
 
     exit_status = 1
+
+    def __init__(self, message: str, result: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class UsageError(AgentRError):

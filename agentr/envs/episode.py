@@ -1,5 +1,6 @@
 """An episode is a task, a seed and its turns. Its live state is restored from those, by checked replay."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Self
 
@@ -24,6 +25,7 @@ class Episode:
         self.seed = seed
         self.first = first
         self.turns = list(turns)
+        self.counts: Counter[str] = Counter()  # shared with `at`; the same however crowded the pool is
         self._played = 0  # how many of the turns the parked instance has seen
         self._start_outcome = 0.0
 
@@ -59,7 +61,7 @@ class Episode:
     def at(self, turns: Iterable[Turn]) -> "Episode":
         """Another episode of this task and seed, after `turns`. It costs nothing until it steps."""
         other = Episode(self.pool, self.task, self.seed, self.first, turns)
-        other._start_outcome = self._start_outcome
+        other.counts, other._start_outcome = self.counts, self._start_outcome
         return other
 
     def close(self) -> None:
@@ -109,6 +111,7 @@ class Episode:
                 await _give_up_or_retry(self.pool, instance, error, attempt)
             else:
                 break
+        self.counts["env_steps"] += 1 + sum(turn.reaches_environment for turn in self.turns[self._played :])
         self._played = len(self.turns) + 1
         self.pool.put(instance, self)
         return step, outcome
@@ -121,10 +124,11 @@ class Episode:
     async def _catch_up(self, instance: Instance, ours: bool) -> None:
         if not ours:
             await self._reset(instance)
-            self._played = 0
-        for number, turn in enumerate(self.turns[self._played :], self._played + 1):
+        seen = self._played if ours else 0
+        for number, turn in enumerate(self.turns[seen:], seen + 1):
             if turn.reaches_environment:
                 self.pool.counts["env_steps"] += 1
+                self.pool.counts["repeated_steps"] += number <= self._played
                 step = checked_step(await instance.call("step", turn.action))
                 stored = (turn.observation, turn.reward, turn.done)
                 if step[:3] != stored:

@@ -86,11 +86,8 @@ class Instance:
         try:
             await asyncio.wait([future], timeout=self._timeout)
         finally:
-            if future.cancel():
-                self._interrupted = True
-                late = True
-            else:
-                late = False
+            late = future.cancel()
+            self._interrupted |= late
         if late:
             raise EnvironmentFault(
                 f"{self.spec.name}.{method}() gave no answer in {self._timeout:g} s. If it is only slow, "

@@ -1,0 +1,44 @@
+"""The judge's question, and the verdict in its answer."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, cast
+
+from agentr.chat.replies import answer_start
+from agentr.types import Message
+
+Label = Literal["good", "bad", "uncertain", "unparsed"]
+
+QUESTION = "Did your last action help? Say why, then end with the line Judgement: Good, Bad or Uncertain."
+
+_LABEL = re.compile(r"judge?ment[*_` ]{0,4}:", re.IGNORECASE)
+_WORD = r"[\s*_`\"'<>\[\]()]{0,12}(good|bad|uncertain)(?![^\W_])"
+_VERDICT = re.compile(_WORD, re.IGNORECASE | re.ASCII)
+_MORE_CHOICES = re.compile(rf"[\s*_`\"']{{0,6}}(?:\?|(?:,? ?or\b|[,/|]){_WORD})", re.IGNORECASE)
+
+
+class Verdict(NamedTuple):
+    label: Label
+    reason: str = ""
+
+
+def judge_request(history: Sequence[Message]) -> list[Message]:
+    """The actor's own conversation, through the step's observation, plus the question: it shares their prefix."""
+    *earlier, observation = history
+    return [*earlier, Message("user", f"{observation.content}\n\n{QUESTION}")]
+
+
+def parse_verdict(text: str, *, cut_short: bool = False) -> Verdict:
+    """The word right after the last label decides. Anything else is unparsed, and so never a cut."""
+    start = answer_start(text)
+    answer = "" if start is None else text[start:]
+    labels = list(_LABEL.finditer(answer))
+    word = _VERDICT.match(answer, labels[-1].end()) if labels and not cut_short else None
+    if word is None or _MORE_CHOICES.match(answer, word.end()):
+        return Verdict("unparsed", " ".join(text.split())[:200])
+    reason = answer[: labels[-1].start()].strip("*_`# \n") or answer[word.end() :].strip("*_`.,:- \n")
+    return Verdict(cast(Label, word[1].lower()), " ".join(reason.split()))
+
+
+def format_verdict(verdict: Verdict) -> str:
+    return f"{verdict.reason}\nJudgement: {verdict.label.capitalize()}"

@@ -1,0 +1,86 @@
+"""Flags that mean the same in every command, and how results are printed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import click
+import orjson
+
+F = TypeVar("F", bound=Callable[..., Any])
+_STDOUT = "agentr.stdout"
+
+
+def _remember_json(context: click.Context, _: click.Parameter, value: bool) -> bool:
+    context.meta["agentr.json"] = value
+    return value
+
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, callback=_remember_json, help="Print one JSON object on standard output."
+)
+
+_FLAGS = {
+    "config": click.option("--config", metavar="FILE", help='TOML settings, or "quickstart".'),
+    "set": click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Override one setting."),
+    "env": click.option(
+        "--env", multiple=True, metavar="E", help="A built-in name, file.py:Class or module:Class. Repeatable."
+    ),
+    "model": click.option("--model", metavar="M", help="A Hub id, a folder, or a server's model name."),
+    "adapter": click.option("--adapter", metavar="DIR", help="A LoRA adapter, or a run for its newest one."),
+    "backend": click.option("--backend", metavar="B", help="auto, vllm, vllm-server, openai or transformers."),
+    "server": click.option("--server", multiple=True, metavar="URL", help="Ends in /v1. Repeat it for replicas."),
+    "tasks": click.option("--tasks", metavar="N|FILE", help="How many tasks of the split, or a file of ids."),
+    "seed": click.option("--seed", type=int, help="The seed from which all others derive."),
+    "concurrency": click.option("--concurrency", type=click.IntRange(1), help="Most model requests in flight."),
+    "out": click.option("--out", metavar="RUN", help="The run folder."),
+    "iters": click.option("--iters", type=click.IntRange(0), help="Rounds of search, splicing and training."),
+    "judge": click.option("--judge", metavar="J", help="Who finds the first error: actor, value or end."),
+    "alpha": click.option("--alpha", type=click.FloatRange(0, 1), help="The least outcome of a good path."),
+    "beta": click.option("--beta", type=click.FloatRange(0, 1), help="The gap that a pair's outcomes must exceed."),
+    "replay": click.option("--replay", metavar="R", help="What is done with a spliced episode: verify, repair or off."),
+}
+_SETTING_OF = {flag: f"splice.{flag}" for flag in ("judge", "alpha", "beta", "replay")}
+
+MODEL_FLAGS = ("model", "adapter", "backend", "server", "seed", "concurrency")
+SPLICE_FLAGS = tuple(_SETTING_OF)
+
+
+def flags(*names: str) -> Callable[[F], F]:
+    """`--config`, `--set`, the named flags and `--json`."""
+
+    def decorate(command: F) -> F:
+        command = json_option(command)
+        for name in reversed(("config", "set", *names)):
+            command = _FLAGS[name](command)
+        return command
+
+    return decorate
+
+
+def overrides(given: Mapping[str, Any], **renamed: str) -> dict[str, Any]:
+    """The settings that a command line changes: `--set`, then the flags, which win."""
+    from agentr.config import parse_assignments
+
+    values = parse_assignments(given["assignments"])
+    for flag, value in given.items():
+        if flag in ("config", "assignments") or value is None or value == ():
+            continue
+        if flag == "tasks" and value.removeprefix("-").isdecimal():
+            value = int(value)
+        key = renamed.get(flag) or _SETTING_OF.get(flag, flag)
+        values.pop(key, None)
+        values[key] = list(value) if isinstance(value, tuple) else value
+    return values
+
+
+def say(text: str) -> None:
+    """Write to the real standard output. Everything else that prints is sent to standard error."""
+    click.echo(text, file=click.get_current_context().meta.get(_STDOUT))
+
+
+def keep_stdout(context: click.Context, stream: Any) -> None:
+    context.meta[_STDOUT] = stream
+
+
+def emit(result: Mapping[str, Any], as_json: bool, text: str) -> None:
+    say(orjson.dumps(result).decode() if as_json else text)

@@ -1,0 +1,78 @@
+"""Running many coroutines, with results in a fixed order and nothing left running after a failure."""
+
+import asyncio
+import heapq
+import itertools
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Results in order. The first failure cancels the rest, waits for them, and is raised as it is."""
+    pending = list(coroutines)
+    if len(pending) == 1:
+        return [await pending[0]]
+    tasks = [asyncio.create_task(coroutine) for coroutine in pending]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
+
+
+async def for_each(
+    items: Sequence[T], work: Callable[[T], Coroutine[Any, Any, R]], collect: Callable[[R], None], limit: int
+) -> None:
+    """Work on up to `limit` items at once, and collect the results in the items' order."""
+    numbered = enumerate(items)
+    ready: dict[int, R] = {}
+    collected = 0
+
+    async def worker() -> None:
+        nonlocal collected
+        for number, item in numbered:
+            ready[number] = await work(item)
+            while collected in ready:
+                collect(ready.pop(collected))
+                collected += 1
+            await asyncio.sleep(0)  # work that never waits must still notice Ctrl-C
+
+    await gather(worker() for _ in range(min(limit, len(items))))
+
+
+class PriorityGate:
+    """A semaphore that lets the lowest rank in first."""
+
+    def __init__(self, size: int) -> None:
+        self._free = size
+        self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
+        self._tickets = itertools.count()
+
+    def next_rank(self) -> int:
+        return next(self._tickets)
+
+    async def enter(self, rank: int) -> None:
+        if self._free:
+            self._free -= 1
+            return
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._waiting, (rank, next(self._tickets), turn))
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self.leave()
+            raise
+
+    def leave(self) -> None:
+        while self._waiting:
+            turn = heapq.heappop(self._waiting)[2]
+            if not turn.done():
+                turn.set_result(None)
+                return
+        self._free += 1

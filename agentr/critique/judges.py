@@ -1,0 +1,79 @@
+"""The three judges, and the first error that they find on a path."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Protocol
+
+from agentr.chat.verdicts import Verdict, judge_request, parse_verdict
+from agentr.config import Splice
+from agentr.files import storable
+from agentr.rollout import Actor
+from agentr.search.tree import Node, Tree
+from agentr.seeds import derive_seed
+from agentr.types import conversation
+
+REFUSED = Verdict("bad", "It was refused.")
+SETBACK = Verdict("bad", "It led away from the goal.")
+NO_OPINION = Verdict("uncertain")
+
+
+class Judge(Protocol):
+    async def verdict(self, node: Node) -> Verdict: ...
+
+
+def evidence_against(node: Node, settings: Splice) -> Verdict | None:
+    """What the tree holds against a step: a refusal, or a well-supported drop below its best sibling."""
+    if not node.turn.valid:
+        return REFUSED
+    if node.parent is None or node.turn.reflection or node.visits < settings.min_visits:
+        return None
+    best = max(sibling.value for sibling in node.parent.children if sibling.visits >= settings.min_visits)
+    return SETBACK if best - node.value >= settings.margin - 1e-9 else None
+
+
+class EndJudge:
+    """Finds no error, so every cut falls on the last step: the paper's Direct-Revision."""
+
+    async def verdict(self, node: Node) -> Verdict:
+        return NO_OPINION
+
+
+class ValueJudge:
+    def __init__(self, settings: Splice) -> None:
+        self._settings = settings
+
+    async def verdict(self, node: Node) -> Verdict:
+        return evidence_against(node, self._settings) or NO_OPINION
+
+
+class ActorJudge:
+    """Asks the actor, once for each node. `verdicts` starts with those stored, and gains the new ones."""
+
+    def __init__(self, actor: Actor, tree: Tree, settings: Splice, verdicts: dict[int, Verdict]) -> None:
+        self._actor = actor
+        self._tree = tree
+        self._settings = settings
+        self._verdicts = verdicts
+        self._asking: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def verdict(self, node: Node) -> Verdict:
+        async with self._asking[node.id]:
+            if node.id not in self._verdicts:
+                self._verdicts[node.id] = await self._ask(node)
+        return self._verdicts[node.id]
+
+    async def _ask(self, node: Node) -> Verdict:
+        request = judge_request(conversation(self._tree.opening, node.turns()))
+        seed = derive_seed(self._tree.seed, "verdict", node.id)
+        answer = await self._actor.complete(request, seed, self._settings.judge_max_tokens, temperature=0.0)
+        if answer is None:
+            return Verdict("unparsed", "The request does not fit the context.")
+        return parse_verdict(storable(answer.text), cut_short=answer.cut_short)
+
+
+async def first_error(judge: Judge, steps: Sequence[Node]) -> tuple[Node, Verdict] | None:
+    for node in steps:
+        if (verdict := await judge.verdict(node)).label == "bad":
+            return node, verdict
+    return None

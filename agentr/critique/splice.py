@@ -1,0 +1,60 @@
+"""The heart of the method: where to cut, the splice, and which turns carry loss."""
+
+from collections.abc import Sequence
+from itertools import dropwhile
+from typing import NamedTuple
+
+from agentr.critique.judges import Judge, first_error
+from agentr.critique.pairs import Pair
+from agentr.search.tree import Node
+from agentr.types import Message, Turn
+
+
+class Cut(NamedTuple):
+    pair: Pair
+    node: Node  # the last step kept of the bad path
+    found: bool
+    reason: str = ""
+
+
+class Revision(NamedTuple):
+    context: list[Turn]
+    reflection: Turn
+    recovery: list[Turn]
+
+
+async def choose_cut(pair: Pair, judge: Judge, *, must_go_on: bool) -> Cut | str:
+    """The first error after the fork, or else the last step. A string is the reason why there is no cut."""
+    steps = [node for node in pair.bad.path()[pair.fork :] if not node.turn.reflection]
+    if not steps:
+        return "only_reflections"
+    error = await first_error(judge, steps)
+    cut = Cut(pair, error[0], True, error[1].reason) if error else Cut(pair, steps[-1], False)
+    if must_go_on and cut.node.turn.done:  # nothing can follow the step that ended the episode
+        return Cut(pair, steps[-2], False) if len(steps) > 1 else "terminal_error"
+    return cut
+
+
+def splice(cut: Cut, reflection: Turn) -> Revision:
+    """Keep the bad path through its first error, reflect, then take the good branch from the fork."""
+    good_branch = cut.pair.good.turns()[cut.pair.fork :]
+    return Revision(cut.node.turns(), reflection, list(dropwhile(lambda turn: turn.reflection, good_branch)))
+
+
+def losses(turns: Sequence[Turn], errors: Sequence[bool] = ()) -> list[bool]:
+    """No loss on a refused step, nor on a reflection unless an error comes just before it."""
+    wrong = [not turn.valid or (index < len(errors) and errors[index]) for index, turn in enumerate(turns)]
+    return [(i > 0 and wrong[i - 1]) if turn.reflection else turn.valid for i, turn in enumerate(turns)]
+
+
+def revision_messages(opening: Sequence[Message], revision: Revision) -> tuple[Message, ...]:
+    turns = [*revision.context, revision.reflection, *revision.recovery]
+    return masked_messages(opening, turns, [False] * len(revision.context) + [True] + losses(revision.recovery))
+
+
+def masked_messages(opening: Sequence[Message], turns: Sequence[Turn], loss: Sequence[bool]) -> tuple[Message, ...]:
+    """The conversation, ending on the assistant's last turn."""
+    messages = list(opening)
+    for turn, trained in zip(turns, loss, strict=True):
+        messages += (Message("assistant", turn.reply, trained), Message("user", turn.observation))
+    return tuple(messages[:-1])

@@ -1,0 +1,38 @@
+"""Rows that teach the actor to judge, labelled from the tree's own evidence."""
+
+from agentr.chat.verdicts import Verdict, format_verdict, judge_request
+from agentr.config import Splice
+from agentr.critique.judges import evidence_against
+from agentr.critique.pairs import good_leaves, interleave
+from agentr.critique.samples import Sample
+from agentr.search.tree import Node, Tree
+from agentr.seeds import shuffled
+from agentr.types import Message, conversation
+
+PROGRESS = Verdict("good", "It brought the goal closer.")
+
+
+def verdict_rows(tree: Tree, settings: Splice, alpha: float, iteration: int) -> list[Sample]:
+    """As many good steps as bad ones. A good step lies on the best path, with no evidence against it."""
+    best = good_leaves(tree, alpha)[:1] if settings.verdict_rows else []
+    if not best:
+        return []
+    path = best[0].path()
+    good = [node for node in path if not node.turn.reflection and evidence_against(node, settings) is None]
+    # Bad steps come from beside that path first: they differ from the good ones in the action alone.
+    beside = {tree.root, *path}
+    faults = {node: verdict for node in tree.nodes if (verdict := evidence_against(node, settings))}
+    bad = sorted(shuffled(faults, tree.seed, iteration), key=lambda node: node.parent not in beside)
+    bad = interleave(bad, faults.__getitem__)
+    labelled = [
+        entry
+        for right, wrong in zip(shuffled(good, tree.seed, iteration), bad, strict=False)
+        for entry in ((wrong, faults[wrong]), (right, PROGRESS))
+    ]
+    return [_row(tree, node, verdict, iteration) for node, verdict in labelled[: settings.verdict_rows]]
+
+
+def _row(tree: Tree, node: Node, verdict: Verdict, iteration: int) -> Sample:
+    request = judge_request(conversation(tree.opening, node.turns()))
+    messages = (*request, Message("assistant", format_verdict(verdict), True))
+    return Sample("verdict", tree.env, tree.task, tree.seed, iteration, messages)

@@ -1,0 +1,77 @@
+"""The agent loop: the actor proposes a reply, and the episode takes it. Search and evaluation both use it."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from agentr.chat.replies import Reply, parse_reply
+from agentr.concurrency import PriorityGate
+from agentr.config import Sampling
+from agentr.envs.episode import Episode
+from agentr.errors import ContextOverflow
+from agentr.files import storable
+from agentr.samplers.base import Completion, Request, Sampler
+from agentr.seeds import derive_seed
+from agentr.types import Ending, Message, conversation
+
+
+class Actor:
+    """The model at work on one task.
+
+    Older tasks pass the gate first. So only as many tasks advance as it takes to fill the engine, and their
+    prefixes stay in its cache.
+    """
+
+    def __init__(self, sampler: Sampler, gate: PriorityGate, sampling: Sampling, group: str = "") -> None:
+        self.sampling = sampling
+        self.counts: Counter[str] = Counter()
+        self._sampler = sampler
+        self._gate = gate
+        self._rank = gate.next_rank()
+        self._group = group
+
+    async def complete(
+        self, messages: Sequence[Message], seed: int, max_tokens: int, temperature: float, stop: tuple[str, ...] = ()
+    ) -> Completion | None:
+        """None if the conversation no longer fits the context."""
+        request = Request(messages, seed, max_tokens, temperature, self.sampling.top_p, stop, group=self._group)
+        await self._gate.enter(self._rank)
+        try:
+            completion = await self._sampler.sample(request)
+        except ContextOverflow:
+            self.counts["context_overflows"] += 1
+            return None
+        finally:
+            self._gate.leave()
+        self.counts["model_calls"] += 1
+        self.counts["prompt_tokens"] += completion.prompt_tokens
+        self.counts["completion_tokens"] += completion.completion_tokens
+        return completion
+
+    async def propose(self, messages: Sequence[Message], seed: int) -> Reply | None:
+        sampling = self.sampling
+        completion = await self.complete(
+            messages, seed, sampling.max_tokens, sampling.temperature, tuple(sampling.stop)
+        )
+        if completion is None:
+            return None
+        reply = parse_reply(storable(completion.text), cut_short=completion.cut_short)
+        self.counts["replies_without_action"] += reply.action is None
+        self.counts["replies_trimmed"] += reply.trimmed
+        self.counts["replies_truncated"] += reply.truncated
+        return reply
+
+
+def ending_of(done: bool, turns_used: int, max_turns: int) -> Ending | None:
+    return Ending.DONE if done else Ending.TURNS if turns_used >= max_turns else None
+
+
+async def play_out(actor: Actor, episode: Episode, max_turns: int, seed: int) -> Ending:
+    """Let the actor play up to `max_turns` more turns."""
+    used = 0
+    while (ending := ending_of(episode.done, used, max_turns)) is None:
+        reply = await actor.propose(conversation(episode.opening, episode.turns), derive_seed(seed, used))
+        if reply is None:
+            return Ending.CONTEXT
+        await episode.take(reply)
+        used += 1
+    return ending

@@ -1,0 +1,52 @@
+"""From `--backend` to a sampler. Each backend is imported only when it is chosen."""
+
+from datetime import date
+from importlib.util import find_spec
+
+from agentr.config import Settings
+from agentr.errors import UsageError
+from agentr.samplers.base import Sampler
+
+
+def check_backend(settings: Settings, *, adapters: bool) -> None:
+    """Refuse, before any work, a backend that cannot do the job. `adapters`: it must sample from LoRA adapters."""
+    settings.require_model()
+    backend, remote = settings.backend, settings.backend in ("vllm-server", "openai")
+    if remote and not settings.server:
+        raise UsageError(f"--backend {backend} needs --server http://HOST:PORT/v1.")
+    if settings.server and not remote:
+        raise UsageError("--server needs --backend vllm-server (token ids and adapters) or openai (any chat server).")
+    if backend == "openai" and adapters:
+        raise UsageError(
+            "--backend openai cannot sample from an adapter, so it only searches, splices and evaluates. "
+            "Use vllm-server, vllm or transformers."
+        )
+    if backend == "vllm" and find_spec("vllm") is None:
+        raise UsageError('vLLM is not installed. In the checkout, run pip install ".[vllm]"; or use --backend auto.')
+
+
+def _vllm_has_gpu(settings: Settings) -> bool:
+    if find_spec("vllm") is None or not settings.engine.device.startswith(("auto", "cuda")):
+        return False
+    import torch
+
+    return torch.cuda.device_count() > 0
+
+
+def make_sampler(settings: Settings, today: date) -> Sampler:
+    backend = settings.backend
+    if backend == "openai":
+        from agentr.samplers.openai import OpenAISampler
+
+        return OpenAISampler(settings)
+    if backend == "vllm-server":
+        from agentr.samplers.vllm_server import VllmServerSampler
+
+        return VllmServerSampler(settings, today)
+    if backend == "vllm" or (backend == "auto" and _vllm_has_gpu(settings)):
+        from agentr.samplers.vllm_engine import VllmSampler
+
+        return VllmSampler(settings, today)
+    from agentr.samplers.local.sampler import TransformersSampler
+
+    return TransformersSampler(settings, today)

@@ -1,0 +1,1 @@
+"""The transformers backend: generation in this process, without vLLM."""

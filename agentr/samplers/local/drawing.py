@@ -1,0 +1,88 @@
+"""A request in progress, and drawing its tokens from its own seed."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from agentr.errors import BackendError
+
+Style = tuple[float, float]  # temperature and top-p
+
+
+class Draw(NamedTuple):
+    """A token, and the range of the uniform number that selects it."""
+
+    token: int
+    logprob: float
+    low: float
+    high: float
+
+
+@dataclass(eq=False)
+class Job:
+    prompt: list[int]
+    max_tokens: int
+    style: Style
+    seed: int
+    stops: Callable[[list[int]], bool]
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finished: bool = False
+
+    def __post_init__(self) -> None:
+        self._rng = random.Random(self.seed)
+        self._roll()
+
+    def _roll(self) -> None:
+        self.uniform = self._rng.getrandbits(24) / 2**24  # exact in float32
+
+    def accept(self, draw: Draw) -> None:
+        self.ids.append(draw.token)
+        self.logprobs.append(draw.logprob)
+        self.finished |= len(self.ids) == self.max_tokens or self.stops(self.ids)
+        self._roll()
+
+
+def draw_tokens(logits: Tensor, wanted: Sequence[tuple[int, Job]]) -> dict[Job, Draw]:
+    """A token for each job from its row of `logits`. Jobs at one row share the work."""
+    by_style: dict[Style, dict[int, list[Job]]] = defaultdict(lambda: defaultdict(list))
+    for row, job in wanted:
+        by_style[job.style][row].append(job)
+    draws = {}
+    for style, by_row in by_style.items():
+        rows = list(by_row)
+        step = 16 if logits.device.type == "cpu" else 256  # a few rows at a time stay in the CPU's cache
+        for start in range(0, len(rows), step):
+            chunk = rows[start : start + step]
+            draws |= _draw(logits[chunk].float(), style, [by_row[row] for row in chunk])
+    return draws
+
+
+def _draw(logits: Tensor, style: Style, jobs: list[list[Job]]) -> dict[Job, Draw]:
+    temperature, top_p = style
+    width = max(map(len, jobs))
+    probabilities = torch.softmax(logits if temperature in (0, 1) else logits / temperature, dim=-1)
+    if probabilities[:, 0].isnan().any():
+        raise BackendError("The model's output is not finite. Try engine.dtype=float32, or a lower learning rate.")
+    if temperature == 0:
+        tokens = logits.argmax(dim=-1, keepdim=True).expand(-1, width)
+        chance = probabilities.gather(1, tokens)
+        low, high = torch.zeros_like(chance), torch.ones_like(chance)
+    else:
+        if top_p < 1:
+            ranked, order = probabilities.sort(dim=-1, descending=True)
+            probabilities.scatter_(1, order, ranked.masked_fill(ranked.cumsum(dim=-1) - ranked >= top_p, 0))
+        cumulative = probabilities.cumsum(dim=-1)
+        mass = cumulative[:, -1:].clone()
+        cumulative /= mass
+        uniforms = [[job.uniform for job in row] + [0.0] * (width - len(row)) for row in jobs]
+        tokens = torch.searchsorted(cumulative, logits.new_tensor(uniforms), right=True)
+        chance, high = probabilities.gather(1, tokens) / mass, cumulative.gather(1, tokens)
+        low = cumulative.gather(1, (tokens - 1).clamp(min=0)) * (tokens > 0)
+    table = zip(jobs, tokens.tolist(), chance.log().tolist(), low.tolist(), high.tolist(), strict=True)
+    return {job: Draw(*fields) for row in table for job, *fields in zip(*row, strict=False)}

@@ -1,0 +1,100 @@
+"""The asynchronous face of the local engines."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+from pathlib import Path
+
+from agentr.config import Settings
+from agentr.model.loading import free_memory, load_merged
+from agentr.model.probe import enable_tree_attention
+from agentr.samplers.base import Request, through_stop
+from agentr.samplers.local.drawing import Job
+from agentr.samplers.local.plain_engine import PlainEngine
+from agentr.samplers.local.tree_engine import TreeEngine
+from agentr.samplers.tokens import Generated, TokenSampler
+
+log = logging.getLogger(__name__)
+_QUIET_ROUNDS = 24
+
+
+class TransformersSampler(TokenSampler):
+    def __init__(self, settings: Settings, today: date) -> None:
+        super().__init__(settings, today)
+        self.engine: TreeEngine | PlainEngine | None = None
+        self._adapter: Path | None = None
+        self._arrivals: list[Job] = []
+        self._answers: dict[Job, asyncio.Future[None]] = {}
+        self._driver: asyncio.Task[None] | None = None
+        self._thread: ThreadPoolExecutor | None = None
+
+    async def use(self, adapter: Path | None) -> None:
+        await self.release()  # the cache belongs to the old weights
+        self._adapter = adapter
+
+    async def release(self) -> None:
+        if self._driver is not None:
+            self._driver.cancel()
+            await asyncio.gather(self._driver, return_exceptions=True)
+        if self._thread is not None:
+            self._thread.shutdown()
+            self.engine = self._driver = self._thread = None
+            self._arrivals.clear()
+            self._answers.clear()
+            free_memory()
+
+    async def close(self) -> None:
+        await self.release()
+
+    async def generate(self, prompt: list[int], request: Request, max_tokens: int) -> Generated:
+        stop_ids, decode = self.text.stop_ids, self.text.template.decode
+        tail = 4 * max(map(len, request.stop), default=0)  # a character takes at most four tokens
+
+        def stops(ids: list[int]) -> bool:
+            return ids[-1] in stop_ids or bool(tail and through_stop(decode(ids[-tail:]), request.stop))
+
+        job = Job(prompt, max_tokens, (request.temperature, request.top_p), request.seed, stops)
+        answer = self._answers[job] = asyncio.get_running_loop().create_future()
+        self._arrivals.append(job)
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        try:
+            await answer
+        finally:
+            job.finished = True  # an abandoned request leaves the batch
+        return Generated(job.ids, job.logprobs if request.logprobs else ())
+
+    async def _drive(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._thread = self._thread or ThreadPoolExecutor(1, "agentr-model")
+        try:
+            self.engine = engine = self.engine or await loop.run_in_executor(self._thread, self._load)
+            while await self._collect_arrivals(engine):
+                for job in await loop.run_in_executor(self._thread, engine.step):
+                    if not (answer := self._answers.pop(job)).done():
+                        answer.set_result(None)
+        except Exception as error:
+            self.engine = None
+            self._arrivals.clear()
+            while self._answers:
+                if not (answer := self._answers.popitem()[1]).done():
+                    answer.set_exception(error)
+
+    async def _collect_arrivals(self, engine: TreeEngine | PlainEngine) -> bool:
+        """Let callers act on their answers first: batches are fuller, and the same from run to run."""
+        quiet = 0
+        while quiet < _QUIET_ROUNDS:
+            await asyncio.sleep(0)
+            quiet = 0 if self._arrivals else quiet + 1
+            engine.waiting.extend(self._arrivals)
+            self._arrivals.clear()
+        return engine.busy
+
+    def _load(self) -> TreeEngine | PlainEngine:
+        name = self.settings.require_model()
+        model = load_merged(name, self.settings.engine, self._adapter)
+        if reason := enable_tree_attention(model):
+            log.warning("%s is sampled in plain batches, without a prefix cache, because %s.", name, reason)
+            return PlainEngine(model)
+        return TreeEngine(model, self.settings.engine.cache_gb * 2**30)

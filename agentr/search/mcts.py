@@ -1,0 +1,196 @@
+"""Monte Carlo tree search: select by UCT, expand, roll out to the end, back up.
+
+A tree's rollouts advance one turn at a time, and the tree changes only between turns, in a fixed order. So it
+depends on the seeds alone, never on timing.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from agentr.chat.replies import Reply
+from agentr.concurrency import gather
+from agentr.config import Search
+from agentr.envs.episode import Episode
+from agentr.rollout import Actor, ending_of
+from agentr.search.tree import Node, Tree
+from agentr.seeds import derive_seed
+from agentr.types import Ending, Turn, conversation
+
+
+@dataclass(slots=True)
+class _Front:
+    """Draws to be made at one node: the candidates of an expansion, or one for each rollout that is there."""
+
+    node: Node
+    episode: Episode
+    draws: int
+    expanding: bool = False
+
+
+@dataclass(slots=True)
+class _Branch:
+    """The draws at a front that chose one action."""
+
+    reply: Reply
+    draws: int
+    episode: Episode
+    known: Node | None
+
+
+async def grow_tree(actor: Actor, start: Episode, settings: Search, seed: int, enough: float | None = None) -> Tree:
+    """Search on from `start`, which may be in mid-episode: the turn cap counts from there.
+
+    With `enough`, stop as soon as a simulation has reached that outcome.
+    """
+    start.close()
+    return await _Search(actor, start, settings, seed).run(enough)
+
+
+def uct(value: float, visits: int, parent_visits: int, exploration: float) -> float:
+    if visits == 0:
+        return math.inf
+    return value + exploration * math.sqrt(math.log(max(parent_visits, 1)) / visits)
+
+
+def back_up(leaf: Node, rollouts: int) -> None:
+    for node in leaf.lineage():
+        node.visits += rollouts
+        node.total += rollouts * leaf.turn.outcome
+
+
+class _Search:
+    def __init__(self, actor: Actor, start: Episode, settings: Search, seed: int) -> None:
+        self.actor = actor
+        self.start = start
+        self.settings = settings
+        self.seed = seed
+        self.tree = Tree(start.pool.name, start.task, start.seed, start.opening, start.pool.reflection_action)
+        self.exhausted: set[Node] = set()
+        self.counts: Counter[str] = Counter()
+
+    async def run(self, enough: float | None) -> Tree:
+        while self.tree.root not in self.exhausted and self._affordable() > 0:
+            left = self.settings.simulations - self.counts["simulations"]
+            if not (chosen := self._select_many(min(left, self.settings.in_flight))):
+                break
+            await self._simulate(chosen)
+            self.counts["simulations"] += len(chosen)
+            for node in chosen:
+                self._close_upwards(node, self.exhausted)
+            if enough is not None and self.tree.best_outcome >= enough:
+                break
+        self.tree.counts = dict(sorted((self.counts + self.actor.counts + self.start.counts).items()))
+        return self.tree
+
+    def _is_open(self, node: Node, busy: set[Node]) -> bool:
+        return node.ending is None and node not in self.exhausted and node not in busy
+
+    def _close_upwards(self, node: Node, closed: set[Node]) -> None:
+        """Close every node on the way to the root that has no open child left."""
+        for ancestor in node.lineage():
+            if ancestor not in closed and any(self._is_open(child, closed) for child in ancestor.children):
+                return
+            closed.add(ancestor)
+
+    def _select_many(self, count: int) -> list[Node]:
+        """Nodes to expand at once. As in WU-UCT, rollouts under way count as visits but leave values alone."""
+        chosen: list[Node] = []
+        busy: set[Node] = set()
+        under_way: Counter[Node] = Counter()
+        while len(chosen) < count and self._is_open(self.tree.root, busy):
+            chosen.append(node := self._select(busy, under_way))
+            busy.add(node)
+            self._close_upwards(node, busy)
+            under_way.update(dict.fromkeys(node.lineage(), self.settings.width * self.settings.rollouts))
+        return chosen
+
+    def _select(self, busy: set[Node], under_way: Counter[Node]) -> Node:
+        node = self.tree.root
+        while node.expanded:
+            visits = node.visits + under_way[node]
+            scores = {
+                child: uct(child.value, child.visits + under_way[child], visits, self.settings.exploration)
+                for child in node.children
+                if self._is_open(child, busy)
+            }
+            node = max(scores, key=scores.__getitem__)
+        return node
+
+    async def _simulate(self, chosen: list[Node]) -> None:
+        fronts = []
+        for node in chosen:
+            node.expanded = True
+            fronts.append(_Front(node, self.start.at(self.start.turns + node.turns()), self.settings.width, True))
+        while fronts := self._within_budget(fronts):
+            results = await gather(self._advance(front) for front in fronts)
+            fronts = [
+                following
+                for front, branches in zip(fronts, results, strict=True)
+                for following in self._attach(front, branches)
+            ]
+
+    async def _advance(self, front: _Front) -> list[_Branch]:
+        """Draw replies, merge them by action, and play each new action. The tree is only read."""
+        episode, node = front.episode, front.node
+        messages = conversation(episode.opening, episode.turns)
+        place = (self.seed, self.counts["simulations"], node.id)
+        replies = await gather(self.actor.propose(messages, derive_seed(*place, n)) for n in range(front.draws))
+        known = {self._key(child.turn): child for child in node.children}
+        branches: dict[str | None, _Branch] = {}
+        for reply in filter(None, replies):
+            key = self._key(reply)
+            if key not in branches:  # the first plays on in the live episode, and the others replay
+                branches[key] = _Branch(reply, 0, episode.at(episode.turns) if branches else episode, known.get(key))
+            branches[key].draws += 1
+        for branch in branches.values():
+            if branch.known:
+                branch.episode.turns.append(branch.known.turn)
+        await gather(branch.episode.take(branch.reply) for branch in branches.values() if not branch.known)
+        return list(branches.values())
+
+    def _key(self, step: Reply | Turn) -> str | None:
+        return self.tree.reflection_action if self.start.is_reflection(step.action) else step.action
+
+    def _attach(self, front: _Front, branches: list[_Branch]) -> list[_Front]:
+        if not branches:
+            front.episode.close()
+            if not front.node.children:
+                front.node.ending = Ending.CONTEXT
+        following = []
+        for branch in branches:
+            child = branch.known
+            if child is None:
+                child = self.tree.add(front.node, branch.episode.turns[-1])
+                child.ending = ending_of(child.turn.done, child.depth, self.settings.depth)
+            if child.ending is None:
+                rollouts = self.settings.rollouts if front.expanding else branch.draws
+                following.append(_Front(child, branch.episode, rollouts))
+                continue
+            branch.episode.close()
+            if child.finished:
+                back_up(child, branch.draws)
+        return following
+
+    def _affordable(self) -> float:
+        """How many more requests the task's budget allows, each taken at its longest."""
+        calls, tokens, used = self.settings.max_calls, self.settings.max_tokens, self.actor.counts
+        return min(
+            math.inf if calls is None else calls - used["model_calls"],
+            math.inf if tokens is None else (tokens - used["completion_tokens"]) // self.actor.sampling.max_tokens,
+        )
+
+    def _within_budget(self, fronts: list[_Front]) -> list[_Front]:
+        """Near the end of the budget, keep only as many rollouts as can still reach the turn cap."""
+        left = self._affordable()
+        if left == math.inf or not fronts:
+            return fronts
+        turns_left = self.settings.depth - min(front.node.depth for front in fronts)
+        allowed = int(min(left, max(1, left // turns_left)))
+        for front in fronts:
+            kept = min(front.draws, allowed)
+            self.counts["rollouts_over_budget"] += front.draws - kept
+            front.draws, allowed = kept, allowed - kept
+            if not kept:
+                front.episode.close()
+        return [front for front in fronts if front.draws]
