@@ -99,7 +99,7 @@ def _listed(row: Fields, notes: Counter[str]) -> list[Message]:
         raise _unknown_shape(row, "messages, conversations, conversation, revise_log, or prompt and completion")
     turns = turns_of(_from_xtuner(row[key]) if key == "conversation" else row[key], key)
     replies = [turn for turn in turns if turn["role"] == "assistant"]
-    revision = _label(row.get("kind")) == "revision" or ("revise" in row and bool(row.get("low_log")))
+    revision = _label(row.get("kind")) == "revision" or "low_log" in row
     if revision and len(replies) > 1 and not any(map(has_flag, replies)):
         raise BadRow("this revision has no loss flags, so its mistake would be trained. Use a copy that has them")
     return masked(turns, notes, opt_in=key == "revise_log")

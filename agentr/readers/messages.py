@@ -1,6 +1,7 @@
 """One list of messages in any trainer's spelling, to `Message`s whose `loss` can be trusted."""
 
 import math
+import re
 from collections import Counter
 from typing import Any
 
@@ -15,6 +16,7 @@ _ROLES = {
 }
 _SWITCHES = ("loss", "train", "training", "output_with_loss")
 _WEIGHTS = ("weight", "loss_weight", "loss_scale")
+_FLAG_LIKE = re.compile(r"mask|loss|(?<![a-z])train")  # ignoring another tool's flag could train a mistake
 _WORDS = {"true": 1.0, "false": 0.0}
 
 
@@ -69,6 +71,8 @@ def _turn(value: Any, what: str) -> dict[str, Any]:
         raise BadRow(f"the role of {what} is {shown(speaker)}. Use system, user or assistant")
     if turn.get("tool_calls") or turn.get("function_call"):
         raise SkippedRow("structured tool calls")
+    if role == "assistant" and not has_flag(turn) and (unknown := next(filter(_FLAG_LIKE.search, turn), None)):
+        raise BadRow(f"{what} has {shown(unknown)}, which looks like a mask. Flag turns with loss: true or false")
     if turn.get("train_detail"):
         raise BadRow(f"{what} masks part of a turn with train_detail. Flag whole turns with loss")
     return turn | {"role": role, "content": storable(_text(turn.get("content", turn.get("value")), what))}

@@ -14,7 +14,7 @@ from agentr.readers.rows import Row, read_rows
 HUB_PREFIX = "hf:"
 _SELECTION = re.compile(r"(?P<name>.+?)(?::(?P<config>[\w.-]*)(?::(?P<split>[\w.-]+))?)?", re.DOTALL)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_FILE_SUFFIX = re.compile(r"\.(?:[a-z]{2,4}|\w*json\w*|par\w*|arrow)$", re.IGNORECASE)
+_FILE_SUFFIX = re.compile(r"\.[a-z]{2,8}$", re.IGNORECASE)  # any, so that a mistyped one is still a path
 
 
 def source_rows(source: str, counts: Counter[str]) -> Iterator[Row]:

@@ -93,19 +93,30 @@ def _text_ids(path: Path, text: str, counts: Counter[str]) -> Iterator[tuple[str
         start, delimiter, column = header
         if above := filled.index(start):
             counts["skipped: line above the header"] += above
-        yield from _column(path, lines, start + 1, delimiter, column)
-    elif delimiter := _shared_delimiter(path, [lines[index] for index in filled]):
-        width = max(len(cells) for _, cells in _records(path, lines, 0, delimiter))
-        if len(filled) == 1 and width > 1:
-            raise UsageError(f"{path}, line {filled[0] + 1}: one row of several cells. Put each id on its own line.")
-        if width > 1:
-            counts["skipped: column after the first, with no header"] += width - 1
-        yield from _column(path, lines, 0, delimiter, 0)
+        for place, cells in _records(path, lines, start + 1, delimiter):
+            yield place, cells[column] if column < len(cells) else ""
+    elif divider := _first_delimiter(path, lines[filled[0]]):
+        records = list(_records(path, lines, 0, divider))
+        _refuse_doubtful(records)
+        if extra := max(len(cells) for _, cells in records) - 1:
+            counts["skipped: column after the first, with no header"] += extra
+        yield from ((place, cells[0]) for place, cells in records)
     else:
         for index in filled:
             line = lines[index].strip()
             quoted = re.fullmatch(r'"((?:[^"]|"")*)"', line)
             yield f"{path}, line {index + 1}", quoted[1].replace('""', '"') if quoted else line
+
+
+def _refuse_doubtful(records: list[tuple[str, list[str]]]) -> None:
+    """Stop where a table's first column may not be just the ids."""
+    (place, first), *rest = records
+    if not rest and len(first) > 1:
+        raise UsageError(f"{place}: one row of several cells. Put each id on its own line.")
+    for column, cell in enumerate(first):
+        below = [cells[column] for _, cells in rest if column < len(cells)]
+        if below and not re.search(r"\d", cell) and all(re.fullmatch(r"[-\d.,\s]+", other) for other in below):
+            raise UsageError(f"{place}: this looks like a header with no column of ids. Name that column task.")
 
 
 def _find_header(path: Path, lines: list[str], filled: list[int]) -> tuple[int, str, int] | None:
@@ -119,10 +130,13 @@ def _find_header(path: Path, lines: list[str], filled: list[int]) -> tuple[int, 
     return None
 
 
-def _shared_delimiter(path: Path, lines: list[str]) -> str | None:
+def _first_delimiter(path: Path, line: str) -> str | None:
     """In a plain text file only tabs divide cells, since an id may hold a comma."""
-    candidates = _DELIMITERS if path.suffix.lower() in (".csv", ".tsv") else ("\t",)
-    return next((mark for mark in candidates if mark in lines[0].lstrip()), None)
+    candidates = _DELIMITERS if path.suffix.lower() == ".csv" else ("\t",)
+    bare = re.sub(r'"[^"]*"', "x", line)
+    if path.suffix.lower() != ".tsv":
+        bare = bare.strip()  # an indent is not an empty cell
+    return next((mark for mark in candidates if mark in bare), None)
 
 
 def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:
@@ -139,8 +153,3 @@ def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterat
             number = start + reader.line_num + 1
     except csv.Error as error:
         raise UsageError(f"{path}, line {number}: not valid CSV ({error}). Check its quotation marks.") from error
-
-
-def _column(path: Path, lines: list[str], start: int, delimiter: str, column: int) -> Iterator[tuple[str, str]]:
-    for place, cells in _records(path, lines, start, delimiter):
-        yield place, cells[column] if column < len(cells) else ""

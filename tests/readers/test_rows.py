@@ -1,0 +1,58 @@
+import gzip
+import io
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from agentr.errors import UsageError
+from agentr.readers import rows
+from agentr.readers.rows import json_rows, read_rows
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 7, 65, 100, 4096])
+def test_rows_and_lines_do_not_depend_on_where_a_chunk_ends(chunk, monkeypatch):
+    monkeypatch.setattr(rows, "_CHUNK", chunk)
+    values = [value for n in range(40) for value in ({"text": 'é😀"]\u2028' * n, "on": [True, None]}, n * 1.25e20)]
+    for text in ("[" + ",\n".join(map(json.dumps, values)) + "]", "\n".join(map(json.dumps, values))):
+        assert list(json_rows(io.StringIO(text), "f")) == [(f"f, line {n}", v) for n, v in enumerate(values, 1)]
+
+
+def test_a_list_is_streamed():
+    stream = io.StringIO(json.dumps([{"text": "x" * 1000}] * 5000))
+    next(json_rows(stream, "f"))
+    assert stream.tell() < len(stream.getvalue()) / 4
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{}\n\n{"a": 1\n{}\n', "line 3: not valid JSON"),
+        (b'[\n{},\n{\n"a": nope}]', "line 3: .*on line 4"),
+        (b"[\n{},\n{}", "line 3: .*closing ]"),
+        (b'{}\n{"a": "cut', "line 2: .*Unterminated string"),
+        (b'{"a":' * 200_000, "line 1: .*nests too deeply"),
+        (b"9" * 10_000, "number is too long"),
+        ('{"a": "é"}'.encode("latin-1"), "not UTF-8"),
+        (gzip.compress(b"{}"), "packed with gzip"),
+        (b"PAR1 and no more", "not a whole Parquet file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_file_names_the_cause(content, message, tmp_path):
+    (tmp_path / "f").write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        list(read_rows(tmp_path / "f"))
+
+
+def test_a_row_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(rows, "_CHUNK", 100)
+    monkeypatch.setattr(rows, "MAX_ROW_CHARACTERS", 1000)
+    with pytest.raises(UsageError, match="line 2: a row may hold 1,000"):
+        list(json_rows(io.StringIO(f'{{}}\n"{"x" * 2000}"'), "f"))
+
+
+def test_parquet_rows_are_numbered_across_groups(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"n": range(1, 301)}), tmp_path / "f", row_group_size=70)
+    assert list(read_rows(tmp_path / "f", "f")) == [(f"f, row {n}", {"n": n}) for n in range(1, 301)]
