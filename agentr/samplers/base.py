@@ -1,9 +1,10 @@
 """The protocol of a generation backend. A sampler takes one request; batching is the engine's job."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from agentr.types import Message
 
@@ -31,7 +32,7 @@ class Completion:
 
 
 class Sampler(Protocol):
-    """Making one is cheap: the model loads on the first request after `use`."""
+    """Making one is cheap: the model loads on the first request after `use`. It serves one event loop."""
 
     async def use(self, adapter: Path | None) -> None:
         """Sample from this PEFT folder from now on, or from the base model. No request is in flight."""
@@ -40,7 +41,30 @@ class Sampler(Protocol):
         """Raises `ContextOverflow` for a prompt that is too long, else `RequestFault` or `BackendError`."""
 
     async def release(self) -> None:
-        """Give memory back, for the trainer or for good. A later request starts the engine again."""
+        """Give memory back, for the trainer. No request is in flight; a later one starts the engine again."""
+
+    async def close(self) -> None:
+        """End for good, leaving no process or connection. Safe at any point, and more than once."""
+
+
+class Once:
+    """Set-up that many requests await together. They share its failure, and cancelling one of them spares it."""
+
+    def __init__(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._work = work
+        self._task: asyncio.Task[None] | None = None
+
+    async def __call__(self) -> None:
+        if self._task is None:
+            self._task = asyncio.create_task(self._work())
+        await asyncio.shield(self._task)
+
+    async def reset(self) -> None:
+        """Stop the work if it is under way. The next call does it again."""
+        task, self._task = self._task, None
+        if task is not None and not task.done():
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
 
 
 def through_stop(text: str, stop: Sequence[str]) -> str | None:

@@ -1,0 +1,243 @@
+"""JSON over HTTP to one server or several replicas, with retries."""
+
+import itertools
+import json
+import logging
+import os
+import random
+import re
+import time
+from collections.abc import Awaitable, Callable
+from email.utils import parsedate_to_datetime
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+import orjson
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
+
+from agentr.config import Settings
+from agentr.errors import AgentRError, BackendError, ContextOverflow, RequestFault, UsageError
+from agentr.files import storable
+from agentr.seeds import derive_seed
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+FIRST_WAIT, LONGEST_WAIT = 0.5, 30.0  # seconds between attempts
+FIRST_CONNECT, LATER_CONNECT = 4.0, 30.0  # a server that has answered before may just be busy
+DOWN_SECONDS = 30.0  # for which a dead replica is tried last
+HOPELESS_GROUPS = 3  # failing with no success between them: then the fault is the server's, not a request's
+MAX_REPLY_BYTES = 64 * 2**20
+
+_OVERFLOW = re.compile(
+    r"context[ _](length|window|size)|maximum model length|max_model_len|(prompt|input) is too long"
+    r"|too many (input )?tokens|`inputs` tokens \+|input token count",
+    re.IGNORECASE,
+)
+_NO_MODEL = re.compile(r"(invalid|unknown|no such) model|model\b.{0,200}(does not exist|not found)", re.IGNORECASE)
+
+
+class Transient(Exception):
+    """An attempt failed in a way that another may not. `down` blames the server rather than the request."""
+
+    def __init__(self, what: str, *, status: int = 0, down: bool = False, retry_after: float = 0.0) -> None:
+        super().__init__(what)
+        self.status, self.down, self.retry_after = status, down, retry_after
+
+
+class NotFound(BackendError):
+    """The server does not know the model or the route."""
+
+
+class Servers:
+    def __init__(self, settings: Settings) -> None:
+        if not settings.server:
+            raise UsageError(f"--backend {settings.backend} needs --server, such as http://127.0.0.1:8000/v1.")
+        self.urls = list(dict.fromkeys(settings.server))
+        self.answered: set[str] = set()
+        self._engine = settings.engine
+        self._key = os.environ.get(settings.engine.api_key_env, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UsageError("The API key holds a line break or a character outside ASCII. Set its variable again.")
+        self._proxies = {url: _proxy(url) for url in self.urls}
+        self._session: aiohttp.ClientSession | None = None
+        self._turns = itertools.count()
+        self._down_until: dict[str, float] = {}
+        self._last_success = 0.0
+        self._given_up: set[str] = set()
+
+    async def call(self, attempt: Callable[[str], Awaitable[T]], group: str = "", only: str | None = None) -> T:
+        """Run `attempt(url)` on the group's replica, then on the others, in rounds until it stops being `Transient`."""
+        began = time.monotonic()
+        urls = [only] if only else self.urls
+
+        def stop(state: RetryCallState) -> bool:
+            retries = self._engine.retries
+            never_reached = _failure(state).down and self.answered.isdisjoint(urls)
+            return state.attempt_number > (min(retries, 1) if never_reached else retries)
+
+        retrying = AsyncRetrying(stop=stop, wait=self._wait, retry=retry_if_exception_type(Transient), reraise=True)
+        try:
+            result: T = await retrying(self._round, attempt, group, only)
+        except Transient as failure:
+            self._given_up.add(group)
+            if only or (failure.down and self._last_success < began) or len(self._given_up) >= HOPELESS_GROUPS:
+                raise BackendError(
+                    f"{failure}. Check that the server is running, and --server. The same command resumes the run."
+                ) from None
+            raise RequestFault(f"A request failed {self._engine.retries + 1} times; the last: {failure}.") from None
+        self._last_success = time.monotonic()
+        self._given_up.clear()
+        return result
+
+    async def send(self, url: str, route: str, body: dict[str, Any] | None = None) -> bytes:
+        """One attempt: a POST of `body`, or else a GET."""
+        connect = LATER_CONNECT if url in self.answered else FIRST_CONNECT
+        try:
+            async with self._open().request(
+                "GET" if body is None else "POST",
+                url + route,
+                data=None if body is None else orjson.dumps(body),
+                timeout=aiohttp.ClientTimeout(total=self._engine.timeout, sock_connect=connect),
+                proxy=self._proxies[url],
+                allow_redirects=False,  # the key and the prompts go only where the user said
+            ) as response:
+                self.answered.add(url)
+                content = bytearray()
+                async for chunk in response.content.iter_any():
+                    content += chunk
+                    if len(content) > MAX_REPLY_BYTES:
+                        raise RequestFault(f"{url} sent a reply of more than {MAX_REPLY_BYTES:,} bytes.")
+        except aiohttp.ClientConnectorError as error:
+            raise Transient(f"Cannot connect to {url} ({error.os_error})", down=True) from None
+        except aiohttp.ConnectionTimeoutError:
+            raise Transient(f"Cannot connect to {url} within {connect:g} s", down=True) from None
+        except TimeoutError:
+            raise Transient(f"{url} gave no reply within engine.timeout = {self._engine.timeout:g} s") from None
+        except (aiohttp.ClientError, OSError) as error:  # the text of these may quote the request's headers
+            raise Transient(f"{url} dropped the connection ({type(error).__name__})") from None
+        if not 200 <= response.status < 300:
+            raise self._refusal(url, route, response, bytes(content))
+        return bytes(content)
+
+    async def fetch(self, url: str, route: str, body: dict[str, Any] | None, read: Callable[[Any], T]) -> T:
+        """One attempt, whose JSON reply goes through `read`. A reply of the wrong shape is `Transient`."""
+        content = await self.send(url, route, body)
+        try:
+            return read(_parse(content))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise Transient(f"{url} sent a malformed reply: {self._quote(content)}") from None
+
+    async def close(self) -> None:
+        """Drop the connections. A later request opens new ones."""
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()
+
+    def _open(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            headers = {"Content-Type": "application/json"}
+            if self._key:
+                headers["Authorization"] = f"Bearer {self._key}"
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)  # uvicorn hangs up after 5 s
+            self._session = aiohttp.ClientSession(connector=connector, headers=headers)
+        return self._session
+
+    async def _round(self, attempt: Callable[[str], Awaitable[T]], group: str, only: str | None) -> T:
+        failures = []
+        for url in [only] if only else self._order(group):
+            try:
+                result = await attempt(url)
+            except Transient as failure:
+                failures.append(failure)
+                if failure.down or not failure.status:
+                    self._avoid(url, failure)
+            else:
+                self._down_until.pop(url, None)
+                return result
+        raise min(failures, key=lambda failure: (failure.down, -failure.retry_after))
+
+    def _avoid(self, url: str, failure: Transient) -> None:
+        if url not in self._down_until and len(self.urls) > 1:
+            log.warning("%s. Its requests go to the other replicas for now.", failure)
+        self._down_until[url] = time.monotonic() + DOWN_SECONDS
+
+    def _order(self, group: str) -> list[str]:
+        """Each group ranks the replicas in its own way, so a dead one's groups spread over the rest."""
+        if len(self.urls) == 1:
+            return self.urls
+        place, now = group or next(self._turns), time.monotonic()
+        return sorted(self.urls, key=lambda url: (self._down_until.get(url, 0) > now, derive_seed(place, url)))
+
+    def _wait(self, state: RetryCallState) -> float:
+        backoff = min(FIRST_WAIT * 2.0 ** min(state.attempt_number - 1, 30), LONGEST_WAIT)
+        return max(min(_failure(state).retry_after, self._engine.timeout), backoff * random.uniform(0.5, 1))
+
+    def _refusal(self, url: str, route: str, response: aiohttp.ClientResponse, content: bytes) -> Exception:
+        status = response.status
+        if status in (401, 403):  # the body may quote a part of the key
+            problem = "rejected the key" if self._key else "wants a key"
+            return BackendError(
+                f"{url} {problem} (HTTP {status}). Put a valid one in the variable {self._engine.api_key_env}, or "
+                "name another variable in engine.api_key_env."
+            )
+        said = self._quote(content)
+        what = f"{url}{route} answered HTTP {status}: {said}"
+        if status in (408, 429) or status >= 500:
+            wait = _retry_after(response.headers.get("Retry-After", ""))
+            return Transient(what, status=status, down=status in (502, 503), retry_after=wait)
+        kind: type[AgentRError] = RequestFault
+        if status == 413 or _OVERFLOW.search(said):
+            kind = ContextOverflow
+        elif status in (404, 405) or _NO_MODEL.search(said):
+            kind, what = NotFound, f"{what}. Check --model and --server."
+        elif status < 400 or status == 402:
+            kind, what = BackendError, f"{what}. Check --server and your account there; redirects are not followed."
+        return kind(what)
+
+    def _quote(self, content: bytes) -> str:
+        """The server's own words, on one line and without the key."""
+        try:
+            said = _parse(content)
+            said = said.get("error") or said
+            text = str(said["message"] if isinstance(said, dict) else said)
+            if isinstance(said, dict) and isinstance(said.get("code"), str):
+                text += f" ({said['code']})"
+        except (ValueError, LookupError, AttributeError, RecursionError):
+            text = content.decode(errors="replace")
+        if self._key:
+            text = text.replace(self._key, "[key]")
+        words = "".join(c if c.isprintable() else " " for c in storable(text[:500])).split()
+        return " ".join(words).rstrip(".") or "(nothing)"
+
+
+def _parse(content: bytes) -> Any:
+    try:
+        return orjson.loads(content)
+    except orjson.JSONDecodeError:
+        return json.loads(content)  # takes half an emoji and -Infinity, which servers do send
+
+
+def _failure(state: RetryCallState) -> Transient:
+    failure = state.outcome and state.outcome.exception()
+    assert isinstance(failure, Transient)
+    return failure
+
+
+def _retry_after(header: str) -> float:
+    if re.fullmatch(r"\d+(\.\d+)?", header):
+        return float(header)
+    try:
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0.0
+
+
+def _proxy(url: str) -> str | None:
+    """From the usual variables, once: aiohttp's own look-up takes a thread for each request."""
+    parts = urlsplit(url)
+    if parts.hostname in ("localhost", "127.0.0.1", "::1") or proxy_bypass(parts.netloc):
+        return None
+    return getproxies().get(parts.scheme)

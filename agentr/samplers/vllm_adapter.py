@@ -1,0 +1,68 @@
+"""An adapter as vLLM must see it: named by its content, and shown to have an effect."""
+
+from dataclasses import dataclass
+from hashlib import file_digest
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from agentr.errors import BackendError, UsageError
+from agentr.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelText, adapter_config
+from agentr.samplers.tokens import Generated
+from agentr.seeds import digest
+
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+PROBE_TOKENS = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    folder: Path
+    name: str  # changes with the files, since vLLM caches by name and would never notice
+    rank: int  # the highest of any layer
+
+    def require_effect(self, base: Generated, adapted: Generated) -> None:
+        """vLLM skips weights whose module names it does not find, and says nothing."""
+        if adapted != base:
+            return
+        with safe_open(self.folder / ADAPTER_WEIGHTS, "pt") as weights:
+            names = [name for name in list(weights.keys()) if "lora_B" in name or "lora_embedding_A" in name]
+            if names and not any(weights.get_tensor(name).any() for name in names):
+                return  # untrained, so rightly the same as the base model
+        raise BackendError(
+            f"vLLM loaded the adapter {self.folder}, but it changes nothing: a probe scores exactly as on the base "
+            "model. Its module names probably do not match the model's. Use the model that it was trained on, or "
+            "merge it (with --backend vllm: --set engine.vllm.enable_lora=false)."
+        )
+
+
+def read_adapter(folder: Path) -> Adapter:
+    config = adapter_config(folder)
+    try:
+        with safe_open(folder / ADAPTER_WEIGHTS, "numpy"):
+            hashes = [_hash(folder / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+    except (SafetensorError, OSError) as error:
+        raise UsageError(f"Cannot read {folder / ADAPTER_WEIGHTS}: {error}. Copy or train it again.") from error
+    folder = folder.resolve()
+    pattern = config.get("rank_pattern") or {}
+    if not isinstance(pattern, dict) or not all(isinstance(rank, int) for rank in pattern.values()):
+        raise UsageError(f"{folder / ADAPTER_CONFIG}: rank_pattern must map module names to whole numbers.")
+    # The path counts too: a server reads an evicted adapter again from where it first found that name.
+    return Adapter(folder, f"agentr-{digest(str(folder), *hashes)}", max([config["r"], *pattern.values()]))
+
+
+def lora_rank(rank: int) -> int:
+    """The smallest `max_lora_rank` that holds `rank`."""
+    if rank > LORA_RANKS[-1]:
+        raise UsageError(f"vLLM serves LoRA ranks up to {LORA_RANKS[-1]}, not {rank}. Merge it into the model.")
+    return next(size for size in LORA_RANKS if size >= rank)
+
+
+def probe_prompt(text: ModelText) -> list[int]:
+    """With its reply, shorter than a block of the prefix cache, whose hits would change the rounding."""
+    return list(text.template.tokenizer.encode("The next action is to")[:8])
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as stream:
+        return file_digest(stream, "sha256").hexdigest()

@@ -1,0 +1,59 @@
+"""A real `vllm serve` on the loopback address, for the length of a `with` block."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+
+from agentr.samplers.vllm_process import ENVIRONMENT
+from agentr.samplers.vllm_reaper import Reaper
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@contextmanager
+def vllm_serve(model=MODEL, *flags, context=2048, rank=16, patience=600):
+    """Yields the URL for `--server`. Adapters can be loaded at run time."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [
+        *(Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", port),
+        *("--dtype", "bfloat16", "--enforce-eager", "--max-model-len", context, "--kv-cache-memory-bytes", 2**30),
+        *("--enable-lora", "--max-lora-rank", rank, *flags),
+    ]
+    variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
+    variables |= {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # starts sooner, and nothing has been trained there
+    with tempfile.TemporaryFile() as log:
+        reaper = Reaper()
+        server = subprocess.Popen(
+            list(map(str, command)), env=ENVIRONMENT | variables | dict(os.environ), stdout=log, stderr=log
+        )
+        try:
+            reaper.adopt(server.pid)
+            deadline = time.monotonic() + patience
+            while not _healthy(port):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(f"vllm serve did not start:\n{log.read().decode(errors='replace')[-4000:]}")
+                time.sleep(0.5)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            reaper.finish()
+            server.wait()
+
+
+def _healthy(port):
+    connection = HTTPConnection("127.0.0.1", port, timeout=5)
+    try:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    except OSError:
+        return False
+    finally:
+        connection.close()

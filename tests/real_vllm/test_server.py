@@ -1,0 +1,82 @@
+import asyncio
+import shutil
+
+import pytest
+
+from agentr.config import load_settings
+from agentr.errors import BackendError, ContextOverflow
+from agentr.samplers.openai import OpenAISampler
+from agentr.samplers.vllm_server import VllmServerSampler
+from agentr.types import Message
+from tests.real_vllm.models import TODAY, ask, assert_sampled_from, make_adapter, misname
+from tests.real_vllm.serve import vllm_serve
+from tests.samplers.fake_server import closing
+
+LONG = [Message("user", "word " * 300)]
+
+
+@pytest.fixture(scope="module")
+def settings(small_model):
+    with vllm_serve(small_model, "--logprobs-mode", "processed_logprobs", context=256) as url:
+        yield load_settings(overrides={"model": small_model, "server": url})
+
+
+def test_adapters_load_resume_and_unload(settings, tmp_path):
+    model, url = settings.model, settings.server[0]
+
+    async def run():
+        async with closing(VllmServerSampler(settings, TODAY)) as sampler:
+            await sampler.check(adapters=True)
+            folder = make_adapter(model, tmp_path / "adapter", seed=1)
+            assert_sampled_from(model, None, await sampler.sample(ask()), rather_than=folder)
+            await sampler.use(folder)
+            assert_sampled_from(model, folder, await sampler.sample(ask()), rather_than=None)
+            await sampler.release()
+
+            old = shutil.copytree(folder, tmp_path / "old")
+            await sampler.use(make_adapter(model, folder, seed=2))
+            assert_sampled_from(model, folder, await sampler.sample(ask()), rather_than=old)
+            assert len(await sampler._models(url)) == 2
+
+            async with closing(VllmServerSampler(settings, TODAY)) as resumed:
+                await resumed.use(folder)
+                await resumed._load(url, resumed._adapter)  # "already loaded" is no failure
+                assert_sampled_from(model, folder, await resumed.sample(ask()), rather_than=old)
+            assert len(await sampler._models(url)) == 1
+            assert_sampled_from(model, folder, await sampler.sample(ask()), rather_than=None)  # loads it again
+
+    asyncio.run(run())
+
+
+def test_bad_adapters_and_long_prompts(settings, tmp_path):
+    async def run():
+        async with closing(VllmServerSampler(settings, TODAY)) as sampler:
+            with pytest.raises(ContextOverflow, match="holds 256"):
+                await sampler.sample(ask(messages=LONG))
+            await sampler.use(misname(make_adapter(settings.model, tmp_path / "misnamed", seed=1)))
+            with pytest.raises(BackendError, match="changes nothing"):
+                await sampler.sample(ask())
+            await sampler.use(make_adapter(settings.model, tmp_path / "wide", seed=1, rank=24))
+            with pytest.raises(BackendError, match="--max-lora-rank 32"):
+                await sampler.sample(ask())
+
+    asyncio.run(run())
+
+
+def test_the_openai_backend(settings):
+    greedy = {"temperature": 0.0, "logprobs": False}
+
+    async def run():
+        async with closing(OpenAISampler(settings)) as chat, closing(VllmServerSampler(settings, TODAY)) as ids:
+            whole = await chat.sample(ask(**greedy))
+            assert whole.text and whole.completion_tokens == 8 and whole.cut_short
+            assert whole.prompt_tokens == (await ids.sample(ask(**greedy))).prompt_tokens  # one BOS on both
+            stopped = await chat.sample(ask(stop=(whole.text[:3],), **greedy))
+            assert (stopped.text, stopped.cut_short) == (whole.text[:3], False)
+            with pytest.raises(ContextOverflow):
+                await chat.sample(ask(messages=LONG, **greedy))
+        async with closing(OpenAISampler(settings.model_copy(update={"model": "absent"}))) as chat:
+            with pytest.raises(BackendError, match="--model"):
+                await chat.sample(ask(**greedy))
+
+    asyncio.run(run())

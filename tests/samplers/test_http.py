@@ -1,0 +1,148 @@
+import asyncio
+import time
+import traceback
+from contextlib import AsyncExitStack
+from email.utils import formatdate
+
+import pytest
+from aiohttp import web
+
+from agentr.config import load_settings
+from agentr.errors import BackendError, RequestFault, UsageError
+from agentr.samplers import http
+from agentr.samplers.http import Servers
+from tests.samplers.fake_server import FakeServer, chat, closing, refuse
+
+KEY = "test-key-1234"
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    monkeypatch.setattr(http, "FIRST_WAIT", 0.001)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+
+
+def post(client, group=""):
+    def read(reply):
+        return reply["choices"][0]["message"]["content"]
+
+    return client.call(lambda url: client.fetch(url, "/chat/completions", {"group": group}, read), group)
+
+
+def run(steps, *servers, **engine):
+    async def main():
+        async with AsyncExitStack() as stack:
+            urls = [(await stack.enter_async_context(server)).url for server in servers]
+            async with closing(Servers(load_settings(overrides={"server": urls, "engine": engine}))) as client:
+                return await steps(client)
+
+    return asyncio.run(main())
+
+
+async def hang():
+    await asyncio.sleep(5)
+
+
+async def page():
+    return web.Response(text="<html>")
+
+
+@pytest.mark.parametrize("fault", [refuse(429), refuse(500), refuse(503), "drop", hang, page, {"choices": []}, None])
+def test_passing_faults_are_retried(fault):
+    server = FakeServer(fault, fault, chat("fine"))
+    assert run(post, server, timeout=0.4 if fault is hang else 30) == "fine" and len(server.bodies) == 3
+
+
+@pytest.mark.parametrize(
+    ("status", "kind"), [(400, RequestFault), (422, RequestFault), *((s, BackendError) for s in (307, 401, 403, 404))]
+)
+def test_refusals_are_not_retried_and_never_show_the_key(status, kind):
+    server = FakeServer(refuse(status, f"you sent {KEY}", {"Location": "/v1/chat/completions"}))
+    with pytest.raises(kind, match=str(status)) as caught:
+        run(post, server)
+    assert [headers["Authorization"] for headers in server.headers] == [f"Bearer {KEY}"]
+    assert KEY not in "".join(traceback.format_exception(caught.value))
+
+
+def test_the_key_comes_from_the_named_variable(monkeypatch):
+    server = FakeServer()
+    run(post, server, api_key_env="AGENTR_TEST_KEY")
+    monkeypatch.setenv("AGENTR_TEST_KEY", "other\r\n")
+    run(post, server, api_key_env="AGENTR_TEST_KEY")
+    assert [headers.get("Authorization") for headers in server.headers] == [None, "Bearer other"]
+    monkeypatch.setenv("AGENTR_TEST_KEY", "two\nlines")
+    with pytest.raises(UsageError, match="line break"):
+        run(post, server, api_key_env="AGENTR_TEST_KEY")
+
+
+def test_retry_after_is_obeyed():
+    began = time.monotonic()
+    run(post, FakeServer(refuse(429, "slow down", {"Retry-After": "0.3"}), chat("fine")))
+    assert time.monotonic() - began >= 0.3
+    assert 50 < http._retry_after(formatdate(time.time() + 60, usegmt=True)) <= 60
+    assert http._retry_after("soon") == 0
+
+
+def test_one_bad_request_fails_alone_but_a_server_that_fails_all_stops_the_run():
+    server = FakeServer(refuse(500))
+
+    async def steps(client):
+        for group, kind in (("a", RequestFault), ("a", RequestFault), ("b", RequestFault), ("c", BackendError)):
+            with pytest.raises(kind, match="HTTP 500"):
+                await post(client, group)
+
+    run(steps, server, retries=2)
+    assert len(server.bodies) == 12
+
+
+def test_a_server_never_reached_is_not_waited_for():
+    server, attempts = FakeServer(), []
+
+    async def steps(client):
+        await server.stop()
+        await client.call(lambda url: attempts.append(url) or client.send(url, "/models"))
+
+    with pytest.raises(BackendError, match="Cannot connect"):
+        run(steps, server)
+    assert len(attempts) == 2
+
+
+def test_groups_stay_on_one_replica_until_it_dies(caplog):
+    servers = [FakeServer(chat(str(index))) for index in range(3)]
+
+    async def steps(client):
+        def homes():
+            return asyncio.gather(*(post(client, f"tree-{tree}") for tree in range(60)))
+
+        before = await homes()
+        assert set(before) == {"0", "1", "2"} and await homes() == before
+        await servers[0].stop()
+        after = await homes()
+        assert "0" not in after and all(old in ("0", new) for old, new in zip(before, after, strict=True))
+        for server in servers:
+            await server.stop()
+        await client.close()
+        with pytest.raises(BackendError, match="Cannot connect"):
+            await post(client)
+
+    run(steps, *servers, retries=0)
+    assert caplog.text.count(servers[0].url) == 1
+
+
+def test_connections_are_not_capped():
+    barrier = asyncio.Barrier(150)
+
+    async def together():
+        await barrier.wait()
+        return web.json_response(chat("fine"))
+
+    done = run(
+        lambda client: asyncio.gather(*(post(client) for _ in range(150))), FakeServer(together), timeout=10, retries=0
+    )
+    assert done == ["fine"] * 150
+
+
+def test_a_huge_reply_is_refused(monkeypatch):
+    monkeypatch.setattr(http, "MAX_REPLY_BYTES", 1000)
+    with pytest.raises(RequestFault, match="more than 1,000 bytes"):
+        run(post, FakeServer(chat("x" * 2000)))
