@@ -162,6 +162,8 @@ def _system(row: Fields, messages: list[Message]) -> list[Message]:
 
 
 def _label(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():  # as pandas writes a column with gaps
+        value = int(value)
     return storable(str(value)) if isinstance(value, str | int) else ""
 
 

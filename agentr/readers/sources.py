@@ -19,7 +19,11 @@ _FILE_SUFFIX = re.compile(r"\.[a-z]{2,8}$", re.IGNORECASE)  # any, so that a mis
 
 def source_rows(source: str, counts: Counter[str]) -> Iterator[Row]:
     for name, path in _files(source, counts):
-        yield from read_rows(path, name)
+        row = None
+        for row in read_rows(path, name):
+            yield row
+        if row is None:
+            counts["skipped: file with no rows"] += 1
 
 
 def _files(source: str, counts: Counter[str]) -> Iterator[tuple[str, Path]]:

@@ -90,12 +90,14 @@ def _text_ids(path: Path, text: str, counts: Counter[str]) -> Iterator[tuple[str
     if not filled:
         return
     if header := _find_header(path, lines, filled):
-        start, delimiter, column = header
+        start, delimiter, column, width = header
         if above := filled.index(start):
             counts["skipped: line above the header"] += above
         for place, cells in _records(path, lines, start + 1, delimiter):
+            if len(cells) > width:
+                raise UsageError(f"{place}: more cells than the header has. Quote any cell that holds {delimiter!r}.")
             yield place, cells[column] if column < len(cells) else ""
-    elif divider := _first_delimiter(path, lines[filled[0]]):
+    elif divider := _delimiter(path, [lines[index] for index in filled]):
         records = list(_records(path, lines, 0, divider))
         _refuse_doubtful(records)
         if extra := max(len(cells) for _, cells in records) - 1:
@@ -113,30 +115,32 @@ def _refuse_doubtful(records: list[tuple[str, list[str]]]) -> None:
     (place, first), *rest = records
     if not rest and len(first) > 1:
         raise UsageError(f"{place}: one row of several cells. Put each id on its own line.")
+    if len(first) == 1 and 2 * sum(len(cells) > 1 for _, cells in rest) > len(rest):
+        raise UsageError(f"{place}: this looks like a title above a table. Remove it, or add a header with task in it.")
     for column, cell in enumerate(first):
         below = [cells[column] for _, cells in rest if column < len(cells)]
         if below and not re.search(r"\d", cell) and all(re.fullmatch(r"[-\d.,\s]+", other) for other in below):
             raise UsageError(f"{place}: this looks like a header with no column of ids. Name that column task.")
 
 
-def _find_header(path: Path, lines: list[str], filled: list[int]) -> tuple[int, str, int] | None:
-    """The header's line, its delimiter and the column of ids."""
+def _find_header(path: Path, lines: list[str], filled: list[int]) -> tuple[int, str, int, int] | None:
+    """The header's line, its delimiter, the column of ids and the number of columns."""
     for index in filled[:_HEADER_LINES]:
         delimiter = max(_DELIMITERS, key=lines[index][:MAX_ID_CHARACTERS].count)
         names = next(csv.reader([lines[index][:MAX_ID_CHARACTERS]], delimiter=delimiter, skipinitialspace=True))
         column = _id_column(names)
         if column is not None and (index == filled[0] or len(names) > 1 or path.suffix.lower() in (".csv", ".tsv")):
-            return index, delimiter, column
+            return index, delimiter, column, len(names)
     return None
 
 
-def _first_delimiter(path: Path, line: str) -> str | None:
-    """In a plain text file only tabs divide cells, since an id may hold a comma."""
-    candidates = _DELIMITERS if path.suffix.lower() == ".csv" else ("\t",)
-    bare = re.sub(r'"[^"]*"', "x", line)
-    if path.suffix.lower() != ".tsv":
-        bare = bare.strip()  # an indent is not an empty cell
-    return next((mark for mark in candidates if mark in bare), None)
+def _delimiter(path: Path, lines: list[str]) -> str | None:
+    """The one on most lines. Outside a .csv file only tabs divide cells, since an id may hold a comma."""
+    suffix = path.suffix.lower()
+    # In plain text a leading tab is an indent, not an empty cell.
+    bare = [re.sub(r'"[^"]*"', "x", line if suffix in (".csv", ".tsv") else line.strip()) for line in lines]
+    uses = {mark: sum(mark in line for line in bare) for mark in (_DELIMITERS if suffix == ".csv" else ("\t",))}
+    return max(uses, key=uses.__getitem__) if any(uses.values()) else None
 
 
 def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:

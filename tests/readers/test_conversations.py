@@ -123,6 +123,15 @@ def test_the_authors_acknowledgement_is_not_trained(read):
     assert read({"revise_log": log[:4]}) == ([], {"skipped: nothing to train": 1})
 
 
+def test_a_task_number_names_one_group_however_it_is_written(read):
+    rows, _ = read(*(SHAPES["loss"] | {"task_num": number} for number in (3, 3.0, "3")))
+    assert [row.group for row in rows] == ["3", "3", "3"]
+
+
+def test_an_empty_file_is_counted(read):
+    assert read() == ([], {"skipped: file with no rows": 1})
+
+
 def test_untidy_rows_are_mended_and_counted(read):
     rows, counts = read(
         sharegpt(("gpt", "hello"), ("human", "a"), ("human", "b"), ("bing", "c"), ("gpt", "d"), ("human", "e")),

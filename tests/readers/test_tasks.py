@@ -61,6 +61,8 @@ def test_a_line_of_plain_text_is_one_id(read):
         ("a.csv", "task\n", "holds no task ids"),
         ("a.csv", "note,task\na,1\nb,\n", "line 3: a task id must be"),
         ("a.csv", 'task,note\n1,a\n"2,b\n3,c\n', "line 3: not valid CSV"),
+        ("a.csv", "My tasks\nstick,1\ntorch,2\n", "line 1: .*title"),
+        ("a.csv", "task,note\nsalt, pepper,a\n", "line 2: more cells than the header"),
         ("a.csv", "1,2,3\n", "line 1: one row of several cells"),
         ("a.csv", "goal,depth\nstick,1\ntorch,2\n", "line 1: .*header"),
         ("a.json", '["a",\nnull]', "line 2: a task id must be"),
