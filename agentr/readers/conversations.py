@@ -59,13 +59,13 @@ def read_preferences(source: str, counts: Counter[str]) -> Iterator[PreferenceRo
 
 
 def _read(source: str, counts: Counter[str], convert: Callable[[Fields, Counter[str]], T]) -> Iterator[T]:
-    for place, value in source_rows(source, counts):
+    for (place, value), exported in source_rows(source, counts):
         notes: Counter[str] = Counter()
         try:
             row = fields_of(value, "a row")
             if isinstance(version := row.get("format"), int | float) and version > NEWEST_FORMAT:
                 raise BadRow(f"the row has format {version}, and this Agent-R reads up to {NEWEST_FORMAT}. Upgrade it")
-            result = convert(row, notes)
+            result = convert(_from_export(row) if exported else row, notes)
         except BadRow as problem:
             raise UsageError(f"{place}: {problem}.") from None
         except SkippedRow as reason:
@@ -73,6 +73,12 @@ def _read(source: str, counts: Counter[str], convert: Callable[[Fields, Counter[
         else:
             counts.update(+notes)
             yield result
+
+
+def _from_export(row: Fields) -> Fields:
+    """Our ShareGPT export trains each row's last turn only, by a setting of LLaMA-Factory's and not by flags."""
+    turns = row.get("conversations")
+    return {"prompt": turns[:-1], "completion": turns[-1:]} | row if isinstance(turns, list) else row
 
 
 def _conversation(row: Fields, notes: Counter[str]) -> Conversation:

@@ -10,9 +10,10 @@ from typing import Any
 import yaml
 
 from agentr.errors import UsageError
-from agentr.files import read_text
+from agentr.files import read_json, read_text
 
 CARD = "README.md"
+EXPORT_MANIFEST = ".agentr-export.json"
 OWN_TAG = "agent-r"
 MAX_CARD_BYTES = 5_000_000
 _DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".parquet"}
@@ -30,6 +31,13 @@ def folder_files(
     names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()]
     for name in choose_files(str(folder), names, folder / CARD if CARD in names else None, config, split, counts):
         yield str(folder / name), folder / name
+
+
+def is_exported(path: Path) -> bool:
+    """Whether `agentr export` wrote this file, at the top of its folder."""
+    manifest = path.with_name(EXPORT_MANIFEST)
+    listing = read_json(manifest) if manifest.is_file() else None
+    return isinstance(listing, dict) and isinstance(files := listing.get("files"), dict) and path.name in files
 
 
 def choose_files(

@@ -123,17 +123,28 @@ def test_hub_ids(tmp_path, monkeypatch, hub_requests):
     ]
 
 
+TURNS = [("human", "a"), ("gpt", "mistake"), ("human", "b"), ("gpt", "recovery")]
+ON_THE_HUB = {
+    "me/roof": dataset("agent-r") | {"good/train-0.jsonl": row("g0") + "{}"},
+    "me/sharegpt": {
+        ".agentr-export.json": json.dumps({"format": 1, "files": {"train.jsonl": []}}),
+        "train.jsonl": json.dumps({"conversations": [{"from": who, "value": text} for who, text in TURNS]}),
+    },
+}
+
+
 class StandInHub(BaseHTTPRequestHandler):
     """The two routes that huggingface_hub uses to list and to fetch a dataset's files."""
 
     def do_GET(self):
-        files, commit = dataset("agent-r") | {"good/train-0.jsonl": row("g0") + "{}"}, "a" * 40
+        repo, commit = "me/sharegpt" if "me/sharegpt" in self.path else "me/roof", "a" * 40
+        files = ON_THE_HUB[repo]
         self.server.paths.append(self.path)
-        name = self.path.removeprefix(f"/datasets/me/roof/resolve/{commit}/")
+        name = self.path.removeprefix(f"/datasets/{repo}/resolve/{commit}/")
         status, body = 503 if "me/busy" in self.path else 404, ""
-        if self.path == "/api/datasets/me/roof":
+        if self.path == f"/api/datasets/{repo}":
             siblings = [{"rfilename": name} for name in files]
-            status, body = 200, json.dumps({"id": "me/roof", "sha": commit, "siblings": siblings})
+            status, body = 200, json.dumps({"id": repo, "sha": commit, "siblings": siblings})
         elif name in files:
             status, body = 200, files[name]
         self.send_response(status)
@@ -157,7 +168,7 @@ from agentr.errors import AgentRError
 from agentr.readers.conversations import read_conversations
 for source in sys.argv[1:]:
     try:
-        print([row.messages[-1].content for row in read_conversations(source, collections.Counter())])
+        print([m.content for row in read_conversations(source, collections.Counter()) for m in row.messages if m.loss])
     except AgentRError as error:
         print(error.exit_status, error)
 """
@@ -174,14 +185,15 @@ def test_the_real_hub_client_against_a_stand_in(tmp_path):
             "HF_HOME": str(tmp_path),
             "HF_HUB_DISABLE_TELEMETRY": "1",
         }
-        command = [sys.executable, "-c", CLIENT, "me/roof:revision", "me/roof", "me/missing", "me/busy"]
+        command = [sys.executable, "-c", CLIENT, "me/roof:revision", "me/sharegpt", "me/roof", "me/missing", "me/busy"]
         try:
             done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=120)
         finally:
             server.shutdown()
     assert done.returncode == 0, done.stderr
-    read, bad_row, missing, busy = done.stdout.splitlines()
+    read, exported, bad_row, missing, busy = done.stdout.splitlines()
     assert read == "['r0', 'r1']"
+    assert exported == "['recovery']"
     assert bad_row.startswith("2 me/roof/good/train-0.jsonl, line 2: expected messages")
     assert missing.startswith("2 Cannot read me/missing: no such file or folder, and the Hub has no such dataset")
     assert busy.startswith("1 ") and "status 503" in busy

@@ -1,0 +1,60 @@
+"""What `agentr export` writes comes back with the same turns trained."""
+
+from collections import Counter
+
+import pytest
+
+from agentr.critique.samples import Preference, Sample
+from agentr.export.request import Request
+from agentr.files import json_line
+from agentr.loops.exporting import export
+from agentr.loops.importing import import_trees
+from agentr.readers.conversations import PreferenceRow, read_conversations, read_preferences
+from agentr.store.run import Run
+from agentr.store.versions import FORMAT
+from agentr.types import Message
+from tests.store.test_authors_trees import roof
+
+TASK = Message("user", "Reach the roof.")
+REVISION = (
+    TASK,
+    Message("assistant", "Action: jump"),
+    Message("user", "You jump."),
+    Message("assistant", "Action: wait", True),
+    Message("user", "ok."),
+    Message("assistant", "Action: climb", True),
+)
+
+
+@pytest.fixture
+def exported(tmp_path):
+    (tmp_path / "0.json").write_bytes(json_line(roof()))
+    import_trees(tmp_path / "0.json", tmp_path / "run", "roof")
+    iteration = Run(tmp_path / "run").iteration(1)
+    sample = Sample("revision", "roof", "0", 0, 1, REVISION, 0, 1, True, 1.0, 0.0, "end", "off", 4, 2)
+    pair = Preference("roof", "0", 0, 1, (TASK,), "Action: go up", "Action: jump", 0, 1.0, 0.0)
+    iteration.samples.write_bytes(json_line({"format": FORMAT} | sample.as_row()))
+    iteration.preferences.write_bytes(json_line({"format": FORMAT} | pair.as_row()))
+
+    def export_as(format_name):
+        export(Request((tmp_path / "run",), format_name, tmp_path / "out"))
+        return str(tmp_path / "out")
+
+    return export_as
+
+
+@pytest.mark.parametrize("format_name", ["messages", "turns", "sharegpt", "openai", "xtuner", "agent-r"])
+def test_each_trained_turn_comes_back_once_after_the_same_history(format_name, exported):
+    rows = read_conversations(exported(format_name), Counter())
+    trained = [
+        [earlier.content for earlier in row.messages[: index + 1]]
+        for row in rows
+        for index, message in enumerate(row.messages)
+        if message.loss
+    ]
+    assert trained == [[message.content for message in REVISION[:end]] for end in (4, 6)]
+
+
+def test_preferences_come_back(exported):
+    rows = list(read_preferences(exported("preference"), Counter()))
+    assert rows == [PreferenceRow((TASK,), "Action: go up", "Action: jump", "roof/0")]
