@@ -1,5 +1,6 @@
 """A model's tokenizer and configuration, and an adapter's folder: all that can be checked without weights."""
 
+import sys
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -19,6 +20,7 @@ class ModelText:
     template: ChatTemplate
     context: int  # prompt and reply together
     stop_ids: frozenset[int]
+    window: int = sys.maxsize  # the most that the model itself takes
 
 
 def load_text(settings: Settings, today: date) -> ModelText:
@@ -37,8 +39,8 @@ def load_text(settings: Settings, today: date) -> ModelText:
     except OSError:
         ends = None
     stop_ids = template.stop_ids | set([ends] if isinstance(ends, int) else ends or [])
-    window = getattr(config, "max_position_embeddings", None) or settings.sampling.context
-    return ModelText(template, min(settings.sampling.context, window), frozenset(stop_ids))
+    window = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    return ModelText(template, min(settings.sampling.context, window), frozenset(stop_ids), window)
 
 
 def unloadable(name: str, error: Exception) -> UsageError:

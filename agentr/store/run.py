@@ -46,6 +46,10 @@ class Iteration:
         return self.folder / "adapter"
 
     @property
+    def train_report(self) -> Path:
+        return self.folder / "train.json"
+
+    @property
     def evaluation(self) -> Path:
         return self.folder / "eval.json"
 

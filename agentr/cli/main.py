@@ -1,0 +1,79 @@
+"""The `agentr` command: logging, signals, and failures as one message and an exit status."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import sys
+import threading
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+from agentr.cli import method
+from agentr.cli.exporting import export_command
+from agentr.cli.importing import import_command
+from agentr.cli.options import emit, keep_stdout
+from agentr.cli.playing import play_command
+from agentr.errors import AgentRError
+
+INTERRUPTED = 130
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def _terminate(number: int, frame: Any) -> None:
+    """Treat SIGTERM as Ctrl-C, so that engines and environments are closed."""
+    interrupt = signal.getsignal(signal.SIGINT)
+    (interrupt if callable(interrupt) else signal.default_int_handler)(number, frame)
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        log, handler = logging.getLogger("agentr"), _Handler()
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        log.propagate = False
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, _terminate)
+        keep_stdout(context, sys.stdout)
+        try:
+            with contextlib.ExitStack() as stack:
+                if not {"--help", "-h"} & set(context.args):  # an environment's print() must not spoil --json
+                    stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+                return super().invoke(context)
+        except AgentRError as error:
+            if error.result is not None and context.meta.get("agentr.json"):
+                emit(error.result, True, "")
+            message, status = f"Error: {error}", error.exit_status
+        except click.UsageError as error:
+            message, status = f"Error: {error.format_message()}", 2
+        except (KeyboardInterrupt, asyncio.CancelledError):
+            message, status = "Interrupted. Run the same command to carry on.", INTERRUPTED
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            message, status = f"Error: {error}. Mend that, and run the same command to carry on.", 1
+        finally:
+            log.removeHandler(handler)
+            log.propagate = True
+        click.echo(message, err=True)
+        context.exit(status)
+
+    def list_commands(self, context: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[*method.COMMANDS, play_command, export_command, import_command],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+@click.version_option(package_name="agent-r")
+def main() -> None:
+    """Teach LLM agents to recover from their own mistakes. Start with: agentr self-train --iters 2"""

@@ -1,0 +1,71 @@
+"""The commands of the method: self-train, and each of its steps alone."""
+
+from typing import Any
+
+import click
+
+from agentr import api
+from agentr.cli import summaries
+from agentr.cli.options import MODEL_FLAGS, SPLICE_FLAGS, emit, flags, overrides
+
+_iteration_option = click.option("--iteration", type=click.IntRange(1), help="Which iteration. Default: the newest.")
+
+
+@click.command("self-train")
+@flags("iters", "env", "tasks", *MODEL_FLAGS, *SPLICE_FLAGS, "out")
+def self_train(as_json: bool, **given: Any) -> None:
+    """Search, splice, train and evaluate, N times.
+
+    With no --config, --env or --model, this runs the quickstart. The same command resumes a run.
+    """
+    result = api.self_train(given["config"], **overrides(given))
+    emit(result, as_json, summaries.self_train(result))
+
+
+@click.command("build-trees")
+@flags("env", "tasks", *MODEL_FLAGS, "out")
+def build_trees(as_json: bool, **given: Any) -> None:
+    """Grow a search tree for each training task."""
+    result = api.build_trees(given["config"], **overrides(given))
+    emit(result, as_json, summaries.build_trees(result))
+
+
+@click.command("splice")
+@click.argument("run")
+@_iteration_option
+@flags(*SPLICE_FLAGS, *MODEL_FLAGS, "out")
+def splice(run: str, iteration: int | None, as_json: bool, **given: Any) -> None:
+    """Turn a run's trees into training samples.
+
+    Settings start from the run's own. With --out, the trees are copied to a new run and spliced there.
+    """
+    result = api.splice(run, given["config"], iteration=iteration, **overrides(given))
+    emit(result, as_json, summaries.splice(result))
+
+
+@click.command("train")
+@click.argument("source", metavar="RUN_OR_FILE")
+@_iteration_option
+@flags("model", "adapter", "seed", "out")
+def train(source: str, iteration: int | None, as_json: bool, **given: Any) -> None:
+    """Train a LoRA adapter on a run's samples, a file or a Hub dataset.
+
+    With --set train.general_data=SOURCE, train.eta is the share of agent rows: 0.2 means 20% agent rows and 80%
+    general chat.
+    """
+    result = api.train(source, given["config"], iteration=iteration, **overrides(given))
+    emit(result, as_json, summaries.train(result))
+
+
+@click.command("eval")
+@flags("env", "tasks", *MODEL_FLAGS, "out")
+def evaluate(as_json: bool, **given: Any) -> None:
+    """Score a model on held-out tasks.
+
+    With --adapter from a run and no --env or --config, the run's settings apply. --out gets an eval.json.
+    """
+    result = api.evaluate(given["config"], **overrides(given, tasks="eval.tasks"))
+    emit(result, as_json, summaries.evaluation(result))
+
+
+COMMANDS = (self_train, build_trees, splice, train, evaluate)

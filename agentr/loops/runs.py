@@ -1,0 +1,151 @@
+"""Opening a run: every check that can be made before a model loads, then the lock and the record."""
+
+import re
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from hashlib import blake2b, file_digest
+from pathlib import Path
+from typing import Any
+
+from agentr.config import Settings
+from agentr.envs.episode import Episode
+from agentr.envs.registry import env_name
+from agentr.envs.splits import split_tasks
+from agentr.errors import AgentRError, UsageError
+from agentr.files import staged
+from agentr.loops.session import Session, given_adapter, open_session
+from agentr.loops.training import check_training_inputs
+from agentr.model.source import ADAPTER_WEIGHTS
+from agentr.seeds import digest
+from agentr.store.record import Record, read_record, update_record, write_record
+from agentr.store.run import Iteration, Run
+from agentr.store.trees import load_tree
+
+_TREES_RECHECKED = 3
+
+
+def run_for(settings: Settings, name: str | None = None) -> Run:
+    """`--out`, or a folder named after the work, so that the same command finds it again."""
+    stem = re.sub(r"[^\w.+-]+", "-", name or "+".join(map(env_name, settings.env)))
+    return Run(settings.out or f"runs/{stem}{f'-seed{settings.seed}' if settings.seed else ''}")
+
+
+def portable(settings: Settings) -> Settings:
+    """Name files by absolute paths, so that later commands find them from any folder."""
+
+    def absolute(reference: str) -> str:
+        source, colon, cls = reference.rpartition(":")
+        return f"{Path(source).expanduser().resolve()}{colon}{cls}" if source.endswith(".py") else reference
+
+    changes: dict[str, Any] = {"env": [absolute(reference) for reference in settings.env]}
+    for key in ("model", "adapter"):
+        if (value := getattr(settings, key)) and (folder := Path(value).expanduser()).is_dir():
+            changes[key] = str(folder.resolve())
+    return settings.model_copy(update=changes)
+
+
+def content_digest(source: str | Path) -> str:
+    """Of a file's bytes; for a folder or a Hub id, of its name."""
+    if not Path(source).is_file():
+        return digest(str(source))
+    with Path(source).open("rb") as stream:
+        return file_digest(stream, lambda: blake2b(digest_size=8)).hexdigest()
+
+
+def attach_run(session: Session, run: Run, inputs: dict[str, str]) -> None:
+    """Record the session's settings in a run that it has locked, refusing a change that would mix two runs."""
+    if adapter := given_adapter(session.settings):
+        inputs = inputs | {"starting adapter": content_digest(adapter / ADAPTER_WEIGHTS)}
+    inputs = inputs | {f"instructions of {name}": digest(pool.instructions) for name, pool in session.pools.items()}
+    credits = {name: pool.credit for name, pool in session.pools.items() if pool.credit}
+    record = update_record(run, Record(session.settings, inputs=inputs, credits=credits))
+    session.run, session.today = run, record.today
+
+
+@asynccontextmanager
+async def searching_run(settings: Settings, *, evaluates: bool) -> AsyncIterator[tuple[Session, Run]]:
+    settings = portable(settings)
+    check_training_inputs(settings)
+    given_adapter(settings)
+    async with open_session(settings) as session:
+        tasks = await session.train_tasks(1)
+        inputs = {"list of training tasks": digest(sorted(map(tuple, tasks)))}
+        if evaluates:
+            held_out = await session.eval_tasks()
+            inputs["list of evaluation tasks"] = digest(sorted(map(tuple, held_out)))
+            if settings.eval.split != "train" and (leaked := await _trained_on(session) & set(held_out)):
+                env, task = min(leaked)
+                raise UsageError(
+                    f"{len(leaked)} evaluation tasks, such as {task!r} of {env}, are also training tasks, so the "
+                    "score would not be held out. Make the splits or task files disjoint, or set eval.split=train."
+                )
+        if settings.warm_start.data:
+            inputs["content of warm_start.data"] = content_digest(settings.warm_start.data)
+        run = run_for(settings)
+        with run.locked():
+            if run.config.exists() and read_record(run).imported:
+                raise UsageError(f"{run.folder} holds imported trees, so it cannot search. Choose another --out.")
+            attach_run(session, run, inputs)
+            await _recheck_openings(session, run)
+            yield session, run
+
+
+async def _trained_on(session: Session) -> set[tuple[str, str]]:
+    settings = session.settings
+    tasks: set[tuple[str, str]] = set(await session.train_tasks(1))
+    if settings.search.new_tasks or settings.warm_start.demonstrations:
+        for name, pool in session.pools.items():
+            ids = await split_tasks(pool, "train", validating=settings.eval.split == "validation")
+            tasks.update((name, id) for id in ids)
+    return tasks
+
+
+async def _recheck_openings(session: Session, run: Run) -> None:
+    """An environment that has renumbered or reworded its tasks would mix two worlds in one run."""
+    checked = dict.fromkeys(session.pools, 0)
+    for path in run.iteration(1).tree_paths():
+        if min(checked.values()) >= _TREES_RECHECKED:
+            return
+        tree = load_tree(path)
+        checked[tree.env] += 1
+        if checked[tree.env] <= _TREES_RECHECKED:
+            episode = await Episode.start(session.pools[tree.env], tree.task, tree.seed)
+            episode.close()
+            if episode.opening != tree.opening:
+                raise UsageError(
+                    f"Cannot resume: the first observation of {tree.env} task {tree.task!r} changed since "
+                    f"{run.folder} was made. Restore the environment, or start a new run with another --out."
+                )
+
+
+def fork_run(source: Run, iteration: Iteration, out: str | None, *, samples: bool) -> Run:
+    """The run to write to: `source`, or a new one that starts from a copy of an iteration's trees and its actor."""
+    target = Run(out) if out else source
+    if target.folder.resolve() == source.folder.resolve():
+        return source
+    record, origin = read_record(source), digest(str(source.folder.resolve()), iteration.number)
+    if target.config.exists():
+        if read_record(target).inputs.get("source run") != origin:
+            raise UsageError(f"--out {target.folder} already holds another run. Choose a new folder.")
+        return target
+    wanted = [iteration.trees, iteration.verdicts]
+    if samples:
+        wanted += [iteration.samples, iteration.preferences, iteration.splice_report]
+    earlier = [it for it in source.iterations() if it.number < iteration.number and it.adapter.exists()]
+    wanted += [path for it in earlier[-1:] for path in (it.adapter, it.train_report)]
+    with target.locked():
+        for path in wanted:
+            if path.exists() and not (copy := target.folder / path.relative_to(source.folder)).exists():
+                with staged(copy) as temporary:
+                    (shutil.copytree if path.is_dir() else shutil.copyfile)(path, temporary)
+        record.inputs["source run"] = origin
+        write_record(target, record)
+    return target
+
+
+def require_no_failures(result: dict[str, Any], run: Run | None, remedy: str = "Run it again to retry them.") -> None:
+    if count := result["failed_tasks"]:
+        where = f" All are listed in {run.errors}." if run else ""
+        tasks = "1 task" if count == 1 else f"{count} tasks"
+        raise AgentRError(f"{tasks} failed, such as {result['failures'][0]}{where} {remedy}", result)

@@ -1,0 +1,85 @@
+"""Iteration 0: teach the reply format from a few demonstrations, so that the search has something to find."""
+
+from collections import Counter
+from typing import Any
+
+from agentr.critique.splice import losses, masked_messages
+from agentr.critique.verdict_rows import verdict_rows
+from agentr.envs.episode import Episode
+from agentr.envs.splits import split_tasks
+from agentr.errors import UsageError
+from agentr.loops.session import Session, Task
+from agentr.loops.training import train_adapter
+from agentr.readers.conversations import Conversation, read_conversations
+from agentr.search.tree import Tree
+from agentr.seeds import rng_for, shuffled
+from agentr.store.run import Iteration
+from agentr.types import Ending
+
+
+def wants_warm_start(session: Session) -> bool:
+    warm = session.settings.warm_start
+    if warm.demonstrations and not any(pool.offers("demonstration") for pool in session.pools.values()):
+        raise UsageError(
+            f"warm_start.demonstrations needs a demonstration() method, which {', '.join(session.pools)} lacks. "
+            "Add one, or give a file: --set warm_start.data=FILE"
+        )
+    return bool(warm.demonstrations or warm.data)
+
+
+async def warm_start(session: Session, iteration: Iteration) -> dict[str, Any]:
+    settings, warm = session.settings, session.settings.warm_start
+    rows: list[Conversation] = []
+    dropped: Counter[str] = Counter()
+    if not iteration.adapter.exists():
+        tasks = []
+        for name, pool in session.pools.items():
+            if pool.offers("demonstration"):
+                ids = await split_tasks(pool, "train", validating=settings.eval.split == "validation")
+                tasks += [
+                    Task(name, id) for id in shuffled(ids, settings.seed, "demonstrations")[: warm.demonstrations]
+                ]
+            else:
+                dropped[f"{name} has no demonstrations"] += warm.demonstrations
+        failures = await session.for_tasks("demonstrate", 0, tasks, lambda t: _rows(session, t, dropped), rows.extend)
+        dropped["demonstrations that hit a fault"] += len(failures)
+        rows += read_conversations(warm.data, dropped) if warm.data else []
+    changes = {"objective": "sft", "batch_rows": warm.batch_rows, "general_data": None}
+    return await train_adapter(
+        session, iteration, rows, settings.train.model_copy(update=changes), warm.epochs, dropped
+    )
+
+
+async def _rows(session: Session, task: Task, dropped: Counter[str]) -> list[Conversation]:
+    """A demonstration as it really plays out, and verdict rows beside it if the run trains its judge."""
+    episode = await Episode.start(session.pools[task.env], task.id, session.env_seed(0, task))
+    try:
+        for action in await episode.ask("demonstration"):
+            if (await episode.act(action)).done:
+                break
+    finally:
+        episode.close()
+    if not episode.turns or episode.outcome == 0:
+        dropped["demonstrations that earned nothing"] += 1
+        return []
+    conversations = [masked_messages(episode.opening, episode.turns, losses(episode.turns))]
+    if session.settings.splice.verdict_rows:
+        tree = await _with_a_step_out_of_order(episode)
+        conversations += [row.messages for row in verdict_rows(tree, session.settings.splice, 0.0, 0)]
+    return [Conversation(messages, f"{task.env}/{task.id}") for messages in conversations]
+
+
+async def _with_a_step_out_of_order(episode: Episode) -> Tree:
+    """The demonstration as a tree, with its last action also tried too early: evidence, if that is refused."""
+    tree = Tree(episode.pool.name, episode.task, episode.seed, episode.opening)
+    for turn in episode.turns:
+        tree.add(tree.nodes[-1], turn)
+    tree.nodes[-1].ending = Ending.DONE
+    if len(episode.turns) > 1:
+        fork = rng_for(episode.seed, "too early").randrange(len(episode.turns) - 1)
+        early = episode.at(episode.turns[:fork])
+        try:
+            tree.add(tree.nodes[fork], await early.act(str(episode.turns[-1].action)))
+        finally:
+            early.close()
+    return tree
