@@ -1,0 +1,1 @@
+"""ScienceWorld, played in its own Java simulator."""
