@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+unset PYTHONDONTWRITEBYTECODE  # GEM takes seconds to compile, and each game starts a process
 venv=.venv-adapters
 packages=(gem-llm==0.1.0 openenv==0.10.0 aiohttp numpy orjson pytest)
 
@@ -14,6 +15,6 @@ if [[ "$(cat "$venv/packages.txt" 2>/dev/null)" != "${packages[*]}" ]]; then
 fi
 
 # A package that is absent would only make its tests skip.
-"$venv/bin/python" -c "import gem, openenv.core.env_server"
+"$venv/bin/python" -W ignore -c "import gem, openenv.core.env_server"
 # pytest finds agentr through `pythonpath` in pyproject.toml.
 exec "$venv/bin/python" -m pytest --noconftest -k real tests/envs/test_gym.py tests/envs/test_openenv_real.py "$@"

@@ -1,0 +1,1 @@
+"""A client for the TextCraft, ScienceWorld and WebShop servers of AgentGym."""
