@@ -1,0 +1,174 @@
+"""The README.md of an exported dataset or model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from agentr.config import Settings
+from agentr.critique.samples import Preference
+from agentr.export import markdown
+from agentr.export.advice import quoted
+from agentr.export.dataset import DEFAULT_CONFIG, Config
+from agentr.export.provenance import how_made, hub_id, public_name, replay_results, terms
+from agentr.export.request import Request
+from agentr.export.schemas import card_features
+from agentr.export.selection import Source, Stored
+from agentr.export.tally import Tally, listing
+from agentr.store.run import Iteration
+from agentr.store.versions import read_stored
+
+STAND_IN_PLACE = "path/to/this/folder"
+_EXAMPLE_MESSAGES = 16
+_EXAMPLE_CHARACTERS = 400
+_TAGS = ["agent-r", "self-reflection", "synthetic"]
+_GENERATED = (
+    "The agent's text and the verdicts are model-generated, and no person has checked them. Observations come from "
+    "the environments, and a reflection may be drawn from a fixed list of sentences."
+)
+_KINDS = {
+    "revision": "a failed path up to its mistake, a reflection, then a better path; the mistake is not for training",
+    "good": "a path that reached a high outcome",
+    "verdict": "the model judging one step",
+    "preference": "the better and the worse reply where two paths part",
+    "general": "general chat data, mixed in",
+    "tree": "one task's search tree",
+}
+
+
+def dataset_card(
+    request: Request,
+    sources: Sequence[Source],
+    settings: Settings,
+    tally: Tally,
+    configs: dict[str, Config],
+    example: Stored | None,
+    advice: str,
+) -> str:
+    title = "Agent-R search trees" if request.format == "graphml" else "Agent-R self-correction data"
+    metadata = {"pretty_name": title, "license": request.license, "task_categories": ["text-generation"], "tags": _TAGS}
+    place = quoted(request.push or STAND_IN_PLACE)
+    loading = [f"data = datasets.load_dataset({place}, {quoted(name)})" for name in configs]
+    counts = [(kind, split, rows, _KINDS[kind]) for (kind, split), rows in sorted(tally.written.items())]
+    return markdown.page(
+        metadata | _declarations(configs),
+        [
+            f"# {title}",
+            f"{tally.rows:,} rows in the `{request.format}` format of Agent-R. {_GENERATED}",
+            "## Counts",
+            markdown.table(("Kind", "Split", "Rows", "What a row is"), counts),
+            *_selection(request, settings, tally),
+            "## Loading",
+            markdown.code("\n".join(["import datasets", "", *loading]), "python") if configs else "",
+            markdown.code(advice, "text"),
+            *(_example(example) if example else []),
+            *(replay_results(sources, tally.envs) if configs else []),
+            *how_made(sources),
+            *terms(sources, tally.envs),
+        ],
+    )
+
+
+def _declarations(configs: dict[str, Config]) -> dict[str, Any]:
+    if not configs:
+        return {"viewer": False}
+    return {
+        "configs": [
+            {
+                "config_name": name,
+                "default": name == DEFAULT_CONFIG,
+                "data_files": [{"split": split, "path": list(files)} for split, files in sorted(config.files.items())],
+            }
+            for name, config in configs.items()
+        ],
+        "dataset_info": [
+            {"config_name": name, "features": card_features(config.schema)} for name, config in configs.items()
+        ],
+    }
+
+
+def _selection(request: Request, settings: Settings, tally: Tally) -> list[str]:
+    filters = {
+        "iterations": list(request.iterations),
+        "environments": [public_name(env) for env in request.envs],
+        "kinds": list(request.kinds),
+        "replay": list(request.replay),
+        "least reward": [] if request.min_reward is None else [request.min_reward],
+    }
+    notes = {
+        "Filters": "; ".join(f"{name} {', '.join(map(str, kept))}" for name, kept in filters.items() if kept),
+        "Validation": f"{request.validation:.0%} of tasks, drawn with seed {settings.seed}" * bool(request.validation),
+        "Left out": tally.left_out(),
+        "Changed": listing(tally.changed),
+    }
+    if tally.sources["general"]:
+        notes["General data"] = (
+            f"{tally.sources['general']:,} conversations from {public_name(settings.train.general_data)}, under its "
+            f"own terms, beside {tally.agent_train:,} of the agent's (eta {settings.train.eta})"
+        )
+    return ["\n".join(f"- {name}: {markdown.text(note)}" for name, note in notes.items() if note)]
+
+
+def _example(example: Stored) -> list[str]:
+    row = example.as_row()
+    if isinstance(example, Preference):
+        messages = row["prompt"] + [{side: row[side][0]["content"]} for side in ("chosen", "rejected")]
+    else:
+        messages = row["messages"]
+    lines = [orjson.dumps({name: _shortened(value) for name, value in one.items()}).decode() for one in messages]
+    if (extra := len(lines) - _EXAMPLE_MESSAGES) > 0:
+        lines[2 : 2 + extra] = [f"... {extra} more messages"]
+    lead = f"A {row['kind']} row's conversation, a message on each line. Long messages are shortened here."
+    return ["## Example", lead, markdown.code("\n".join(lines), "text")]
+
+
+def _shortened(value: Any) -> Any:
+    if not isinstance(value, str) or len(value) <= _EXAMPLE_CHARACTERS:
+        return value
+    return f"{value[: _EXAMPLE_CHARACTERS // 2]} ... {value[-_EXAMPLE_CHARACTERS // 2 :]}"
+
+
+def model_card(request: Request, source: Source, settings: Settings, chosen: Iteration, advice: str) -> str:
+    is_adapter = request.format == "adapter"
+    base = hub_id(settings.model)
+    metadata = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "base_model": base,
+        "base_model_relation": base and ("adapter" if is_adapter else "finetune"),
+        "pipeline_tag": "text-generation",
+        "license": request.license,
+        "tags": ["agent-r", "self-reflection", "lora"],
+    }
+    history = Source(source.run, source.record, [one for one in source.run.iterations() if one.number <= chosen.number])
+    what = "A LoRA adapter for" if is_adapter else "A LoRA adapter merged into"
+    return markdown.page(
+        metadata,
+        [
+            f"# Agent-R {'adapter' if is_adapter else 'model'}",
+            f"{what} {markdown.text(public_name(settings.model))}, from iteration {chosen.number} of an Agent-R run. "
+            "The search trajectories and verdicts in its training data are model-generated, and no person has checked "
+            "them. It replies with an optional `Thought: ...`, then `Action: ...`. The base model's terms apply.",
+            "## Loading",
+            markdown.code(advice, "python"),
+            *_scores(history),
+            *how_made([history], training=True),
+            *terms([source], source.record.credits),
+        ],
+    )
+
+
+def _scores(source: Source) -> list[str]:
+    rows = []
+    for iteration in source.iterations:
+        if iteration.evaluation.exists():
+            stored = read_stored(iteration.evaluation)
+            figures = (stored.get(name) for name in ("score", "recovery", "tasks"))
+            rows.append((iteration.number, *(round(n, 3) if isinstance(n, int | float) else "" for n in figures)))
+    if not rows:
+        return []
+    return [
+        "## Evaluation",
+        f"Score is the mean outcome, from 0 to 1, on the {source.record.settings.eval.split} split. "
+        "Recovery is the same after two planted wrong steps.",
+        markdown.table(("Iteration", "Score", "Recovery", "Tasks"), rows),
+    ]

@@ -1,0 +1,81 @@
+"""Put an export in a folder that may hold an earlier export and the user's own files."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from agentr.errors import AgentRError, UsageError
+from agentr.export.manifest import MANIFEST, Manifest, file_digest, read_manifest, write_manifest
+
+CARD = "README.md"
+
+
+@contextmanager
+def replacing_export(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder to write in. If the block succeeds, its files replace the last export's."""
+    created = not folder.exists()
+    lock = FileLock(folder / ".agentr-export.lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise AgentRError(f"Another export is writing to {folder}. Wait, or choose another --to.") from None
+    except OSError as error:
+        raise UsageError(f"--to {folder} cannot be used as a folder: {error.strerror}.") from error
+    staging = folder / ".agentr-export.partial"
+    try:
+        shutil.rmtree(staging, ignore_errors=True)  # left by an export that was killed
+        staging.mkdir()
+        old = exported_files(folder)
+        _refuse_to_overwrite(folder, CARD, old)  # every export writes one, so fail before the work
+        yield staging
+        _install(staging, folder, old)
+    except OSError as error:
+        raise AgentRError(f"Cannot write the export to {folder}: {error}. Check its space and permissions.") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        lock.release()
+        with suppress(OSError):
+            Path(lock.lock_file).unlink(missing_ok=True)
+            if created:
+                folder.rmdir()  # succeeds only if the export failed
+
+
+def exported_files(folder: Path) -> Manifest:
+    return read_manifest(folder / MANIFEST, folder / MANIFEST) if (folder / MANIFEST).exists() else {}
+
+
+def _is_ours(folder: Path, name: str, old: Manifest) -> bool:
+    path = folder / name
+    return name in old and path.is_file() and not path.is_symlink() and file_digest(path) in old[name]
+
+
+def _refuse_to_overwrite(folder: Path, name: str, old: Manifest) -> None:
+    path = folder / name
+    for parent in Path(name).parents[:-1]:
+        if (folder / parent).is_symlink() or (folder / parent).is_file():
+            raise UsageError(f"{folder / parent} is in the way of the export. Move it, or choose another --to.")
+    if (path.exists() or path.is_symlink()) and not _is_ours(folder, name, old):
+        cause = "was changed after the last export" if name in old else "was not written by an export"
+        raise UsageError(f"{path} {cause}, and would be overwritten. Move it, or choose another --to.")
+
+
+def _install(staging: Path, folder: Path, old: Manifest) -> None:
+    written = sorted(path for path in staging.rglob("*") if path.is_file())
+    new = {path.relative_to(staging).as_posix(): [file_digest(path)] for path in written}
+    for name in new:
+        _refuse_to_overwrite(folder, name, old)
+    write_manifest(folder, {name: old.get(name, []) + new.get(name, []) for name in old | new})
+    for name in new:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (staging / name).replace(folder / name)
+    for name in old.keys() - new.keys():
+        if (folder / name).resolve().is_relative_to(folder.resolve()) and _is_ours(folder, name, old):
+            (folder / name).unlink()
+            with suppress(OSError):
+                for parent in Path(name).parents[:-1]:
+                    (folder / parent).rmdir()
+    write_manifest(folder, new)

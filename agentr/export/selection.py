@@ -1,0 +1,105 @@
+"""Which stored rows an export takes: runs merged, filters applied, duplicates removed, tasks held out."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from agentr.critique.samples import Preference, Sample
+from agentr.errors import UsageError
+from agentr.export.keyset import KeySet
+from agentr.export.request import Request
+from agentr.export.tally import Tally
+from agentr.seeds import digest
+from agentr.store.record import Record, read_record
+from agentr.store.run import Iteration, Run
+from agentr.store.samples import read_preferences, read_samples
+
+Stored = Sample | Preference
+
+
+@dataclass(frozen=True)
+class Source:
+    run: Run
+    record: Record
+    iterations: list[Iteration]  # those asked for
+
+
+def open_sources(request: Request) -> list[Source]:
+    runs = [Run(folder) for folder in request.runs]
+    records = [read_record(run) for run in runs]
+    present = {iteration.number for run in runs for iteration in run.iterations()}
+    if absent := set(request.iterations) - present:
+        known = ", ".join(map(str, sorted(present))) or "none"
+        raise UsageError(f"--iteration {min(absent)} is in no run given. Iterations present: {known}.")
+    wanted = set(request.iterations) or present
+    return [
+        Source(run, record, [iteration for iteration in run.iterations() if iteration.number in wanted])
+        for run, record in zip(runs, records, strict=True)
+    ]
+
+
+def kind_of(row: Stored) -> str:
+    return row.kind if isinstance(row, Sample) else "preference"
+
+
+def refuse_unknown_envs(request: Request, present: set[str]) -> None:
+    if present and (absent := set(request.envs) - present):
+        raise UsageError(f"--env {min(absent)} is in no run given. Present: {', '.join(sorted(present))}.")
+
+
+def selected_rows(sources: Sequence[Source], request: Request, tally: Tally) -> Iterator[tuple[Iteration, Stored]]:
+    kinds = set(request.wanted_kinds)
+    envs = set()
+    with closing(KeySet()) as seen:
+        for iteration, row in _stored(sources, samples=kinds != {"preference"}, pairs="preference" in kinds):
+            envs.add(row.env)
+            if option := _excluded_by(row, request):
+                tally.filtered[option] += 1
+            elif not seen.add(row.id):
+                tally.dropped["duplicate"] += 1
+            else:
+                yield iteration, row
+    refuse_unknown_envs(request, envs)
+
+
+def _stored(sources: Sequence[Source], *, samples: bool, pairs: bool) -> Iterator[tuple[Iteration, Stored]]:
+    for source in sources:
+        for iteration in source.iterations:
+            if samples and iteration.samples.exists():
+                yield from ((iteration, row) for row in read_samples(iteration.samples))
+            if pairs and iteration.preferences.exists():
+                yield from ((iteration, row) for row in read_preferences(iteration.preferences))
+
+
+def _excluded_by(row: Stored, request: Request) -> str | None:
+    """A row that has no replay status or no reward passes that filter."""
+    if request.envs and row.env not in request.envs:
+        return "--env"
+    if kind_of(row) not in request.wanted_kinds:
+        return "--kind"
+    if request.replay and isinstance(row, Sample) and row.kind == "revision" and row.replay not in request.replay:
+        return "--replay"
+    if request.min_reward is not None and row.good_reward is not None and row.good_reward < request.min_reward:
+        return "--min-reward"
+    return None
+
+
+def split_by_task(sources: Sequence[Source], request: Request, seed: int) -> Callable[[Stored], str]:
+    """Hold out the tasks whose digests sort first.
+
+    Rows of every kind count, so that exports of the same runs for SFT and for DPO hold out the same tasks.
+    """
+    if not request.validation:
+        return lambda row: "train"
+
+    def key(row: Stored) -> str:
+        return digest("validation", seed, row.env, row.task)
+
+    with closing(KeySet()) as tasks:
+        for _, row in _stored(sources, samples=True, pairs=True):
+            if not request.envs or row.env in request.envs:
+                tasks.add(key(row))
+        if (count := len(tasks)) == 1:
+            raise UsageError("--validation holds out whole tasks, and these rows come from one task. Leave it out.")
+        first_kept = tasks.at_rank(min(max(round(request.validation * count), 1), count - 1)) if count else ""
+    return lambda row: "validation" if key(row) < first_kept else "train"

@@ -1,0 +1,89 @@
+"""Small run folders for export tests. The word ZEBRA is only ever in a bad step."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from agentr.config import load_settings
+from agentr.critique.samples import Preference, Sample
+from agentr.export.request import Request
+from agentr.files import json_line, write_json
+from agentr.loops.exporting import export
+from agentr.search.tree import Tree
+from agentr.store.record import Record, write_record
+from agentr.store.run import Run
+from agentr.store.trees import save_tree
+from agentr.types import Ending, Message, Turn, conversation
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REFLECTION = "Thought: Wrong way.\nAction: wait"
+
+
+def roof(task, env="roof", iteration=1, cellar="A cellar."):
+    """A tree, its good row, its revision and its pair."""
+    opening = (Message("system", "One action a turn."), Message("user", f"Reach roof {task}."))
+    tree = Tree(env, task, 7, opening)
+    hall = tree.add(tree.root, Turn("Action: look", "look", "A hall."))
+    down = tree.add(hall, Turn("Action: ride ZEBRA down", "ride ZEBRA down", cellar))
+    stuck = tree.add(down, Turn("Action: dig", "dig", "Stuck.", done=True))
+    up = tree.add(hall, Turn("Action: go up", "go up", "Stairs."))
+    top = tree.add(up, Turn("Action: climb", "climb", "The roof.", 1.0, True, outcome=1.0))
+    stuck.ending = top.ending = Ending.DONE
+
+    def trained(turns):
+        return [one._replace(loss=one.role == "assistant") for one in conversation((), turns)][:-1]
+
+    good = Sample("good", env, task, 7, iteration, (*opening, *trained(top.turns())), good_reward=1.0, good_node=top.id)
+    messages = conversation(opening, down.turns()) + trained([Turn(REFLECTION, "wait", "ok."), up.turn, top.turn])
+    revision = replace(good, kind="revision", messages=tuple(messages), fork=1, cut=2, cut_found=True, bad_reward=0.0)
+    revision = replace(revision, judge="actor", replay="verified", bad_node=stuck.id)
+    prompt = tuple(conversation(opening, hall.turns()))
+    return (
+        tree,
+        good,
+        revision,
+        Preference(env, task, 7, iteration, prompt, up.turn.reply, down.turn.reply, 1, 1.0, 0.0),
+    )
+
+
+def append(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as stream:
+        stream.writelines(json_line({"format": 1, **row.as_row()}) for row in rows)
+
+
+def make_run(folder, tasks=3, env="roof", iteration=1, cellar="A cellar.", settings=None, credit="Roof is ours (MIT)."):
+    run = Run(folder)
+    write_record(run, Record(load_settings(overrides={"model": TOKENIZER} | (settings or {})), credits={env: credit}))
+    stored = run.iteration(iteration)
+    for number in range(tasks):
+        tree, good, revision, pair = roof(f"t{number}", env, iteration, cellar)
+        path = stored.tree_path(env, tree.task)
+        save_tree(tree, path)
+        verdicts = {"2": {"label": "bad", "reason": "It leads away."}}
+        write_json(stored.verdicts / path.name, {"format": 1, "judge": "key", "verdicts": verdicts})
+        append(stored.samples, [good, revision])
+        append(stored.preferences, [pair])
+    replay = {env: {"possible": 3, "repaired": 0, "dropped": 1}}
+    write_json(stored.splice_report, {"format": 1, "settings": {"judge": "actor", "beta": 0.25}, "replay": replay})
+    return run
+
+
+def exported(runs, to, format="messages", **options):
+    runs = runs if isinstance(runs, list) else [runs]
+    return export(Request(tuple(run.folder for run in runs), format, to, **options)).result
+
+
+def load(folder, config=None, **options):
+    import datasets
+
+    return datasets.load_dataset(str(folder), config, cache_dir=str(folder.parent / "datasets-cache"), **options)
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def files(folder):
+    paths = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
