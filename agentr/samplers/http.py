@@ -1,5 +1,6 @@
 """JSON over HTTP to one server or several replicas, with retries."""
 
+import asyncio
 import itertools
 import json
 import logging
@@ -15,7 +16,6 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import orjson
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 
 from agentr.config import Settings
 from agentr.errors import AgentRError, BackendError, ContextOverflow, RequestFault, UsageError
@@ -56,7 +56,7 @@ class Servers:
         if not settings.server:
             raise UsageError(f"--backend {settings.backend} needs --server, such as http://127.0.0.1:8000/v1.")
         self.urls = list(dict.fromkeys(settings.server))
-        self.answered: set[str] = set()
+        self._answered: set[str] = set()
         self._engine = settings.engine
         self._key = os.environ.get(settings.engine.api_key_env, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
@@ -71,30 +71,23 @@ class Servers:
     async def call(self, attempt: Callable[[str], Awaitable[T]], group: str = "", only: str | None = None) -> T:
         """Run `attempt(url)` on the group's replica, then on the others, in rounds until it stops being `Transient`."""
         began = time.monotonic()
-        urls = [only] if only else self.urls
-
-        def stop(state: RetryCallState) -> bool:
-            retries = self._engine.retries
-            never_reached = _failure(state).down and self.answered.isdisjoint(urls)
-            return state.attempt_number > (min(retries, 1) if never_reached else retries)
-
-        retrying = AsyncRetrying(stop=stop, wait=self._wait, retry=retry_if_exception_type(Transient), reraise=True)
-        try:
-            result: T = await retrying(self._round, attempt, group, only)
-        except Transient as failure:
-            self._given_up.add(group)
-            if only or (failure.down and self._last_success < began) or len(self._given_up) >= HOPELESS_GROUPS:
-                raise BackendError(
-                    f"{failure}. Check that the server is running, and --server. The same command resumes the run."
-                ) from None
-            raise RequestFault(f"A request failed {self._engine.retries + 1} times; the last: {failure}.") from None
+        for rounds in itertools.count(1):
+            try:
+                result = await self._round(attempt, group, only)
+                break
+            except Transient as failure:
+                never_reached = failure.down and self._answered.isdisjoint([only] if only else self.urls)
+                if rounds > self._engine.retries or (never_reached and rounds > 1):
+                    raise self._give_up(failure, group, began, alone=bool(only)) from None
+                backoff = min(FIRST_WAIT * 2.0 ** min(rounds - 1, 30), LONGEST_WAIT) * random.uniform(0.5, 1)
+                await asyncio.sleep(max(backoff, min(failure.retry_after, self._engine.timeout)))
         self._last_success = time.monotonic()
         self._given_up.clear()
         return result
 
     async def send(self, url: str, route: str, body: dict[str, Any] | None = None) -> bytes:
         """One attempt: a POST of `body`, or else a GET."""
-        connect = LATER_CONNECT if url in self.answered else FIRST_CONNECT
+        connect = LATER_CONNECT if url in self._answered else FIRST_CONNECT
         try:
             async with self._open().request(
                 "GET" if body is None else "POST",
@@ -104,7 +97,7 @@ class Servers:
                 proxy=self._proxies[url],
                 allow_redirects=False,  # the key and the prompts go only where the user said
             ) as response:
-                self.answered.add(url)
+                self._answered.add(url)
                 content = bytearray()
                 async for chunk in response.content.iter_any():
                     content += chunk
@@ -171,9 +164,13 @@ class Servers:
         place, now = group or next(self._turns), time.monotonic()
         return sorted(self.urls, key=lambda url: (self._down_until.get(url, 0) > now, derive_seed(place, url)))
 
-    def _wait(self, state: RetryCallState) -> float:
-        backoff = min(FIRST_WAIT * 2.0 ** min(state.attempt_number - 1, 30), LONGEST_WAIT)
-        return max(min(_failure(state).retry_after, self._engine.timeout), backoff * random.uniform(0.5, 1))
+    def _give_up(self, failure: Transient, group: str, began: float, *, alone: bool) -> AgentRError:
+        self._given_up.add(group)
+        if alone or (failure.down and self._last_success < began) or len(self._given_up) >= HOPELESS_GROUPS:
+            return BackendError(
+                f"{failure}. Check that the server is running, and --server. The same command resumes the run."
+            )
+        return RequestFault(f"A request failed {self._engine.retries + 1} times; the last: {failure}.")
 
     def _refusal(self, url: str, route: str, response: aiohttp.ClientResponse, content: bytes) -> Exception:
         status = response.status
@@ -218,12 +215,6 @@ def _parse(content: bytes) -> Any:
         return orjson.loads(content)
     except orjson.JSONDecodeError:
         return json.loads(content)  # takes half an emoji and -Infinity, which servers do send
-
-
-def _failure(state: RetryCallState) -> Transient:
-    failure = state.outcome and state.outcome.exception()
-    assert isinstance(failure, Transient)
-    return failure
 
 
 def _retry_after(header: str) -> float:

@@ -8,7 +8,6 @@ import tempfile
 import time
 from contextlib import contextmanager
 from http.client import HTTPConnection
-from pathlib import Path
 
 from agentr.samplers.vllm_process import ENVIRONMENT
 from agentr.samplers.vllm_reaper import Reaper
@@ -23,7 +22,9 @@ def vllm_serve(model=MODEL, *flags, context=2048, rank=16, patience=600):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     command = [
-        *(Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", port),
+        # The server behind `vllm serve`. That command fails in the CPU build, whose distribution has another name.
+        *(sys.executable, "-m", "vllm.entrypoints.openai.api_server"),
+        *("--model", model, "--host", "127.0.0.1", "--port", port),
         *("--dtype", "bfloat16", "--enforce-eager", "--max-model-len", context, "--kv-cache-memory-bytes", 2**30),
         *("--enable-lora", "--max-lora-rank", rank, *flags),
     ]
