@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 from huggingface_hub import constants
 
@@ -8,6 +10,14 @@ from tests.export.stand_in_hub import TOKEN, StandInHub
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     """Nothing here needs the network. `datasets` would otherwise report each load to its download counter."""
+    connect = socket.create_connection
+
+    def loopback_only(address, *args, **options):
+        if address[0] != "127.0.0.1":
+            pytest.fail(f"An export test tried to reach {address[0]}.")
+        return connect(address, *args, **options)
+
+    monkeypatch.setattr(socket, "create_connection", loopback_only)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
 
@@ -25,6 +35,8 @@ def out(tmp_path):
 @pytest.fixture
 def hub(offline, monkeypatch, tmp_path):
     with StandInHub() as server:
+        downloads = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", downloads)
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
