@@ -87,8 +87,10 @@ def main() -> None:
                 env = make(*arguments[1:])
             elif method == "close":
                 getattr(env, "close", lambda: None)()
+            elif method == "reset":
+                reply = reset(env, *arguments)
             else:
-                reply = {"reset": reset, "step": step}[method](env, *arguments)
+                reply = step(env, *arguments)
         except Exception as error:
             reply = {"error": f"{type(error).__name__}: {error}"[:1000]}
         print(json.dumps(reply), file=replies, flush=True)

@@ -168,7 +168,7 @@ class WebShop(Dialect):
 
     def reset(self, handle: int, task: str) -> str:
         self._page = field(self.server.post("/reset", {"env_idx": handle, "session_id": int(task)}), 0, str)
-        return self._page
+        return str(self._page)
 
     def step(self, handle: int, action: str) -> Step:
         reply = self.server.post("/step", {"env_idx": handle, "action": action})
@@ -193,7 +193,7 @@ DIALECTS: dict[str, type[Dialect]] = {dialect.name: dialect for dialect in (Text
 
 def field(reply: Any, key: str | int, *kinds: type) -> Any:
     try:
-        value = reply[key] if isinstance(reply, dict | list) else None
+        value = None if isinstance(reply, str) else reply[key]
     except (LookupError, TypeError):
         value = None
     if type(value) not in kinds:

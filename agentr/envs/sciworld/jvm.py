@@ -9,6 +9,7 @@ import logging
 import os
 import shutil
 import subprocess
+import tempfile
 import threading
 import weakref
 from collections import deque
@@ -61,18 +62,20 @@ class Jvm:
         classpath = os.pathsep.join((find_jar_path(), str(jar)))
         # Only this process holds the other end of the JVM's standard input, and even SIGKILL closes it.
         server = ("py4j.GatewayServer", "--die-on-broken-pipe", "--enable-auth", "0")
+        folder = tempfile.mkdtemp(prefix="agentr-sciworld-")  # it writes a table of object types where it runs
         try:
             self.process = subprocess.Popen(
                 [java, *_OPTIONS, "-classpath", classpath, *server],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                cwd=jar.parent,  # it keeps a table of object types in its working folder
+                cwd=folder,
                 start_new_session=True,  # Ctrl-C must reach the run, not look like a crash of every JVM
             )
         except OSError as error:
+            shutil.rmtree(folder, ignore_errors=True)
             raise UsageError(f"Cannot run {java}: {error.strerror}. {_INSTALL_JAVA}") from error
-        self.close = weakref.finalize(self, _kill, self.process)
+        self.close = weakref.finalize(self, _kill, self.process, folder)
         port, token = self._read_address(java)
         with self._guarded():
             self._gateway = _connect(port, token, timeout)
@@ -164,8 +167,9 @@ def _drain(output: IO[bytes]) -> None:
             pass
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
+def _kill(process: subprocess.Popen[bytes], folder: str) -> None:
     process.kill()
     process.wait()
+    shutil.rmtree(folder, ignore_errors=True)
     if process.stdin:
         process.stdin.close()
