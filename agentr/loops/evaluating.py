@@ -34,8 +34,9 @@ def wilson_interval(mean: float, count: int) -> list[float]:
 async def plant_mistakes(episode: Episode) -> bool:
     """Play wrong steps chosen by the task alone. False if there are none, or they end the episode."""
     offered = await episode.ask("wrong_actions") if episode.pool.offers("wrong_actions") else _STRAY_ACTIONS
-    for action in (shuffled(offered, "planted", episode.task) * PLANTED_STEPS)[:PLANTED_STEPS]:
-        if (await episode.act(action)).done:
+    drawn = (shuffled(range(len(offered)), "planted", episode.task) * PLANTED_STEPS)[:PLANTED_STEPS]
+    for index in sorted(drawn):  # in the order offered: one mistake may set up the next
+        if (await episode.act(offered[index])).done:
             return False
     return bool(offered)
 
