@@ -88,7 +88,7 @@ def _declarations(configs: dict[str, Config]) -> dict[str, Any]:
 
 
 def _selection(request: Request, settings: Settings, tally: Tally) -> list[str]:
-    filters = {
+    filters: dict[str, list[Any]] = {
         "iterations": list(request.iterations),
         "environments": [public_name(env) for env in request.envs],
         "kinds": list(request.kinds),
@@ -140,14 +140,17 @@ def model_card(request: Request, source: Source, settings: Settings, chosen: Ite
         "tags": ["agent-r", "self-reflection", "lora"],
     }
     history = Source(source.run, source.record, [one for one in source.run.iterations() if one.number <= chosen.number])
+    trained_on = "This is the warm start, trained on demonstrations before any search."
+    if chosen.number:
+        trained_on = "The searched trajectories and verdicts that it learnt from are model-generated and unchecked."
     what = "A LoRA adapter for" if is_adapter else "A LoRA adapter merged into"
     return markdown.page(
         metadata,
         [
             f"# Agent-R {'adapter' if is_adapter else 'model'}",
             f"{what} {markdown.text(public_name(settings.model))}, from iteration {chosen.number} of an Agent-R run. "
-            "The search trajectories and verdicts in its training data are model-generated, and no person has checked "
-            "them. It replies with an optional `Thought: ...`, then `Action: ...`. The base model's terms apply.",
+            f"{trained_on} It replies with an optional `Thought: ...`, then `Action: ...`. "
+            "The base model's terms apply.",
             "## Loading",
             markdown.code(advice, "python"),
             *_scores(history),
