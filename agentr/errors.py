@@ -27,6 +27,10 @@ class ReplayMismatch(EnvironmentFault):
     """The same task, seed and actions gave another observation."""
 
 
+class RewardFault(EnvironmentFault):
+    """A reward or an outcome is not a finite number in its declared range."""
+
+
 class RequestFault(AgentRError):
     """One model request failed for good. It fails the task, and the others go on."""
 

@@ -9,7 +9,7 @@ from agentr.types import Message
 
 Label = Literal["good", "bad", "uncertain", "unparsed"]
 
-QUESTION = "Did your last action help? Say why, then end with the line Judgement: Good, Bad or Uncertain."
+QUESTION = "Did that step help? Say why, then a last line: Judgement: Good, Bad or Uncertain."
 
 _LABEL = re.compile(r"judge?ment[*_` ]{0,4}:", re.IGNORECASE)
 _WORD = r"[\s*_`\"'<>\[\]()]{0,12}(good|bad|uncertain)(?![^\W_])"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 import sys
 import threading
@@ -12,6 +13,7 @@ import click
 from tqdm import tqdm
 
 from agentr.cli import method
+from agentr.cli.checking import check_command
 from agentr.cli.exporting import export_command
 from agentr.cli.importing import import_command
 from agentr.cli.options import emit, keep_stdout
@@ -41,6 +43,9 @@ class _Commands(click.Group):
         log.propagate = False
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, _terminate)
+        # By default OpenMP's workers spin for so long that one busy neighbour slows a CPU run many times over.
+        if "OMP_WAIT_POLICY" not in os.environ:
+            os.environ.setdefault("GOMP_SPINCOUNT", "20000")
         keep_stdout(context, sys.stdout)
         try:
             with contextlib.ExitStack() as stack:
@@ -63,7 +68,7 @@ class _Commands(click.Group):
             log.removeHandler(handler)
             log.propagate = True
         click.echo(message, err=True)
-        context.exit(status)
+        raise click.exceptions.Exit(status)
 
     def list_commands(self, context: click.Context) -> list[str]:
         return list(self.commands)
@@ -71,7 +76,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*method.COMMANDS, play_command, export_command, import_command],
+    commands=[*method.COMMANDS, play_command, check_command, export_command, import_command],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="agent-r")

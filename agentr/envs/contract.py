@@ -21,7 +21,7 @@ Any method may be `async`. The constructor's keyword arguments come from the set
 import math
 from typing import Any, Protocol
 
-from agentr.errors import EnvironmentFault
+from agentr.errors import EnvironmentFault, RewardFault
 from agentr.files import storable
 from agentr.types import Step
 
@@ -63,7 +63,7 @@ def scaled_outcome(total: float, reward_range: tuple[float, float]) -> float:
     low, high = reward_range
     outcome = (total - low) / (high - low)
     if not -_ROUNDING <= outcome <= 1 + _ROUNDING:
-        raise EnvironmentFault(
+        raise RewardFault(
             f"The rewards add up to {total:g}, outside reward_range ({low:g}, {high:g}). step() returns what one "
             "turn earned, not a running score. Declare the true reward_range, or define outcome()."
         )
@@ -73,7 +73,7 @@ def scaled_outcome(total: float, reward_range: tuple[float, float]) -> float:
 def checked_outcome(value: Any) -> float:
     outcome = _finite(value, "outcome() gave")
     if not -_ROUNDING <= outcome <= 1 + _ROUNDING:
-        raise EnvironmentFault(f"outcome() gave {outcome:g}; it must lie between 0 and 1.")
+        raise RewardFault(f"outcome() gave {outcome:g}; it must lie between 0 and 1.")
     return _clamped(outcome)
 
 
@@ -84,5 +84,5 @@ def _clamped(outcome: float) -> float:
 
 def _finite(value: Any, what: str) -> float:
     if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
-        raise EnvironmentFault(f"{what} {value!r}, which is not a finite number.")
+        raise RewardFault(f"{what} {value!r}, which is not a finite number.")
     return float(value)

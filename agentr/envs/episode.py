@@ -8,7 +8,7 @@ from agentr.chat.replies import Reply, format_reply
 from agentr.envs.contract import checked_observation, checked_outcome, checked_step, scaled_outcome
 from agentr.envs.instance import Instance
 from agentr.envs.pool import EnvPool
-from agentr.errors import EnvironmentFault, ReplayMismatch
+from agentr.errors import EnvironmentFault, ReplayMismatch, RewardFault
 from agentr.types import Message, Step, Turn
 
 NO_ACTION = "No action found. End your reply with one line: Action: <your action>"
@@ -146,6 +146,10 @@ class Episode:
 
 async def _give_up_or_retry(pool: EnvPool, instance: Instance, error: BaseException, attempt: int) -> None:
     await pool.discard(instance)
-    if attempt == _ATTEMPTS or not isinstance(error, EnvironmentFault) or isinstance(error, ReplayMismatch):
+    if (
+        attempt == _ATTEMPTS
+        or not isinstance(error, EnvironmentFault)
+        or isinstance(error, ReplayMismatch | RewardFault)
+    ):
         raise error
     pool.counts["env_retries"] += 1

@@ -21,6 +21,8 @@ _SHOWN = {"search": ("trees", "solved_tasks"), "splice": ("revision", "good", "v
 
 async def self_train_run(session: Session, run: Run) -> dict[str, Any]:
     result: dict[str, Any] = {"run": str(run.folder), "iterations": [], "adapter": None, "failed_tasks": 0}
+    if session.settings.server and not run.iteration(session.settings.iters).evaluation.exists():
+        await session.check_servers()
     try:
         for number in range(session.settings.iters + 1):
             iteration = run.iteration(number)

@@ -75,6 +75,12 @@ class Session:
             await self.sampler.use(adapter)
         self._adapter, self._in_use = adapter, True
 
+    async def check_servers(self) -> None:
+        """Find out that a server is down, or cannot load adapters, before the training that would need it."""
+        self.sampler = self.sampler or make_sampler(self.settings, self.today)
+        if check := getattr(self.sampler, "check", None):
+            await check(adapters=True)
+
     async def release(self) -> None:
         """Hand the model's memory to the trainer."""
         if self.sampler is not None:

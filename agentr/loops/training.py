@@ -80,7 +80,7 @@ async def train_adapter(
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
             bar.update()
 
-        fitted = trainer.fit(examples, epochs, seed, on_step)
+        fitted = await trainer.fit(examples, epochs, seed, on_step)
     trained_tokens = sum(example.trained_tokens for example in examples)
     report = {"rows": len(examples), "trained_tokens": trained_tokens, **fitted}
     report |= {"objective": train.objective, "sources": sources, "dropped": dict(+dropped)}

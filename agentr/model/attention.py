@@ -12,17 +12,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 TREE_ATTENTION = "agentr_tree"
 Indices = NDArray[np.int64]
 
 # Costs in query-key products: of starting one more block, and of fetching one key for it.
-_BLOCK_COST = {"cpu": 3_000}
+_BLOCK_COST = {"cpu": 1_500}
 _ACCELERATOR_BLOCK_COST = 500_000
-_KEY_COST = 8
-_MAX_QUERIES = 256
+_KEY_COST = 4
+_MAX_QUERIES = 128
+_ROWS_FOR_PRODUCTS = 24
 
 
 class UnsupportedAttention(Exception):
@@ -43,21 +44,47 @@ def _tree_attention(
     if attention_mask is not None or "tree_layout" not in options:
         raise UnsupportedAttention("it builds its own attention mask")
     layout: Layout = options["tree_layout"]
-    return layout.attend(query, key, value, options.get("scaling"), options.get("sliding_window")), None
+    size = options["tree_size"]
+    padding = query.shape[2] - size
+    query, key, value = (part[:, :, :size] for part in (query, key, value))
+    output = layout.attend(query, key, value, options.get("scaling"), options.get("sliding_window"))
+    return pad(output, (0, 0, 0, 0, 0, padding)), None
 
 
 AttentionInterface.register(TREE_ATTENTION, _tree_attention)
 
 
+def _coarse(size: int, least_step: int, bits: int = 3) -> int:
+    """Round up to one of a few sizes: a CPU compiles, and keeps, a kernel for each shape that it meets."""
+    return size + -size % max(least_step, 1 << max(0, size.bit_length() - bits))
+
+
+def _padded(row: Tensor) -> Tensor:
+    return pad(row, (0, _coarse(len(row), 4, bits=5) - len(row))) if len(row) > 4 else row
+
+
 def tree_logits(model: Any, tokens: Tensor, depths: Tensor, layout: Layout, wanted: Tensor) -> Tensor:
-    """Logits at the `wanted` places only. A token's position is its depth in the tree."""
+    """Logits at the `wanted` places only, perhaps with spare rows after them. A token's position is its depth."""
+    kept = _padded(wanted)
     output = model(
-        input_ids=tokens[None], position_ids=depths[None], use_cache=False, logits_to_keep=wanted, tree_layout=layout
+        input_ids=_padded(tokens)[None],
+        position_ids=_padded(depths)[None],
+        use_cache=False,
+        logits_to_keep=kept,
+        tree_layout=layout,
+        tree_size=len(tokens),
     )
-    logits: Tensor = output.logits[0]
-    if len(logits) != len(wanted):
+    logits: Tensor = output.logits.squeeze(0)
+    if len(logits) != len(kept):
         raise UnsupportedAttention("it cannot keep chosen logits")
     return logits
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    if query.is_cpu and query.dtype == torch.bfloat16 and query.shape[1] >= _ROWS_FOR_PRODUCTS:
+        # Twice as fast there as the fused kernel, which gains nothing from bfloat16 instructions.
+        return torch.baddbmm(mask, query, key.mT, alpha=scale).softmax(dim=-1) @ value
+    return scaled_dot_product_attention(query[None], key[None], value[None], mask, scale=scale)[0]
 
 
 class Segment(NamedTuple):
@@ -79,11 +106,22 @@ class _Block:
     queries: int = 0
     keys: int = 0
 
+    @property
+    def width(self) -> int:
+        return _coarse(self.keys, 32)
+
+    @property
+    def height(self) -> int:
+        return _coarse(self.queries, 4) if self.queries > 4 else self.queries
+
     def key_places(self) -> Indices:
-        return np.concatenate([segment.keys[shared:] for segment, shared in self.segments])
+        """Padded with the first key, hidden there: a place that was never written could hold NaN."""
+        places = np.concatenate([segment.keys[shared:] for segment, shared in self.segments])
+        return np.concatenate([places, np.full(self.width - self.keys, places[0])])
 
     def visible(self, window: int | None) -> NDArray[np.bool_]:
-        mask = np.zeros((self.queries, self.keys), dtype=bool)
+        mask = np.zeros((self.height, self.width), dtype=bool)
+        mask[self.queries :, 0] = True  # spare rows must see something
         columns = np.empty(0, dtype=np.int64)
         row = used = 0
         for (keys, queries), shared in self.segments:
@@ -122,6 +160,12 @@ class BlockLayout:
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._blocks = _plan(segments, _BLOCK_COST.get(device.type, _ACCELERATOR_BLOCK_COST))
         self._places = [torch.from_numpy(block.key_places()).to(device) for block in self._blocks]
+        # Where each token lies among the blocks' padded rows, and which token fills each such row.
+        starts = np.cumsum([0, *(block.height for block in self._blocks)])
+        rows = np.concatenate([np.arange(block.queries) + starts[i] for i, block in enumerate(self._blocks)])
+        fillers = np.zeros(starts[-1], dtype=np.int64)
+        fillers[rows] = np.arange(len(rows))
+        self._rows, self._fillers = torch.from_numpy(rows).to(device), torch.from_numpy(fillers).to(device)
         self._masks: dict[tuple[int | None, int, torch.dtype], list[Tensor]] = {}
 
     def stored(self, fresh: Tensor) -> Tensor:
@@ -134,15 +178,15 @@ class BlockLayout:
         query = query.to(value.dtype)
         table = self.stored(torch.cat([key[0].transpose(0, 1).to(value.dtype), value[0].transpose(0, 1)], dim=-1))
         # Heads that share keys become extra query rows, so that no key is copied for them.
-        folded = query.reshape(key_heads, group, tokens, size).transpose(1, 2).reshape(1, key_heads, -1, size)
-        parts = folded.split([block.queries * group for block in self._blocks], dim=2)
+        spread = query[0].transpose(0, 1).index_select(0, self._fillers)
+        parts = spread.view(-1, key_heads, group, size).split([block.height for block in self._blocks])
         outputs = []
         for part, places, mask in zip(parts, self._places, self._masks_for(window, group, query), strict=True):
-            both = table.index_select(0, places).transpose(0, 1)[None]
+            both = table.index_select(0, places).transpose(0, 1)
             keys, values = both.split([size, both.shape[-1] - size], dim=-1)
-            outputs.append(scaled_dot_product_attention(part, keys, values, mask, scale=scale))
-        joined = torch.cat(outputs, dim=2).view(key_heads, tokens, group, -1)
-        return joined.transpose(0, 1).reshape(1, tokens, heads, -1)
+            output = _attend(part.transpose(0, 1).reshape(key_heads, -1, size), keys, values, mask, scale or size**-0.5)
+            outputs.append(output.unflatten(1, (-1, group)).transpose(0, 1))
+        return torch.cat(outputs).index_select(0, self._rows).view(1, tokens, heads, -1)
 
     def _masks_for(self, window: int | None, group: int, like: Tensor) -> list[Tensor]:
         kind = (window, group, like.dtype)

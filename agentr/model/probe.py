@@ -59,7 +59,7 @@ def _check_outputs(model: Any, make_layout: LayoutMaker) -> None:
     model.set_attn_implementation(TREE_ATTENTION)
     layout = _Watched(make_layout([Segment(np.arange(length), length), Segment(second, _BRANCH)], device))
     depths = torch.from_numpy(np.r_[0:length, _SHARED:length]).to(device)
-    packed = tree_logits(model, tokens, depths, layout, places[_SHARED:]).float()
+    packed = tree_logits(model, tokens, depths, layout, places[_SHARED:])[:_BRANCH].float()
     if len(layout.windows) < config.num_hidden_layers:
         raise UnsupportedAttention("some of its layers ignore the attention mask")
     windowed = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
@@ -67,7 +67,7 @@ def _check_outputs(model: Any, make_layout: LayoutMaker) -> None:
         raise UnsupportedAttention("it does not tell the attention function its sliding window")
 
     tokens[_SHARED:length] = tokens[_SHARED:length].flip(0)
-    disturbed = tree_logits(model, tokens, depths, layout, places[_SHARED:]).float()
+    disturbed = tree_logits(model, tokens, depths, layout, places[_SHARED:])[:_BRANCH].float()
     tolerance = expected.std() * (1e-3 if model.dtype == torch.float32 else 0.2)
     if not (disturbed - packed).abs().mean() <= tolerance / 4:
         raise UnsupportedAttention("one branch of a tree leaks into another")

@@ -1,5 +1,6 @@
 """The one LoRA trainer."""
 
+import asyncio
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -84,7 +85,7 @@ class Trainer:
             total += loss.item()
         return total
 
-    def fit(
+    async def fit(
         self, examples: Sequence[Example], epochs: int, seed: int, on_step: Callable[[int, float], None]
     ) -> dict[str, Any]:
         """Train, calling `on_step(steps in all, loss)` after each update. `loss` is the last epoch's mean."""
@@ -106,6 +107,7 @@ class Trainer:
                 optimiser.step()
                 optimiser.zero_grad()
                 on_step(len(steps), losses[-1])
+                await asyncio.sleep(0)  # where Ctrl-C takes effect
         last_epoch = zip(losses[-len(plans[-1]) :], plans[-1], strict=True)
         return {
             "loss": sum(loss * self.objective.count(step) for loss, step in last_epoch)

@@ -53,7 +53,7 @@ def draw_tokens(logits: Tensor, wanted: Sequence[tuple[int, Job]]) -> dict[Job, 
     by_style: dict[Style, dict[int, list[Job]]] = defaultdict(lambda: defaultdict(list))
     for row, job in wanted:
         by_style[job.style][row].append(job)
-    draws = {}
+    draws: dict[Job, Draw] = {}
     for style, by_row in by_style.items():
         rows = list(by_row)
         step = 16 if logits.device.type == "cpu" else 256  # a few rows at a time stay in the CPU's cache

@@ -27,7 +27,6 @@ class TransformersSampler(TokenSampler):
         self._arrivals: list[Job] = []
         self._answers: dict[Job, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
-        self._thread: ThreadPoolExecutor | None = None
 
     async def use(self, adapter: Path | None) -> None:
         await self.release()  # the cache belongs to the old weights
@@ -37,9 +36,7 @@ class TransformersSampler(TokenSampler):
         if self._driver is not None:
             self._driver.cancel()
             await asyncio.gather(self._driver, return_exceptions=True)
-        if self._thread is not None:
-            self._thread.shutdown()
-            self.engine = self._driver = self._thread = None
+            self.engine = self._driver = None
             self._arrivals.clear()
             self._answers.clear()
             free_memory()
@@ -66,12 +63,14 @@ class TransformersSampler(TokenSampler):
         return Generated(job.ids, job.logprobs if request.logprobs else ())
 
     async def _drive(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._thread = self._thread or ThreadPoolExecutor(1, "agentr-model")
+        """Steps run in the trainer's thread. With a second lasting thread that computes, OpenMP would have more
+        workers than cores and put them to sleep between operations, which halves the speed on a CPU."""
         try:
-            self.engine = engine = self.engine or await loop.run_in_executor(self._thread, self._load)
-            while await self._collect_arrivals(engine):
-                for job in await loop.run_in_executor(self._thread, engine.step):
+            if self.engine is None:
+                with ThreadPoolExecutor(1) as loader:
+                    self.engine = await asyncio.get_running_loop().run_in_executor(loader, self._load)
+            while await self._collect_arrivals(self.engine):
+                for job in self.engine.step():
                     if not (answer := self._answers.pop(job)).done():
                         answer.set_result(None)
         except Exception as error:

@@ -1,0 +1,33 @@
+"""`agentr check`."""
+
+import asyncio
+from typing import Any
+
+import click
+
+from agentr.cli.options import MODEL_FLAGS, emit, flags, overrides
+
+
+@click.command("check")
+@flags("env", "tasks", "iters", *MODEL_FLAGS)
+def check_command(as_json: bool, **given: Any) -> None:
+    """Try an environment and a model before a long run.
+
+    Without --model, only the environment is checked. The exit status is 1 if there is a problem.
+    """
+    from agentr.config import load_settings
+    from agentr.loops.check.command import check
+
+    result = asyncio.run(check(load_settings(given["config"], overrides(given))))
+    lines = [f"ok       {line}" for line in result["passed"]] + [f"note     {line}" for line in result["notes"]]
+    for found in result["problems"]:
+        lines += [f"PROBLEM  {found['check']}: {found['problem']}", f"         Remedy: {found['remedy']}"]
+    if cost := result["forecast"]:
+        lines.append(
+            f"Forecast for the search of {cost['trees']:,} trees in {cost['iterations']} iterations: "
+            f"{cost['model_calls']:,} model calls, {cost['prompt_tokens']:,} prompt tokens (mostly cached), "
+            f"{cost['completion_tokens']:,} generated tokens and {cost['samples']:,} samples; "
+            f"{cost['seconds'] / 60:,.0f} minutes at the pilot's pace, which fuller batches beat."
+        )
+    emit(result, as_json, "\n".join(lines))
+    click.get_current_context().exit(0 if result["ok"] else 1)

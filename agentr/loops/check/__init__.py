@@ -1,0 +1,1 @@
+"""`agentr check`: try an environment and a model before a long run."""

@@ -1,0 +1,171 @@
+"""Measure Agent-R beside its baselines. docs/performance.md explains each row.
+
+.venv/bin/python scripts/bench.py [--json] [--repeats 3] [--only ROW ...]
+"""
+
+import argparse
+import importlib
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+Figures = dict[str, list[float]]
+
+
+def isolated(function: str, python: str = sys.executable, **arguments: Any) -> Any:
+    """Call a function of `benchmarks` in a new process, so that its memory and threads are its own."""
+    print(f"{function} {arguments}", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder:
+        answer = Path(folder) / "answer.json"
+        call = json.dumps([function, arguments, str(answer)], default=str)
+        subprocess.run([python, __file__, "--call", call], stdout=sys.stderr, check=True)
+        print(f"  -> {answer.read_text()[:400]}", file=sys.stderr)
+        return json.loads(answer.read_text())
+
+
+def serve_call(call: str) -> None:
+    function, arguments, answer = json.loads(call)
+    module, name = function.split(".")
+    arguments = {key: Path(value) if key in ("work", "folder") else value for key, value in arguments.items()}
+    Path(answer).write_text(json.dumps(getattr(importlib.import_module(f"benchmarks.{module}"), name)(**arguments)))
+
+
+def ratios(ours: list[float], theirs: list[float]) -> list[float]:
+    return [one / other for one, other in zip(ours, theirs, strict=True)]
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.work = options.work.resolve()
+        self.repeats = range(options.repeats)
+        self._rates: list[float] = []
+
+    def _search(self, backend: str, python: str = sys.executable) -> list[float]:
+        if not (self.work / "actor").exists():
+            isolated("generation.prepare", work=self.work, model=self.options.model)
+        size = {"tasks": self.options.tasks, "repeats": self.options.repeats}
+        return isolated("generation.search", python, work=self.work, backend=backend, **size)
+
+    def _our_rates(self) -> list[float]:
+        self._rates = self._rates or self._search("transformers")
+        return self._rates
+
+    def search_vs_sequential(self) -> Figures:
+        ours = self._our_rates()
+        theirs = isolated("generation.sequential", work=self.work, samples=12, repeats=self.options.repeats)
+        return {"search_vs_sequential": ratios(ours, theirs), "search_rate": ours, "sequential_rate": theirs}
+
+    def search_vs_vllm(self) -> Figures:
+        python = sys.executable if find_spec("vllm") else self.options.vllm_python
+        if not Path(python).exists():
+            print(f"search_vs_vllm is skipped: no vLLM here or in {python}. Run scripts/test-vllm.sh.", file=sys.stderr)
+            return {"search_vs_vllm": []}
+        ours, theirs = self._our_rates(), self._search("vllm", python)
+        return {"search_vs_vllm": ratios(ours, theirs), "vllm_rate": theirs}
+
+    def continuous_batching(self) -> Figures:
+        self._need_trees()
+        return {"continuous_batching_rate": [isolated("generation.continuous", work=self.work, samples=64)]}
+
+    def _need_trees(self) -> None:
+        if not (self.work / "transformers" / "requests-0.json").exists():
+            self._our_rates()
+
+    def train_vs_trl(self) -> Figures:
+        self._need_trees()
+        rows = isolated("training.choose_rows", work=self.work, tasks=self.options.train_tasks)
+        runs = [[isolated("training.epoch", work=self.work, trainer=t) for t in ("ours", "trl")] for _ in self.repeats]
+        return {
+            "train_vs_trl": [trl["seconds"] / ours["seconds"] for ours, trl in runs],
+            "train_memory_vs_trl": [ours["megabytes"] / trl["megabytes"] for ours, trl in runs],
+            "train_seconds": [ours["seconds"] for ours, _ in runs],
+            "trl_seconds": [trl["seconds"] for _, trl in runs],
+            "train_rows_a_task": [rows["rows"] / rows["tasks"]],
+            "tree_file_vs_text": [rows["tree_file_vs_text"]],
+        }
+
+    def engine_busy(self) -> Figures:
+        return {"engine_busy": [isolated("overhead.engine_busy") for _ in self.repeats]}
+
+    def samples_per_second(self) -> Figures:
+        reports = [self._stages(16, {}, ["search"])[0] for _ in self.repeats]
+        return {"samples_per_second": [report["model_calls"] / report["seconds"] for report in reports]}
+
+    @staticmethod
+    def _stages(tasks: int, search: dict[str, int], names: list[str]) -> list[dict[str, float]]:
+        with tempfile.TemporaryDirectory() as folder:
+            return [isolated("overhead.stage", folder=folder, name=name, tasks=tasks, search=search) for name in names]
+
+    def growth(self) -> Figures:
+        figures: Figures = {}
+        few, stages = {"simulations": 2, "rollouts": 2, "depth": 8}, ["search", "splice"]
+        sizes = {"tasks": [(80, few), (800, few)], "nodes": [(1, {"simulations": n}) for n in (12, 120)]}
+        for _ in self.repeats:
+            worst = 0.0
+            for axis, pair in sizes.items():
+                small, large = (self._stages(tasks, search, stages) for tasks, search in pair)
+                to_tenfold = 10 * small[0]["nodes"] / large[0]["nodes"] if axis == "nodes" else 1
+                for name, before, after in zip(stages, small, large, strict=True):
+                    time = after["seconds"] / before["seconds"] * to_tenfold
+                    figures.setdefault(f"growth_{name}_time_{axis}", []).append(time)
+                    memory = after["megabytes"] / before["megabytes"]
+                    figures.setdefault(f"growth_{name}_memory_{axis}", []).append(memory)
+                    worst = max(worst, time)
+                if axis == "tasks":
+                    calls = large[1]["judge_calls"] / large[1]["nodes_judged"]
+                    figures.setdefault("judge_calls_vs_nodes", []).append(calls)
+            figures.setdefault("growth", []).append(worst)
+        return figures
+
+
+ROWS: dict[str, Callable[[Bench], Figures]] = {
+    row.__name__: row
+    for row in (
+        Bench.search_vs_sequential,
+        Bench.search_vs_vllm,
+        Bench.continuous_batching,
+        Bench.train_vs_trl,
+        Bench.engine_busy,
+        Bench.samples_per_second,
+        Bench.growth,
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print each row's median as one JSON object")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tasks", type=int, default=4, help="trees in each repeat of a real search")
+    parser.add_argument("--train-tasks", type=int, default=1, help="tasks whose revisions make the epoch")
+    parser.add_argument("--work", type=Path, help="keeps the warm-started actor; default: runs/bench/MODEL")
+    parser.add_argument("--vllm-python", default=str(ROOT / ".venv-vllm/bin/python"))
+    parser.add_argument("--call", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.call:
+        serve_call(options.call)
+        return
+    options.work = options.work or ROOT / "runs" / "bench" / Path(options.model).name
+    bench = Bench(options)
+    figures = {name: values for row in options.only for name, values in ROWS[row](bench).items()}
+    lines = [
+        f"{name:32} {median(values):10.2f}   {min(values):.2f} to {max(values):.2f}" if values else f"{name:32} skipped"
+        for name, values in figures.items()
+    ]
+    print("\n".join(lines), file=sys.stderr if options.json else sys.stdout)
+    if options.json:
+        print(json.dumps({name: median(values) if values else None for name, values in figures.items()}))
+
+
+if __name__ == "__main__":
+    main()

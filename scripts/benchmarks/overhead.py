@@ -1,0 +1,123 @@
+"""Our own cost, with the model taken away: an instant sampler, or a server that only waits."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+import agentr
+from agentr.chat.verdicts import QUESTION
+from agentr.config import load_settings
+from agentr.envs.textcraft.env import TextCraft
+from agentr.loops.runs import searching_run
+from agentr.loops.searching import search_iteration
+from agentr.loops.splicing import splice_iteration
+from agentr.samplers.base import Completion, Request
+from agentr.store.run import Run
+from benchmarks.training import peak_megabytes
+
+LATENCY = 0.2
+CONCURRENCY = 256
+
+
+class Endless(TextCraft):
+    """Standard TextCraft with as many task ids as a measurement needs."""
+
+    def tasks(self, split: str) -> list[str]:
+        return [f"{goal}#{copy}" for copy in range(20) for goal in super().tasks(split)]
+
+    def reset(self, task: str, seed: int) -> str:
+        return super().reset(task.partition("#")[0], seed)
+
+
+@cache
+def _actions(first_observation: str) -> list[str]:
+    env = TextCraft()
+    env.reset(first_observation.rpartition("Goal: craft ")[2].rstrip("."), 0)
+    return [*env.demonstration(), "inventory", "get 1 moon", "get 2 moon", *env.wrong_actions()[:2]]
+
+
+def reply(first_observation: str, last: str, seed: int) -> str:
+    if last.endswith(QUESTION):
+        return f"Judgement: {'Bad' if last.startswith('Could not') else 'Good'}"
+    actions = _actions(first_observation)
+    return f"Thought: I will try this.\nAction: {actions[seed % len(actions)]}"
+
+
+class Instant:
+    def __init__(self) -> None:
+        self.judged: Counter[int] = Counter()
+
+    async def sample(self, request: Request) -> Completion:
+        if request.temperature == 0:
+            self.judged[hash((request.group, *request.messages))] += 1
+        return Completion(reply(request.messages[1].content, request.messages[-1].content, request.seed))
+
+    async def use(self, adapter: Path | None = None) -> None:
+        """There is nothing to load or to free."""
+
+    release = close = use
+
+
+def stage(folder: Path, name: str, tasks: int, search: dict[str, int]) -> dict[str, float]:
+    """Time `search` or `splice` on one core."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    given = {"env": f"{__name__}:Endless", "envs.endless.depth": [1, 2], "model": "instant", "concurrency": 64}
+    settings = load_settings(overrides=given | {"tasks": tasks, "search": search, "out": folder})
+
+    async def run() -> dict[str, Any]:
+        async with searching_run(settings, evaluates=False) as (session, _):
+            session.sampler = sampler = Instant()
+            started = time.perf_counter()
+            report = await {"search": search_iteration, "splice": splice_iteration}[name](
+                session, Run(folder).iteration(1)
+            )
+            seconds = time.perf_counter() - started
+        return report | {"seconds": seconds, "megabytes": peak_megabytes(), "nodes_judged": len(sampler.judged)}
+
+    return asyncio.run(run())
+
+
+async def _serve() -> None:
+    async def answer(request: web.Request) -> web.Response:
+        due = time.monotonic() + LATENCY
+        body = await request.json()
+        text = reply(body["messages"][1]["content"], "", body["seed"])
+        await asyncio.sleep(due - time.monotonic())
+        return web.json_response({"choices": [{"message": {"content": text}, "finish_reason": "stop"}]})
+
+    app = web.Application()
+    app.add_routes([web.post("/v1/chat/completions", answer)])
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
+    print(runner.addresses[0][1], flush=True)
+    await asyncio.to_thread(sys.stdin.read)  # until the benchmark closes the pipe, or dies
+
+
+def engine_busy() -> float:
+    """The whole of `build-trees`, start and tail included, as a share of the ideal request rate."""
+    command, home = [sys.executable, "-m", __name__], Path(__file__).parents[1]
+    with (
+        subprocess.Popen(command, cwd=home, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        url = f"http://127.0.0.1:{int(server.stdout.readline())}/v1"
+        search = {"simulations": 2, "rollouts": 2, "depth": 6}
+        given = {"env": "textcraft", "tasks": 256, "model": "slow", "backend": "openai", "server": url}
+        started = time.perf_counter()
+        calls = agentr.build_trees(**given, concurrency=CONCURRENCY, search=search, out=folder)["model_calls"]
+        return calls / (time.perf_counter() - started) / (CONCURRENCY / LATENCY)
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve())

@@ -1,0 +1,106 @@
+"""An epoch over real revision rows, by our trainer and by TRL's."""
+
+import asyncio
+import json
+import resource
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from agentr.loops.session import open_session
+from agentr.loops.splicing import splice_iteration
+from agentr.model.source import load_text
+from agentr.readers.conversations import read_conversations
+from agentr.store.run import Run
+from agentr.training.examples import Example, tokenise
+from benchmarks.generation import settings_for
+
+LEAST_ROWS = 20
+
+
+def peak_megabytes() -> float:
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def choose_rows(work: Path, tasks: int) -> dict[str, float]:
+    """Splice the search's trees, and keep the revisions of the first tasks that have enough."""
+    run, by_task = Run(work / "transformers"), defaultdict(list)
+
+    async def splice() -> None:
+        async with open_session(settings_for(work, splice={"judge": "value", "alpha": 1.0})) as session:
+            for iteration in run.iterations():
+                await splice_iteration(session, iteration)
+
+    asyncio.run(splice())
+    text = size = 0
+    for iteration in run.iterations():
+        for line in iteration.samples.read_text().splitlines():
+            if (row := json.loads(line))["kind"] == "revision":
+                by_task[row["task"]].append(line)
+        for path in iteration.tree_paths():
+            tree = json.loads(path.read_text())
+            turns = (node.get("reply", f"Action: {node['action']}") + node["observation"] for node in tree["nodes"][1:])
+            text += sum(map(len, turns)) + sum(len(message["content"]) for message in tree["opening"])
+            size += path.stat().st_size
+    chosen = [rows for rows in by_task.values() if len(rows) >= LEAST_ROWS][:tasks]
+    if not chosen:
+        sys.exit(f"No tree gave {LEAST_ROWS} revisions. Search more tasks with --tasks.")
+    (work / "revisions.jsonl").write_text("".join(f"{line}\n" for rows in chosen for line in rows))
+    return {"tasks": len(chosen), "rows": sum(map(len, chosen)), "tree_file_vs_text": size / text}
+
+
+def _ours(model: Any, examples: list[Example], settings: Any) -> dict[str, float]:
+    from agentr.training.trainer import Trainer
+
+    started = time.perf_counter()
+    report = asyncio.run(Trainer(model, settings.train).fit(examples, 1, 0, lambda *_: None))
+    return report | {"seconds": time.perf_counter() - started}
+
+
+def _trl(model: Any, examples: list[Example], settings: Any) -> dict[str, float]:
+    import torch
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    rows = []
+    for ids, trained in (sequence for example in examples for sequence in example.sequences):
+        labels = ids.copy()
+        labels[:] = -100
+        labels[trained] = ids[trained]
+        rows.append({"input_ids": ids.tolist(), "labels": labels.tolist()})
+    with tempfile.TemporaryDirectory() as folder:
+        config = SFTConfig(
+            folder,
+            num_train_epochs=1,
+            max_length=None,
+            per_device_train_batch_size=8,
+            gradient_accumulation_steps=settings.train.batch_rows // 8,
+            gradient_checkpointing=settings.train.gradient_checkpointing,
+            learning_rate=settings.train.learning_rate,
+            bf16=model.dtype == torch.bfloat16,
+            use_cpu=model.device.type == "cpu",
+            save_strategy="no",
+            report_to=[],
+        )
+        tokenizer = load_text(settings, date.today()).template.tokenizer
+        trainer = SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
+        started = time.perf_counter()
+        loss = trainer.train().training_loss
+        return {"seconds": time.perf_counter() - started, "loss": loss}
+
+
+def epoch(work: Path, trainer: str) -> dict[str, float]:
+    from agentr.training.trainer import load_trainable
+
+    settings = settings_for(work)
+    rows = read_conversations(str(work / "revisions.jsonl"), Counter())
+    examples = list(tokenise(rows, load_text(settings, date.today()).template, settings.train.max_length, Counter()))
+    result = {"ours": _ours, "trl": _trl}[trainer](load_trainable(settings, None, 0), examples, settings)
+    return result | {"megabytes": peak_megabytes()}

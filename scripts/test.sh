@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Set up, then lint, check types and imports, and test. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh dev sciworld webshop
+export PATH="$PWD/.venv/bin:$PATH"
+ruff check .
+ruff format --check .
+mypy
+lint-imports
+pytest "$@"

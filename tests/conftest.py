@@ -1,0 +1,23 @@
+import os
+
+import pytest
+
+# Tiny models gain nothing from more threads, and a busy machine makes them far slower.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """Every command samples from this stand-in. Set its `policy` to change what it says."""
+    from tests.support import Scripted, vault_player
+
+    sampler = Scripted(vault_player)
+    monkeypatch.setattr("agentr.loops.session.make_sampler", lambda settings, today: sampler)
+    return sampler

@@ -1,0 +1,66 @@
+"""The whole loop on the real engine, with a task that two layers can learn."""
+
+import pytest
+
+from agentr.loops import self_training
+from tests.real_vllm.models import ask, assert_sampled_from
+from tests.real_vllm.serve import vllm_serve
+from tests.support import agentr, sets
+
+
+class Doors:
+    """The prize is behind either door, so that a warm-started actor is sometimes right."""
+
+    instructions = "Open a door."
+    blocking = False
+
+    def tasks(self, split):
+        return [f"{split} {number}" for number in range(8)]
+
+    def reset(self, task, seed):
+        self.prize = ("left", "right")[int(task[-1]) % 2]
+        return "Two doors."
+
+    def step(self, action):
+        return ("Gold.", 1.0, True) if action == self.prize else ("Empty.", 0.0, False)
+
+    def demonstration(self):
+        return [self.prize]
+
+
+@pytest.fixture
+def probes(monkeypatch):
+    """After each iteration's search, one more reply from the same engine, with its log-probabilities."""
+    replies, search = {}, self_training.search_iteration
+
+    async def search_then_probe(session, iteration):
+        report = await search(session, iteration)
+        replies[iteration.number] = await session.sampler.sample(ask())
+        return report
+
+    monkeypatch.setattr(self_training, "search_iteration", search_then_probe)
+    return replies
+
+
+def self_train(model, run, probes, *backend):
+    given = sets(warm_start__demonstrations=8, warm_start__epochs=15, train__learning_rate=3e-3, train__epochs=8)
+    given += sets(search__simulations=1, search__rollouts=1, search__depth=2, sampling__max_tokens=8)
+    given += sets(sampling__context=256, splice__judge_max_tokens=4, engine__cache_gb=1)
+    given += sets(eval__tasks=2, eval__max_turns=1, eval__recovery="false")
+    flags = ("--env", f"{__file__}:Doors", "--model", model, "--tasks", 6, "--out", run, "--json")
+    result = agentr("self-train", "--iters", 2, *flags, *given, *backend)
+    assert result.exit_code == 0, result.stderr
+    assert [row["iteration"] for row in result.json["iterations"]] == [0, 1, 2]
+    assert result.json["iterations"][1]["revision"] > 0
+    warm, first = run / "iter-00/adapter", run / "iter-01/adapter"
+    assert_sampled_from(model, warm, probes[1], rather_than=None)
+    assert_sampled_from(model, first, probes[2], rather_than=warm)
+
+
+def test_iteration_2_samples_from_iteration_1s_weights_in_process(small_model, tmp_path, probes):
+    self_train(small_model, tmp_path, probes, "--backend", "vllm")
+
+
+def test_iteration_2_samples_from_iteration_1s_weights_on_a_server(small_model, tmp_path, probes):
+    with vllm_serve(small_model, "--logprobs-mode", "processed_logprobs", context=256) as url:
+        self_train(small_model, tmp_path, probes, "--backend", "vllm-server", "--server", url)

@@ -1,0 +1,164 @@
+import asyncio
+import random
+from collections import Counter
+from datetime import date
+
+import pytest
+import torch
+
+from agentr.config import load_settings
+from agentr.errors import BackendError, ContextOverflow, UsageError
+from agentr.model.probe import enable_tree_attention
+from agentr.samplers.base import Request
+from agentr.samplers.local.drawing import Job, draw_tokens
+from agentr.samplers.local.plain_engine import PlainEngine
+from agentr.samplers.local.sampler import TransformersSampler
+from agentr.samplers.local.tree_engine import TreeEngine
+from agentr.types import Message
+from tests import tiny
+
+
+def job(prompt, tokens=6, temperature=0.0, seed=0, top_p=1.0):
+    return Job(list(prompt), tokens, (temperature, top_p), seed, lambda ids: False)
+
+
+def finish(engine, jobs, joining=100):
+    """`joining` jobs enter at each step, so that they meet others half-way."""
+    jobs = list(jobs)
+    for start in range(0, len(jobs), joining):
+        engine.waiting.extend(jobs[start : start + joining])
+        engine.step()
+    while engine.busy:
+        engine.step()
+    return jobs
+
+
+def engine_for(kind, cache_bytes=1e7, **changes):
+    model = tiny.model(kind, **changes)
+    assert enable_tree_attention(model) is None
+    return TreeEngine(model, cache_bytes)
+
+
+def branching_prompts(count, seed=0):
+    rng, prompts = random.Random(seed), [[7]]
+    for _ in range(count):
+        stem = rng.choice(prompts)
+        prompts.append(stem[: rng.randint(1, len(stem))] + rng.choices(range(400), k=rng.randrange(25)))
+    return prompts
+
+
+def assert_plain(kind, jobs):
+    model = tiny.model(kind)
+    for done in jobs:
+        with torch.no_grad():
+            logits = model(torch.tensor([done.prompt + done.ids])).logits[0, len(done.prompt) - 1 : -1]
+        expected = (logits / (done.style[0] or 1)).log_softmax(-1)
+        assert done.style[0] or done.ids == logits.argmax(-1).tolist()
+        assert len(done.ids) == done.max_tokens
+        assert done.logprobs == pytest.approx(expected[range(len(done.ids)), done.ids].tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+def test_output_and_logprobs_equal_the_plain_models(kind):  # pitfall 30
+    prompts = [*branching_prompts(14), [7, *random.Random(1).choices(range(400), k=900)]]
+    jobs = [job(prompt, temperature=t, seed=i) for i, prompt in enumerate(prompts) for t in (0.0, 0.6)]
+    assert_plain(kind, finish(engine_for(kind), jobs, joining=5))
+
+
+@pytest.mark.parametrize("kind", tiny.MISFITS)
+def test_other_architectures_fall_back_to_plain_batches(kind):
+    model = tiny.model(kind)
+    assert enable_tree_attention(model)
+    jobs = [job(prompt, temperature=i % 2, seed=i) for i, prompt in enumerate(branching_prompts(6))]
+    assert_plain(kind, finish(PlainEngine(model), jobs))
+
+
+def test_a_model_whose_branches_leak_is_caught():
+    model = tiny.model()
+    model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: output.cumsum(dim=1))
+    assert "leaks" in enable_tree_attention(model)
+
+
+def test_a_request_depends_on_its_seed_alone():
+    def jobs():
+        return [job([1, 2, 3], temperature=0.3, seed=seed) for seed in range(24)]
+
+    together = [done.ids for done in finish(engine_for("llama"), jobs())]
+    assert together == [done.ids for done in finish(engine_for("llama"), jobs(), joining=1)]
+    assert together == [done.ids for done in finish(PlainEngine(tiny.model()), jobs())]
+    assert len(set(map(tuple, together))) > 12
+
+
+def test_a_prefix_is_computed_once():
+    engine, prompt = engine_for("llama"), list(range(100))
+    before = engine.computed_tokens
+    first, *_ = finish(engine, [job(prompt, seed=seed) for seed in range(8)])
+    assert engine.computed_tokens - before == 100 + 5
+    finish(engine, [job(prompt), job([*prompt, *first.ids, 9, 9], tokens=1)])
+    assert engine.computed_tokens - before == 100 + 5 + 3
+
+
+def test_the_cache_keeps_to_its_bound_and_stays_right():
+    engine = engine_for("llama", cache_bytes=256 * 110)
+    assert_plain("llama", finish(engine, [job(prompt) for prompt in branching_prompts(40)], joining=7))
+    assert engine.computed_tokens > 3 * engine.cache.capacity
+    assert sum(table.nbytes for table in engine.cache.tables) <= 256 * 110 and engine.cache.pinned == 0
+    with pytest.raises(BackendError, match="cache_gb"):
+        finish(engine, [job(range(200))])
+
+
+@pytest.mark.parametrize(("top_p", "expected"), [(1.0, [0.5, 0.3, 0.2, 0]), (0.7, [0.625, 0.375, 0, 0])])
+def test_draws_follow_the_distribution(top_p, expected):
+    jobs = [job([0], temperature=1.0, seed=seed, top_p=top_p) for seed in range(4000)]
+    draws = draw_tokens(torch.tensor([[0.2, 0.0, 0.5, 0.3]]).log(), [(0, each) for each in jobs])
+    shares = Counter(draw.token for draw in draws.values())
+    assert [shares[token] / 4000 for token in (2, 3, 0, 1)] == pytest.approx(expected, abs=0.025)
+    assert all(draw.low <= each.uniform < draw.high for each, draw in draws.items())
+
+
+def sample(model, *requests, adapter=None, **settings):
+    async def run():
+        sampler = TransformersSampler(load_settings(overrides={"model": model, **settings}), date(2026, 1, 1))
+        await sampler.use(adapter)
+        try:
+            return await asyncio.gather(*map(sampler.sample, requests), return_exceptions=True)
+        finally:
+            await sampler.close()
+
+    return asyncio.run(run())
+
+
+def ask(text="Hello", **fields):
+    return Request([Message("user", text)], **{"seed": 0, "max_tokens": 12, "logprobs": True} | fields)
+
+
+def test_a_stop_string_stays_in_the_text_and_no_token_is_appended(tiny_model):  # pitfall 29
+    (free,) = sample(tiny_model, ask(max_tokens=40))
+    stop = next(character for character in free.text[3:] if character.isascii() and character.isalpha())
+    (stopped,) = sample(tiny_model, ask(max_tokens=40, stop=(stop,)))
+    assert stopped.text == free.text[: free.text.index(stop) + 1] and not stopped.cut_short
+    assert stopped.token_ids == free.token_ids[: len(stopped.token_ids)] != free.token_ids
+    assert len(stopped.token_ids) == len(stopped.logprobs)
+
+
+def test_one_prompt_that_overflows_leaves_the_others_alone(tiny_model):  # pitfall 22
+    (empty,) = sample(tiny_model, ask(""))
+    exact = ask("~" * (512 - empty.prompt_tokens))
+    results = sample(tiny_model, ask("~" * 2000), exact, *[ask()] * 7, sampling={"context": 512})
+    assert [isinstance(result, ContextOverflow) for result in results] == [True, True] + [False] * 7
+    assert "512 tokens" in str(results[1])
+
+
+def test_an_adapter_whose_names_do_not_fit_is_refused(tiny_model, tmp_path):  # pitfall 24
+    from peft import LoraConfig, get_peft_model
+    from safetensors.torch import load_file, save_file
+    from transformers import AutoModelForCausalLM
+
+    lora = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), lora).save_pretrained(tmp_path)
+    assert sample(tiny_model, ask(), adapter=tmp_path)[0].logprobs != sample(tiny_model, ask())[0].logprobs
+    weights = tmp_path / "adapter_model.safetensors"
+    save_file({k.replace("layers", "blocks"): v.clone() for k, v in load_file(weights).items()}, weights)
+    with pytest.warns(UserWarning, match="missing adapter keys"):
+        (result,) = sample(tiny_model, ask(), adapter=tmp_path)
+    assert isinstance(result, UsageError) and "does not fit" in str(result)

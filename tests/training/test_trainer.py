@@ -1,0 +1,145 @@
+import asyncio
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from agentr.config import Train
+from agentr.model.probe import enable_tree_attention
+from agentr.training.examples import Example, Tokens, plan_steps
+from agentr.training.flex import FlexLayout
+from agentr.training.mixing import draw, general_rows_needed
+from agentr.training.packing import pack_tree, split_packed
+from agentr.training.scoring import Scorer
+from agentr.training.trainer import Trainer, learning_rate_factor
+from tests import tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+
+
+def random_tree(seed, rows=12, longest=14):
+    """Rows that fork, repeat and extend each other, a token being context in one and a target in another."""
+    rng, made = random.Random(seed), [[1, 2]]
+    for _ in range(rows - 1):
+        stem = rng.choice(made)
+        made.append(stem[: rng.randint(0, len(stem))] + rng.choices(range(400), k=rng.randint(2, longest)))
+    made += [made[3], made[4][:-1] + [5], made[5] + [6]]
+    trained = [sorted(rng.sample(range(1, len(ids)), rng.randint(1, len(ids) - 1))) for ids in made]
+    return [Tokens(np.array(ids, dtype=np.int32), np.array(places)) for ids, places in zip(made, trained, strict=True)]
+
+
+def adapted(kind):
+    return get_peft_model(tiny.model(kind), LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+
+
+def gradients(model):
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
+
+
+def separately(kind, sequences):
+    """transformers' own loss, a row at a time."""
+    model, total, count = adapted(kind).eval(), 0.0, sum(len(sequence.trained) for sequence in sequences)
+    for ids, trained in sequences:
+        ids = torch.tensor(ids, dtype=torch.long)[None]
+        labels = torch.full_like(ids, -100)
+        labels[0, trained] = ids[0, trained]
+        loss = model(input_ids=ids, labels=labels).loss * len(trained) / count
+        loss.backward()
+        total += loss.item()
+    return total, gradients(model)
+
+
+def assert_same(kind, sequences, packed, **settings):
+    trainer = Trainer(adapted(kind), Train(**settings))
+    loss = trainer.backward([Example((sequence,)) for sequence in sequences])
+    expected_loss, expected = separately(kind, sequences)
+    assert trainer.scorer.packed == packed
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    assert (gradients(trainer.adapted) - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+@pytest.mark.parametrize(("seed", "budget"), [(0, 4096), (1, 40), (2, 1)])
+def test_packed_loss_and_gradients_equal_those_of_separate_rows(kind, seed, budget):
+    assert_same(kind, random_tree(seed), True, batch_tokens=budget, gradient_checkpointing=seed == 0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_tree_of_many_blocks(kind):
+    assert_same(kind, random_tree(3, rows=8, longest=320), True)
+
+
+@pytest.mark.parametrize("kind", tiny.MISFITS)
+def test_a_model_that_ignores_the_mask_trains_separate_rows_and_says_so(kind, caplog):  # pitfall 14: padding
+    assert_same(kind, random_tree(0), False, batch_tokens=100)
+    assert "not packed" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_the_flex_attention_mask_gives_the_same_logprobs(kind):
+    flex, sequences = Scorer(tiny.model(kind), packing=False), random_tree(4, longest=30)
+    assert enable_tree_attention(flex.model, FlexLayout) is None
+    flex._layout = FlexLayout
+    with torch.no_grad():
+        expected = Scorer(tiny.model(kind), packing=False).logprobs(sequences)
+        assert torch.allclose(torch.cat(flex.logprobs(sequences)), torch.cat(expected), atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_token_is_packed_once_and_within_the_budget(seed):
+    sequences = random_tree(seed, rows=30)
+    prefixes = {tuple(ids[:end]) for ids, _ in sequences for end in range(1, len(ids))}
+    assert len(pack_tree(sequences).tokens) == len(prefixes)
+    batches = split_packed([(sequence,) for sequence in sequences], 60)
+    assert sum(map(len, batches)) == len(sequences)
+    assert all(len(pack_tree([unit[0] for unit in batch]).tokens) <= 60 for batch in batches)
+
+
+def test_steps_hold_every_row_once_and_keep_tasks_together():
+    examples = [Example((), f"task {number % 5}") for number in range(23)]
+    steps = plan_steps(examples, 8, seed=0, epoch=0)
+    order = [example for step in steps for example in step]
+    assert [len(step) for step in steps] == [7, 8, 8] and set(order) == set(examples)
+    assert sum(a.group != b.group for a, b in zip(order, order[1:], strict=False)) == 4  # noqa: RUF007
+    assert steps != plan_steps(examples, 8, seed=0, epoch=1)
+
+
+def test_the_rate_rises_then_falls_and_is_never_zero():
+    factors = [learning_rate_factor(step, 100, 0.03) for step in range(100)]
+    assert factors[:3] == pytest.approx([1 / 3, 2 / 3, 1]) and factors[2:] == sorted(factors[2:], reverse=True)
+    assert 0 < factors[-1] < 0.01 and learning_rate_factor(0, 1, 0.03) == 1
+
+
+def pairs():
+    def tokens(*ids):
+        return Tokens(np.array(ids, dtype=np.int32), np.arange(3, len(ids)))
+
+    return [Example((tokens(1, 2, n, 10, 11), tokens(1, 2, n, 20, 21, 22))) for n in range(3, 7)]
+
+
+def margins(model):
+    with torch.no_grad():
+        scored = [Scorer(model, packing=True).logprobs(pair.sequences) for pair in pairs()]
+    return torch.stack([chosen.sum() - rejected.sum() for chosen, rejected in scored])
+
+
+def test_dpo_starts_at_log_two_and_its_loss_is_the_formulas():
+    settings = Train(objective="dpo", dpo_beta=0.5, learning_rate=1e-2, batch_tokens=12)
+    trainer = Trainer(adapted("llama"), settings)
+    before = margins(adapted("llama").get_base_model())
+    report = asyncio.run(trainer.fit(examples := pairs(), epochs=3, seed=0, on_step=lambda *_: None))
+    trained = adapted("llama")
+    trained.load_state_dict(trainer.adapted.state_dict())
+    gain = margins(trained.get_base_model()) - before
+    assert report["first_loss"] == pytest.approx(math.log(2), abs=1e-5) and (gain > 0).all()
+    assert trainer.backward(examples) == pytest.approx(-torch.nn.functional.logsigmoid(0.5 * gain).mean(), abs=1e-4)
+
+
+def test_eta_is_the_share_of_agent_rows():
+    assert general_rows_needed(40, 0.2) == 160
+    assert len(set(draw(range(100), 160, 0))) == 100 and len(draw(range(100), 160, 0)) == 160
+    assert len(set(draw(range(1000), 50, 0))) == 50 and max(draw(range(1000), 50, 0)) > 500
