@@ -69,7 +69,9 @@ def vault_player(request):
     if last.endswith(QUESTION):
         wrong = last.startswith(("You cannot", "Nothing", "The lock"))
         return "That got me nowhere.\nJudgement: Bad" if wrong else "It helps.\nJudgement: Good"
-    key, place = re.search(r"the (\w+) key is in the (\w+)", request.messages[1].content).groups()
+    if not (note := re.search(r"the (\w+) key is in the (\w+)", " ".join(m.content for m in request.messages[:2]))):
+        return "Action: look"
+    key, place = note.groups()
     seen = " ".join(message.content for message in request.messages[2:])
     right = "unlock" if "Taken." in seen else f"take {key} key" if "You find" in seen else f"search {place}"
     return choosing(*[right] * 6, "unlock", "dance", "force")(request)

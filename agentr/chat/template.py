@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import date, datetime
+from datetime import date
 from functools import lru_cache
 from typing import Any
 
@@ -19,7 +19,20 @@ _PROBE = (
     Message("assistant", "PROBE-4"),
     Message("user", "PROBE-5"),
 )
+_CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _THINK_TAGS = {"<think>", "</think>"}
+
+
+def _pinned_to(today: date, source: str) -> dict[str, Any]:
+    """Arguments that stop the template's clock. It takes only plain data, so its calls become look-ups."""
+    dates: list[str] = []
+
+    def look_up(call: re.Match[str]) -> str:
+        dates.append(today.strftime(call[2]))
+        return f"pinned_dates[{len(dates) - 1}]"
+
+    pinned = _CLOCK_CALL.sub(look_up, source)
+    return {"chat_template": pinned, "pinned_dates": dates, "date_string": today.strftime("%d %b %Y")}
 
 
 @dataclass(slots=True)
@@ -37,11 +50,7 @@ class ChatTemplate:
         if not tokenizer.chat_template:
             raise UsageError(f"{tokenizer.name_or_path} has no chat template. Use an instruction-tuned model.")
         self.tokenizer = tokenizer
-        self._options = {
-            "date_string": today.strftime("%d %b %Y"),
-            "strftime_now": datetime(today.year, today.month, today.day).strftime,
-            **(options or {}),
-        }
+        self._options = _pinned_to(today, tokenizer.get_chat_template()) | dict(options or {})
         self._controls: re.Pattern[str] | None = None
         self._fold_system = False
         self._fold_system = not self._shows_system()

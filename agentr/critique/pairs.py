@@ -51,7 +51,8 @@ def find_pairs(tree: Tree, alpha: float, beta: float, seed: int) -> list[Pair]:
             if route and route[1].turn.outcome - bad.turn.outcome > beta + _ROUNDING:
                 pairs.append(Pair(bad, route[1], start, route[0]))
     # A branch that can still succeed has its error further down, where a nearer fork serves it better.
-    pairs.sort(key=lambda pair: pair.bad_start.turn.valid and pair.bad_start in routes)
+    # Otherwise early forks come first: their recoveries are the longest.
+    pairs.sort(key=lambda pair: (pair.bad_start.turn.valid and pair.bad_start in routes, pair.fork))
     return interleave(pairs, lambda pair: pair.bad_start)
 
 

@@ -1,5 +1,6 @@
 """The steps of the method, as the command line and the Python API both run them."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,7 +21,7 @@ from agentr.loops.runs import (
 )
 from agentr.loops.searching import search_iteration
 from agentr.loops.self_training import self_train_run
-from agentr.loops.session import given_adapter, log, open_session
+from agentr.loops.session import given_adapter, open_session
 from agentr.loops.splicing import require_samples, splice_iteration
 from agentr.loops.training import check_training_inputs, read_items, train_iteration
 from agentr.loops.warm_start import wants_warm_start, warm_start
@@ -30,6 +31,7 @@ from agentr.store.record import read_record
 from agentr.store.run import Iteration, Run
 from agentr.store.versions import FORMAT, read_stored
 
+log = logging.getLogger(__name__)
 Config = str | Path | None
 Overrides = Mapping[str, Any]
 Result = dict[str, Any]
@@ -89,22 +91,27 @@ async def splice(source: str | Path, number: int | None, config: Config, overrid
         run = fork_run(run, iteration, settings.out, samples=False)
         iteration = run.iteration(iteration.number)
         with run.locked():
-            if not iteration.adapter.exists():
-                attach_run(session, run, {})
-                result = await splice_iteration(session, iteration)
-            elif settings.splice == read_record(run).settings.splice:
-                result = read_stored(iteration.splice_report) | {"judge_calls": 0}
+            if iteration.adapter.exists():
+                result = _trained_splice(iteration, settings)
             else:
-                old, new = read_record(run).settings.splice.model_dump(), settings.splice.model_dump()
-                key = next(key for key in old if old[key] != new[key])
-                raise UsageError(
-                    f"{iteration.adapter} was trained on samples spliced with splice.{key} = {old[key]!r}. To splice "
-                    "the same trees another way, add --out NEW_RUN."
-                )
+                attach_run(session, run, {}, free="splice")
+                result = await splice_iteration(session, iteration)
     result |= {"run": str(run.folder), "samples": str(iteration.samples)}
     require_samples(result)
     require_no_failures(result, run)
     return result
+
+
+def _trained_splice(iteration: Iteration, settings: Settings) -> Result:
+    """The report of samples that an adapter was trained on, and that therefore stay as they are."""
+    stored = read_stored(iteration.splice_report)
+    for key, value in settings.splice.model_dump(mode="json").items():
+        if (old := stored["settings"].get(key, value)) != value:
+            raise UsageError(
+                f"{iteration.adapter} was trained on samples spliced with splice.{key} = {old!r}. To splice the same "
+                "trees another way, add --out NEW_RUN."
+            )
+    return stored | {"judge_calls": 0}
 
 
 async def train(source: str | Path, number: int | None, config: Config, overrides: Overrides) -> Result:
@@ -125,7 +132,7 @@ async def train(source: str | Path, number: int | None, config: Config, override
             raise UsageError(f"--out {run.folder} already holds another run. Choose a new folder.")
     async with open_session(settings, envs=False) as session:
         with run.locked():
-            attach_run(session, run, inputs)
+            attach_run(session, run, inputs, free=None if run.iteration(number).adapter.exists() else "train")
             return await train_iteration(session, run.iteration(number), file) | {"run": str(run.folder)}
 
 

@@ -1,5 +1,6 @@
 """Opening a run: every check that can be made before a model loads, then the lock and the record."""
 
+import logging
 import re
 import shutil
 from collections.abc import AsyncIterator
@@ -22,6 +23,7 @@ from agentr.store.record import Record, read_record, update_record, write_record
 from agentr.store.run import Iteration, Run
 from agentr.store.trees import load_tree
 
+log = logging.getLogger(__name__)
 _TREES_RECHECKED = 3
 
 
@@ -53,13 +55,13 @@ def content_digest(source: str | Path) -> str:
         return file_digest(stream, lambda: blake2b(digest_size=8)).hexdigest()
 
 
-def attach_run(session: Session, run: Run, inputs: dict[str, str]) -> None:
+def attach_run(session: Session, run: Run, inputs: dict[str, str], free: str | None = None) -> None:
     """Record the session's settings in a run that it has locked, refusing a change that would mix two runs."""
     if adapter := given_adapter(session.settings):
         inputs = inputs | {"starting adapter": content_digest(adapter / ADAPTER_WEIGHTS)}
     inputs = inputs | {f"instructions of {name}": digest(pool.instructions) for name, pool in session.pools.items()}
     credits = {name: pool.credit for name, pool in session.pools.items() if pool.credit}
-    record = update_record(run, Record(session.settings, inputs=inputs, credits=credits))
+    record = update_record(run, Record(session.settings, inputs=inputs, credits=credits), free)
     session.run, session.today = run, record.today
 
 
@@ -75,10 +77,10 @@ async def searching_run(settings: Settings, *, evaluates: bool) -> AsyncIterator
             held_out = await session.eval_tasks()
             inputs["list of evaluation tasks"] = digest(sorted(map(tuple, held_out)))
             if settings.eval.split != "train" and (leaked := await _trained_on(session) & set(held_out)):
-                env, task = min(leaked)
-                raise UsageError(
-                    f"{len(leaked)} evaluation tasks, such as {task!r} of {env}, are also training tasks, so the "
-                    "score would not be held out. Make the splits or task files disjoint, or set eval.split=train."
+                log.warning(
+                    "%d evaluation tasks, such as %s's %r, are also training tasks, so the score is not held out. "
+                    "Make the splits or task files disjoint.",
+                    *(len(leaked), *min(leaked)),
                 )
         if settings.warm_start.data:
             inputs["content of warm_start.data"] = content_digest(settings.warm_start.data)

@@ -86,8 +86,11 @@ def write_record(run: Run, record: Record) -> None:
     write_json(run.config, stored, indent=True)
 
 
-def update_record(run: Run, wanted: Record) -> Record:
-    """Start a run's record, or carry it on. A change to anything that stored work depends on is refused."""
+def update_record(run: Run, wanted: Record, free: str | None = None) -> Record:
+    """Start a run's record, or carry it on.
+
+    A change to anything that stored work depends on is refused, except in the section `free`.
+    """
     if run.config.exists():
         stored = read_record(run)
         wanted = Record(
@@ -98,7 +101,7 @@ def update_record(run: Run, wanted: Record) -> Record:
             stored.versions,
             stored.imported,
         )
-        refuse_changes(run, stored, wanted, _settled(run, stored))
+        refuse_changes(run, stored, wanted, _settled(run, stored) - {free})
     elif any(run.iterations()):
         raise UsageError(f"{run.folder} holds iterations but no config.json. Choose another --out.")
     write_record(run, wanted)

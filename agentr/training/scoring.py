@@ -76,7 +76,7 @@ class Scorer:
         """For each sequence, one value for each trained token."""
         logits, rows = self._packed(sequences, self._layout) if self._layout else self._padded(sequences)
         targets = np.concatenate([sequence.ids[sequence.trained] for sequence in sequences]).astype(np.int64)
-        values: Tensor = _TokenLogprobs.apply(logits, self._tensor(rows), self._tensor(targets))
+        values: Tensor = _TokenLogprobs.apply(logits, self._tensor(rows), self._tensor(targets))  # type: ignore[no-untyped-call]
         return list(values.split([len(sequence.trained) for sequence in sequences]))
 
     def _tensor(self, array: Indices) -> Tensor:

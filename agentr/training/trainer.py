@@ -58,7 +58,8 @@ class Trainer:
         model = adapted.get_base_model()
         self.scorer = Scorer(model, settings.packing)
         if settings.gradient_checkpointing and model.supports_gradient_checkpointing:
-            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            # transformers renamed it within the versions that vLLM and we support.
+            (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
         model.train()
         for module in model.modules():  # a shared prefix could not have a dropout mask for each row
             if isinstance(module, torch.nn.Dropout):

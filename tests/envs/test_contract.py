@@ -92,7 +92,8 @@ def test_contract(name, tmp_path):
                 assert episode.outcome > 0.5 if solution else 0 <= episode.outcome <= 1
                 episode.close()
                 if pool.offers("wrong_actions"):
-                    assert await plant_mistakes(planted := episode.at([])) and len(planted.turns) == 2
+                    planted = episode.at([])
+                    assert await plant_mistakes(planted) and len(planted.turns) == 2
                     planted.close()
                 scripts.append(Script(task, 5, harmless + solution))
             alone = [(await record(pool, script))[0] for script in scripts]

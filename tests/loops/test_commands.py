@@ -246,10 +246,10 @@ def test_a_second_writer_is_refused_and_keys_are_not_stored(tmp_path, scripted):
     assert not any(b"sk-123" in path.read_bytes() for path in (tmp_path / "run").rglob("*.json*"))
 
 
-def test_evaluation_tasks_must_be_held_out(tmp_path, scripted):
+def test_evaluation_tasks_that_are_trained_on_are_pointed_out(tmp_path, scripted):
     (tmp_path / "tasks.txt").write_text("red key in drawer\n")
-    result = self_train(tmp_path / "run", "m", "--tasks", tmp_path / "tasks.txt", *sets(eval__tasks=10))
-    assert result.exit_code == 2 and "held out" in result.stderr
+    result = self_train(tmp_path / "run", "m", "--tasks", tmp_path / "tasks.txt", *sets(eval__tasks=10), "--iters", 0)
+    assert "Warning: 1 evaluation tasks" in result.stderr and "not held out" in result.stderr
 
 
 def test_recovery_starts_after_two_planted_steps_with_a_fresh_budget(scripted):

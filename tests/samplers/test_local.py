@@ -75,7 +75,7 @@ def test_other_architectures_fall_back_to_plain_batches(kind):
 
 def test_a_model_whose_branches_leak_is_caught():
     model = tiny.model()
-    model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: output.cumsum(dim=1))
+    model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: output + output.roll(1, dims=1))
     assert "leaks" in enable_tree_attention(model)
 
 

@@ -26,7 +26,7 @@ def random_tree(seed, rows=12, longest=14):
     for _ in range(rows - 1):
         stem = rng.choice(made)
         made.append(stem[: rng.randint(0, len(stem))] + rng.choices(range(400), k=rng.randint(2, longest)))
-    made += [made[3], made[4][:-1] + [5], made[5] + [6]]
+    made += [made[3], [*made[4][:-1], 5], [*made[5], 6]]
     trained = [sorted(rng.sample(range(1, len(ids)), rng.randint(1, len(ids) - 1))) for ids in made]
     return [Tokens(np.array(ids, dtype=np.int32), np.array(places)) for ids, places in zip(made, trained, strict=True)]
 
@@ -123,7 +123,7 @@ def pairs():
 
 def margins(model):
     with torch.no_grad():
-        scored = [Scorer(model, packing=True).logprobs(pair.sequences) for pair in pairs()]
+        scored = [Scorer(model, packing=False).logprobs(pair.sequences) for pair in pairs()]
     return torch.stack([chosen.sum() - rejected.sum() for chosen, rejected in scored])
 
 
@@ -136,7 +136,9 @@ def test_dpo_starts_at_log_two_and_its_loss_is_the_formulas():
     trained.load_state_dict(trainer.adapted.state_dict())
     gain = margins(trained.get_base_model()) - before
     assert report["first_loss"] == pytest.approx(math.log(2), abs=1e-5) and (gain > 0).all()
-    assert trainer.backward(examples) == pytest.approx(-torch.nn.functional.logsigmoid(0.5 * gain).mean(), abs=1e-4)
+    assert trainer.backward(examples) == pytest.approx(
+        -torch.nn.functional.logsigmoid(0.5 * gain).mean().item(), abs=1e-4
+    )
 
 
 def test_eta_is_the_share_of_agent_rows():

@@ -151,7 +151,7 @@ async def forecast(session: Session, pilot: Pilot, tasks: int, findings: Finding
         rows = await Harvester(
             tree, settings, 1, ValueJudge(settings.splice), None, lambda: session.actor(Task("", ""))
         ).run()
-        kinds = Counter(row.kind for row in rows.samples)
+        kinds = Counter[str](row.kind for row in rows.samples)
         for kind, cap in (("revision", settings.splice.max_pairs), ("good", settings.splice.max_good)):
             samples += min(cap, kinds[kind] * _scale(pilot.search, search)) / len(pilot.trees)
     if len(pilot.trees) < pilot.started:
