@@ -7,7 +7,8 @@ import os
 import signal
 import sys
 import threading
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TextIO
 
 import click
 from tqdm import tqdm
@@ -35,6 +36,19 @@ def _terminate(number: int, frame: Any) -> None:
     (interrupt if callable(interrupt) else signal.default_int_handler)(number, frame)
 
 
+@contextlib.contextmanager
+def _results_only() -> Iterator[TextIO]:
+    """Keep standard output for results. What an environment or a child process prints goes to standard error."""
+    results = sys.stdout
+    with contextlib.ExitStack() as stack:
+        if results is sys.__stdout__:
+            results = stack.enter_context(os.fdopen(os.dup(1), "w", encoding=results.encoding, errors="replace"))
+            os.dup2(2, 1)
+            stack.callback(os.dup2, results.fileno(), 1)
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        yield results
+
+
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         log, handler = logging.getLogger("agentr"), _Handler()
@@ -46,15 +60,13 @@ class _Commands(click.Group):
         # By default OpenMP's workers spin for so long that one busy neighbour slows a CPU run many times over.
         if "OMP_WAIT_POLICY" not in os.environ:
             os.environ.setdefault("GOMP_SPINCOUNT", "20000")
-        keep_stdout(context, sys.stdout)
         try:
-            with contextlib.ExitStack() as stack:
-                if not {"--help", "-h"} & set(context.args):  # an environment's print() must not spoil --json
-                    stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+            if {"--help", "-h"} & set(context.args):
                 return super().invoke(context)
+            with _results_only() as results:
+                keep_stdout(context, results)
+                return self._invoke_with_partial_result(context)
         except AgentRError as error:
-            if error.result is not None and context.meta.get("agentr.json"):
-                emit(error.result, True, "")
             message, status = f"Error: {error}", error.exit_status
         except click.UsageError as error:
             message, status = f"Error: {error.format_message()}", 2
@@ -69,6 +81,14 @@ class _Commands(click.Group):
             log.propagate = True
         click.echo(message, err=True)
         raise click.exceptions.Exit(status)
+
+    def _invoke_with_partial_result(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except AgentRError as error:
+            if error.result is not None and context.meta.get("agentr.json"):
+                emit(error.result, True, "")
+            raise
 
     def list_commands(self, context: click.Context) -> list[str]:
         return list(self.commands)

@@ -136,6 +136,9 @@ class Harvester:
                 harvest.dropped["replay_failed"] += 1
                 return None
             revision, outcome = real
+        if cut.node.turn.valid and [turn.action for turn in revision.recovery[:1]] == [cut.node.turn.action]:
+            harvest.dropped["repeats_the_error"] += 1  # it would blame a step and then teach that very step
+            return None
         return Sample(
             "revision",
             tree.env,

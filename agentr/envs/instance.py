@@ -39,6 +39,13 @@ class _Worker:
                 future.set_exception(error)
 
 
+async def _contained(awaitable: Any) -> Any:
+    try:
+        return await awaitable
+    except SystemExit as error:  # from a task, it would end the whole command, perhaps with status 0
+        raise RuntimeError(repr(error)) from error
+
+
 class Instance:
     def __init__(self, spec: EnvSpec, timeout: float) -> None:
         self.spec = spec
@@ -78,11 +85,11 @@ class Instance:
             return await self._within_timeout(method, result) if inspect.isawaitable(result) else result
         except AgentRError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise EnvironmentFault(f"{self.spec.name}.{method}() raised {type(error).__name__}: {error}") from error
 
     async def _within_timeout(self, method: str, awaitable: Any) -> Any:
-        future = asyncio.ensure_future(awaitable)
+        future = asyncio.ensure_future(awaitable if asyncio.isfuture(awaitable) else _contained(awaitable))
         try:
             await asyncio.wait([future], timeout=self._timeout)
         finally:

@@ -13,6 +13,7 @@ from agentr.envs.registry import EnvSpec
 from agentr.errors import AgentRError, EnvironmentFault, UsageError
 
 log = logging.getLogger(__name__)
+_OPTIONAL_METHODS = ("demonstration", "wrong_actions", "resolve_task", "outcome")
 
 
 class EnvPool:
@@ -54,21 +55,28 @@ class EnvPool:
         await asyncio.gather(*(self._close(instance) for instance in list(self._live)))
 
     def _describe(self, env: Any) -> None:
-        self._methods = {name for name in ("demonstration", "wrong_actions", "resolve_task") if hasattr(env, name)}
+        self._methods = {name for name in _OPTIONAL_METHODS if callable(getattr(env, name, None))}
         self.instructions = getattr(env, "instructions", None)  # type: ignore[assignment]
         if not isinstance(self.instructions, str):
             raise UsageError(f"{self.name} needs an `instructions` string that tells the actor what it can do.")
-        self.reflection_action = getattr(env, "reflection_action", "wait")
-        self.max_turns = getattr(env, "max_turns", None)
-        self.credit = getattr(env, "credit", "")
+        self.reflection_action = self._optional(env, "reflection_action", str) or "wait"
+        self.max_turns = self._optional(env, "max_turns", int)
+        self.credit = self._optional(env, "credit", str) or ""
         match getattr(env, "reward_range", (0.0, 1.0)):
             case (int() | float() as low, int() | float() as high) if 0 < high - low < float("inf"):
                 self.reward_range = (low, high)
             case other:
                 raise UsageError(f"{self.name}.reward_range must be two finite numbers, low then high, not {other}.")
-        limits = [limit for limit in (self._limit, getattr(env, "max_instances", None)) if limit]
+        limits = [limit for limit in (self._limit, self._optional(env, "max_instances", int)) if limit]
         self._size = min(limits, default=256 if getattr(env, "blocking", True) else 8192)
         self._permits = asyncio.Semaphore(self._size)
+
+    def _optional(self, env: Any, name: str, kind: type) -> Any:
+        value = getattr(env, name, None)
+        if value is not None and (not isinstance(value, kind) or (isinstance(value, int) and value < 1)):
+            wanted = "a string" if kind is str else "a whole number above 0"
+            raise UsageError(f"{self.name}.{name} must be {wanted}, not {value!r}.")
+        return value
 
     def offers(self, method: str) -> bool:
         return method in self._methods

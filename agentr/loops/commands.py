@@ -18,6 +18,7 @@ from agentr.loops.runs import (
     require_no_failures,
     run_for,
     searching_run,
+    warn_of_leaks,
 )
 from agentr.loops.searching import search_iteration
 from agentr.loops.self_training import self_train_run
@@ -29,6 +30,7 @@ from agentr.model.source import adapter_config
 from agentr.samplers.backends import check_backend
 from agentr.store.record import read_record
 from agentr.store.run import Iteration, Run
+from agentr.store.samples import warn_if_incomplete
 from agentr.store.versions import FORMAT, read_stored
 
 log = logging.getLogger(__name__)
@@ -94,8 +96,10 @@ async def splice(source: str | Path, number: int | None, config: Config, overrid
             if iteration.adapter.exists():
                 result = _trained_splice(iteration, settings)
             else:
-                attach_run(session, run, {}, free="splice")
+                # These flags hold for this splice alone, and splice.json records them.
+                attach_run(session, run, {}, splice=read_record(run).settings.splice)
                 result = await splice_iteration(session, iteration)
+    warn_if_incomplete(iteration)
     result |= {"run": str(run.folder), "samples": str(iteration.samples)}
     require_samples(result)
     require_no_failures(result, run)
@@ -123,6 +127,7 @@ async def train(source: str | Path, number: int | None, config: Config, override
     given_adapter(settings)
     if from_run:
         iteration = _pick(run, number, lambda it: it.samples.exists(), "samples", "splice")
+        warn_if_incomplete(iteration)
         run, number = fork_run(run, iteration, settings.out, samples=True), iteration.number
     else:
         file, number = str(source), 1
@@ -149,6 +154,7 @@ async def evaluate(config: Config, overrides: Overrides) -> Result:
     async with open_session(settings) as session:
         if adapter and home.config.exists():
             session.today = read_record(home).today
+        await warn_of_leaks(session, evaluates=True, searches=False)
         report = await evaluate_actor(session, adapter)
     if settings.out:
         write_json(Path(settings.out) / "eval.json", {"format": FORMAT, **report})

@@ -11,6 +11,7 @@ from typing import Any
 
 from agentr.concurrency import gather
 from agentr.envs.episode import Episode
+from agentr.errors import EnvironmentFault
 from agentr.loops.session import Session, Task
 from agentr.rollout import Actor, play_out
 from agentr.seeds import derive_seed, shuffled
@@ -33,11 +34,17 @@ def wilson_interval(mean: float, count: int) -> list[float]:
 
 async def plant_mistakes(episode: Episode) -> bool:
     """Play wrong steps chosen by the task alone. False if there are none, or they end the episode."""
-    offered = await episode.ask("wrong_actions") if episode.pool.offers("wrong_actions") else _STRAY_ACTIONS
+    own = episode.pool.offers("wrong_actions")
+    offered = await episode.ask("wrong_actions") if own else _STRAY_ACTIONS
     drawn = (shuffled(range(len(offered)), "planted", episode.task) * PLANTED_STEPS)[:PLANTED_STEPS]
-    for index in sorted(drawn):  # in the order offered: one mistake may set up the next
-        if (await episode.act(offered[index])).done:
-            return False
+    try:
+        for index in sorted(drawn):  # in the order offered: one mistake may set up the next
+            if (await episode.act(offered[index])).done:
+                return False
+    except EnvironmentFault:
+        if own:
+            raise
+        return False  # our own stray action must not cost the task its score
     return bool(offered)
 
 
@@ -85,7 +92,11 @@ async def evaluate_actor(session: Session, adapter: Path | None, iteration: int 
     if overflows := counts["context_overflows"]:
         log.warning("%d episodes ended as %r, and keep the outcome they had.", overflows, Ending.CONTEXT.value)
     if settings.eval.recovery and (skipped := report["tasks"] - report["recovery_tasks"]):
-        log.warning("Recovery leaves out %d tasks in which no two wrong steps could be planted.", skipped)
+        log.warning(
+            "Recovery leaves out %d tasks where no two mistakes could be planted; see wrong_actions().", skipped
+        )
+    if (mute := counts["replies_without_action"]) > counts["model_calls"] / 5:
+        log.warning("%d of %d replies held no action.", mute, counts["model_calls"])
     return report | {
         "split": settings.eval.split,
         "envs": {name: _summary([episode for episode in episodes if episode["env"] == name]) for name in session.pools},

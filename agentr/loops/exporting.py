@@ -22,6 +22,7 @@ from agentr.files import write_json
 from agentr.model.source import load_text
 from agentr.readers.conversations import read_conversations
 from agentr.seeds import derive_seed
+from agentr.store.samples import warn_if_incomplete
 from agentr.training.mixing import draw, general_rows_needed
 
 log = logging.getLogger(__name__)
@@ -93,6 +94,9 @@ class _Job:
         return self._summary(folder if request.to is not None else None, url)
 
     def _rows(self, folder: Path) -> str:
+        for source in self.sources:
+            for iteration in source.iterations:
+                warn_if_incomplete(iteration)
         request, settings, tally = self.request, self.settings, self.tally
         if general := settings.train.general_data:
             _check_general_data(general)

@@ -4,7 +4,7 @@ import logging
 import re
 import shutil
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from hashlib import blake2b, file_digest
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from agentr.config import Settings
 from agentr.envs.episode import Episode
 from agentr.envs.registry import env_name
 from agentr.envs.splits import split_tasks
-from agentr.errors import AgentRError, UsageError
+from agentr.errors import AgentRError, EnvironmentFault, UsageError
 from agentr.files import staged
-from agentr.loops.session import Session, given_adapter, open_session
+from agentr.loops.session import Session, Task, given_adapter, open_session
 from agentr.loops.training import check_training_inputs
 from agentr.model.source import ADAPTER_WEIGHTS
 from agentr.seeds import digest
@@ -41,6 +41,10 @@ def portable(settings: Settings) -> Settings:
         return f"{Path(source).expanduser().resolve()}{colon}{cls}" if source.endswith(".py") else reference
 
     changes: dict[str, Any] = {"env": [absolute(reference) for reference in settings.env]}
+    changes["envs"] = {
+        name: options | {"use": absolute(str(options["use"]))} if "use" in options else options
+        for name, options in settings.envs.items()
+    }
     for key in ("model", "adapter"):
         if (value := getattr(settings, key)) and (folder := Path(value).expanduser()).is_dir():
             changes[key] = str(folder.resolve())
@@ -55,13 +59,16 @@ def content_digest(source: str | Path) -> str:
         return file_digest(stream, lambda: blake2b(digest_size=8)).hexdigest()
 
 
-def attach_run(session: Session, run: Run, inputs: dict[str, str], free: str | None = None) -> None:
-    """Record the session's settings in a run that it has locked, refusing a change that would mix two runs."""
+def attach_run(session: Session, run: Run, inputs: dict[str, str], free: str | None = None, **kept: Any) -> None:
+    """Record the session's settings in a run that it has locked, refusing a change that would mix two runs.
+
+    The section `free` may change. Sections in `kept` are recorded in place of the session's.
+    """
     if adapter := given_adapter(session.settings):
         inputs = inputs | {"starting adapter": content_digest(adapter / ADAPTER_WEIGHTS)}
     inputs = inputs | {f"instructions of {name}": digest(pool.instructions) for name, pool in session.pools.items()}
     credits = {name: pool.credit for name, pool in session.pools.items() if pool.credit}
-    record = update_record(run, Record(session.settings, inputs=inputs, credits=credits), free)
+    record = update_record(run, Record(session.settings.model_copy(update=kept), inputs=inputs, credits=credits), free)
     session.run, session.today = run, record.today
 
 
@@ -74,14 +81,8 @@ async def searching_run(settings: Settings, *, evaluates: bool) -> AsyncIterator
         tasks = await session.train_tasks(1)
         inputs = {"list of training tasks": digest(sorted(map(tuple, tasks)))}
         if evaluates:
-            held_out = await session.eval_tasks()
-            inputs["list of evaluation tasks"] = digest(sorted(map(tuple, held_out)))
-            if settings.eval.split != "train" and (leaked := await _trained_on(session) & set(held_out)):
-                log.warning(
-                    "%d evaluation tasks, such as %s's %r, are also training tasks, so the score is not held out. "
-                    "Make the splits or task files disjoint.",
-                    *(len(leaked), *min(leaked)),
-                )
+            inputs["list of evaluation tasks"] = digest(sorted(map(tuple, await session.eval_tasks())))
+        await warn_of_leaks(session, evaluates=evaluates)
         if settings.warm_start.data:
             inputs["content of warm_start.data"] = content_digest(settings.warm_start.data)
         run = run_for(settings)
@@ -93,14 +94,24 @@ async def searching_run(settings: Settings, *, evaluates: bool) -> AsyncIterator
             yield session, run
 
 
-async def _trained_on(session: Session) -> set[tuple[str, str]]:
+async def warn_of_leaks(session: Session, *, evaluates: bool, searches: bool = True) -> None:
+    """Compare the tasks that are, or could be, trained on with those that are, or could be, evaluated."""
     settings = session.settings
-    tasks: set[tuple[str, str]] = set(await session.train_tasks(1))
-    if settings.search.new_tasks or settings.warm_start.demonstrations:
-        for name, pool in session.pools.items():
-            ids = await split_tasks(pool, "train", validating=settings.eval.split == "validation")
-            tasks.update((name, id) for id in ids)
-    return tasks
+    trained = set(await session.train_tasks(1) if searches else [])
+    held_out = set(await session.eval_tasks() if evaluates else [])
+    for name, pool in session.pools.items():
+        with suppress(EnvironmentFault):  # an environment may have only the split that this command uses
+            if not searches or settings.search.new_tasks or settings.warm_start.demonstrations:
+                ids = await split_tasks(pool, "train", validating=settings.eval.split == "validation")
+                trained.update(Task(name, id) for id in ids)
+            if not evaluates:
+                held_out.update(Task(name, id) for id in await pool.tasks("test"))
+    if settings.eval.split != "train" and (leaked := trained & held_out):
+        log.warning(
+            "%d evaluation tasks, such as %s's %r, are also training tasks, so a score on them is not held out. "
+            "Make the splits or task files disjoint.",
+            *(len(leaked), *min(leaked)),
+        )
 
 
 async def _recheck_openings(session: Session, run: Run) -> None:
@@ -127,22 +138,23 @@ def fork_run(source: Run, iteration: Iteration, out: str | None, *, samples: boo
     if target.folder.resolve() == source.folder.resolve():
         return source
     record, origin = read_record(source), digest(str(source.folder.resolve()), iteration.number)
-    if target.config.exists():
-        if read_record(target).inputs.get("source run") != origin:
-            raise UsageError(f"--out {target.folder} already holds another run. Choose a new folder.")
+    if target.config.exists() and read_record(target).inputs.get("source run") != origin:
+        raise UsageError(f"--out {target.folder} already holds another run. Choose a new folder.")
+    if target.iteration(iteration.number).adapter.exists():
         return target
-    wanted = [iteration.trees, iteration.verdicts]
-    if samples:
-        wanted += [iteration.samples, iteration.preferences, iteration.splice_report]
+    lasting = [*iteration.tree_paths(), *iteration.verdicts.glob("[!.]*.json")]
     earlier = [it for it in source.iterations() if it.number < iteration.number and it.adapter.exists()]
-    wanted += [path for it in earlier[-1:] for path in (it.adapter, it.train_report)]
+    lasting += [path for it in earlier[-1:] for path in (it.adapter, it.train_report)]
+    renewed = [iteration.samples, iteration.preferences, iteration.splice_report] if samples else []
     with target.locked():
-        for path in wanted:
-            if path.exists() and not (copy := target.folder / path.relative_to(source.folder)).exists():
+        if not target.config.exists():
+            record.inputs["source run"] = origin
+            write_record(target, record)
+        for path in lasting + renewed:
+            copy = target.folder / path.relative_to(source.folder)
+            if path.exists() and (path in renewed or not copy.exists()):
                 with staged(copy) as temporary:
                     (shutil.copytree if path.is_dir() else shutil.copyfile)(path, temporary)
-        record.inputs["source run"] = origin
-        write_record(target, record)
     return target
 
 

@@ -129,16 +129,16 @@ class Session:
 
         async def guarded(task: Task) -> list[T]:
             try:
-                return [await work(task)]
+                results = [await work(task)]
             except (EnvironmentFault, RequestFault) as fault:
                 failures.append(f"{task.env} task {task.id!r}: {fault}")
                 if len(failures) <= _FAILURES_SHOWN:
                     log.warning("%s", failures[-1])
                 if self.run:
                     self.run.record_error(iteration, stage, *task, fault)
-                return []
-            finally:
-                bar.update()
+                results = []
+            bar.update()
+            return results
 
         def collect_result(results: list[T]) -> None:
             for result in results:

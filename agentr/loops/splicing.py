@@ -1,6 +1,7 @@
 """Turn an iteration's trees into samples.jsonl and preferences.jsonl."""
 
 import logging
+import sys
 import time
 from collections import Counter, defaultdict
 from functools import partial
@@ -12,8 +13,10 @@ from agentr.config import scheduled
 from agentr.critique.harvest import Harvest, Harvester
 from agentr.critique.judges import ActorJudge, EndJudge, Judge, ValueJudge
 from agentr.envs.episode import Episode
+from agentr.envs.pool import EnvPool
 from agentr.errors import NothingToTrain, ReplayMismatch, UsageError
 from agentr.files import json_line, staged, write_json
+from agentr.loops.runs import content_digest, require_no_failures
 from agentr.loops.session import Session, Task
 from agentr.search.tree import Tree
 from agentr.seeds import digest
@@ -97,13 +100,16 @@ async def splice_iteration(session: Session, iteration: Iteration) -> dict[str, 
         raise UsageError(f"{iteration.trees} holds no trees. Run agentr build-trees first.")
     origin = {
         "settings": settings.model_dump(mode="json"),
-        "origin": digest([(path.name, path.stat().st_size) for path in paths], session.settings.model),
+        "trees_digest": iteration.trees_digest(),
+        "inputs_digest": digest(session.settings.model, [_source_digest(pool) for pool in session.pools.values()]),
     }
     if iteration.splice_report.exists() and iteration.samples.exists() and iteration.preferences.exists():
         stored = read_stored(iteration.splice_report)
         if origin.items() <= stored.items() and not stored["failed_tasks"]:
             return stored | {"judge_calls": 0}
     splicer = _Splicer(session, iteration)
+    for pool in session.pools.values():
+        _warn_of_idle_wins(pool, scheduled(settings.alpha, iteration.number))
     if settings.judge == "actor" or settings.replay == "repair":
         await session.use(session.actor_before(iteration.number))
     with (
@@ -114,6 +120,9 @@ async def splice_iteration(session: Session, iteration: Iteration) -> dict[str, 
     ):
         write = partial(splicer.write, samples, preferences)
         failures = await session.for_tasks("splice", iteration.number, list(splicer.paths), splicer.harvest, write)
+        if len(failures) == len(paths):  # earlier samples are worth more than none
+            result = {"failed_tasks": len(failures), "failures": failures[:1]}
+            require_no_failures(result, session.run)
         iteration.splice_report.unlink(missing_ok=True)
     calls = splicer.search["model_calls"]
     figures = {
@@ -134,6 +143,21 @@ async def splice_iteration(session: Session, iteration: Iteration) -> dict[str, 
         session.run.record_metrics(iteration.number, "splice", figures | {"seconds": seconds})
     _warn(report)
     return report
+
+
+def _source_digest(pool: EnvPool) -> str:
+    """An edited environment may replay differently."""
+    return content_digest(getattr(sys.modules.get(pool.spec.cls.__module__), "__file__", None) or pool.name)
+
+
+def _warn_of_idle_wins(pool: EnvPool, alpha: float) -> None:
+    low, high = pool.reward_range
+    if not pool.offers("outcome") and low < 0 and -low / (high - low) >= alpha:
+        log.warning(
+            "In %s, earning nothing is an outcome of %.2f, which reaches alpha %s: failures would count as good paths. "
+            "Raise --alpha, or define outcome().",
+            *(pool.name, -low / (high - low), alpha),
+        )
 
 
 def _warn(report: dict[str, Any]) -> None:

@@ -4,17 +4,14 @@ from collections import Counter
 from typing import Any
 
 from agentr.critique.splice import losses, masked_messages
-from agentr.critique.verdict_rows import verdict_rows
 from agentr.envs.episode import Episode
 from agentr.envs.splits import split_tasks
 from agentr.errors import UsageError
 from agentr.loops.session import Session, Task
 from agentr.loops.training import train_adapter
 from agentr.readers.conversations import Conversation, read_conversations
-from agentr.search.tree import Tree
-from agentr.seeds import rng_for, shuffled
+from agentr.seeds import shuffled
 from agentr.store.run import Iteration
-from agentr.types import Ending
 
 
 def wants_warm_start(session: Session) -> bool:
@@ -51,7 +48,7 @@ async def warm_start(session: Session, iteration: Iteration) -> dict[str, Any]:
 
 
 async def _rows(session: Session, task: Task, dropped: Counter[str]) -> list[Conversation]:
-    """A demonstration as it really plays out, and verdict rows beside it if the run trains its judge."""
+    """A demonstration as it really plays out, or nothing if it fails."""
     episode = await Episode.start(session.pools[task.env], task.id, session.env_seed(0, task))
     try:
         for action in await episode.ask("demonstration"):
@@ -62,24 +59,5 @@ async def _rows(session: Session, task: Task, dropped: Counter[str]) -> list[Con
     if not episode.turns or episode.outcome == 0:
         dropped["demonstrations that earned nothing"] += 1
         return []
-    conversations = [masked_messages(episode.opening, episode.turns, losses(episode.turns))]
-    if session.settings.splice.verdict_rows:
-        tree = await _with_a_step_out_of_order(episode)
-        conversations += [row.messages for row in verdict_rows(tree, session.settings.splice, 0.0, 0)]
-    return [Conversation(messages, f"{task.env}/{task.id}") for messages in conversations]
-
-
-async def _with_a_step_out_of_order(episode: Episode) -> Tree:
-    """The demonstration as a tree, with its last action also tried too early: evidence, if that is refused."""
-    tree = Tree(episode.pool.name, episode.task, episode.seed, episode.opening)
-    for turn in episode.turns:
-        tree.add(tree.nodes[-1], turn)
-    tree.nodes[-1].ending = Ending.DONE
-    if len(episode.turns) > 1:
-        fork = rng_for(episode.seed, "too early").randrange(len(episode.turns) - 1)
-        early = episode.at(episode.turns[:fork])
-        try:
-            tree.add(tree.nodes[fork], await early.act(str(episode.turns[-1].action)))
-        finally:
-            early.close()
-    return tree
+    messages = masked_messages(episode.opening, episode.turns, losses(episode.turns))
+    return [Conversation(messages, f"{task.env}/{task.id}")]

@@ -114,7 +114,7 @@ class _Search:
                 for child in node.children
                 if self._is_open(child, busy)
             }
-            node = max(scores, key=scores.__getitem__)
+            node = max(scores, key=lambda child: (scores[child], child.turn.valid))  # ties abound before a first win
         return node
 
     async def _simulate(self, chosen: list[Node]) -> None:

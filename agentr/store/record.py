@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import date
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import PurePath
 from typing import Any
 
 from agentr.config import Settings, flatten, load_settings
@@ -121,11 +122,17 @@ def _settled(run: Run, record: Record) -> set[str]:
     return sections
 
 
+def _without_folders(references: Any) -> list[str]:
+    return [PurePath(str(each)).name for each in (references if isinstance(references, list) else [references])]
+
+
 def refuse_changes(run: Run, stored: Record, wanted: Record, sections: set[str]) -> None:
     before, after = (dict(flatten(public_settings(r.settings) | {"inputs": r.inputs})) for r in (stored, wanted))
     for path in sorted(before.keys() | after.keys(), key=lambda path: (path[0] == "inputs", path)):
         old, new = before.get(path), after.get(path)
         free = (path[0] == "envs" and path[-1] in _PLACEMENT_OPTIONS) or HIDDEN in (old, new)
+        if path[0] == "env" or path[-1] == "use":  # a file may move; its instructions and openings are compared
+            free = _without_folders(old) == _without_folders(new)
         if path[0] not in sections or old == new or free or (path[0] == "inputs" and old is None):
             continue
         if path[0] == "inputs":

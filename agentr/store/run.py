@@ -61,6 +61,9 @@ class Iteration:
     def tree_paths(self) -> list[Path]:
         return sorted(path for path in self.trees.glob("*.json") if not path.name.startswith("."))
 
+    def trees_digest(self) -> str:
+        return digest([(path.name, path.stat().st_size) for path in self.tree_paths()])
+
 
 class Run:
     def __init__(self, folder: str | Path) -> None:

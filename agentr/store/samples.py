@@ -1,5 +1,6 @@
 """Reading what splicing stored: samples, preference pairs, verdicts and the report. Rows are streamed."""
 
+import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from agentr.critique.samples import Preference, Sample
 from agentr.errors import UsageError
 from agentr.files import open_text
-from agentr.store.run import Iteration
+from agentr.store.run import Iteration, Run, read_log
 from agentr.store.versions import current, read_stored
 from agentr.types import Message
 
@@ -19,6 +20,7 @@ _ROLES = ("system", "user", "assistant")
 _SAMPLE = TypeAdapter(Sample)
 _PREFERENCE = TypeAdapter(Preference)
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -32,6 +34,18 @@ def read_preferences(path: Path) -> Iterator[Preference]:
 
 def read_splice_report(iteration: Iteration) -> dict[str, Any]:
     return read_stored(iteration.splice_report) if iteration.splice_report.exists() else {}
+
+
+def warn_if_incomplete(iteration: Iteration) -> None:
+    """Say so if an iteration's samples lack tasks, or are older than its trees."""
+    report, run = read_splice_report(iteration), Run(iteration.folder.parent)
+    for line in read_log(run.metrics):
+        if (line["iteration"], line["stage"]) == (iteration.number, "search") and line["failed_tasks"]:
+            log.warning("%s lacks the trees of %d failed tasks.", iteration.folder, line["failed_tasks"])
+    if report.get("failed_tasks"):
+        log.warning("%s lacks %d trees that failed to splice.", iteration.samples, report["failed_tasks"])
+    if iteration.tree_paths() and report.get("trees_digest") not in (None, iteration.trees_digest()):
+        log.warning("%s is older than its trees. Run agentr splice %s again.", iteration.samples, run.folder)
 
 
 def read_verdict_texts(iteration: Iteration, tree_file: Path) -> dict[int, tuple[str, str]]:

@@ -121,6 +121,11 @@ def test_a_repair_that_finds_nothing_is_dropped():
     assert result.revisions == [] and result.replay == {"dropped": 1}
 
 
+def test_a_recovery_that_repeats_the_blamed_action_is_dropped():
+    result = harvest(GOOD, ["look", "take"])
+    assert result.revisions == [] and result.dropped["repeats_the_error"] == 1
+
+
 def test_a_step_refused_in_the_replay_gets_no_loss():
     (row,) = harvest(["look", *GOOD], ["take"]).revisions
     assert steps(row) == "take WAIT LOOK take STRIKE"

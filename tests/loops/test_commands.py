@@ -135,6 +135,59 @@ def test_a_failed_task_is_recorded_left_missing_and_retried(tmp_path, scripted, 
     assert (second.exit_code, second.json["trees"], second.json["failed_tasks"]) == (0, 4, 0)
 
 
+def test_gaps_and_stale_samples_are_pointed_out_and_a_copy_catches_up(tmp_path, scripted, monkeypatch):
+    run, copy, scripted.policy = tmp_path / "run", tmp_path / "copy", LAMP_PLAYER
+    monkeypatch.setattr(Flaky, "broken", {"train-1"})
+    build(run, env="tests.worlds:Flaky")
+    assert "lacks the trees of 1 failed" in agentr("splice", run, "--judge", "value").stderr
+    assert agentr("splice", run, "--judge", "value", "--out", copy, "--json").json["trees"] == 3
+    monkeypatch.setattr(Flaky, "broken", set())
+    build(run, env="tests.worlds:Flaky")
+    assert "older than its trees" in agentr("export", run, "--format", "openai", "--to", tmp_path / "data").stderr
+    assert agentr("splice", run, "--judge", "value", "--out", copy, "--json").json["trees"] == 4
+
+
+def test_a_splice_that_fails_everywhere_keeps_the_old_samples_and_its_flags_do_not_stick(tmp_path, scripted):
+    def refuse(request):
+        raise RequestFault("HTTP 400")
+
+    build(tmp_path)
+    agentr("splice", tmp_path, "--judge", "end", "--replay", "off")
+    before, scripted.policy = rows_of(tmp_path / "iter-01/samples.jsonl"), refuse
+    result = agentr("splice", tmp_path)
+    assert result.exit_code == 1 and "HTTP 400" in result.stderr
+    assert rows_of(tmp_path / "iter-01/samples.jsonl") == before != []
+
+
+def test_a_moved_run_resumes(tmp_path, scripted):
+    (tmp_path / "a").mkdir()
+    shutil.copy(ROOT / "envs/vault.py", tmp_path / "a")
+    build(tmp_path / "a/run", env=f"{tmp_path}/a/vault.py:Vault")
+    moved = (tmp_path / "a").rename(tmp_path / "b")
+    assert build(moved / "run", env=f"{moved}/vault.py:Vault").exit_code == 0
+    assert agentr("splice", moved / "run").exit_code == 0
+
+
+def test_a_range_in_which_doing_nothing_reaches_alpha_is_pointed_out(tmp_path, scripted, monkeypatch):
+    monkeypatch.setattr(Lamp, "reward_range", (-1, 1), raising=False)
+    build(tmp_path, env="tests.worlds:Lamp")
+    assert "earning nothing is an outcome of 0.50" in agentr("splice", tmp_path, "--judge", "end").stderr
+
+
+def test_an_environment_that_raises_on_stray_actions_still_gets_its_score(scripted, monkeypatch):
+    monkeypatch.setattr(Lamp, "step", lambda self, action: {"look": ("Light.", 1, True)}[action])
+    result = agentr("eval", "--env", "tests.worlds:Lamp", "--model", "m", "--json")
+    assert (result.json["score"], result.json["recovery"]) == (1, None) and "wrong_actions()" in result.stderr
+
+
+def test_what_a_child_process_prints_stays_out_of_the_json(tmp_path):
+    source = "import os\nfrom tests.worlds import Lamp\nclass Loud(Lamp):\n def __init__(self): os.system('echo child')"
+    (tmp_path / "loud.py").write_text(source)
+    command = [sys.executable, "-m", "agentr", "play", "--env", f"{tmp_path}/loud.py:Loud", "--json"]
+    result = subprocess.run(command, input="", capture_output=True, text=True, cwd=ROOT)
+    assert json.loads(result.stdout) == {"observation": "A dark room, train-0."} and "child" in result.stderr
+
+
 def test_an_actor_that_always_says_the_same_stops_the_run(tmp_path, scripted):  # pitfall 35
     scripted.policy = choosing("look")
     result = self_train(tmp_path, "m")
