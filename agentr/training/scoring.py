@@ -37,7 +37,7 @@ class _TokenLogprobs(torch.autograd.Function):
         gradient = torch.empty_like(logits)
         for start in range(0, len(logits), ctx.chunk):
             part = slice(start, start + ctx.chunk)
-            piece = (logits[part] - normalisers[part, None]).exp_().mul_(-weights[part, None])
+            piece = (logits[part].float() - normalisers[part, None]).exp_().mul_(-weights[part, None])
             inside = (rows >= start) & (rows < part.stop)
             gradient[part] = piece.index_put_(
                 (rows[inside] - start, targets[inside]), upstream[inside], accumulate=True
