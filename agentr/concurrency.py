@@ -4,6 +4,7 @@ import asyncio
 import heapq
 import itertools
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -43,6 +44,16 @@ async def for_each(
             await asyncio.sleep(0)  # work that never waits must still notice Ctrl-C
 
     await gather(worker() for _ in range(min(limit, len(items))))
+
+
+def in_passing_thread(work: Callable[[], T]) -> T:
+    """Run `work` in a thread that ends with it.
+
+    A second lasting thread that has used torch gives OpenMP more workers than cores. It then puts them to sleep
+    between operations, which halves the speed on a CPU.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
 
 
 class PriorityGate:

@@ -48,9 +48,12 @@ class Bench:
         self.repeats = range(options.repeats)
         self._rates: list[float] = []
 
-    def _search(self, backend: str, python: str = sys.executable) -> list[float]:
+    def _need_actor(self) -> None:
         if not (self.work / "actor").exists():
             isolated("generation.prepare", work=self.work, model=self.options.model)
+
+    def _search(self, backend: str, python: str = sys.executable) -> list[float]:
+        self._need_actor()
         size = {"tasks": self.options.tasks, "repeats": self.options.repeats}
         return isolated("generation.search", python, work=self.work, backend=backend, **size)
 
@@ -72,20 +75,17 @@ class Bench:
         return {"search_vs_vllm": ratios(ours, theirs), "vllm_rate": theirs}
 
     def continuous_batching(self) -> Figures:
-        self._need_trees()
+        self._our_rates()
         return {"continuous_batching_rate": [isolated("generation.continuous", work=self.work, samples=64)]}
 
-    def _need_trees(self) -> None:
-        if not (self.work / "transformers" / "requests-0.json").exists():
-            self._our_rates()
-
     def train_vs_trl(self) -> Figures:
-        self._need_trees()
+        self._need_actor()
         rows = isolated("training.choose_rows", work=self.work, tasks=self.options.train_tasks)
         runs = [[isolated("training.epoch", work=self.work, trainer=t) for t in ("ours", "trl")] for _ in self.repeats]
         return {
             "train_vs_trl": [trl["seconds"] / ours["seconds"] for ours, trl in runs],
             "train_memory_vs_trl": [ours["megabytes"] / trl["megabytes"] for ours, trl in runs],
+            "train_tokens_saved": [ours["row_tokens"] / ours["computed_tokens"] for ours, _ in runs],
             "train_seconds": [ours["seconds"] for ours, _ in runs],
             "trl_seconds": [trl["seconds"] for _, trl in runs],
             "train_rows_a_task": [rows["rows"] / rows["tasks"]],

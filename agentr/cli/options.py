@@ -59,7 +59,7 @@ def flags(*names: str) -> Callable[[F], F]:
 
 def overrides(given: Mapping[str, Any], **renamed: str) -> dict[str, Any]:
     """The settings that a command line changes: `--set`, then the flags, which win."""
-    from agentr.config import parse_assignments
+    from agentr.config import load_settings, parse_assignments
 
     values = parse_assignments(given["assignments"])
     for flag, value in given.items():
@@ -70,6 +70,7 @@ def overrides(given: Mapping[str, Any], **renamed: str) -> dict[str, Any]:
         key = renamed.get(flag) or _SETTING_OF.get(flag, flag)
         values.pop(key, None)
         values[key] = list(value) if isinstance(value, tuple) else value
+    load_settings(overrides=values)  # an unknown key must not pass for an argument of the API
     return values
 
 

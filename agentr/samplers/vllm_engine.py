@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from agentr.concurrency import in_passing_thread
 from agentr.config import Settings
 from agentr.errors import AgentRError, BackendError, RequestFault, UsageError
 from agentr.model.loading import choose_dtype, free_memory, save_merged
@@ -115,9 +116,8 @@ class VllmSampler(TokenSampler):
         engine = self._engine = EngineProcess()
         if adapter is not None and not arguments["enable_lora"]:
             # Merging refuses an adapter whose weights do not all find their place, so it needs no probe.
-            await engine.run(
-                partial(save_merged, arguments["model"], self.settings.engine, adapter.folder, engine.scratch)
-            )
+            merge = partial(save_merged, arguments["model"], self.settings.engine, adapter.folder, engine.scratch)
+            await engine.run(partial(in_passing_thread, merge))
             arguments["model"], self._serving = str(engine.scratch), adapter
         free_memory()
         await engine.start(arguments)

@@ -34,7 +34,7 @@ def prepare(work: Path, model: str) -> None:
     from agentr.files import staged
     from agentr.model.loading import save_merged
 
-    train = {"learning_rate": 6e-4, "gradient_checkpointing": False, "batch_tokens": 1536}
+    train = {"learning_rate": 1e-3, "gradient_checkpointing": False, "batch_tokens": 1536}
     settings = settings_for(work, model=model, out=work / "warm", warm_start={"demonstrations": 24}, train=train)
 
     async def run() -> Path:

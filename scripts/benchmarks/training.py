@@ -11,11 +11,13 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from agentr.loops.session import open_session
+from agentr.loops.runs import searching_run
+from agentr.loops.searching import search_iteration
 from agentr.loops.splicing import splice_iteration
 from agentr.model.source import load_text
 from agentr.readers.conversations import read_conversations
-from agentr.store.run import Run
+from agentr.store.run import Iteration
+from agentr.store.trees import load_tree
 from agentr.training.examples import Example, tokenise
 from benchmarks.generation import settings_for
 
@@ -30,28 +32,29 @@ def peak_megabytes() -> float:
 
 
 def choose_rows(work: Path, tasks: int) -> dict[str, float]:
-    """Splice the search's trees, and keep the revisions of the first tasks that have enough."""
-    run, by_task = Run(work / "transformers"), defaultdict(list)
+    """Search and splice with the real actor, and keep the revisions of the first tasks that have enough."""
+    changes = {"envs.textcraft.depth": 1, "search.simulations": 3, "out": work / f"rows-{tasks}"}
+    settings = settings_for(work, tasks + 2, splice={"judge": "value"}, **changes)
 
-    async def splice() -> None:
-        async with open_session(settings_for(work, splice={"judge": "value", "alpha": 1.0})) as session:
-            for iteration in run.iterations():
-                await splice_iteration(session, iteration)
+    async def grow() -> Iteration:
+        async with searching_run(settings, evaluates=False) as (session, run):
+            await search_iteration(session, run.iteration(1))
+            await splice_iteration(session, run.iteration(1))
+            return run.iteration(1)
 
-    asyncio.run(splice())
+    iteration, by_task = asyncio.run(grow()), defaultdict(list)
+    for line in iteration.samples.read_text().splitlines():
+        if (row := json.loads(line))["kind"] == "revision":
+            by_task[row["task"]].append(line)
     text = size = 0
-    for iteration in run.iterations():
-        for line in iteration.samples.read_text().splitlines():
-            if (row := json.loads(line))["kind"] == "revision":
-                by_task[row["task"]].append(line)
-        for path in iteration.tree_paths():
-            tree = json.loads(path.read_text())
-            turns = (node.get("reply", f"Action: {node['action']}") + node["observation"] for node in tree["nodes"][1:])
-            text += sum(map(len, turns)) + sum(len(message["content"]) for message in tree["opening"])
-            size += path.stat().st_size
+    for path in iteration.tree_paths():
+        tree = load_tree(path)
+        text += sum(len(node.turn.reply + node.turn.observation) for node in tree.nodes)
+        text += sum(len(message.content) for message in tree.opening)
+        size += path.stat().st_size
     chosen = [rows for rows in by_task.values() if len(rows) >= LEAST_ROWS][:tasks]
     if not chosen:
-        sys.exit(f"No tree gave {LEAST_ROWS} revisions. Search more tasks with --tasks.")
+        sys.exit(f"No tree gave {LEAST_ROWS} revisions. Raise --train-tasks.")
     (work / "revisions.jsonl").write_text("".join(f"{line}\n" for rows in chosen for line in rows))
     return {"tasks": len(chosen), "rows": sum(map(len, chosen)), "tree_file_vs_text": size / text}
 

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -13,7 +14,8 @@ from agentr.chat.verdicts import QUESTION
 from agentr.errors import RequestFault
 from agentr.loops.evaluating import wilson_interval
 from agentr.store.run import Run
-from tests.support import ROOT, VAULT, agentr, choosing, rows_of, sets, vault_player
+from tests.samplers.fake_server import FakeServer, chat
+from tests.support import ROOT, VAULT, agentr, choosing, in_background, rows_of, sets, vault_player
 from tests.worlds import Flaky, Lamp
 
 SMALL = sets(search__simulations=2, search__rollouts=3, search__depth=5, splice__max_pairs=3, splice__max_good=1)
@@ -51,6 +53,7 @@ def test_help_imports_no_torch():
         (["--set", "search.simulation=3"], "Did you mean search.simulations?"),
         (["--set", "rollouts=3"], "Did you mean search.rollouts?"),
         (["--set", "search.width"], "KEY=VALUE"),
+        (["--set", "config=x"], "Unknown setting config"),
         (["--set", "envs.vault.places=99"], "places must lie"),
         (["--set", "train.general_data=missing.jsonl"], "missing.jsonl"),
         (["--config", "missing.toml"], "missing.toml"),
@@ -65,6 +68,24 @@ def test_bad_input_is_one_line_before_any_model_loads(arguments, named, monkeypa
     result = agentr("self-train", "--env", VAULT, "--model", "m", "--out", tmp_path / "run", *arguments)
     assert result.exit_code == 2 and named in result.stderr and len(result.stderr.splitlines()) == 1
     assert not (tmp_path / "run").exists()
+
+
+def test_a_chat_server_needs_no_torch_and_a_signal_ends_the_command_with_130(tmp_path):
+    asked = threading.Event()
+
+    async def never():
+        asked.set()
+        await asyncio.sleep(60)
+
+    code = "import sys\nsys.modules.update(torch=None, transformers=None)\nfrom agentr.cli.main import main\nmain()"
+    with in_background(FakeServer(never, chat("Action: force"))) as server:
+        given = ["--env", VAULT, "--model", "m", "--backend", "openai", "--server", server.url, "--out", tmp_path]
+        command = [sys.executable, "-c", code, "build-trees", "--tasks", "2", "--json", *given]
+        with subprocess.Popen(command) as process:
+            assert asked.wait(60)
+            process.terminate()
+        assert process.returncode == 130
+        assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["trees"] == 2
 
 
 def test_dora_is_refused_before_training(tmp_path, monkeypatch):  # pitfall 25

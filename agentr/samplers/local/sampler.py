@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from pathlib import Path
 
+from agentr.concurrency import in_passing_thread
 from agentr.config import Settings
 from agentr.model.loading import free_memory, load_merged
 from agentr.model.probe import enable_tree_attention
@@ -63,12 +63,9 @@ class TransformersSampler(TokenSampler):
         return Generated(job.ids, job.logprobs if request.logprobs else ())
 
     async def _drive(self) -> None:
-        """Steps run in the trainer's thread. With a second lasting thread that computes, OpenMP would have more
-        workers than cores and put them to sleep between operations, which halves the speed on a CPU."""
+        """Steps run in the event loop's thread, as the trainer's do; see `in_passing_thread`."""
         try:
-            if self.engine is None:
-                with ThreadPoolExecutor(1) as loader:
-                    self.engine = await asyncio.get_running_loop().run_in_executor(loader, self._load)
+            self.engine = self.engine or await asyncio.to_thread(in_passing_thread, self._load)
             while await self._collect_arrivals(self.engine):
                 for job in self.engine.step():
                     if not (answer := self._answers.pop(job)).done():
