@@ -39,9 +39,9 @@ def _terminate(number: int, frame: Any) -> None:
 @contextlib.contextmanager
 def _results_only() -> Iterator[TextIO]:
     """Keep standard output for results. What an environment or a child process prints goes to standard error."""
-    results = sys.stdout
+    results: TextIO = sys.stdout
     with contextlib.ExitStack() as stack:
-        if results is sys.__stdout__:
+        if sys.stdout is sys.__stdout__:
             results = stack.enter_context(os.fdopen(os.dup(1), "w", encoding=results.encoding, errors="replace"))
             os.dup2(2, 1)
             stack.callback(os.dup2, results.fileno(), 1)

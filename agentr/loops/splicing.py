@@ -164,6 +164,8 @@ def _warn(report: dict[str, Any]) -> None:
     verdicts: dict[str, int] = report["verdicts"]
     total, unparsed = sum(verdicts.values()), verdicts.get("unparsed", 0)
     remedy = "Try --judge value, a stronger model, or teach it with --set splice.verdict_rows=4."
+    if report["verdict"]:
+        remedy = "That is usual until it has been trained on verdict rows, as it will be now."
     if unparsed > _UNPARSED_SHARE * total:
         log.warning(
             "%d of the judge's %d verdicts were unparsed, so cuts fall late or on the last step. %s If its answers are "

@@ -65,7 +65,8 @@ class TransformersSampler(TokenSampler):
     async def _drive(self) -> None:
         """Steps run in the event loop's thread, as the trainer's do; see `in_passing_thread`."""
         try:
-            self.engine = self.engine or await asyncio.to_thread(in_passing_thread, self._load)
+            if self.engine is None:
+                self.engine = await asyncio.to_thread(lambda: in_passing_thread(self._load))
             while await self._collect_arrivals(self.engine):
                 for job in self.engine.step():
                     if not (answer := self._answers.pop(job)).done():
