@@ -144,6 +144,8 @@ class VllmSampler(TokenSampler):
             arguments["dtype"] = str(choose_dtype(engine, torch.device("cpu"))).removeprefix("torch.")
             arguments["kv_cache_memory_bytes"] = int(engine.cache_gb * 2**30)
             arguments["enforce_eager"] = True
+            # On a CPU, a seeded request whose prompt is split across steps kills the engine.
+            arguments |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(self.text.context, 4096)}
         else:
             arguments["gpu_memory_utilization"] = engine.gpu_memory
         arguments |= engine.vllm

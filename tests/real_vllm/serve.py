@@ -26,6 +26,7 @@ def vllm_serve(model=MODEL, *flags, context=2048, rank=16, patience=600):
         *(sys.executable, "-m", "vllm.entrypoints.openai.api_server"),
         *("--model", model, "--host", "127.0.0.1", "--port", port),
         *("--dtype", "bfloat16", "--enforce-eager", "--max-model-len", context, "--kv-cache-memory-bytes", 2**30),
+        *("--no-enable-chunked-prefill", "--max-num-batched-tokens", max(context, 4096)),
         *("--enable-lora", "--max-lora-rank", rank, *flags),
     ]
     variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}

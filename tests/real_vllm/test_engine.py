@@ -41,6 +41,8 @@ def test_merged_weights_follow_an_overwritten_adapter(small_model, tmp_path, cap
             await sampler.use(folder)
             first = await asyncio.gather(*(sampler.sample(ask(seed=seed)) for seed in range(8)))
             assert len({reply.token_ids for reply in first}) > 4
+            crowd = [ask(messages=[Message("user", f"{n} " + "word " * 190)], seed=n) for n in range(48)]
+            assert all(reply.token_ids for reply in await asyncio.gather(*map(sampler.sample, crowd)))  # several steps
             scratch = sampler._engine.scratch
             assert engines() and any(scratch.iterdir())
             await sampler.release()
