@@ -32,7 +32,8 @@ class Endless(TextCraft):
     """Standard TextCraft with as many task ids as a measurement needs."""
 
     def tasks(self, split: str) -> list[str]:
-        return [f"{goal}#{copy}" for copy in range(20) for goal in super().tasks(split)]
+        goals = super().tasks(split)
+        return [f"{goal}#{copy}" for copy in range(20) for goal in goals]
 
     def reset(self, task: str, seed: int) -> str:
         return super().reset(task.partition("#")[0], seed)
