@@ -1,9 +1,11 @@
 """The whole loop on the real engine, with a task that two layers can learn."""
 
+from statistics import fmean
+
 import pytest
 
 from agentr.loops import self_training
-from tests.real_vllm.models import ask, assert_sampled_from
+from tests.real_vllm.models import ask, assert_sampled_from, gap
 from tests.real_vllm.serve import vllm_serve
 from tests.support import agentr, sets
 
@@ -30,12 +32,12 @@ class Doors:
 
 @pytest.fixture
 def probes(monkeypatch):
-    """After each iteration's search, one more reply from the same engine, with its log-probabilities."""
+    """After each iteration's search, a few more replies from the same engine, with their log-probabilities."""
     replies, search = {}, self_training.search_iteration
 
     async def search_then_probe(session, iteration):
         report = await search(session, iteration)
-        replies[iteration.number] = await session.sampler.sample(ask())
+        replies[iteration.number] = [await session.sampler.sample(ask(seed=seed)) for seed in range(5)]
         return report
 
     monkeypatch.setattr(self_training, "search_iteration", search_then_probe)
@@ -53,8 +55,11 @@ def self_train(model, run, probes, *backend):
     assert [row["iteration"] for row in result.json["iterations"]] == [0, 1, 2]
     assert result.json["iterations"][1]["revision"] > 0
     warm, first = run / "iter-00/adapter", run / "iter-01/adapter"
-    assert_sampled_from(model, warm, probes[1], rather_than=None)
-    assert_sampled_from(model, first, probes[2], rather_than=warm)
+    assert_sampled_from(model, warm, probes[1][0], rather_than=None)
+    # These two adapters are close, so one short reply says too little.
+    right, stale = (fmean(gap(model, adapter, reply) for reply in probes[2]) for adapter in (first, warm))
+    print(f"log-probability gap: {right:.3f} to iteration 1's weights, {stale:.3f} to the warm start's")
+    assert right < 0.2 and stale > 3 * right
 
 
 def test_iteration_2_samples_from_iteration_1s_weights_in_process(small_model, tmp_path, probes):
