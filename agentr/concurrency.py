@@ -63,17 +63,9 @@ class PriorityGate:
         self._free = size
         self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
         self._tickets = itertools.count()
-        self._callers = 0
-        self._cohort = 1
-
-    def expect(self, callers: int, cohort: int) -> None:
-        """Rank the next callers in equal groups of at least `cohort`, within which requests simply queue."""
-        self._callers = 0
-        self._cohort = max(1, -(-callers // max(1, callers // cohort)))
 
     def next_rank(self) -> int:
-        self._callers += 1
-        return (self._callers - 1) // self._cohort
+        return next(self._tickets)
 
     async def enter(self, rank: int) -> None:
         if self._free:

@@ -17,10 +17,3 @@ def test_the_lowest_rank_enters_first():
         return order
 
     assert asyncio.run(run()) == [5, 1, 3, 9]
-
-
-def test_cohorts_leave_no_small_remainder():
-    gate = PriorityGate(1)
-    assert [gate.next_rank() for _ in range(3)] == [0, 1, 2]
-    gate.expect(10, 4)
-    assert [gate.next_rank() for _ in range(10)] == [0] * 5 + [1] * 5

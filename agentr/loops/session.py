@@ -145,9 +145,6 @@ class Session:
                 collect(result)
 
         if tasks:
-            # An engine of our own is kept busy by small batches too, but a server's idle slots are lost. So its
-            # tasks go in cohorts, and the last ones finish together.
-            self._gate.expect(len(tasks), max(1, self.settings.concurrency // 4) if self.settings.server else 1)
             with progress(f"{stage} {iteration}" if self.run else stage, len(tasks), "task") as bar:
                 await for_each(tasks, guarded, collect_result, self.settings.concurrency)
         return failures
