@@ -4,6 +4,7 @@ An environment is a plain class. Beyond `Environment`, it may define any of:
 
 - `reward_range = (low, high)`: scales the summed rewards to an outcome (default 0 to 1).
 - `outcome() -> float`: the outcome so far, from 0 to 1, in place of that sum.
+- `measures() -> dict[str, float]`: named figures of the episode so far, which evaluation averages.
 - `reflection_action`: the action of a reflection turn (default "wait").
 - `demonstration() -> list[str]`: actions that solve the task just reset.
 - `wrong_actions() -> list[str]`: mistakes to plant at the start of the task just reset, to measure recovery.
@@ -19,6 +20,7 @@ Any method may be `async`. The constructor's keyword arguments come from the set
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from agentr.errors import EnvironmentFault, RewardFault
@@ -75,6 +77,12 @@ def checked_outcome(value: Any) -> float:
     if not -_ROUNDING <= outcome <= 1 + _ROUNDING:
         raise RewardFault(f"outcome() gave {outcome:g}; it must lie between 0 and 1.")
     return _clamped(outcome)
+
+
+def checked_measures(value: Any) -> dict[str, float]:
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+        raise RewardFault(f"measures() must return a dict from names to numbers, not {str(value)[:80]}.")
+    return {storable(name): _finite(figure, f"measures() gave {name!r} as") for name, figure in value.items()}
 
 
 def _clamped(outcome: float) -> float:

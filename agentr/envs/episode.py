@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from agentr.chat.replies import Reply, format_reply
-from agentr.envs.contract import checked_observation, checked_outcome, checked_step, scaled_outcome
+from agentr.envs.contract import checked_measures, checked_observation, checked_outcome, checked_step, scaled_outcome
 from agentr.envs.instance import Instance
 from agentr.envs.pool import EnvPool
 from agentr.errors import EnvironmentFault, ReplayMismatch, RewardFault
@@ -28,6 +28,8 @@ class Episode:
         self.counts: Counter[str] = Counter()  # shared with `at`; the same however crowded the pool is
         self._played = 0  # how many of the turns the parked instance has seen
         self._start_outcome = 0.0
+        self.measures: dict[str, float] = {}  # the environment's, as of the reset or this episode's latest step
+        self._start_measures: dict[str, float] = {}
 
     @classmethod
     async def start(cls, pool: EnvPool, task: str, seed: int) -> Self:
@@ -35,6 +37,7 @@ class Episode:
             instance, _ = await pool.take()
             try:
                 first = checked_observation(await instance.call("reset", task, seed), "reset")
+                measures = await _measures(instance)
             except BaseException as error:
                 await _give_up_or_retry(pool, instance, error, attempt)
             else:
@@ -42,6 +45,7 @@ class Episode:
         episode = cls(pool, task, seed, first)
         low, high = pool.reward_range
         episode._start_outcome = 0.0 if instance.has("outcome") else min(1.0, max(0.0, -low / (high - low)))
+        episode.measures = episode._start_measures = measures
         pool.put(instance, episode)
         return episode
 
@@ -62,6 +66,8 @@ class Episode:
         """Another episode of this task and seed, after `turns`. It costs nothing until it steps."""
         other = Episode(self.pool, self.task, self.seed, self.first, turns)
         other.counts, other._start_outcome = self.counts, self._start_outcome
+        other._start_measures = self._start_measures
+        other.measures = self.measures if other.turns == self.turns else self._start_measures
         return other
 
     def close(self) -> None:
@@ -106,6 +112,7 @@ class Episode:
                     outcome = checked_outcome(await instance.call("outcome"))
                 else:
                     outcome = scaled_outcome(sum(t.reward for t in self.turns) + step.reward, self.pool.reward_range)
+                self.measures = await _measures(instance)
             except BaseException as error:
                 # The step may have happened, so it is never sent to this instance again.
                 await _give_up_or_retry(self.pool, instance, error, attempt)
@@ -142,6 +149,10 @@ class Episode:
             f"{self.pool.name} is not repeatable: on task {self.task!r}, {place} gave {before[window]} and on "
             f"replay {after[window]}. Draw all chance from the seed given to reset(), and sort sets before use."
         )
+
+
+async def _measures(instance: Instance) -> dict[str, float]:
+    return checked_measures(await instance.call("measures")) if instance.has("measures") else {}
 
 
 async def _give_up_or_retry(pool: EnvPool, instance: Instance, error: BaseException, attempt: int) -> None:

@@ -13,7 +13,7 @@ from agentr.envs.registry import EnvSpec
 from agentr.errors import AgentRError, EnvironmentFault, UsageError
 
 log = logging.getLogger(__name__)
-_OPTIONAL_METHODS = ("demonstration", "wrong_actions", "resolve_task", "outcome")
+_OPTIONAL_METHODS = ("demonstration", "wrong_actions", "resolve_task", "outcome", "measures")
 
 
 class EnvPool:

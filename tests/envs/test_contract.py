@@ -53,6 +53,28 @@ def _(folder):
     yield "sciworld", {"types": "lifespan-longest-lived", "jvms": 2}, ["look around"]
 
 
+@case("qa")
+def _(folder):
+    from tests.envs.qa_questions import write_questions
+
+    yield "qa", {"data": str(write_questions(folder))}, ['{"name": "search", "arguments": {"query": "river"}}']
+
+
+@case("bandit")
+def _(folder):
+    yield "bandit", {}, []
+
+
+@case("sokoban")
+def _(folder):
+    yield "sokoban", {}, ["jump"]
+
+
+@case("frozenlake")
+def _(folder):
+    yield "frozenlake", {}, ["jump"]
+
+
 @case("agentgym")
 def _(folder):
     with agentgym_servers.serving(agentgym_servers.Counting()) as url:

@@ -181,3 +181,17 @@ def test_validation_is_carved_from_train_only_when_it_is_used():
     train, kept, validation, windows = asyncio.run(run())
     assert len(validation) == 4 and sorted(kept + validation) == sorted(train)
     assert len({*windows[0], *windows[1]}) == 20
+
+
+def test_measures_are_the_environments_latest_and_exist_before_any_step():
+    measured = paying(0, 0, measures=lambda self: {"looks": self.looks})
+    assert play(measured, "Action: go", "Action: go", "no action").measures == {"looks": 2.0}
+    assert play(measured, "no action").measures == {"looks": 0.0}
+    assert play(measured, "Action: go").at([]).measures == {"looks": 0.0}
+    assert play(Lamp, "Action: look").measures == {}
+
+
+@pytest.mark.parametrize("value", [[1], {1: 1}, {"a": "1"}, {"a": float("nan")}, None])
+def test_bad_measures_are_a_fault(value):
+    with pytest.raises(RewardFault, match="measures"):
+        play(paying(0, measures=lambda self: value))
