@@ -1,0 +1,1 @@
+"""RAGEN's small games: a bandit, Sokoban and FrozenLake."""
