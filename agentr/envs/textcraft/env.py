@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections.abc import Mapping
 
 from agentr.envs.textcraft.commands import Craft, Get, parse
 from agentr.envs.textcraft.levels import LEVELS, Puzzle, load_level
@@ -78,6 +79,14 @@ class TextCraft:
     def wrong_actions(self) -> list[str]:
         """Crafting each distractor, then the goal. An empty inventory refuses them all."""
         return list(self._puzzle.mistakes)
+
+    @property
+    def inventory(self) -> dict[str, int]:
+        return dict(self._inventory)
+
+    def lacking(self, inventory: Mapping[str, int]) -> frozenset[str]:
+        """The items that would bring the goal closer, for one who holds `inventory`."""
+        return self._puzzle.needs.lacking(inventory)
 
     def _get(self, command: Get) -> Step:
         if command.item not in self._puzzle.fetchable:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from agentr.envs.textcraft.needs import Needs
 from agentr.envs.textcraft.recipes import Recipe, Rules, load_rules
 from agentr.envs.textcraft.solver import direct_plan, plan
 from agentr.seeds import digest, rng_for, shuffled
@@ -17,6 +18,7 @@ class Puzzle(NamedTuple):
     prompt: str
     fetchable: frozenset[str]
     mistakes: tuple[str, ...]
+    needs: Needs
 
 
 class Level(ABC):
@@ -61,7 +63,8 @@ class Level(ABC):
         commands = shuffled((recipe.command for recipe in useful + distractors), "textcraft lines", self.name, goal)
         prompt = "\n".join(["Crafting commands:", *commands, "", f"Goal: craft {goal}."])
         too_early = next(recipe for recipe in useful if recipe.output == goal)
-        return Puzzle(goal, prompt, fetchable, tuple(recipe.command for recipe in [*distractors, too_early]))
+        mistakes = tuple(recipe.command for recipe in [*distractors, too_early])
+        return Puzzle(goal, prompt, fetchable, mistakes, Needs(self.rules, goal, fetchable))
 
 
 class Standard(Level):
