@@ -1,6 +1,6 @@
 """Checks on the games' settings. Each raises `ValueError`, which the engine reports under the setting's table."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 
 def whole(name: str, value: object, low: int, high: int) -> int:
@@ -26,3 +26,16 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if choice not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
     return choice
+
+
+def symbol_set(value: object, named: Mapping[str, str], meanings: Sequence[str]) -> str:
+    """A set's name, or a character for each meaning."""
+    if isinstance(value, str):
+        if value.strip().lower() in named:
+            return named[value.strip().lower()]
+        if len(value) == len(set(value)) == len(meanings) and value.isprintable() and " " not in value:
+            return value
+    raise ValueError(
+        f"symbols must be {' or '.join(named)}, or {len(meanings)} different visible characters for "
+        f"{', '.join(meanings)}; not {value!r}."
+    )
