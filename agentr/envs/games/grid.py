@@ -1,6 +1,7 @@
 """What Sokoban and FrozenLake share: their settings, views, instructions, demonstrations and planted mistakes."""
 
 import copy
+import functools
 import itertools
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -101,18 +102,21 @@ class GridGame(Game, Generic[B]):
         start = self._board
         nearest = len(shortest_solution(start, self._max_solution) or [])
         limit = min(self._horizon, self._max_actions - 2, nearest + 2)
+        solve = functools.cache(shortest_solution)  # many pairs pass through the same boards
         harm: dict[tuple[str, ...], tuple[int, int]] = {}
         for pair in shuffled(itertools.product(MOVES, repeat=2), "wrong", str(self._task)):
             board, distance, risks = start, nearest, 0
             for move in pair:
                 risks += self._risk(board, move)
                 board = board.moved(move)
-                solution = None if board.lost else shortest_solution(board, limit)
+                solution = None if board.lost else solve(board, limit)
                 if solution is None or len(solution) < distance:
                     break
                 distance = len(solution)
             else:
                 harm[pair] = (-risks, distance)
+                if not risks and distance == limit:
+                    break  # no pair does better
         return list(max(harm, key=harm.__getitem__, default=()))
 
     def _moves_left(self) -> int:
