@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import itertools
+import sys
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -60,12 +61,18 @@ class PriorityGate:
     """A semaphore that lets the lowest rank in first."""
 
     def __init__(self, size: int) -> None:
-        self._free = size
+        self._size = self._free = size
+        self._ranks = itertools.count()
+        self._last_rank = sys.maxsize
         self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
         self._tickets = itertools.count()
 
     def next_rank(self) -> int:
-        return next(self._tickets)
+        return min(next(self._ranks), self._last_rank)
+
+    def expect(self, count: int) -> None:
+        """`count` more will ask for a rank. The last of them share one and so end together, not one after another."""
+        self._last_rank = next(self._ranks) + max(0, count - self._size // 2)
 
     async def enter(self, rank: int) -> None:
         if self._free:

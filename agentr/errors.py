@@ -19,6 +19,18 @@ class UsageError(AgentRError):
     exit_status = 2
 
 
+class NewerFormat(UsageError):
+    """A later release stored this. It is not damaged, so nothing may mend it."""
+
+
+class DiskFull(AgentRError):
+    """A write found no room. What was stored before it is whole."""
+
+
+class TooManyFailures(AgentRError):
+    """More of a stage's tasks failed than `max_failed` allows, so the rest were stopped."""
+
+
 class EnvironmentFault(AgentRError):
     """An environment raised, hung or broke its contract. It fails the task and is never scored as reward 0."""
 

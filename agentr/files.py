@@ -1,7 +1,9 @@
 """Reading text as people save it, and writing files that are either whole or absent."""
 
 import codecs
+import errno
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +12,7 @@ from typing import Any, TextIO
 
 import orjson
 
-from agentr.errors import UsageError
+from agentr.errors import AgentRError, DiskFull, UsageError
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -68,25 +70,52 @@ def _remove(path: Path) -> None:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yield a temporary name for a file or a new folder, renamed to `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.partial")
-    _remove(temporary)
+def needing_room(path: Path) -> Iterator[None]:
+    """Turn a full disk or quota into `DiskFull`. Libraries in Rust and C++ give only the system's words for it."""
     try:
-        yield temporary
-        for written in temporary.rglob("*") if temporary.is_dir() else [temporary]:
-            if written.is_file():
-                with written.open("rb+") as stream:
-                    os.fsync(stream.fileno())
-        temporary.replace(path)
-    finally:
+        yield
+    except AgentRError:
+        raise
+    except Exception as error:
+        for number in (errno.ENOSPC, errno.EDQUOT):
+            if getattr(error, "errno", None) == number or os.strerror(number) in str(error):
+                raise DiskFull(
+                    f"Cannot write {path}: {os.strerror(number)}. What was stored before is whole. Free some space, "
+                    "and run the same command to carry on."
+                ) from error
+        raise
+
+
+@contextmanager
+def staged(path: Path, *, contested: bool = False) -> Iterator[Path]:
+    """Yield a temporary name for a file or a new folder, renamed to `path` if the block succeeds.
+
+    With `contested`, another process may be writing the same file, so the name is this call's alone.
+    """
+    temporary = path.with_name(f".{path.name}{f'.{secrets.token_hex(4)}' if contested else ''}.partial")
+    with needing_room(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
         _remove(temporary)
+        try:
+            yield temporary
+            for written in temporary.rglob("*") if temporary.is_dir() else [temporary]:
+                if written.is_file():
+                    with written.open("rb+") as stream:
+                        os.fsync(stream.fileno())
+            temporary.replace(path)
+        finally:
+            _remove(temporary)
+
+
+def remove_partials(folder: Path) -> None:
+    """Remove what killed writers left in a folder, where nobody is writing now."""
+    for path in folder.glob(".*.partial"):
+        _remove(path)
 
 
 def write_json(path: Path, value: Any, *, indent: bool = False) -> None:
     option = orjson.OPT_APPEND_NEWLINE | (orjson.OPT_INDENT_2 if indent else 0)
-    with staged(path) as temporary:
+    with staged(path, contested=True) as temporary:
         temporary.write_bytes(orjson.dumps(value, option=option))
 
 

@@ -17,3 +17,13 @@ def test_the_lowest_rank_enters_first():
         return order
 
     assert asyncio.run(run()) == [5, 1, 3, 9]
+
+
+def test_the_last_tasks_of_a_stage_share_a_rank_and_the_next_stage_comes_after():
+    gate = PriorityGate(8)
+    gate.expect(10)
+    first = [gate.next_rank() for _ in range(10)]
+    assert first[:6] == sorted(set(first[:6])) and len(set(first[5:])) == 1
+    gate.expect(3)
+    second = {gate.next_rank() for _ in range(3)}
+    assert len(second) == 1 and min(second) > first[-1]

@@ -4,10 +4,12 @@ import asyncio
 import inspect
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from agentr.envs.hangs import Abandonable, Overdue, settle, strays, with_alarm
 from agentr.envs.registry import EnvSpec
 from agentr.errors import AgentRError, EnvironmentFault, UsageError
 
@@ -30,20 +32,7 @@ class _Worker:
 
     def _serve(self) -> None:
         while item := self._calls.get():
-            future, call = item
-            try:
-                future.set_result(call())
-            except (StopIteration, SystemExit) as error:  # a future cannot carry these
-                future.set_exception(RuntimeError(repr(error)))
-            except Exception as error:
-                future.set_exception(error)
-
-
-async def _contained(awaitable: Any) -> Any:
-    try:
-        return await awaitable
-    except SystemExit as error:  # from a task, it would end the whole command, perhaps with status 0
-        raise RuntimeError(repr(error)) from error
+            settle(*item)
 
 
 class Instance:
@@ -53,6 +42,7 @@ class Instance:
         self._timeout = timeout
         self._worker = _Worker() if getattr(spec.cls, "blocking", True) else None
         self._interrupted = False
+        self._born = time.time()
 
     async def open(self) -> None:
         def construct() -> None:
@@ -81,23 +71,33 @@ class Instance:
 
     async def _run(self, method: str, call: Callable[[], Any]) -> Any:
         try:
-            result = await self._within_timeout(method, self._worker.submit(call)) if self._worker else call()
-            return await self._within_timeout(method, result) if inspect.isawaitable(result) else result
+            if self._worker:
+                future = self._worker.submit(call)
+                result = await self._within_timeout(future, future.cancel)
+            else:
+                result = with_alarm(call, self._timeout)
+            if inspect.isawaitable(result):
+                awaited = Abandonable(result, self._timeout)
+                return await self._within_timeout(awaited.task, awaited.cancel)
+            return result
         except AgentRError:
             raise
-        except (Exception, SystemExit) as error:
-            raise EnvironmentFault(f"{self.spec.name}.{method}() raised {type(error).__name__}: {error}") from error
-
-    async def _within_timeout(self, method: str, awaitable: Any) -> Any:
-        future = asyncio.ensure_future(awaitable if asyncio.isfuture(awaitable) else _contained(awaitable))
-        try:
-            await asyncio.wait([future], timeout=self._timeout)
-        finally:
-            late = future.cancel()
-            self._interrupted |= late
-        if late:
+        except Overdue:
+            self._interrupted = True
+            strays.expect(self._born)
             raise EnvironmentFault(
                 f"{self.spec.name}.{method}() gave no answer in {self._timeout:g} s. If it is only slow, "
                 "raise pool.timeout."
-            )
+            ) from None
+        except (Exception, SystemExit) as error:
+            raise EnvironmentFault(f"{self.spec.name}.{method}() raised {type(error).__name__}: {error}") from error
+
+    async def _within_timeout(self, future: asyncio.Future[Any], cancel: Callable[[], bool]) -> Any:
+        try:
+            await asyncio.wait([future], timeout=self._timeout)
+        finally:
+            late = cancel()
+            self._interrupted |= late
+        if late:
+            raise Overdue
         return future.result()

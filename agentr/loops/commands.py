@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from agentr.config import QUICKSTART, Settings, load_settings
 from agentr.errors import UsageError
 from agentr.files import write_json
 from agentr.loops.evaluating import evaluate_actor
+from agentr.loops.mending import mend_samples
 from agentr.loops.runs import (
     attach_run,
     content_digest,
@@ -23,11 +25,14 @@ from agentr.loops.runs import (
 from agentr.loops.searching import search_iteration
 from agentr.loops.self_training import self_train_run
 from agentr.loops.session import given_adapter, open_session
-from agentr.loops.splicing import require_samples, splice_iteration
+from agentr.loops.shards import in_turn
+from agentr.loops.splicing import judge_settings, require_samples, splice_iteration
+from agentr.loops.tracking import check_trackers, tracking
 from agentr.loops.training import check_training_inputs, read_items, train_iteration
 from agentr.loops.warm_start import wants_warm_start, warm_start
 from agentr.model.source import adapter_config
 from agentr.samplers.backends import check_backend
+from agentr.store.failures import FAILURES
 from agentr.store.record import read_record
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import warn_if_incomplete
@@ -47,6 +52,7 @@ async def self_train(config: Config, overrides: Overrides) -> Result:
     if config == QUICKSTART:
         settings = settings.model_copy(update={"out": str(run_for(settings, QUICKSTART).folder)})
     check_backend(settings, adapters=True)
+    judge_settings(settings)
     async with searching_run(settings, evaluates=True) as (session, run):
         return await self_train_run(session, run)
 
@@ -57,7 +63,8 @@ async def build_trees(config: Config, overrides: Overrides) -> Result:
     check_backend(settings, adapters=bool(settings.adapter or warm.demonstrations or warm.data))
     async with searching_run(settings, evaluates=False) as (session, run):
         if wants_warm_start(session):
-            await warm_start(session, run.iteration(0))
+            async with in_turn(run) if settings.cluster.shard else nullcontext():
+                await warm_start(session, run.iteration(0))
         result = await search_iteration(session, run.iteration(1)) | {"run": str(run.folder)}
     require_no_failures(result, run)
     return result
@@ -83,7 +90,9 @@ async def splice(source: str | Path, number: int | None, config: Config, overrid
     iteration = _pick(run, number, Iteration.tree_paths, "trees", "build-trees")
     if read_record(run).imported and settings.splice.replay != "off":
         raise UsageError("Imported trees have no environment to replay in. Splice them with --replay off.")
-    needs_model = settings.splice.judge == "actor" or settings.splice.replay == "repair"
+    check_trackers(settings)
+    actor_judges = judge_settings(settings) is None and settings.splice.judge == "actor"
+    needs_model = actor_judges or settings.splice.replay == "repair"
     if needs_model and not settings.model:
         raise UsageError("--judge actor needs a model. Pass --model, or use --judge value or end, which need none.")
     if needs_model:
@@ -92,12 +101,13 @@ async def splice(source: str | Path, number: int | None, config: Config, overrid
     async with open_session(settings, envs=settings.splice.replay != "off") as session:
         run = fork_run(run, iteration, settings.out, samples=False)
         iteration = run.iteration(iteration.number)
-        with run.locked():
+        with run.locked(), tracking(settings, run):
             if iteration.adapter.exists():
                 result = _trained_splice(iteration, settings)
             else:
                 # These flags hold for this splice alone, and splice.json records them.
                 attach_run(session, run, {}, splice=read_record(run).settings.splice)
+                mend_samples(iteration)
                 result = await splice_iteration(session, iteration)
     warn_if_incomplete(iteration)
     result |= {"run": str(run.folder), "samples": str(iteration.samples)}
@@ -123,6 +133,7 @@ async def train(source: str | Path, number: int | None, config: Config, override
     from_run = bool(run.iterations())
     settings = _settings_of(run, config, overrides) if from_run else portable(load_settings(config, overrides))
     settings.require_model()
+    check_trackers(settings)
     check_training_inputs(settings)
     given_adapter(settings)
     if from_run:
@@ -136,18 +147,31 @@ async def train(source: str | Path, number: int | None, config: Config, override
         if run.config.exists() and "training data" not in read_record(run).inputs:
             raise UsageError(f"--out {run.folder} already holds another run. Choose a new folder.")
     async with open_session(settings, envs=False) as session:
-        with run.locked():
+        with run.locked(), tracking(settings, run):
             attach_run(session, run, inputs, free=None if run.iteration(number).adapter.exists() else "train")
             return await train_iteration(session, run.iteration(number), file) | {"run": str(run.folder)}
 
 
+def _with_failures_of(home: Run, settings: Settings) -> Settings:
+    """Start from the failures that the run stored, if they cover the tasks to be evaluated."""
+    own, stored = portable(read_record(home).settings), home.folder / FAILURES
+    asked, had = settings.eval.tasks, own.eval.tasks
+    fewer = isinstance(asked, int) and (had is None or (isinstance(had, int) and asked <= had))
+    same_world = (settings.env, settings.envs, settings.eval.split) == (own.env, own.envs, own.eval.split)
+    if settings.eval.failures or not (stored.exists() and same_world and (fewer or asked == had)):
+        return settings
+    return settings.model_copy(update={"eval": settings.eval.model_copy(update={"failures": str(stored)})})
+
+
 async def evaluate(config: Config, overrides: Overrides) -> Result:
-    settings = load_settings(config, overrides)
+    settings, starting = load_settings(config, overrides), None
     if adapter := given_adapter(settings):
         home = Run(adapter.resolve().parent.parent)
         if config is None and "env" not in overrides and home.config.exists():
             log.info("Using the settings of %s.", home.folder)
-            settings = _settings_of(home, None, overrides)
+            settings = _with_failures_of(home, _settings_of(home, None, overrides))
+            warm = home.iteration(0).adapter
+            starting = warm if warm.exists() else given_adapter(read_record(home).settings)
         elif not settings.model:
             settings = settings.model_copy(update={"model": adapter_config(adapter).get("base_model_name_or_path")})
     check_backend(settings, adapters=adapter is not None)
@@ -155,7 +179,8 @@ async def evaluate(config: Config, overrides: Overrides) -> Result:
         if adapter and home.config.exists():
             session.today = read_record(home).today
         await warn_of_leaks(session, evaluates=True, searches=False)
-        report = await evaluate_actor(session, adapter)
+        failures = Path(settings.out) / FAILURES if settings.out else None
+        report = await evaluate_actor(session, adapter, starting=starting, failures=failures)
     if settings.out:
         write_json(Path(settings.out) / "eval.json", {"format": FORMAT, **report})
     del report["episodes"]

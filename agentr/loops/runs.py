@@ -4,27 +4,31 @@ import logging
 import re
 import shutil
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from hashlib import blake2b, file_digest
 from pathlib import Path
 from typing import Any
 
-from agentr.config import Settings
+from agentr.config import Cluster, Settings
 from agentr.envs.episode import Episode
 from agentr.envs.registry import env_name
 from agentr.envs.splits import split_tasks
 from agentr.errors import AgentRError, EnvironmentFault, UsageError
 from agentr.files import staged
+from agentr.loops.mending import mend_evaluation, mend_samples, whole_tree
+from agentr.loops.ray_cluster import check_ray
 from agentr.loops.session import Session, Task, given_adapter, open_session
+from agentr.loops.shards import in_turn, shard_of
+from agentr.loops.tracking import check_trackers, tracking
 from agentr.loops.training import check_training_inputs
 from agentr.model.source import ADAPTER_WEIGHTS
 from agentr.seeds import digest
-from agentr.store.record import Record, read_record, update_record, write_record
+from agentr.store.record import Record, read_record, refuse_changes, update_record, write_record
 from agentr.store.run import Iteration, Run
-from agentr.store.trees import load_tree
 
 log = logging.getLogger(__name__)
 _TREES_RECHECKED = 3
+_SHARDS_AGREE_ON = {"model", "adapter", "seed", "env", "envs", "sampling", "inputs", "tasks", "search", "warm_start"}
 
 
 def run_for(settings: Settings, name: str | None = None) -> Run:
@@ -62,19 +66,29 @@ def content_digest(source: str | Path) -> str:
 def attach_run(session: Session, run: Run, inputs: dict[str, str], free: str | None = None, **kept: Any) -> None:
     """Record the session's settings in a run that it has locked, refusing a change that would mix two runs.
 
-    The section `free` may change. Sections in `kept` are recorded in place of the session's.
+    The section `free` may change. Sections in `kept` are recorded in place of the session's. Where the search
+    runs is not recorded, since later commands start from the record.
     """
     if adapter := given_adapter(session.settings):
         inputs = inputs | {"starting adapter": content_digest(adapter / ADAPTER_WEIGHTS)}
     inputs = inputs | {f"instructions of {name}": digest(pool.instructions) for name, pool in session.pools.items()}
     credits = {name: pool.credit for name, pool in session.pools.items() if pool.credit}
-    record = update_record(run, Record(session.settings.model_copy(update=kept), inputs=inputs, credits=credits), free)
+    wanted = Record(session.settings.model_copy(update=kept | {"cluster": Cluster()}), inputs=inputs, credits=credits)
+    if shard_of(session.settings) and run.config.exists() and len(run.working_shards()) > 1:
+        stored = read_record(run)  # the others may have stored no tree yet
+        refuse_changes(run, stored, Record(wanted.settings, inputs=stored.inputs | inputs), _SHARDS_AGREE_ON)
+    record = update_record(run, wanted, free)
     session.run, session.today = run, record.today
 
 
 @asynccontextmanager
 async def searching_run(settings: Settings, *, evaluates: bool) -> AsyncIterator[tuple[Session, Run]]:
-    settings = portable(settings)
+    """Only a command that does not evaluate may be a shard."""
+    settings, shard = portable(settings), shard_of(settings)
+    if shard and evaluates:
+        raise UsageError("cluster.shard is for build-trees alone. To spread this command's search, use --ray.")
+    check_trackers(settings)
+    check_ray(settings)
     check_training_inputs(settings)
     given_adapter(settings)
     async with open_session(settings) as session:
@@ -86,12 +100,26 @@ async def searching_run(settings: Settings, *, evaluates: bool) -> AsyncIterator
         if settings.warm_start.data:
             inputs["content of warm_start.data"] = content_digest(settings.warm_start.data)
         run = run_for(settings)
-        with run.locked():
-            if run.config.exists() and read_record(run).imported:
-                raise UsageError(f"{run.folder} holds imported trees, so it cannot search. Choose another --out.")
-            attach_run(session, run, inputs)
+        with ExitStack() as held:
+            if shard:
+                async with in_turn(run):
+                    held.enter_context(run.locked_for_shard(*shard))
+                    _attach_for_search(session, run, inputs)
+            else:
+                held.enter_context(run.locked())
+                _attach_for_search(session, run, inputs)
+                held.enter_context(tracking(settings, run))
             await _recheck_openings(session, run)
+            for iteration in run.iterations() if evaluates else ():
+                mend_samples(iteration)
+                mend_evaluation(iteration)
             yield session, run
+
+
+def _attach_for_search(session: Session, run: Run, inputs: dict[str, str]) -> None:
+    if run.config.exists() and read_record(run).imported:
+        raise UsageError(f"{run.folder} holds imported trees, so it cannot search. Choose another --out.")
+    attach_run(session, run, inputs)
 
 
 async def warn_of_leaks(session: Session, *, evaluates: bool, searches: bool = True) -> None:
@@ -120,7 +148,8 @@ async def _recheck_openings(session: Session, run: Run) -> None:
     for path in run.iteration(1).tree_paths():
         if min(checked.values()) >= _TREES_RECHECKED:
             return
-        tree = load_tree(path)
+        if (tree := whole_tree(path)) is None or tree.env not in checked:
+            continue  # the search reports it
         checked[tree.env] += 1
         if checked[tree.env] <= _TREES_RECHECKED:
             episode = await Episode.start(session.pools[tree.env], tree.task, tree.seed)

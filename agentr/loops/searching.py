@@ -1,59 +1,76 @@
 """Grow the trees that an iteration still lacks."""
 
 import logging
+import shutil
 import time
 from collections import Counter
+from functools import partial
 from typing import Any
 
-from agentr.envs.episode import Episode
+from agentr.errors import TooManyFailures
+from agentr.loops.growing import Grower, figures_of
+from agentr.loops.mending import stored_tree, whole_tree
+from agentr.loops.ray_search import grow_on_ray
 from agentr.loops.session import Session, Task
-from agentr.search.mcts import grow_tree
-from agentr.search.tree import Tree
-from agentr.seeds import derive_seed
-from agentr.store.run import Iteration
-from agentr.store.trees import load_tree, save_tree
+from agentr.loops.shards import in_turn, shard_of
+from agentr.store.run import Iteration, Run
 
 log = logging.getLogger(__name__)
-_ALWAYS_REPORTED = ("trees", "nodes", "solved_tasks", "model_calls", "env_steps")
-
-
-def _figures(tree: Tree) -> dict[str, int]:
-    return {**tree.counts, "trees": 1, "nodes": len(tree.nodes), "solved_tasks": int(tree.best_outcome == 1)}
+_ALWAYS_REPORTED = ("trees", "nodes", "solved_tasks", "model_calls", "env_steps", "env_retries")
 
 
 async def search_iteration(session: Session, iteration: Iteration) -> dict[str, Any]:
-    """The figures cover all of the iteration's trees, those of an earlier attempt included."""
-    settings, number, started = session.settings, iteration.number, time.monotonic()
+    """The figures cover all of the iteration's trees, or the shard's, those of an earlier attempt included."""
+    run, number, started = session.run, iteration.number, time.monotonic()
+    every, shard = await session.train_tasks(number), shard_of(session.settings)
+    tasks = shard.share(every) if shard else every
     totals: Counter[str] = Counter(dict.fromkeys(_ALWAYS_REPORTED, 0))
     missing = []
-    for task in await session.train_tasks(number):
-        if (path := iteration.tree_path(*task)).exists():
-            totals.update(_figures(load_tree(path)))
+    for task in tasks:
+        if tree := stored_tree(iteration, task):
+            totals.update(figures_of(tree))
         else:
             missing.append(task)
-
-    async def grow(task: Task) -> dict[str, int]:
-        start = await Episode.start(session.pools[task.env], task.id, session.env_seed(number, task))
-        seed = derive_seed(settings.seed, "search", number, *task)
-        tree = await grow_tree(session.actor(task), start, settings.search, seed)
-        save_tree(tree, iteration.tree_path(*task))
-        return _figures(tree)
-
+    failures: list[str] = []
     if missing:
-        await session.use(session.actor_before(number))
-    before = _pool_counts(session)
-    failures = await session.for_tasks("search", number, missing, grow, totals.update)
-    extra = _pool_counts(session) - before
-    totals.update(env_steps=extra["repeated_steps"], env_retries=extra["env_retries"])
-    report = {**totals, "failed_tasks": len(failures)}
-    if missing and session.run:
-        session.run.record_metrics(number, "search", report | {"seconds": round(time.monotonic() - started, 1)})
+        if run and not (shard and run.metrics_of(number, "search")):
+            _record(run, number, totals, len(every))  # so that a splice after a kill knows of the gaps
+        try:
+            failures = await _grow(session, iteration, missing, totals)
+        except TooManyFailures as error:
+            error.result = {**totals, **(error.result or {})}
+            raise
         _warn_of_losses(totals)
-    return report | {"failures": failures[:1]}
+    whole = totals.copy()
+    outcome = {"failed_tasks": len(failures), "seconds": round(time.monotonic() - started, 1)}
+    if run and shard:
+        async with in_turn(run):
+            for task in set(every) - set(tasks):
+                if tree := whole_tree(iteration.tree_path(*task)):
+                    whole.update(figures_of(tree))
+            _record(run, number, whole, len(every), **outcome)
+    elif run and (missing or run.metrics_of(number, "search").get("trees") != totals["trees"]):
+        _record(run, number, whole, len(every), **outcome)
+    if whole["trees"] == len(every):
+        shutil.rmtree(iteration.growing, ignore_errors=True)
+    lacking = len(every) - whole["trees"]
+    return {**totals, "failed_tasks": len(failures), "missing_tasks": lacking, "failures": failures[:1]}
 
 
-def _pool_counts(session: Session) -> Counter[str]:
-    return sum((pool.counts for pool in session.pools.values()), Counter())
+async def _grow(session: Session, iteration: Iteration, missing: list[Task], totals: Counter[str]) -> list[str]:
+    grower = Grower.prepare(session, iteration)
+    if session.settings.cluster.ray:
+        return await grow_on_ray(session, grower, missing, totals)
+    await session.use(grower.adapter)
+    before, work = session.repeats(), partial(grower.grow, session)
+    failures = await session.for_tasks("search", iteration.number, missing, work, totals.update, totals["trees"])
+    totals.update(session.repeats() - before)
+    return failures
+
+
+def _record(run: Run, number: int, totals: Counter[str], tasks: int, **outcome: float) -> None:
+    line = {**totals, "failed_tasks": 0, "missing_tasks": tasks - totals["trees"], "seconds": 0.0}
+    run.record_metrics(number, "search", line | outcome)
 
 
 def _warn_of_losses(totals: Counter[str]) -> None:

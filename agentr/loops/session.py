@@ -2,8 +2,9 @@
 
 import logging
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
@@ -16,17 +17,20 @@ from agentr.config import Sampling, Settings, TaskChoice
 from agentr.envs.pool import EnvPool
 from agentr.envs.registry import env_name, load_env
 from agentr.envs.splits import choose_tasks
-from agentr.errors import EnvironmentFault, RequestFault, UsageError
+from agentr.errors import EnvironmentFault, RequestFault, TooManyFailures, UsageError
+from agentr.loops.fitting import fit_to_model
 from agentr.model.source import adapter_config
 from agentr.rollout import Actor
-from agentr.samplers.backends import make_sampler
+from agentr.samplers.backends import Served, make_sampler
 from agentr.samplers.base import Sampler
 from agentr.seeds import derive_seed
 from agentr.store.run import Run
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+TASK_FAULTS = (EnvironmentFault, RequestFault)  # these fail one task, not the command
 _FAILURES_SHOWN = 3
+_FEW_FAILURES = 10  # whatever their share, so few do not stop a stage before its end
 
 
 class Task(NamedTuple):
@@ -49,6 +53,38 @@ def given_adapter(settings: Settings) -> Path | None:
         folder = trained[-1]
     adapter_config(folder)
     return folder
+
+
+@dataclass
+class Stage:
+    """The account of one piece of work on many tasks, wherever they run."""
+
+    name: str
+    iteration: int
+    run: Run | None
+    bar: "tqdm[Any]"
+    allowed: float  # failures
+    failures: dict[Task, str] = field(default_factory=dict)
+
+    def done(self, task: Task) -> None:
+        if self.failures.pop(task, None) is None:  # a worker that took over may succeed where a lost one failed
+            self.bar.update()
+
+    def failed(self, task: Task, fault: Exception) -> None:
+        self.done(task)
+        self.failures[task] = f"{task.env} task {task.id!r}: {fault}"
+        if len(self.failures) <= _FAILURES_SHOWN:
+            log.warning("%s", self.failures[task])
+        if self.run:
+            self.run.record_error(self.iteration, self.name, *task, fault)
+        if len(self.failures) > self.allowed:
+            first = next(iter(self.failures.values()))
+            where = f" All are listed in {self.run.errors}." if self.run else ""
+            raise TooManyFailures(
+                f"Stopped the {self.name} stage: {len(self.failures)} tasks failed, such as {first}{where} Run it "
+                "again to retry them, or raise max_failed to go on without them.",
+                {"failed_tasks": len(self.failures), "failures": [first]},
+            )
 
 
 @dataclass
@@ -78,8 +114,8 @@ class Session:
     async def check_servers(self) -> None:
         """Find out that a server is down, or cannot load adapters, before the training that would need it."""
         self.sampler = self.sampler or make_sampler(self.settings, self.today)
-        if check := getattr(self.sampler, "check", None):
-            await check(adapters=True)
+        if isinstance(self.sampler, Served):
+            await self.sampler.check(adapters=True)
 
     async def release(self) -> None:
         """Hand the model's memory to the trainer."""
@@ -93,6 +129,11 @@ class Session:
 
     def env_seed(self, iteration: int, task: Task) -> int:
         return derive_seed(self.settings.seed, "environment", iteration, *task)
+
+    def repeats(self) -> Counter[str]:
+        """Environment work that crowding and faults have added. It depends on timing, so no tree counts it."""
+        counts = sum((pool.counts for pool in self.pools.values()), Counter[str]())
+        return Counter(env_steps=counts["repeated_steps"], env_retries=counts["env_retries"])
 
     async def train_tasks(self, iteration: int) -> list[Task]:
         window = iteration - 1 if self.settings.search.new_tasks else 0
@@ -116,6 +157,12 @@ class Session:
         # Environments take turns, so that a slow one does not leave the engine idle.
         return [task for _, task in sorted(placed, key=lambda entry: entry[0])]
 
+    @contextmanager
+    def stage(self, name: str, iteration: int, count: int, done_before: int = 0) -> Iterator[Stage]:
+        allowed = max(_FEW_FAILURES, self.settings.max_failed * (count + done_before))
+        with progress(f"{name} {iteration}" if self.run else name, count, "task") as bar:
+            yield Stage(name, iteration, self.run, bar, allowed)
+
     async def for_tasks(
         self,
         stage: str,
@@ -123,31 +170,32 @@ class Session:
         tasks: Sequence[Task],
         work: Callable[[Task], Coroutine[Any, Any, T]],
         collect: Callable[[T], None],
+        done_before: int = 0,
     ) -> list[str]:
-        """Work on every task, and return what went wrong. A fault fails its task alone, and is recorded."""
-        failures: list[str] = []
+        """Work on every task, and return what went wrong. A fault fails its task alone, and is recorded.
+
+        Failures beyond the share `max_failed` of these tasks and those `done_before` raise `TooManyFailures`.
+        """
 
         async def guarded(task: Task) -> list[T]:
             try:
-                results = [await work(task)]
-            except (EnvironmentFault, RequestFault) as fault:
-                failures.append(f"{task.env} task {task.id!r}: {fault}")
-                if len(failures) <= _FAILURES_SHOWN:
-                    log.warning("%s", failures[-1])
-                if self.run:
-                    self.run.record_error(iteration, stage, *task, fault)
-                results = []
-            bar.update()
-            return results
+                result = await work(task)
+            except TASK_FAULTS as fault:
+                account.failed(task, fault)
+                return []
+            account.done(task)
+            return [result]
 
         def collect_result(results: list[T]) -> None:
             for result in results:
                 collect(result)
 
-        if tasks:
-            with progress(f"{stage} {iteration}" if self.run else stage, len(tasks), "task") as bar:
-                await for_each(tasks, guarded, collect_result, self.settings.concurrency)
-        return failures
+        if not tasks:
+            return []
+        self._gate.expect(len(tasks))
+        with self.stage(stage, iteration, len(tasks), done_before) as account:
+            await for_each(tasks, guarded, collect_result, self.settings.concurrency)
+        return list(account.failures.values())
 
 
 @asynccontextmanager
@@ -166,6 +214,7 @@ async def open_session(settings: Settings, *, envs: bool = True) -> AsyncIterato
         for spec in specs:
             pool = EnvPool(spec, max_instances=settings.pool.max_instances, timeout=settings.pool.timeout)
             pools[spec.name] = await stack.enter_async_context(pool)
+            fit_to_model(pool, settings)
         session = Session(settings, pools)
         try:
             yield session

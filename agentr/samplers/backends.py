@@ -2,10 +2,19 @@
 
 from datetime import date
 from importlib.util import find_spec
+from typing import Protocol, runtime_checkable
 
 from agentr.config import Settings
 from agentr.errors import UsageError
 from agentr.samplers.base import Sampler
+
+
+@runtime_checkable
+class Served(Sampler, Protocol):
+    """A sampler whose servers can be tried before the work that needs them."""
+
+    async def check(self, *, adapters: bool) -> None:
+        """Raise `BackendError` unless every server serves the model and, with `adapters`, can load one."""
 
 
 def check_backend(settings: Settings, *, adapters: bool) -> None:

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 FIRST_WAIT, LONGEST_WAIT = 0.5, 30.0  # seconds between attempts
 FIRST_CONNECT, LATER_CONNECT = 4.0, 30.0  # a server that has answered before may just be busy
 DOWN_SECONDS = 30.0  # for which a dead replica is tried last
+ROUNDS_AT_HOME = 2  # a passing fault is waited out on the replica that holds the tree's prefix
+LONGEST_RETRY_AFTER = 600.0
 HOPELESS_GROUPS = 3  # failing with no success between them: then the fault is the server's, not a request's
 MAX_REPLY_BYTES = 64 * 2**20
 
@@ -42,9 +44,11 @@ _NO_MODEL = re.compile(r"(invalid|unknown|no such) model|model\b.{0,200}(does no
 class Transient(Exception):
     """An attempt failed in a way that another may not. `down` blames the server rather than the request."""
 
-    def __init__(self, what: str, *, status: int = 0, down: bool = False, retry_after: float = 0.0) -> None:
+    def __init__(
+        self, what: str, *, status: int = 0, down: bool = False, silent: bool = False, retry_after: float = 0.0
+    ) -> None:
         super().__init__(what)
-        self.status, self.down, self.retry_after = status, down, retry_after
+        self.status, self.down, self.silent, self.retry_after = status, down, silent, retry_after
 
 
 class NotFound(BackendError):
@@ -65,25 +69,42 @@ class Servers:
         self._session: aiohttp.ClientSession | None = None
         self._turns = itertools.count()
         self._down_until: dict[str, float] = {}
-        self._last_success = 0.0
+        self._last_success = dict.fromkeys(self.urls, 0.0)
         self._given_up: set[str] = set()
 
     async def call(self, attempt: Callable[[str], Awaitable[T]], group: str = "", only: str | None = None) -> T:
-        """Run `attempt(url)` on the group's replica, then on the others, in rounds until it stops being `Transient`."""
+        """Run `attempt(url)` on the group's replica, then on the others, in rounds until it stops being `Transient`.
+
+        While other requests succeed the faults are chance, so this one gets twice the retries: among a run's millions
+        of requests, some would use up the usual number.
+        """
         began = time.monotonic()
         for rounds in itertools.count(1):
             try:
-                result = await self._round(attempt, group, only)
+                stay = rounds <= min(ROUNDS_AT_HOME, self._engine.retries)
+                result = await self._round(attempt, [only] if only else self._order(group), began, stay=stay)
                 break
             except Transient as failure:
                 never_reached = failure.down and self._answered.isdisjoint([only] if only else self.urls)
-                if rounds > self._engine.retries or (never_reached and rounds > 1):
-                    raise self._give_up(failure, group, began, alone=bool(only)) from None
-                backoff = min(FIRST_WAIT * 2.0 ** min(rounds - 1, 30), LONGEST_WAIT) * random.uniform(0.5, 1)
-                await asyncio.sleep(max(backoff, min(failure.retry_after, self._engine.timeout)))
-        self._last_success = time.monotonic()
+                alive = any(self._last_success[url] > began for url in ([only] if only else self.urls))
+                if rounds > self._engine.retries * (1 + alive) or (never_reached and rounds > 1):
+                    raise self._give_up(
+                        failure, group, rounds, stop=bool(only) or (failure.down and not alive)
+                    ) from None
+                await _back_off(rounds, failure)
         self._given_up.clear()
         return result
+
+    async def insist(self, step: Callable[[], Awaitable[T]]) -> T:
+        """One step of a longer attempt, tried again on its replica. Else each step would add to the risk."""
+        for rounds in range(1, min(ROUNDS_AT_HOME, self._engine.retries) + 1):
+            try:
+                return await step()
+            except Transient as failure:
+                if failure.down or failure.silent:
+                    raise
+                await _back_off(rounds, failure)
+        return await step()
 
     async def send(self, url: str, route: str, body: dict[str, Any] | None = None) -> bytes:
         """One attempt: a POST of `body`, or else a GET."""
@@ -108,7 +129,9 @@ class Servers:
         except aiohttp.ConnectionTimeoutError:
             raise Transient(f"Cannot connect to {url} within {connect:g} s", down=True) from None
         except TimeoutError:
-            raise Transient(f"{url} gave no reply within engine.timeout = {self._engine.timeout:g} s") from None
+            raise Transient(
+                f"{url} gave no reply within engine.timeout = {self._engine.timeout:g} s", silent=True
+            ) from None
         except (aiohttp.ClientError, OSError) as error:  # the text of these may quote the request's headers
             raise Transient(f"{url} dropped the connection ({type(error).__name__})") from None
         if not 200 <= response.status < 300:
@@ -138,16 +161,19 @@ class Servers:
             self._session = aiohttp.ClientSession(connector=connector, headers=headers)
         return self._session
 
-    async def _round(self, attempt: Callable[[str], Awaitable[T]], group: str, only: str | None) -> T:
+    async def _round(self, attempt: Callable[[str], Awaitable[T]], urls: list[str], began: float, *, stay: bool) -> T:
         failures = []
-        for url in [only] if only else self._order(group):
+        for url in urls:
             try:
                 result = await attempt(url)
             except Transient as failure:
                 failures.append(failure)
-                if failure.down or not failure.status:
+                if failure.down or (self._last_success[url] < began and (failure.silent or not stay)):
                     self._avoid(url, failure)
+                elif stay:
+                    break
             else:
+                self._last_success[url] = time.monotonic()
                 self._down_until.pop(url, None)
                 return result
         raise min(failures, key=lambda failure: (failure.down, -failure.retry_after))
@@ -164,13 +190,13 @@ class Servers:
         place, now = group or next(self._turns), time.monotonic()
         return sorted(self.urls, key=lambda url: (self._down_until.get(url, 0) > now, derive_seed(place, url)))
 
-    def _give_up(self, failure: Transient, group: str, began: float, *, alone: bool) -> AgentRError:
+    def _give_up(self, failure: Transient, group: str, rounds: int, *, stop: bool) -> AgentRError:
         self._given_up.add(group)
-        if alone or (failure.down and self._last_success < began) or len(self._given_up) >= HOPELESS_GROUPS:
+        if stop or len(self._given_up) >= HOPELESS_GROUPS:
             return BackendError(
                 f"{failure}. Check that the server is running, and --server. The same command resumes the run."
             )
-        return RequestFault(f"A request failed {self._engine.retries + 1} times; the last: {failure}.")
+        return RequestFault(f"A request failed {rounds} times; the last: {failure}.")
 
     def _refusal(self, url: str, route: str, response: aiohttp.ClientResponse, content: bytes) -> Exception:
         status = response.status
@@ -208,6 +234,11 @@ class Servers:
             text = text.replace(self._key, "[key]")
         words = "".join(c if c.isprintable() else " " for c in storable(text[:500])).split()
         return " ".join(words).rstrip(".") or "(nothing)"
+
+
+async def _back_off(rounds: int, failure: Transient) -> None:
+    wait = min(FIRST_WAIT * 2.0 ** min(rounds - 1, 30), LONGEST_WAIT) * random.uniform(0.5, 1)
+    await asyncio.sleep(max(wait, min(failure.retry_after, LONGEST_RETRY_AFTER)))
 
 
 def _parse(content: bytes) -> Any:

@@ -159,7 +159,8 @@ class VllmSampler(TokenSampler):
     async def _wake(self, before: Generated) -> None:
         free_memory()  # what the trainer left in torch's cache
         with _step("wake up"):
-            await self._llm.wake_up()
+            if await self._llm.wake_up() is False:  # a request would wait for ever
+                raise RuntimeError("it is still asleep")
             after = await self._probe(self._lora)
         self._before_sleep = None
         if after.ids != before.ids:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from agentr.concurrency import gather
 from agentr.config import Settings
 from agentr.errors import AgentRError, BackendError, RequestFault
 from agentr.samplers.base import Completion, Once, Request
@@ -21,6 +23,8 @@ from agentr.samplers.vllm_adapter import PROBE_TOKENS, Adapter, lora_rank, probe
 log = logging.getLogger(__name__)
 
 UNLOAD_SECONDS = 5
+# vLLM answers 500 to an adapter that it can never load, as well as in a passing fault.
+_UNFIT_ADAPTER = re.compile(r"max_lora_rank|target modules|not (yet )?support|only supports", re.IGNORECASE)
 # A field that is left out takes its value from the model's generation_config.
 PLAIN_SAMPLING = {
     "n": 1,
@@ -46,24 +50,23 @@ class VllmServerSampler(TokenSampler):
         self._adapter: Adapter | None = None
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._prepared: set[str] = set()  # replicas shown to serve the current adapter
+        self._unready: dict[str, Transient] = {}  # why each replica last failed to
         self._tempered: set[str] = set()  # replicas shown to give log-probabilities at the request's temperature
         self._loaded: dict[str, str] = {}  # the adapter name that we last gave each replica
 
     async def check(self, *, adapters: bool = False) -> None:
         """Every replica answers and serves the model, and can load adapters if the work will need that."""
 
-        async def attempt(url: str) -> None:
-            await self._models(url)
-            if adapters:
-                try:
-                    with suppress(RequestFault):  # an empty request is refused only where the route exists
-                        await self._servers.send(url, "/load_lora_adapter", {"lora_name": "", "lora_path": ""})
-                except NotFound:
-                    raise BackendError(f"{url} cannot load adapters. {self._lora_remedy()}") from None
+        async def try_loading(url: str) -> None:
+            try:
+                with suppress(RequestFault):  # an empty request is refused only where the route exists
+                    await self._servers.send(url, "/load_lora_adapter", {"lora_name": "", "lora_path": ""})
+            except NotFound:
+                raise BackendError(f"{url} cannot load adapters. {self._lora_remedy()}") from None
 
-        for failure in await self._on_each(attempt):
-            if failure is not None:
-                raise failure
+        await self._on_each(self._models)
+        if adapters:
+            await self._on_each(try_loading)
 
     async def use(self, adapter: Path | None) -> None:
         wanted = await asyncio.to_thread(read_adapter, adapter) if adapter is not None else None
@@ -109,14 +112,14 @@ class VllmServerSampler(TokenSampler):
     async def close(self) -> None:
         try:
             await self._ready.reset()
-            await asyncio.gather(*map(self._unload, list(self._loaded)))
+            if not self.settings.cluster.shard:  # other shards, or other Ray workers, may still be sampling from it
+                await asyncio.gather(*map(self._unload, list(self._loaded)))
         finally:
             self._prepared.clear()
             await self._servers.close()
 
-    async def _on_each(self, attempt: Callable[[str], Awaitable[None]]) -> list[BaseException | None]:
-        calls = (self._servers.call(attempt, only=url) for url in self._servers.urls)
-        return await asyncio.gather(*calls, return_exceptions=True)
+    async def _on_each(self, attempt: Callable[[str], Awaitable[object]]) -> None:
+        await gather(self._servers.call(attempt, only=url) for url in self._servers.urls)
 
     async def _prepare_all(self) -> None:
         """A replica that is down is left for later: no request reaches one that `_prepare` has not passed."""
@@ -137,21 +140,30 @@ class VllmServerSampler(TokenSampler):
         async with self._locks[url]:
             if url in self._prepared:
                 return
-            if waited:  # else each waiting request would try a dead replica in turn
-                raise Transient(f"{url} is not ready", down=True)
-            models = await self._models(url)
-            if isinstance(window := models[self._model].get("max_model_len"), int) and window < self.text.context:
-                log.warning("%s holds %d tokens, so that is the context, not %d.", url, window, self.text.context)
-                self.text = replace(self.text, context=window)
-            if self._adapter is None or self._loaded.get(url) != self._adapter.name:
-                await self._unload(url)
-            if self._adapter is not None:
-                if self._adapter.name not in models:
-                    await self._load(url, self._adapter)
-                self._loaded[url] = self._adapter.name
-                base, adapted = [await self._probe(url, name) for name in (self._model, self._adapter.name)]
-                self._adapter.require_effect(base, adapted)
+            if waited and url in self._unready:  # else each waiting request would try a dead replica in turn
+                raise self._unready[url].with_traceback(None)
+            self._unready.pop(url, None)
+            try:
+                await self._give_adapter(url)
+            except Transient as failure:
+                self._unready[url] = failure
+                raise
             self._prepared.add(url)
+
+    async def _give_adapter(self, url: str) -> None:
+        insist, adapter = self._servers.insist, self._adapter
+        models = await insist(partial(self._models, url))
+        if isinstance(window := models[self._model].get("max_model_len"), int) and window < self.text.context:
+            log.warning("%s holds %d tokens, so that is the context, not %d.", url, window, self.text.context)
+            self.text = replace(self.text, context=window)
+        if adapter is None or self._loaded.get(url) != adapter.name:
+            await self._unload(url)
+        if adapter is not None:
+            if adapter.name not in models:
+                await insist(partial(self._load, url, adapter))
+            self._loaded[url] = adapter.name
+            base, adapted = [await insist(partial(self._probe, url, name)) for name in (self._model, adapter.name)]
+            adapter.require_effect(base, adapted)
 
     async def _models(self, url: str) -> dict[str, Any]:
         models = await self._servers.fetch(url, "/models", None, lambda reply: {m["id"]: m for m in reply["data"]})
@@ -167,7 +179,7 @@ class VllmServerSampler(TokenSampler):
         try:
             await self._servers.send(url, "/load_lora_adapter", body)
         except (NotFound, RequestFault, Transient) as error:
-            if isinstance(error, Transient) and error.status != 500:  # 500 is vLLM's answer to a rank too high
+            if isinstance(error, Transient) and not (error.status == 500 and _UNFIT_ADAPTER.search(str(error))):
                 raise
             if "already been loaded" not in str(error):
                 said = str(error).removesuffix(". Check --model and --server.")

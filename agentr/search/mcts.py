@@ -7,6 +7,7 @@ depends on the seeds alone, never on timing.
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import Protocol
 
 from agentr.chat.replies import Reply
 from agentr.concurrency import gather
@@ -38,13 +39,34 @@ class _Branch:
     known: Node | None
 
 
-async def grow_tree(actor: Actor, start: Episode, settings: Search, seed: int, enough: float | None = None) -> Tree:
+class Checkpoint(Protocol):
+    """Keeps an unfinished tree. It is only ever given one as it stood between two simulations."""
+
+    def load(self) -> Tree | None: ...
+
+    def save_if_due(self, tree: Tree) -> None: ...
+
+    def stopped(self, tree: Tree, cause: BaseException) -> None: ...
+
+
+async def grow_tree(
+    actor: Actor,
+    start: Episode,
+    settings: Search,
+    seed: int,
+    enough: float | None = None,
+    checkpoint: Checkpoint | None = None,
+) -> Tree:
     """Search on from `start`, which may be in mid-episode: the turn cap counts from there.
 
-    With `enough`, stop as soon as a simulation has reached that outcome.
+    With `enough`, stop as soon as a simulation has reached that outcome. A search that goes on from its
+    `checkpoint` ends in the same tree as an unbroken one.
     """
     start.close()
-    return await _Search(actor, start, settings, seed).run(enough)
+    search = _Search(actor, start, settings, seed)
+    if checkpoint and (tree := checkpoint.load()):
+        search.resume(tree)
+    return await search.run(enough, checkpoint)
 
 
 def uct(value: float, visits: int, parent_visits: int, exploration: float) -> float:
@@ -66,22 +88,51 @@ class _Search:
         self.settings = settings
         self.seed = seed
         self.tree = Tree(start.pool.name, start.task, start.seed, start.opening, start.pool.reflection_action)
+        self.tree.reflection_form = start.reflection_form
         self.exhausted: set[Node] = set()
         self.counts: Counter[str] = Counter()
+        self.overflowed: list[Node] = []  # in the simulations under way
 
-    async def run(self, enough: float | None) -> Tree:
+    def resume(self, tree: Tree) -> None:
+        self.tree, self.counts = tree, Counter(tree.counts)
+        for node in reversed(tree.nodes):
+            if node.expanded and not any(self._is_open(child, self.exhausted) for child in node.children):
+                self.exhausted.add(node)
+
+    async def run(self, enough: float | None, checkpoint: Checkpoint | None) -> Tree:
+        self._count()
         while self.tree.root not in self.exhausted and self._affordable() > 0:
             left = self.settings.simulations - self.counts["simulations"]
             if not (chosen := self._select_many(min(left, self.settings.in_flight))):
                 break
-            await self._simulate(chosen)
+            size = len(self.tree.nodes)
+            if checkpoint and self.counts["simulations"]:
+                checkpoint.save_if_due(self.tree)
+            try:
+                await self._simulate(chosen)
+            except BaseException as cause:
+                if checkpoint and self.counts["simulations"]:
+                    self._undo(chosen, size)
+                    checkpoint.stopped(self.tree, cause)
+                raise
             self.counts["simulations"] += len(chosen)
+            self._count()
             for node in chosen:
                 self._close_upwards(node, self.exhausted)
             if enough is not None and self.tree.best_outcome >= enough:
                 break
-        self.tree.counts = dict(sorted((self.counts + self.actor.counts + self.start.counts).items()))
         return self.tree
+
+    def _count(self) -> None:
+        self.tree.counts = dict(sorted((self.counts + self.actor.counts + self.start.counts).items()))
+
+    def _undo(self, chosen: list[Node], size: int) -> None:
+        """Take back unfinished simulations. They have backed nothing up yet."""
+        self.tree.truncate(size)
+        for node in chosen:
+            node.expanded = False
+        for node in self.overflowed:
+            node.ending = None
 
     def _is_open(self, node: Node, busy: set[Node]) -> bool:
         return node.ending is None and node not in self.exhausted and node not in busy
@@ -118,7 +169,8 @@ class _Search:
         return node
 
     async def _simulate(self, chosen: list[Node]) -> None:
-        fronts = []
+        fronts, self.overflowed = [], []
+        ends: list[tuple[Node, int]] = []
         for node in chosen:
             node.expanded = True
             fronts.append(_Front(node, self.start.at(self.start.turns + node.turns()), self.settings.width, True))
@@ -127,15 +179,18 @@ class _Search:
             fronts = [
                 following
                 for front, branches in zip(fronts, results, strict=True)
-                for following in self._attach(front, branches)
+                for following in self._attach(front, branches, ends)
             ]
+        for leaf, rollouts in ends:
+            back_up(leaf, rollouts)
 
     async def _advance(self, front: _Front) -> list[_Branch]:
         """Draw replies, merge them by action, and play each new action. The tree is only read."""
         episode, node = front.episode, front.node
         messages = conversation(episode.opening, episode.turns)
         place = (self.seed, self.counts["simulations"], node.id)
-        replies = await gather(self.actor.propose(messages, derive_seed(*place, n)) for n in range(front.draws))
+        seeds = (derive_seed(*place, number) for number in range(front.draws))
+        replies = await gather(self.actor.propose(messages, seed, episode.pool.grammar) for seed in seeds)
         known = {self._key(child.turn): child for child in node.children}
         branches: dict[str | None, _Branch] = {}
         for reply in filter(None, replies):
@@ -152,11 +207,12 @@ class _Search:
     def _key(self, step: Reply | Turn) -> str | None:
         return self.tree.reflection_action if self.start.is_reflection(step.action) else step.action
 
-    def _attach(self, front: _Front, branches: list[_Branch]) -> list[_Front]:
+    def _attach(self, front: _Front, branches: list[_Branch], ends: list[tuple[Node, int]]) -> list[_Front]:
         if not branches:
             front.episode.close()
             if not front.node.children:
                 front.node.ending = Ending.CONTEXT
+                self.overflowed.append(front.node)
         following = []
         for branch in branches:
             child = branch.known
@@ -169,12 +225,13 @@ class _Search:
                 continue
             branch.episode.close()
             if child.finished:
-                back_up(child, branch.draws)
+                ends.append((child, branch.draws))
         return following
 
     def _affordable(self) -> float:
         """How many more requests the task's budget allows, each taken at its longest."""
-        calls, tokens, used = self.settings.max_calls, self.settings.max_tokens, self.actor.counts
+        calls, tokens = self.settings.max_calls, self.settings.max_tokens
+        used = {key: self.counts[key] + self.actor.counts[key] for key in ("model_calls", "completion_tokens")}
         return min(
             math.inf if calls is None else calls - used["model_calls"],
             math.inf if tokens is None else (tokens - used["completion_tokens"]) // self.actor.sampling.max_tokens,

@@ -54,6 +54,7 @@ class Tree:
     reflection_action: str = "wait"
     nodes: list[Node] = field(default_factory=lambda: [Node()])
     counts: dict[str, int] = field(default_factory=dict)  # what the search used, and what it cut
+    reflection_form: Turn | None = None  # a reflection in the environment's own reply grammar, if it has one
 
     @property
     def root(self) -> Node:
@@ -68,3 +69,10 @@ class Tree:
         parent.children.append(node)
         self.nodes.append(node)
         return node
+
+    def truncate(self, size: int) -> None:
+        """Drop every node but the first `size`."""
+        while len(self.nodes) > size:
+            parent = self.nodes.pop().parent
+            assert parent is not None
+            parent.children.pop()

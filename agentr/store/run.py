@@ -1,8 +1,10 @@
-"""The run folder: where everything lives, the lock, and the two logs. Done means that the final name exists."""
+"""The run folder: where everything lives, the locks, and the two logs. Done means that the final name exists."""
 
+import codecs
+import logging
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,12 @@ from typing import Any
 import orjson
 from filelock import FileLock, Timeout
 
-from agentr.errors import AgentRError, UsageError
-from agentr.files import json_line, staged
+from agentr.errors import AgentRError, NewerFormat, UsageError
+from agentr.files import json_line, needing_room, remove_partials, staged, storable
 from agentr.seeds import digest
 from agentr.store.versions import FORMAT, current
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,11 @@ class Iteration:
     @property
     def trees(self) -> Path:
         return self.folder / "trees"
+
+    @property
+    def growing(self) -> Path:
+        """Checkpoints of unfinished trees."""
+        return self.folder / "growing"
 
     @property
     def verdicts(self) -> Path:
@@ -44,6 +53,11 @@ class Iteration:
     @property
     def adapter(self) -> Path:
         return self.folder / "adapter"
+
+    @property
+    def checkpoint(self) -> Path:
+        """Of unfinished training."""
+        return self.folder / "checkpoint.safetensors"
 
     @property
     def train_report(self) -> Path:
@@ -71,6 +85,8 @@ class Run:
         self.config = self.folder / "config.json"
         self.metrics = self.folder / "metrics.jsonl"
         self.errors = self.folder / "errors.jsonl"
+        self.on_metrics: Callable[[int, str, Mapping[str, Any]], None] | None = None
+        self._shared = False  # with other shards
 
     def iteration(self, number: int) -> Iteration:
         return Iteration(number, self.folder / f"iter-{number:02d}")
@@ -79,40 +95,122 @@ class Run:
         names = (re.fullmatch(r"iter-(\d+)", path.name) for path in self.folder.glob("iter-*"))
         return [self.iteration(number) for number in sorted(int(name[1]) for name in names if name)]
 
+    def lock(self, name: str) -> FileLock:
+        """One of the folder's locks. The system frees it when its holder ends, however that happens."""
+        return FileLock(self.folder / f".{name}.lock" if name else self.folder / ".lock")
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        lock = FileLock(self.folder / ".lock", timeout=0)
+        """Be the only writer, and clear up after one that was killed."""
+        with self._entered():
+            if shards := self.working_shards():
+                raise AgentRError(f"Shard {shards[0]} is writing to {self.folder}. Wait for all shards to end.")
+            remove_partials(self.folder)
+            for iteration in self.iterations():
+                for folder in (iteration.folder, iteration.trees, iteration.verdicts):
+                    remove_partials(folder)
+            self._mend_logs()
+            yield
+
+    @contextmanager
+    def locked_for_shard(self, index: int, count: int) -> Iterator[None]:
+        """Write beside the other shards of `count`, and nobody else. Shards must enter one at a time."""
+        own = self.lock(f"shard-{index}-of-{count}")
+        with self._entered():
+            for other in self.working_shards():
+                if other == f"{index}/{count}" or not other.endswith(f"/{count}"):
+                    raise AgentRError(f"Shard {other} is already writing to {self.folder}. Wait for it to end.")
+            own.acquire()
+        self._shared = True
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            self._mend_logs()
+            yield
+        finally:
+            self._shared = False
+            own.release()
+
+    def working_shards(self) -> list[str]:
+        """Those that hold their lock now, each as I/N."""
+        working = []
+        for path in sorted(self.folder.glob(".shard-*-of-*.lock")):
+            try:
+                with FileLock(path, timeout=0):
+                    pass
+            except Timeout:
+                working.append(path.stem.removeprefix(".shard-").replace("-of-", "/"))
+        return working
+
+    def create(self) -> None:
+        try:
+            with needing_room(self.folder):
+                self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise self._unfit(error) from error
+
+    @contextmanager
+    def _entered(self) -> Iterator[None]:
+        self.create()
+        lock = self.lock("")
+        try:
+            with needing_room(self.folder):
+                lock.acquire(timeout=0)
         except Timeout:
             raise AgentRError(f"Another command is writing to {self.folder}. Wait, or choose another --out.") from None
         except OSError as error:
-            raise UsageError(f"--out {self.folder} cannot be a run folder: {error.strerror}.") from error
+            raise self._unfit(error) from error
         try:
             yield
         finally:
             lock.release()
 
+    def _unfit(self, error: OSError) -> UsageError:
+        return UsageError(f"--out {self.folder} cannot be a run folder: {error.strerror}.")
+
+    def _logging(self) -> AbstractContextManager[object]:
+        return self.lock("logs") if self._shared else nullcontext()
+
+    def _mend_logs(self) -> None:
+        with self._logging():
+            for path in filter(Path.exists, (self.metrics, self.errors)):
+                whole = list(read_log(path))
+                if torn := sum(bool(line.strip()) for line in path.read_bytes().splitlines()) - len(whole):
+                    log.warning("Removed torn lines from %s (%d). No tree, sample or adapter needs them.", path, torn)
+                    _write_log(path, whole)
+
     def record_metrics(self, iteration: int, stage: str, values: Mapping[str, Any]) -> None:
         """Keep one line for each stage of each iteration, however often it is resumed."""
-        lines = {(line["iteration"], line["stage"]): line for line in read_log(self.metrics)}
-        lines[iteration, stage] = {"format": FORMAT, "iteration": iteration, "stage": stage, **values}
-        with staged(self.metrics) as temporary:
-            temporary.write_bytes(b"".join(map(json_line, lines.values())))
+        with self._logging():
+            lines = {(line["iteration"], line["stage"]): line for line in read_log(self.metrics)}
+            lines[iteration, stage] = {"format": FORMAT, "iteration": iteration, "stage": stage, **values}
+            _write_log(self.metrics, list(lines.values()))
+        if self.on_metrics:
+            self.on_metrics(iteration, stage, values)
+
+    def metrics_of(self, iteration: int, stage: str) -> dict[str, Any]:
+        lines = (line for line in read_log(self.metrics) if (line["iteration"], line["stage"]) == (iteration, stage))
+        return next(lines, {})
 
     def record_error(self, iteration: int, stage: str, env: str, task: str, error: Exception) -> None:
         line = {"format": FORMAT, "iteration": iteration, "stage": stage, "env": env, "task": task}
-        with self.errors.open("ab+") as stream:
+        with self._logging(), needing_room(self.errors), self.errors.open("ab+") as stream:
             stream.seek(max(0, stream.tell() - 1))
             torn = stream.read(1) not in (b"", b"\n")
-            stream.write(b"\n" * torn + json_line(line | {"kind": type(error).__name__, "error": str(error)}))
+            stream.write(b"\n" * torn + json_line(line | {"kind": type(error).__name__, "error": storable(str(error))}))
+
+
+def _write_log(path: Path, lines: list[dict[str, Any]]) -> None:
+    with staged(path) as temporary:
+        temporary.write_bytes(b"".join(map(json_line, lines)))
 
 
 def read_log(path: Path) -> Iterator[dict[str, Any]]:
     """The whole lines of a log. One torn by a kill holds nothing that resuming needs."""
     for line in path.read_bytes().splitlines() if path.exists() else ():
         try:
-            yield current(orjson.loads(line), path)
-        except orjson.JSONDecodeError:
+            stored = current(orjson.loads(line.removeprefix(codecs.BOM_UTF8)), path)
+        except NewerFormat:
+            raise
+        except (orjson.JSONDecodeError, UsageError):
             continue
+        if {"iteration", "stage"} <= stored.keys():
+            yield stored

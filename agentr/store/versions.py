@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from agentr.errors import UsageError
+from agentr.errors import NewerFormat, UsageError
 from agentr.files import read_json
 
 FORMAT = 1
@@ -14,8 +14,14 @@ def current(stored: Any, place: object) -> dict[str, Any]:
     if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
         raise UsageError(f"{place} was not written by Agent-R: it has no format version.")
     if stored["format"] > FORMAT:
-        raise UsageError(f"{place} has format {stored['format']}, and this Agent-R reads up to {FORMAT}. Upgrade it.")
+        raise NewerFormat(f"{place} has format {stored['format']}, and this Agent-R reads up to {FORMAT}. Upgrade it.")
     return stored
+
+
+def is_damage(error: UsageError) -> bool:
+    """Whether a stored file failed to load for what it holds, and not for its age or a failed read."""
+    causes = (error, error.__cause__)
+    return not any(isinstance(cause, NewerFormat | OSError) for cause in causes)
 
 
 def read_stored(path: Path) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import pytest
 import agentr as package
 from agentr.chat.verdicts import QUESTION
 from agentr.errors import RequestFault
-from agentr.loops.evaluating import wilson_interval
+from agentr.loops.measures import wilson_interval
 from agentr.store.run import Run
 from tests.samplers.fake_server import FakeServer, chat
 from tests.support import ROOT, VAULT, agentr, choosing, in_background, rows_of, sets, vault_player
@@ -328,12 +328,13 @@ def test_evaluation_tasks_that_are_trained_on_are_pointed_out(tmp_path, scripted
 
 def test_recovery_starts_after_two_planted_steps_with_a_fresh_budget(scripted):
     scripted.policy = choosing("dance")
-    result = agentr("eval", "--env", VAULT, "--model", "m", "--tasks", 1, "--json", *sets(eval__max_turns=3)).json
+    short = sets(eval__max_turns=3, eval__from_failure="false")
+    result = agentr("eval", "--env", VAULT, "--model", "m", "--tasks", 1, "--json", *short).json
     turns_seen = sorted(len(request.messages) // 2 - 1 for request in scripted.requests)
     assert turns_seen == [0, 1, 2, 2, 3, 4] and (result["score"], result["recovery"], result["tasks"]) == (0, 0, 1)
     planted = scripted.requests[1].messages
     scripted.requests.clear()
-    agentr("eval", "--env", VAULT, "--model", "m", "--tasks", 1, "--seed", 9)
+    agentr("eval", "--env", VAULT, "--model", "m", "--tasks", 1, "--seed", 9, *short)
     assert scripted.requests[1].messages == planted and planted[2].role == "assistant"
     assert wilson_interval(0.5, 100) == pytest.approx([0.4038, 0.5962], abs=1e-4)
 

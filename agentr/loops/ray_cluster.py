@@ -1,0 +1,126 @@
+"""Reaching a Ray cluster, or starting one, and choosing how many workers to ask it for."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from typing import NamedTuple
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from agentr.config import Settings
+from agentr.errors import BackendError, UsageError
+
+log = logging.getLogger(__name__)
+LOCAL, AUTO = "local", "auto"
+_CONNECT_SECONDS = 5
+_LOCAL_STORE_BYTES = 100 * 2**20  # trees go through the run folder, not Ray's object store
+
+
+class Workers(NamedTuple):
+    number: int
+    cpus: float
+    gpus: float
+
+
+def check_ray(settings: Settings) -> None:
+    """Ray itself would try a dead address for minutes."""
+    if (address := settings.cluster.ray) is None:
+        return
+    if find_spec("ray") is None:
+        raise UsageError('--ray needs Ray. In the checkout, run pip install ".[ray]".')
+    if address.lower() in (LOCAL, AUTO):
+        return
+    try:
+        parts = urlsplit(f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if not host or not port or parts.netloc != address or "@" in address:
+        raise UsageError(
+            "--ray takes local, auto, or the HOST:PORT that `ray start --head` printed. Run the command on a node of "
+            "the cluster: ray:// addresses are not supported."
+        )
+    try:
+        socket.create_connection((host, port), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise BackendError(f"No Ray cluster answers at {address} ({error}). Start its head, or check --ray.") from None
+
+
+@contextmanager
+def on_loopback() -> Iterator[None]:
+    """A cluster that is started meanwhile listens on this machine alone, and asks nothing of any other."""
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with (
+        patch.dict(os.environ, variables),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # Ray may have read its variable already
+        # Even with the dashboard and usage statistics off, that process asks the clouds' metadata services.
+        patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
+
+
+@contextmanager
+def _own_sigterm() -> Iterator[None]:
+    """Ray replaces the handler as it connects, and resets it as it leaves."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    """A connection that the caller's own script has made is used, and left open."""
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    address = address.lower() if address.lower() in (LOCAL, AUTO) else address
+    try:
+        with _own_sigterm(), ExitStack() as stack:
+            own = {}
+            if address == LOCAL:
+                stack.enter_context(on_loopback())
+                own = {"include_dashboard": False, "object_store_memory": _LOCAL_STORE_BYTES}
+            try:
+                ray.init(address, logging_level=logging.ERROR, **own)  # type: ignore[arg-type]
+            except (ConnectionError, RuntimeError, ValueError) as error:
+                raise BackendError(f"Cannot use Ray at {address}: {' '.join(str(error).split())[:500]}") from error
+        yield
+    finally:
+        with _own_sigterm():
+            ray.shutdown(wait_for_processes=True)
+
+
+def plan_workers(settings: Settings, nodes: Sequence[Mapping[str, float]], tasks: int) -> Workers:
+    """By default a worker for each engine that the GPUs can hold, or else one for each node."""
+    cluster, engine = settings.cluster, settings.engine
+    gpus = cluster.gpus
+    if gpus is None:
+        wanted = not settings.server and engine.device.startswith(("auto", "cuda"))
+        cards = [engine.vllm.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline")]
+        if not all(isinstance(count, int) for count in cards):
+            raise UsageError("engine.vllm.tensor_parallel_size and pipeline_parallel_size must be whole numbers.")
+        gpus = cards[0] * cards[1] if wanted and any(node.get("GPU") for node in nodes) else 0
+    if gpus > 1 and gpus % 1:
+        raise UsageError(f"cluster.gpus = {gpus}: above 1, Ray takes only whole numbers.")
+    cpus = [node["CPU"] for node in nodes if node.get("CPU", 0) >= 1]
+    room = sum(int(min(node.get("GPU", 0) / gpus, node.get("CPU", 0))) for node in nodes) if gpus else len(cpus)
+    if not room and cluster.workers is None:
+        raise UsageError(
+            f"No node of the Ray cluster has a CPU{f' and {gpus:g} GPUs' if gpus else ''} for a worker. Add one, or "
+            "change cluster.gpus. If the cluster grows on demand, set cluster.workers."
+        )
+    number = min(cluster.workers or room, tasks, settings.concurrency if settings.server else tasks)
+    if gpus or settings.server or not cpus:
+        return Workers(number, 1, gpus)
+    each = -(-number // len(cpus))  # an engine on a CPU gets as many threads as Ray gives it cores
+    return Workers(number, max(1, min(cpus) // each), 0)
