@@ -1,0 +1,78 @@
+"""`agentr report`, `agentr show` and `agentr audit`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from agentr.cli.options import emit, json_option
+from agentr.cli.summaries import table
+
+_run = click.argument("run", type=click.Path(path_type=Path))
+_STYLES: dict[str, dict[str, Any]] = {"heading": {"bold": True}, "trained": {"fg": "green"}, "context": {}}
+
+
+@click.command("report")
+@_run
+@click.option("--to", metavar="FILE", type=click.Path(path_type=Path), help="Default: RUN/report.html.")
+@click.option(
+    "--max-megabytes",
+    type=click.IntRange(0, 400),
+    default=40,
+    show_default=True,
+    help="The most room that trees may take in the file.",
+)
+@json_option
+def report_command(run: Path, to: Path | None, max_megabytes: int, as_json: bool) -> None:
+    """Write one HTML file, which works offline, about a run or a comparison."""
+    from agentr.loops.reporting import write_report
+
+    result = write_report(run, to, max_megabytes)
+    emit(result, as_json, f"Report: {result['path']} ({result['bytes'] / 1e6:.1f} MB, {result['trees']:,} trees)")
+
+
+@click.command("show")
+@_run
+@click.option("--id", metavar="ID", help="A row's id, or its start.")
+@click.option("--task", metavar="T", help="Show this task's first revision.")
+@click.option("--iteration", metavar="N", type=click.IntRange(0), help="Default: the newest that has a match.")
+@json_option
+def show_command(run: Path, id: str | None, task: str | None, iteration: int | None, as_json: bool) -> None:
+    """Print one revision, with the turns that carry loss marked."""
+    from agentr.report.transcript import find_row, transcript
+
+    row, matches = find_row(run, id, task, iteration)
+    coloured = not os.environ.get("NO_COLOR")
+    lines = [click.style(text, **_STYLES[style]) if coloured else text for style, text in transcript(row)]
+    if matches > 1:
+        lines.append(f"\nThe first of {matches:,} revisions. Choose another with --task or --id.")
+    emit(row.as_row() | {"matches": matches}, as_json, "\n".join(lines))
+
+
+@click.command("audit")
+@_run
+@click.option("--iteration", metavar="N", type=click.IntRange(0), help="Default: every one that was spliced.")
+@json_option
+def audit_command(run: Path, iteration: int | None, as_json: bool) -> None:
+    """Check the judge's verdicts and cuts against the trees' values and TextCraft's solver. Needs no model."""
+    from agentr.loops.auditing import audit_run
+
+    result = audit_run(run, iteration)
+    emit(result, as_json, "\n\n".join(map(_audit_text, result["iterations"])))
+
+
+def _audit_text(stored: Mapping[str, Any]) -> str:
+    from agentr.report.figures import Audited
+    from agentr.report.findings import class_table, findings, references
+    from agentr.report.transcript import escaped
+
+    audit = Audited.model_validate(stored)
+    heading = escaped(f"Iteration {audit.iteration}, judge {audit.judge_model or audit.judge}")
+    parts = ["\n".join([heading, *findings(audit)])]
+    parts += (f"By {name}:\n{table(*class_table(reference))}" for name, reference in references(audit))
+    return "\n\n".join([*parts, f"Audit: {stored['path']}"])
+
+
+COMMANDS = (report_command, show_command, audit_command)

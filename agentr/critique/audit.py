@@ -1,0 +1,151 @@
+"""How well a judge did: its verdicts and cuts, held against the trees' values and against a solver."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from agentr.config import Splice
+from agentr.critique.judges import evidence_against
+from agentr.critique.samples import Sample
+from agentr.errors import ReplayMismatch
+from agentr.search.tree import Node, Tree
+from agentr.seeds import digest
+from agentr.types import Message, Turn, conversation
+
+LABELS = ("good", "bad", "uncertain", "unparsed")
+# For each class of step, whether a judge should call it bad. None: the reference cannot tell.
+BY_VALUES: dict[str, bool | None] = {"refused": True, "setback": True, "sound": False, "unknown": None}
+BY_SOLVER: dict[str, bool | None] = {"refused": True, "useless": True, "useful": False}
+Solver = Callable[[str, Iterable[Turn]], Sequence[str]]
+
+
+class StoredCut(NamedTuple):
+    """Enough of a revision to find its cut in its tree."""
+
+    fork: int
+    cut: int
+    found: bool
+    bad_node: int | None
+    context: str  # a digest of the replies that it keeps of the bad path
+
+    @classmethod
+    def of(cls, sample: Sample) -> "StoredCut | None":
+        if sample.kind != "revision" or sample.fork is None or sample.cut is None:
+            return None
+        context = _replies_digest(sample.messages, sample.cut)
+        return cls(sample.fork, sample.cut, bool(sample.cut_found), sample.bad_node, context)
+
+    def bad_path(self, tree: Tree) -> list[Node] | None:
+        """None if the revision was not made from this tree."""
+        if self.bad_node is None or not 0 < self.bad_node < len(tree.nodes):
+            return None
+        path = tree.nodes[self.bad_node].path()
+        kept = conversation(tree.opening, (node.turn for node in path[: self.cut]))
+        fits = 0 <= self.fork < self.cut <= len(path) and _replies_digest(kept, self.cut) == self.context
+        return path if fits else None
+
+
+def _replies_digest(messages: Iterable[Message], count: int) -> str:
+    return digest([message.content for message in messages if message.role == "assistant"][:count])
+
+
+def value_class(node: Node, settings: Splice) -> str:
+    """A step that never led to any reward is not known to be sound, even if its siblings did no better."""
+    if evidence_against(node, settings):
+        return "setback" if node.turn.valid else "refused"
+    return "sound" if node.visits >= settings.min_visits and node.value > 0 else "unknown"
+
+
+class _Reference:
+    """Counts for each class of step. `judged` leaves out unparsed verdicts."""
+
+    def __init__(self, wrong: Mapping[str, bool | None]) -> None:
+        self._wrong = wrong
+        self.classes = {name: Counter(steps=0, flagged_by_values=0, judged=0, flagged=0, cuts=0) for name in wrong}
+
+    def add(self, name: str, verdict: str | None, *, by_values: bool) -> None:
+        counts = self.classes[name]
+        counts["steps"] += 1
+        counts["flagged_by_values"] += by_values
+        counts["judged"] += verdict not in (None, "unparsed")
+        counts["flagged"] += verdict == "bad"
+
+    def figures(self) -> dict[str, Any]:
+        known = [(self.classes[name], wrong) for name, wrong in self._wrong.items() if wrong is not None]
+        judged = sum(counts["judged"] for counts, _ in known)
+        agreed = sum(counts["flagged"] if wrong else counts["judged"] - counts["flagged"] for counts, wrong in known)
+        classes = {name: dict(counts) for name, counts in self.classes.items()}
+        return {"agreement": agreed / judged if judged else None, "compared": judged, "classes": classes}
+
+
+class Audit:
+    def __init__(self, settings: Splice) -> None:
+        self._settings = settings
+        self.skipped: Counter[str] = Counter()
+        self._trees = self._solved_trees = 0
+        self._verdicts = Counter(dict.fromkeys(LABELS, 0))
+        self._cuts = Counter(total=0, found=0, on_last_step=0)
+        self._from_start: Counter[int] = Counter()
+        self._from_fork: Counter[int] = Counter()
+        self._values, self._solver = _Reference(BY_VALUES), _Reference(BY_SOLVER)
+        self._first_error = Counter(before=0, at=0, after=0, none=0)
+
+    def add(self, tree: Tree, verdicts: Mapping[int, str], cuts: Iterable[StoredCut], solver: Solver | None) -> None:
+        self._trees += 1
+        steps = {node.id: node for node in tree.nodes[1:] if not node.turn.reflection}
+        usable = {id: label for id, label in verdicts.items() if id in steps and label in LABELS}
+        self.skipped["verdicts that fit no step of their tree"] += len(verdicts) - len(usable)
+        self._verdicts.update(usable.values())
+        truth = self._solve(tree, solver) if solver else {}
+        self._solved_trees += bool(truth)
+        for id, node in steps.items():
+            name = value_class(node, self._settings)
+            self._values.add(name, usable.get(id), by_values=bool(BY_VALUES[name]))
+            if truth:
+                self._solver.add(truth[node], usable.get(id), by_values=bool(BY_VALUES[name]))
+        for cut in cuts:
+            if (path := cut.bad_path(tree)) is None or path[cut.cut - 1].turn.reflection:
+                self.skipped["revisions that do not fit their tree"] += 1
+            else:
+                self._add_cut(cut, path, truth)
+
+    def _solve(self, tree: Tree, solver: Solver) -> dict[Node, str]:
+        truth: dict[Node, str] = {}
+        try:
+            for leaf in tree.nodes[1:]:
+                if not leaf.children:
+                    truth.update(zip(leaf.path(), solver(tree.task, leaf.turns()), strict=True))
+        except (ReplayMismatch, ValueError):
+            self.skipped["trees that the solver could not replay"] += 1
+            return {}
+        return truth
+
+    def _add_cut(self, cut: StoredCut, path: list[Node], truth: Mapping[Node, str]) -> None:
+        node = path[cut.cut - 1]
+        last = all(later.turn.reflection for later in path[cut.cut :])
+        self._cuts.update(total=1, found=int(cut.found), on_last_step=int(last))
+        self._from_start[cut.cut] += 1
+        self._from_fork[cut.cut - cut.fork] += 1
+        self._values.classes[value_class(node, self._settings)]["cuts"] += 1
+        if truth:
+            self._solver.classes[truth[node]]["cuts"] += 1
+            first = next((step.depth for step in path[cut.fork :] if BY_SOLVER.get(truth[step])), None)
+            place = "none" if first is None else "at" if cut.cut == first else "before" if cut.cut < first else "after"
+            self._first_error[place] += 1
+
+    def figures(self) -> dict[str, Any]:
+        verdicts = self._verdicts.total()
+        cuts: dict[str, Any] = dict(self._cuts)
+        for name, places in (("from_start", self._from_start), ("from_fork", self._from_fork)):
+            cuts[name] = {str(place): count for place, count in sorted(places.items())}
+            cuts[f"mean_{name}"] = sum(places.elements()) / places.total() if places else None
+        solver = self._solver.figures() | {"trees": self._solved_trees, "first_error": dict(self._first_error)}
+        return {
+            "trees": self._trees,
+            "verdicts": dict(self._verdicts),
+            "unparsed_share": self._verdicts["unparsed"] / verdicts if verdicts else None,
+            "cuts": cuts,
+            "values": self._values.figures(),
+            "solver": solver if self._solved_trees else None,
+            "skipped": dict(+self.skipped),
+        }

@@ -1,0 +1,100 @@
+"""Audit an iteration's judge from what is stored. No model is loaded, and no user's environment is imported."""
+
+import logging
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from agentr.critique.audit import Audit, Solver, StoredCut
+from agentr.envs.registry import BUILT_IN, env_name, load_env
+from agentr.envs.textcraft.labels import step_labeller
+from agentr.errors import UsageError
+from agentr.files import write_json
+from agentr.report.contents import splice_settings
+from agentr.seeds import digest
+from agentr.store.record import Record, read_record
+from agentr.store.run import Iteration, Run
+from agentr.store.samples import read_samples, read_splice_report, read_verdict_texts, warn_if_incomplete
+from agentr.store.trees import load_tree
+from agentr.store.versions import FORMAT, read_stored
+
+log = logging.getLogger(__name__)
+
+
+def audit_path(iteration: Iteration) -> Path:
+    return iteration.folder / "audit.json"
+
+
+def can_audit(iteration: Iteration) -> bool:
+    return bool(iteration.tree_paths()) and (iteration.samples.exists() or iteration.verdicts.exists())
+
+
+def audit_run(folder: str | Path, number: int | None = None) -> dict[str, Any]:
+    """Audit one iteration, or every one that was spliced."""
+    run = Run(folder)
+    read_record(run)
+    chosen = [each for each in run.iterations() if number in (None, each.number) and can_audit(each)]
+    if not chosen:
+        where = run.folder if number is None else run.iteration(number).folder
+        raise UsageError(f"{where} holds no spliced trees to audit. Run agentr build-trees and agentr splice first.")
+    for iteration in chosen:
+        warn_if_incomplete(iteration)
+    audits = [audit_iteration(run, iteration) | {"path": str(audit_path(iteration))} for iteration in chosen]
+    return {"run": str(run.folder), "iterations": audits}
+
+
+def audit_iteration(run: Run, iteration: Iteration) -> dict[str, Any]:
+    """Write the iteration's audit.json, and return what it holds."""
+    audit = _audit(run, iteration)
+    write_json(audit_path(iteration), audit, indent=True)
+    for reason, count in audit["skipped"].items():
+        log.warning("The audit of %s leaves out %d %s.", iteration.folder, count, reason)
+    return audit
+
+
+def current_audit(run: Run, iteration: Iteration) -> dict[str, Any] | None:
+    """The stored audit, or a new one if that is missing or older than the samples. Nothing is written."""
+    stored = read_stored(audit_path(iteration)) if audit_path(iteration).exists() else None
+    if not can_audit(iteration) or (stored and stored.get("origin") == _origin(iteration)):
+        return stored
+    return _audit(run, iteration)
+
+
+def _origin(iteration: Iteration) -> str:
+    files = [iteration.samples, *sorted(iteration.verdicts.glob("[!.]*.json"))]
+    sizes = [(path.name, path.stat().st_size) for path in files if path.exists()]
+    return digest(iteration.trees_digest(), sizes, read_splice_report(iteration))
+
+
+def _audit(run: Run, iteration: Iteration) -> dict[str, Any]:
+    record = read_record(run)
+    settings, solvers = splice_settings(record, iteration), _solvers(record)
+    audit = Audit(settings)
+    cuts: dict[tuple[str, str], list[StoredCut]] = defaultdict(list)
+    for sample in read_samples(iteration.samples) if iteration.samples.exists() else ():
+        if cut := StoredCut.of(sample):
+            cuts[sample.env, sample.task].append(cut)
+        elif sample.kind == "revision":
+            audit.skipped["revisions that name no cut"] += 1
+    for path in iteration.tree_paths():
+        tree = load_tree(path)
+        verdicts = {node: label for node, (label, _) in read_verdict_texts(iteration, path).items()}
+        audit.add(tree, verdicts, cuts.pop((tree.env, tree.task), ()), solvers.get(tree.env))
+    audit.skipped["revisions whose tree is missing"] += sum(map(len, cuts.values()))
+    judge = {"judge": settings.judge, "judge_model": settings.judge_model}
+    return {"format": FORMAT, "iteration": iteration.number, **judge, **audit.figures(), "origin": _origin(iteration)}
+
+
+def _solvers(record: Record) -> dict[str, Solver | None]:
+    """Imported trees get none: the authors' task numbers name other goals on other machines."""
+    all_options = {name.lower(): values for name, values in record.settings.envs.items()}
+    solvers: dict[str, Solver | None] = {}
+    for reference in () if record.imported else record.settings.env:
+        options = all_options.get(env_name(reference), {})
+        used = str(options.get("use", reference))
+        if BUILT_IN.get(used.lower(), used) == BUILT_IN["textcraft"]:
+            try:
+                solvers[env_name(reference)] = step_labeller(load_env(reference, options))
+            except ValueError as error:
+                raise UsageError(f"envs.{env_name(reference)} in the run's config.json: {error}") from error
+    return solvers

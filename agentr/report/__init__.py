@@ -1,0 +1,1 @@
+"""A run, made readable: one HTML file, or one row in the terminal."""

@@ -1,0 +1,359 @@
+// The theme switch and the tree explorer. Text from a run only ever becomes a text node.
+"use strict";
+
+const byId = (id) => document.getElementById(id);
+
+function build(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children.filter(Boolean));
+  return element;
+}
+const html = (tag, classes, ...children) => build(document.createElement(tag), { class: classes }, children);
+const svg = (tag, attributes, ...children) =>
+  build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+function startTheme() {
+  const button = byId("theme");
+  let dark = matchMedia("(prefers-color-scheme: dark)").matches;
+  button.setAttribute("aria-pressed", dark);
+  button.addEventListener("click", () => {
+    dark = !dark;
+    document.documentElement.className = dark ? "dark" : "light";
+    button.setAttribute("aria-pressed", dark);
+  });
+}
+
+// Trees
+
+async function unpack(index) {
+  const bytes = Uint8Array.from(atob(byId(`tree-${index}`).textContent), (letter) => letter.charCodeAt(0));
+  const tree = await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+  tree.nodes.forEach((node, id) => {
+    const parent = tree.nodes[node.parent];
+    Object.assign(node, { id, parent, children: [], depth: parent ? parent.depth + 1 : 0 });
+    parent?.children.push(node);
+  });
+  tree.lanes = assignLanes(tree.nodes[0]);
+  tree.depth = tree.nodes.reduce((deepest, node) => Math.max(deepest, node.depth), 0);
+  return tree;
+}
+
+// Each leaf has a lane, and a node lies in its first child's. Without recursion, since a tree may be very deep.
+function assignLanes(root) {
+  let lanes = 0;
+  for (const waiting = [root]; waiting.length; ) {
+    const node = waiting.pop();
+    node.lane = lanes;
+    if (!node.children.length) lanes += 1;
+    for (const child of node.children.toReversed()) waiting.push(child);
+  }
+  return lanes;
+}
+
+function pathTo(node) {
+  const path = [];
+  for (let step = node; step?.parent; step = step.parent) path.push(step);
+  return path.reverse();
+}
+
+// The parts of a tree that a row was made from, each a run of steps.
+function routesOf(tree, row) {
+  if (!row?.fits) return {};
+  const good = pathTo(tree.nodes[row.good_node]);
+  if (row.kind !== "revision") return { good };
+  const bad = pathTo(tree.nodes[row.bad_node]);
+  return {
+    shared: bad.slice(0, row.fork),
+    unused: bad.slice(row.cut),
+    bad: bad.slice(row.fork, row.cut),
+    good: row.replay === "repaired" ? [] : good.slice(row.fork),
+  };
+}
+
+// Drawing
+
+const ROOMY = { width: 140, height: 34, root: 46, gap: 22, lane: 42, letters: 19 };
+const COMPACT = { width: 14, height: 14, root: 14, gap: 14, lane: 22, letters: 0 };
+const MARGIN = 16;
+const MOST_ROOMY_NODES = 120;
+const SIGNS = { refused: "×", reflection: "↺" };
+const round = (value) => String(Number(value.toFixed(2)));
+
+function box(node, size) {
+  const x = MARGIN + (node.depth ? size.root + size.gap + (node.depth - 1) * (size.width + size.gap) : 0);
+  return { x, y: MARGIN + node.lane * size.lane, width: node.depth ? size.width : size.root, height: size.height };
+}
+
+function edge(node, size) {
+  const [from, to] = [box(node.parent, size), box(node, size)];
+  const [top, bottom, bend] = [from.y + size.height / 2, to.y + size.height / 2, to.x - size.gap / 2];
+  const turn = top === bottom ? "" : `H${bend - 5}q5 0 5 5V${bottom - 5}q0 5 5 5`;
+  return `M${from.x + from.width} ${top}${turn}H${to.x}`;
+}
+
+function nameOf(tree, node) {
+  if (!node.parent) return "start";
+  return node.action === undefined ? "(no action)" : tree.texts[node.action];
+}
+
+function twoLines(text, letters) {
+  const flat = text.slice(0, 4 * letters).replace(/\s+/g, " ");
+  if (flat.length <= letters) return [flat];
+  const space = flat.lastIndexOf(" ", letters);
+  const end = space > letters / 2 ? space : letters;
+  const rest = flat.slice(end).trim();
+  return [flat.slice(0, end), rest.length > letters ? `${rest.slice(0, letters - 1)}…` : rest];
+}
+
+function drawNode(tree, node, size) {
+  const { x, y, width, height } = box(node, size);
+  const name = nameOf(tree, node);
+  const signs = [SIGNS[node.kind], node.verdict?.[0] === "bad" && "!"].filter(Boolean);
+  const lines = size.letters ? twoLines([...signs, name].join(" "), size.letters) : signs.slice(0, 1);
+  const middle = y + height / 2 + 4;
+  const texts = lines.map((line, index) =>
+    svg("text", { x: x + (size.letters ? 7 : 3.7), y: middle + 13 * (index - (lines.length - 1) / 2) }, line),
+  );
+  const shade = node.visits ? `v${Math.round(5 * Math.min(1, Math.max(0, node.value)))}` : "";
+  return svg(
+    "g",
+    { id: `node-${node.id}`, class: `node ${shade}`, role: "treeitem", "aria-level": node.depth + 1 },
+    svg("title", {}, `${name.slice(0, 200)}; ${node.visits ? `value ${round(node.value)}` : "never visited"}`),
+    svg("rect", { x, y, width, height, rx: size.letters ? 7 : 4 }),
+    ...texts,
+    node.outcome !== undefined && svg("text", { class: "outcome", x: x + width + 7, y: middle }, round(node.outcome)),
+  );
+}
+
+function drawCut(node, size) {
+  const { x, y, width } = box(node, size);
+  const [left, top] = size.letters ? [x + width - 32, y - 7] : [x - 6, y - 12];
+  const tag = svg("rect", { x: left, y: top, width: 26, height: 12, rx: 3 });
+  return svg("g", { class: "cut" }, tag, svg("text", { x: left + 13, y: top + 9 }, "CUT"));
+}
+
+// Text
+
+const chip = (text, tone = "") => html("span", `chip ${tone}`, text);
+const chips = (...all) => html("div", "chips", ...all);
+
+function message(role, speaker, text, state = "") {
+  const body = html("pre", "", state === "trained" ? html("mark", "", text) : text);
+  return html("div", `message ${role} ${state}`, html("span", "", speaker, state && html("b", "", state)), body);
+}
+
+const openingOf = (tree) => tree.opening.map(([role, text]) => message(role, role, tree.texts[text]));
+const turnOf = (tree, node) => [
+  message("assistant", `step ${node.depth}`, tree.texts[node.reply]),
+  message("user", "result", tree.texts[node.observation]),
+];
+
+const KINDS = { refused: "refused", setback: "value fell below a sibling's", reflection: "reflection" };
+const ENDINGS = { done: "the episode ended", turns: "out of turns", context: "out of context" };
+
+function describeNode(tree, node) {
+  const [label, reason] = node.verdict ?? [];
+  const facts = chips(
+    chip(node.visits ? `value ${round(node.value)}` : "never visited"),
+    node.visits && chip(`visits: ${node.visits}`),
+    node.kind in KINDS && chip(KINDS[node.kind], node.kind === "reflection" ? "" : "bad"),
+    node.reward && chip(`reward ${round(node.reward)}`),
+    node.ending && chip(ENDINGS[node.ending]),
+    node.outcome !== undefined && chip(`outcome ${round(node.outcome)}`),
+    node.parent && chip(label ? `verdict: ${label}` : "no verdict", ["bad", "good"].includes(label) ? label : ""),
+  );
+  if (!node.parent) return [html("h3", "", "The start"), facts, ...openingOf(tree)];
+  const heading = html("h3", "", `Step ${node.depth} `, html("small", "", `node ${node.id}`));
+  return [heading, facts, ...turnOf(tree, node), ...(reason ? [message("user", "judge", reason)] : [])];
+}
+
+// The heading that comes before a revision's step, and its colour.
+function partAt(row, step) {
+  if (row.kind !== "revision") return null;
+  if (step === row.cut + 2) return [row.replay === "repaired" ? "Recovery, from a new search" : "Good branch", "good"];
+  if (step === row.cut + 1) return ["Cut, then the reflection", "good"];
+  if (step === row.fork + 1) return ["Bad path", "bad"];
+  return step === 1 ? ["Shared steps", "shared"] : null;
+}
+
+function describeRow(tree, row) {
+  const revision = row.kind === "revision";
+  const title = { revision: "Revision", good: "Good path", verdict: "Verdict row" }[row.kind];
+  const parts = [
+    html("h3", "", `${title} `, html("small", "", row.id)),
+    chips(
+      revision && chip(row.cut_found ? `cut found by the ${row.judge} judge` : "a fallback cut"),
+      revision && chip(`replay: ${row.replay}`),
+      row.bad_reward !== null && chip(`bad path ${round(row.bad_reward)}`, "bad"),
+      row.good_reward !== null && chip(`good path ${round(row.good_reward)}`, "good"),
+      !row.fits && row.kind !== "verdict" && chip("this row does not fit the stored tree", "bad"),
+    ),
+  ];
+  let step = 0;
+  for (const [role, text, loss] of row.messages) {
+    const own = role === "assistant";
+    const part = own && partAt(row, ++step);
+    if (part) parts.push(html("div", `divider ${part[1]}`, part[0]));
+    const state = loss ? "trained" : own && revision && step === row.cut ? "blamed" : "";
+    parts.push(message(role, own ? `step ${step}` : step ? "result" : role, tree.texts[text], state));
+  }
+  return parts;
+}
+
+function describePath(tree, node) {
+  const turns = pathTo(node).flatMap((step) => turnOf(tree, step));
+  return [html("h3", "", "The path to this node"), ...openingOf(tree), ...turns];
+}
+
+function rowOption(tree, row, index) {
+  const blamed = routesOf(tree, row).bad?.at(-1);
+  const detail = row.kind === "revision" ? `cut at step ${row.cut}: ${blamed ? nameOf(tree, blamed) : "?"}` : row.id;
+  return new Option(`${index + 1}. ${row.kind}, ${detail}`.slice(0, 120), index);
+}
+
+// Not `replaceChildren(...parts)`: a call takes only so many arguments.
+function fill(element, parts) {
+  element.replaceChildren();
+  for (const part of parts) element.append(part);
+  return element;
+}
+
+class Explorer {
+  constructor() {
+    this.options = [...byId("trees").options];
+    byId("trees").addEventListener("change", () => this.open());
+    byId("filter").addEventListener("input", () => this.filter());
+    byId("rows").addEventListener("change", () => this.chooseRow());
+    byId("previous").addEventListener("click", () => this.shift("rows", -1));
+    byId("next").addEventListener("click", () => this.shift("rows", 1));
+    byId("compact").addEventListener("change", () => {
+      this.compactChosen = true;
+      this.draw();
+      this.light();
+      this.chooseNode(this.node);
+    });
+    byId("tree").addEventListener("keydown", (event) => this.press(event));
+    byId("tree").addEventListener("click", ({ target }) => {
+      const drawn = target.closest(".node");
+      if (drawn) this.chooseNode(this.tree.nodes[drawn.id.slice("node-".length)]);
+    });
+    this.open();
+  }
+
+  async open() {
+    const wanted = byId("trees").value;
+    try {
+      const tree = await unpack(wanted);
+      if (wanted !== byId("trees").value) return; // another was chosen meanwhile
+      this.tree = tree;
+      this.node = tree.nodes[0];
+      if (!this.compactChosen) byId("compact").checked = tree.nodes.length > MOST_ROOMY_NODES;
+      const none = new Option(tree.rows.length ? "None: follow the chosen node" : "This tree gave no rows", "");
+      fill(byId("rows"), [...tree.rows.map((row, index) => rowOption(tree, row, index)), none]).selectedIndex = 0;
+      this.draw();
+      this.chooseRow();
+      byId("problem").hidden = true;
+      byId("explorer").dataset.tree = wanted;
+    } catch (error) {
+      byId("problem").textContent = `This tree cannot be shown (${error}). The page needs a browser from 2024 or later.`;
+      byId("problem").hidden = false;
+    }
+  }
+
+  filter() {
+    const [select, wanted] = [byId("trees"), byId("filter").value.trim().toLowerCase()];
+    const before = select.value;
+    const found = this.options.filter((option) => option.text.toLowerCase().includes(wanted));
+    fill(select, found.length ? found : [new Option("No tree matches", before)]).value = before;
+    if (select.selectedIndex < 0) {
+      select.selectedIndex = 0;
+      this.open();
+    }
+  }
+
+  shift(id, by) {
+    const select = byId(id);
+    if (!select.options[select.selectedIndex + by]) return;
+    select.selectedIndex += by;
+    select.dispatchEvent(new Event("change"));
+  }
+
+  draw() {
+    const { tree } = this;
+    const size = (this.size = byId("compact").checked ? COMPACT : ROOMY);
+    const edges = tree.nodes.slice(1).map((node) => edge(node, size));
+    this.drawn = tree.nodes.map((node) => drawNode(tree, node, size));
+    this.routes = svg("g", {});
+    this.cut = svg("g", {});
+    this.ring = svg("rect", { class: "ring", rx: size.letters ? 10 : 7 });
+    const corner = box({ depth: tree.depth, lane: tree.lanes - 1 }, size);
+    const layers = [svg("path", { class: "edges", d: edges.join("") }), this.routes, ...this.drawn, this.ring, this.cut];
+    const extent = { width: corner.x + corner.width + 40, height: corner.y + corner.height + MARGIN };
+    build(fill(byId("tree"), layers), extent, []);
+  }
+
+  // Mark the chosen row's paths, and give the node that says most about it.
+  light() {
+    const routes = routesOf(this.tree, this.row);
+    for (const drawn of this.drawn) drawn.classList.remove("shared", "unused", "bad", "good");
+    this.routes.replaceChildren();
+    for (const [name, steps] of Object.entries(routes)) {
+      for (const step of steps) this.drawn[step.id].classList.add(name);
+      this.routes.append(svg("path", { class: `route ${name}`, d: steps.map((step) => edge(step, this.size)).join("") }));
+    }
+    const blamed = routes.bad?.at(-1);
+    fill(this.cut, blamed ? [drawCut(blamed, this.size)] : []);
+    if (routes.good?.length) this.reveal(routes.good[0]);
+    return blamed ?? routes.good?.at(-1);
+  }
+
+  chooseRow() {
+    const select = byId("rows");
+    this.row = this.tree.rows[select.value];
+    byId("previous").disabled = select.selectedIndex === 0;
+    byId("next").disabled = select.selectedIndex === select.length - 1;
+    if (this.row) fill(byId("conversation"), describeRow(this.tree, this.row)).scrollTop = 0;
+    this.chooseNode(this.light() ?? this.node);
+  }
+
+  chooseNode(node) {
+    this.drawn[this.node.id].removeAttribute("aria-selected");
+    this.drawn[node.id].setAttribute("aria-selected", true);
+    byId("tree").setAttribute("aria-activedescendant", this.drawn[node.id].id);
+    this.node = node;
+    const { x, y, width, height } = box(node, this.size);
+    build(this.ring, { x: x - 4, y: y - 4, width: width + 8, height: height + 8 }, []);
+    fill(byId("node"), describeNode(this.tree, node));
+    if (!this.row) fill(byId("conversation"), describePath(this.tree, node));
+    this.reveal(node);
+  }
+
+  // Scroll the tree alone. `scrollIntoView` would move the page too.
+  reveal(node) {
+    const view = byId("viewport");
+    const { x, y, width, height } = box(node, this.size);
+    view.scrollLeft = Math.min(x - MARGIN, Math.max(view.scrollLeft, x + width + MARGIN - view.clientWidth));
+    view.scrollTop = Math.min(y - MARGIN, Math.max(view.scrollTop, y + height + MARGIN - view.clientHeight));
+  }
+
+  press(event) {
+    if (event.altKey || event.ctrlKey || event.metaKey || !this.tree) return;
+    const { node, tree } = this;
+    const level = tree.nodes.filter((other) => other.depth === node.depth).sort((a, b) => a.lane - b.lane);
+    const moves = {
+      ArrowLeft: node.parent,
+      ArrowRight: node.children[0],
+      ArrowUp: level[level.indexOf(node) - 1],
+      ArrowDown: level[level.indexOf(node) + 1],
+      Home: tree.nodes[0],
+    };
+    const shifts = { "[": ["rows", -1], "]": ["rows", 1], ",": ["trees", -1], ".": ["trees", 1] };
+    if (event.key in moves) this.chooseNode(moves[event.key] ?? node);
+    else if (event.key in shifts) this.shift(...shifts[event.key]);
+    else return;
+    event.preventDefault();
+  }
+}
+
+startTheme();
+if (byId("explorer")) new Explorer();

@@ -1,0 +1,127 @@
+"""Gather what a report shows from a run folder, or from a folder made by `agentr compare`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any
+
+from pydantic import ValidationError
+
+from agentr.config import Splice
+from agentr.errors import UsageError
+from agentr.report.explorer import TreeSummary, pack_trees
+from agentr.report.figures import (
+    Audited,
+    Comparison,
+    Evaluation,
+    Failure,
+    Metrics,
+    RevisionLength,
+    Spliced,
+    Trained,
+    checked,
+    read_figures,
+    read_lines,
+)
+from agentr.report.funnel import Group, funnel
+from agentr.store.record import Record, read_record
+from agentr.store.run import Iteration, Run
+from agentr.store.samples import read_splice_report
+
+Auditor = Callable[[Run, Iteration], dict[str, Any] | None]
+
+
+@dataclass
+class Contents:
+    name: str
+    notes: list[str] = field(default_factory=list)  # what is missing or left out
+    comparison: Comparison | None = None
+    shown_arm: str | None = None
+    record: Record | None = None
+    metrics: list[Metrics] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    evaluations: dict[int, Evaluation] = field(default_factory=dict)
+    trained: dict[int, Trained] = field(default_factory=dict)
+    lengths: dict[int, RevisionLength] = field(default_factory=dict)
+    audits: list[Audited] = field(default_factory=list)
+    funnels: dict[int, list[Group]] = field(default_factory=dict)
+    trees: list[TreeSummary] = field(default_factory=list)
+
+    @property
+    def packed(self) -> list[TreeSummary]:
+        return [tree for tree in self.trees if tree.packed]
+
+
+def gather(folder: Path, auditor: Auditor, room: int) -> Contents:
+    """`room` is how many bytes the packed trees may take."""
+    contents = Contents(folder.resolve().name)
+    contents.comparison = read_figures(Comparison, folder / "compare.json")
+    run = _arm_run(folder, contents.comparison, contents) if contents.comparison else Run(folder)
+    if run is None:
+        return contents
+    contents.record = read_record(run)
+    contents.metrics = list(read_lines(Metrics, run.metrics, contents.notes))
+    contents.failures = list(read_lines(Failure, run.errors, contents.notes))
+    waiting = sum(bool(iteration.tree_paths()) for iteration in run.iterations())
+    for iteration in run.iterations():
+        settings = splice_settings(contents.record, iteration)
+        trees = pack_trees(iteration, settings, room // max(1, waiting), contents.notes)
+        room, waiting = room - sum(len(tree.packed or "") for tree in trees), waiting - bool(trees)
+        contents.trees += trees
+        _add_iteration(contents, iteration, trees, auditor(run, iteration))
+    if left_out := len(contents.trees) - len(contents.packed):
+        contents.notes.append(
+            f"The explorer leaves out {left_out:,} of {len(contents.trees):,} trees, to keep this file small; the "
+            "figures count them all. Raise --max-megabytes to see more."
+        )
+    return contents
+
+
+def splice_settings(record: Record, iteration: Iteration) -> Splice:
+    """Those that made the samples: flags given to `agentr splice` are in splice.json alone."""
+    try:
+        return Splice.model_validate(read_splice_report(iteration).get("settings") or record.settings.splice)
+    except ValidationError as error:
+        raise UsageError(f"{iteration.splice_report} is damaged. Run agentr splice again.") from error
+
+
+def _arm_run(folder: Path, comparison: Comparison, contents: Contents) -> Run | None:
+    """The first seed's run of the method itself, or else of the last arm."""
+    name = "agent-r" if "agent-r" in comparison.arms else next(reversed(comparison.arms), None)
+    first = next(iter(comparison.arms[name].seeds), None) if name else None
+    if first and first.run:
+        path = PurePath(first.run)
+        if path.is_absolute() or ".." in path.parts:
+            raise UsageError(f"{folder / 'compare.json'} names a run outside its folder: {first.run!r}. Mend it.")
+        if (run := Run(folder / path)).config.exists():
+            contents.shown_arm = f"{name}, seed {first.seed}"
+            return run
+    contents.notes.append("The arms' own runs are not in this folder, so only the comparison is shown.")
+    return None
+
+
+def _add_iteration(
+    contents: Contents, iteration: Iteration, trees: list[TreeSummary], audit: dict[str, Any] | None
+) -> None:
+    number, notes = iteration.number, contents.notes
+    if evaluation := read_figures(Evaluation, iteration.evaluation):
+        contents.evaluations[number] = evaluation
+        if evaluation.failed_tasks:
+            notes.append(f"Failed tasks that the evaluation of iteration {number} lacks: {evaluation.failed_tasks:,}.")
+    if trained := read_figures(Trained, iteration.train_report):
+        contents.trained[number] = trained
+    if audit:
+        contents.audits.append(audited := checked(Audited, audit, iteration.folder / "audit.json"))
+        notes += (f"The audit of iteration {number} leaves out {n:,} {what}." for what, n in audited.skipped.items())
+        if audited.cuts.total:  # older runs did not store the length
+            lengths = RevisionLength(from_start=audited.cuts.mean_from_start, from_fork=audited.cuts.mean_from_fork)
+            contents.lengths[number] = lengths
+    if spliced := read_figures(Spliced, iteration.splice_report):
+        if spliced.revision_length:
+            contents.lengths[number] = spliced.revision_length
+        if trees and spliced.trees_digest not in (None, iteration.trees_digest()):
+            notes.append(f"The rows of iteration {number} are older than its trees. Run agentr splice again.")
+    metrics = {line.stage: line for line in contents.metrics if line.iteration == number}
+    failures = [failure for failure in contents.failures if failure.iteration == number]
+    if groups := funnel(trees, metrics, failures, spliced, trained):
+        contents.funnels[number] = groups

@@ -1,0 +1,105 @@
+"""Trees and their rows, packed for the page. Each is compressed apart, and unpacked only when it is chosen."""
+
+import base64
+import gzip
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+
+from agentr.config import Splice
+from agentr.critique.audit import StoredCut, value_class
+from agentr.critique.samples import Sample
+from agentr.search.tree import Node, Tree
+from agentr.store.run import Iteration
+from agentr.store.samples import read_samples, read_verdict_texts
+from agentr.store.trees import load_tree
+
+_ROW_FIELDS = ("id", "kind", "fork", "cut", "cut_found", "good_reward", "bad_reward", "judge", "replay")
+
+
+class TreeSummary(NamedTuple):
+    iteration: int
+    env: str
+    task: str
+    nodes: int
+    best: float
+    revisions: int
+    packed: str | None  # None if it did not fit on the page
+
+
+@dataclass
+class _Rows:
+    """One task's rows. They repeat each other and the tree, so every text is kept once and named by its number."""
+
+    texts: dict[str, int] = field(default_factory=dict)
+    rows: list[tuple[dict[str, Any], StoredCut | None]] = field(default_factory=list)
+    revisions: int = 0
+
+    def text(self, text: str) -> int:
+        return self.texts.setdefault(text, len(self.texts))
+
+    def add(self, sample: Sample) -> None:
+        row = {name: getattr(sample, name) for name in (*_ROW_FIELDS, "good_node", "bad_node")}
+        row["messages"] = [(each.role, self.text(each.content), each.loss) for each in sample.messages]
+        self.rows.append((row, StoredCut.of(sample)))
+        self.revisions += sample.kind == "revision"
+
+
+def pack_trees(iteration: Iteration, settings: Splice, room: int, notes: list[str]) -> list[TreeSummary]:
+    """A summary of every tree. As many as fit in `room` bytes are packed, those with revisions first."""
+    if not (paths := iteration.tree_paths()):
+        return []
+    tasks: dict[tuple[str, str], _Rows] = defaultdict(_Rows)
+    for sample in read_samples(iteration.samples) if iteration.samples.exists() else ():
+        tasks[sample.env, sample.task].add(sample)
+    revised = {iteration.tree_path(*task) for task, rows in tasks.items() if rows.revisions}
+    summaries, smallest = [], 0
+    for path in sorted(paths, key=lambda path: path not in revised):
+        tree = load_tree(path)
+        rows, packed = tasks.pop((tree.env, tree.task), _Rows()), None
+        if room >= smallest:  # a full page is not worth packing for
+            packed = _pack(iteration, path, tree, rows, settings)
+            smallest = min(smallest or len(packed), len(packed))
+            packed = packed if len(packed) <= room else None
+            room -= len(packed or "")
+        place = (iteration.number, tree.env, tree.task)
+        summaries.append(TreeSummary(*place, len(tree.nodes), tree.best_outcome, rows.revisions, packed))
+    if orphans := sum(len(rows.rows) for rows in tasks.values()):
+        notes.append(f"Rows of iteration {iteration.number} that have no tree, and are not shown: {orphans:,}.")
+    return summaries
+
+
+def _pack(iteration: Iteration, path: Path, tree: Tree, rows: _Rows, settings: Splice) -> str:
+    verdicts = read_verdict_texts(iteration, path)
+    packed = {
+        "opening": [(message.role, rows.text(message.content)) for message in tree.opening],
+        "nodes": [_node(node, rows, verdicts.get(node.id), settings) for node in tree.nodes],
+        "rows": [row | {"fits": _fits(tree, row["good_node"], cut)} for row, cut in rows.rows],
+        "texts": list(rows.texts),
+    }
+    return base64.b64encode(gzip.compress(orjson.dumps(packed), compresslevel=6, mtime=0)).decode()
+
+
+def _fits(tree: Tree, good_node: int | None, cut: StoredCut | None) -> bool:
+    """Whether the row's paths can be shown in this tree."""
+    return good_node is not None and 0 < good_node < len(tree.nodes) and (cut is None or bool(cut.bad_path(tree)))
+
+
+def _node(node: Node, rows: _Rows, verdict: tuple[str, str] | None, settings: Splice) -> dict[str, Any]:
+    turn = node.turn
+    fields: dict[str, Any] = {"visits": node.visits, "value": round(node.value, 4)}
+    if node.parent is None:
+        return fields
+    fields |= {"parent": node.parent.id, "reply": rows.text(turn.reply), "observation": rows.text(turn.observation)}
+    optional = {
+        "action": None if turn.action is None else rows.text(turn.action),
+        "kind": "reflection" if turn.reflection else value_class(node, settings),
+        "reward": turn.reward or None,
+        "ending": node.ending,
+        "outcome": turn.outcome if node.finished else None,
+        "verdict": verdict,
+    }
+    return fields | {name: value for name, value in optional.items() if value is not None}

@@ -1,0 +1,172 @@
+"""From tasks to trees, pairs and trained rows, with every reason for a loss on the way."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from agentr.report.explorer import TreeSummary
+from agentr.report.figures import Failure, Metrics, Spliced, Trained
+
+_MEANINGS = {
+    "same_cut": "another pair blames the same step",
+    "over_cap": "the task had enough revisions, or reached splice.max_candidates",
+    "terminal_error": "the only wrong step ended the episode",
+    "only_reflections": "the bad branch holds no step to blame",
+    "no_error_found": "the judge found no error, and splice.fallback is drop",
+    "replay_failed": "the spliced episode could not have happened",
+    "repeats_the_error": "the recovery begins with the action that was blamed",
+    "duplicate": "the same row exists",
+    "good_over_cap": "the task had splice.max_good good rows",
+    "good_without_loss": "no step of the path deserves loss",
+    "good_duplicate": "the same row exists",
+    "verdict_duplicate": "the same row exists",
+    "preference_unclear": "the better path's step was refused, or did no better on average",
+    "preference_over_cap": "the task had splice.max_pairs preference pairs",
+    "too_long": "longer than train.max_length",
+    "nothing_to_train": "no token carries loss",
+    "context_overflows": "rollouts that outgrew the context, and have no outcome",
+    "rollouts_over_budget": "rollouts stopped by the search's budget",
+    "replies_without_action": "replies that held no action",
+    "replies_truncated": "replies that reached sampling.max_tokens",
+    "replies_trimmed": "replies that went on after their action",
+    "unfinished_paths": "paths that never ended, and are never paired",
+}
+_SEARCH_FLAWS = (
+    "context_overflows", "rollouts_over_budget", "replies_without_action", "replies_truncated", "replies_trimmed",
+)  # fmt: skip
+_OTHER_ROWS = {"good": "Good rows", "verdict": "Verdict rows", "preference": "Preference pairs"}
+
+
+class Loss(NamedTuple):
+    amount: int
+    reason: str
+    meaning: str = ""
+
+
+class Stage(NamedTuple):
+    name: str
+    kept: int
+    losses: Sequence[Loss] = ()
+
+    @property
+    def offered(self) -> int:
+        return self.kept + sum(loss.amount for loss in self.losses)
+
+
+class Group(NamedTuple):
+    """Stages that count the same kind of thing, and so share a scale."""
+
+    title: str
+    stages: list[Stage]
+    remarks: Sequence[Loss] = ()  # counted in other units
+
+    @property
+    def scale(self) -> int:
+        return max(1, *(stage.offered for stage in self.stages))
+
+
+def _losses(counts: Mapping[str, int]) -> list[Loss]:
+    ordered = sorted(counts.items(), key=lambda entry: -entry[1])
+    return [Loss(count, reason, _MEANINGS.get(reason, "")) for reason, count in ordered if count > 0]
+
+
+def _balanced(offered: int, kept: int, losses: list[Loss]) -> list[Loss]:
+    missing = offered - kept - sum(loss.amount for loss in losses)
+    return [*losses, Loss(missing, "not recorded", "the run does not say why")] if missing > 0 else losses
+
+
+def _faults(failures: Iterable[Failure], stage: str, done: set[tuple[str, str]]) -> list[Loss]:
+    """errors.jsonl keeps the faults of tasks that succeeded later, and one line for each attempt."""
+    latest = {(each.env, each.task): each for each in failures if each.stage == stage}
+    kinds = Counter(each.kind for task, each in latest.items() if task not in done)
+    return [Loss(count, kind, f"the task failed in {stage}") for kind, count in kinds.most_common()]
+
+
+def funnel(
+    trees: Sequence[TreeSummary],
+    metrics: Mapping[str, Metrics],
+    failures: Sequence[Failure],
+    spliced: Spliced | None,
+    trained: Trained | None,
+) -> list[Group]:
+    """For one iteration. `metrics` holds its lines, by stage."""
+    groups = [_trees(trees, metrics, failures, spliced)]
+    if spliced:
+        groups += [_pairs(spliced), _rows(spliced)]
+    if trained:
+        groups.append(_training(spliced, trained))
+    return [group for group in groups if group]
+
+
+def _trees(
+    trees: Sequence[TreeSummary], metrics: Mapping[str, Metrics], failures: Sequence[Failure], spliced: Spliced | None
+) -> Group | None:
+    search = metrics.get("search") or metrics.get("import") or Metrics(iteration=0, stage="search")
+    faults = _faults(failures, "search", {(tree.env, tree.task) for tree in trees})
+    grown = len(trees) or int(search.number("trees") or 0)
+    tasks = max(int(search.number("trees") or 0) + search.failed_tasks, grown + sum(loss.amount for loss in faults))
+    if not tasks:
+        return None
+    stages = [Stage("Tasks", tasks), Stage("Trees", grown, _balanced(tasks, grown, faults))]
+    if trees and spliced and spliced.alpha is not None:
+        good = [tree for tree in trees if tree.best >= spliced.alpha - 1e-9]
+        short = Loss(grown - len(good), "below alpha", f"no episode reached an outcome of {spliced.alpha:g}")
+        revised = {(tree.env, tree.task) for tree in trees if tree.revisions}
+        barren = {(tree.env, tree.task) for tree in good} - revised
+        own = [each for each in failures if (each.env, each.task) in barren] if spliced.failed_tasks else []
+        losses = _faults(own, "splice", set())
+        if rest := len(barren) - sum(loss.amount for loss in losses):
+            losses.append(Loss(rest, "no pair kept", "no path fell beta below a good one, or every pair was dropped"))
+        stages.append(Stage("With a good path", len(good), [short] if short.amount else []))
+        stages.append(Stage("With a revision", len(revised), losses))
+    elif trees:
+        solved = sum(tree.best == 1 for tree in trees)
+        stages.append(Stage("Solved", solved, _losses({"not solved": grown - solved})))
+    flaws = {name: int(search.number(name) or 0) for name in _SEARCH_FLAWS}
+    flaws["unfinished_paths"] = spliced.unfinished_paths if spliced else int(search.number("unfinished_leaves") or 0)
+    flaws["trees that failed to splice"] = spliced.failed_tasks if spliced else 0
+    imported = (search.model_extra or {}).get("counts")
+    if isinstance(imported, dict):
+        flaws |= {reason: count for reason, count in imported.items() if isinstance(count, int)}
+    return Group("Trees", stages, _losses(flaws))
+
+
+def _pairs(spliced: Spliced) -> Group:
+    dropped = {reason: count for reason, count in spliced.dropped.items() if reason.split("_")[0] not in _OTHER_ROWS}
+    losses = _balanced(spliced.pairs, spliced.revision, _losses(dropped))
+    replays = [
+        Loss(count, f"{env}: {result}", "spliced episodes, when replayed")
+        for env, results in spliced.replay.items()
+        for result, count in results.items()
+        if count
+    ]
+    return Group("Pairs", [Stage("Pairs", spliced.pairs), Stage("Revisions", spliced.revision, losses)], replays)
+
+
+def _rows(spliced: Spliced) -> Group:
+    stages = [Stage("Revisions", spliced.revision)]
+    for kind, name in _OTHER_ROWS.items():
+        dropped = {reason: count for reason, count in spliced.dropped.items() if reason.split("_")[0] == kind}
+        if (stage := Stage(name, getattr(spliced, kind), _losses(dropped))).offered:
+            stages.append(stage)
+    return Group("Rows", stages)
+
+
+def _training(spliced: Spliced | None, trained: Trained) -> Group:
+    """train.json also counts rows that were changed or cut but kept, and general rows. Those are remarks."""
+    own = trained.sources.get("agent", trained.rows)
+    lost = {reason: count for reason, count in trained.dropped.items() if reason in _MEANINGS}
+    stages, losses = [], _losses(lost)
+    if spliced:
+        offered = (
+            spliced.preference if trained.objective == "dpo" else spliced.revision + spliced.good + spliced.verdict
+        )
+        stages.append(Stage("Preference pairs" if trained.objective == "dpo" else "Rows", offered))
+        losses = _balanced(offered, own, losses)
+    stages.append(Stage("Trained on", own, losses))
+    if general := trained.sources.get("general"):
+        stages.append(Stage("General rows added", general))
+    remarks = _losses({reason: count for reason, count in trained.dropped.items() if reason not in lost})
+    return Group(
+        "Training", stages, [*remarks, Loss(trained.trained_tokens, "trained tokens"), Loss(trained.steps, "steps")]
+    )

@@ -1,0 +1,97 @@
+"""The HTML file. It may load nothing, and run nothing but its own script."""
+
+import base64
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import NamedTuple
+
+import jinja2
+import orjson
+
+from agentr.config import flatten
+from agentr.report import charts, findings
+from agentr.report.contents import Contents
+from agentr.report.curves import audit_charts, iteration_charts, rl_alarms, rl_charts
+from agentr.report.figures import Comparison, Failure, Interval, Recovery
+from agentr.store.record import public_settings
+
+# A measure's key, its interval's key, and its name.
+_MEASURES = (
+    ("score", "interval", "Score"),
+    ("recovery", "recovery_interval", "Recovery"),
+    ("revision_from_failure", "revision_from_failure_interval", "Revision from failure"),
+)
+
+
+class Headline(NamedTuple):
+    name: str
+    first: float | None  # None if there is only one evaluation
+    last: float
+    interval: Interval | None
+
+
+def _asset(name: str) -> str:
+    return (files("agentr.report") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _source(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+def _headlines(evaluations: Sequence[Recovery]) -> list[Headline]:
+    headlines = []
+    for key, interval, name in _MEASURES:
+        if known := [each for each in evaluations if getattr(each, key) is not None]:
+            first = getattr(known[0], key) if len(known) > 1 else None
+            headlines.append(Headline(name, first, getattr(known[-1], key), getattr(known[-1], interval)))
+    return headlines
+
+
+def _failure_kinds(failures: Sequence[Failure]) -> list[list[Failure]]:
+    kinds: dict[tuple[int, str, str], list[Failure]] = defaultdict(list)
+    for failure in failures:
+        kinds[failure.iteration, failure.stage, failure.kind].append(failure)
+    return list(kinds.values())
+
+
+def _compared(comparison: Comparison | None) -> list[tuple[str, str, str]]:
+    arms = comparison.arms.values() if comparison else ()
+    return [measure for measure in _MEASURES if any(getattr(arm, measure[0]) is not None for arm in arms)]
+
+
+def _widest_difference(comparison: Comparison | None) -> float:
+    differences = comparison.differences if comparison else ()
+    return max([0.05, *(abs(end) for each in differences for end in (each.difference or 0, *(each.interval or ())))])
+
+
+def render(contents: Contents) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(charts=charts, findings=findings)
+    templates.filters.update(number=charts.number, rounded=charts.rounded, commas="{:,}".format)
+    style, script = _asset("report.css"), _asset("report.js")
+    policy = f"default-src 'none'; style-src {_source(style)}; script-src {_source(script)}; "
+    settings = flatten(public_settings(contents.record.settings)) if contents.record else ()
+    return templates.get_template("page.html").render(
+        run=contents,
+        style=style,
+        script=script,
+        policy=policy + "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
+        headlines=_headlines(list(contents.evaluations.values())),
+        compared=_compared(contents.comparison),
+        widest=_widest_difference(contents.comparison),
+        curves=iteration_charts(contents.evaluations, contents.lengths, contents.trained),
+        audit_curves=audit_charts(contents.audits),
+        opening_tree=max(contents.packed, key=lambda tree: (tree.revisions > 0, tree.iteration), default=None),
+        rl_curves=rl_charts(contents.metrics),
+        alarms=rl_alarms(contents.metrics),
+        failure_kinds=_failure_kinds(contents.failures),
+        settings=[(".".join(path), orjson.dumps(value).decode()) for path, value in settings],
+    )
