@@ -42,6 +42,20 @@ def evaluate(config: str | Path | None = None, **settings: Any) -> Result:
     return run_blocking(_commands().evaluate(config, settings))
 
 
+def compare(config: str | Path | None = None, **settings: Any) -> Result:
+    """Run the method beside its baselines, on one budget."""
+    from agentr.loops import comparing
+
+    return run_blocking(comparing.compare(config, settings))
+
+
+def rl(config: str | Path | None = None, **settings: Any) -> Result:
+    """Train online by multi-turn reinforcement learning."""
+    from agentr.loops.rl import command
+
+    return run_blocking(command.rl(config, settings))
+
+
 def _commands() -> Any:
     from agentr.loops import commands  # late, so that `import agentr` stays quick
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from agentr.errors import UsageError
 from agentr.files import read_text
@@ -26,6 +26,26 @@ NonNegative = Annotated[float, Field(ge=0)]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 TaskChoice = int | str  # how many, or a file of ids
+Backend = Annotated[Literal["auto", "vllm", "vllm-server", "openai", "transformers"], AnyCase]
+ArmName = Annotated[str, AnyCase, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,39}$")]  # it names a folder
+Algorithm = Literal[
+    "grpo", "mt-grpo", "rloo", "reinforce++", "reinforce++-baseline", "ppo", "mt-ppo", "gigpo", "tree-grpo", "starpo",
+    "starpo-s",
+]  # fmt: skip
+ARMS = ("start", "good-only", "direct-revision", "dpo", "agent-r")
+
+
+def _server_urls(urls: list[str]) -> list[str]:
+    for url in urls:
+        parts = urlsplit(url)
+        if parts.username or parts.password or parts.query:
+            raise ValueError("put the key in the variable that engine.api_key_env names, not in the URL")
+        if parts.scheme not in ("http", "https") or not parts.hostname or not url.rstrip("/").endswith("/v1"):
+            raise ValueError(f"{url} must look like http://HOST:PORT/v1")
+    return [url.rstrip("/") for url in urls]
+
+
+Servers = Annotated[list[str], OneOrMore, AfterValidator(_server_urls)]
 
 
 def scheduled(values: list[T], iteration: int) -> T:
@@ -92,6 +112,16 @@ class Splice(Section):
     margin: Annotated[float, Field(gt=0, le=1)] = 0.3
     min_visits: Annotated[int, Field(ge=2)] = 4
     verdict_rows: Natural = 0
+    fallback: Annotated[Literal["last", "value", "drop"], AnyCase] = "last"
+    judge_model: str | None = None
+
+
+class JudgeEngine(Section):
+    """Where `splice.judge_model` runs."""
+
+    backend: Backend = "auto"
+    server: Servers = []
+    api_key_env: str = "OPENAI_API_KEY"
 
 
 class Train(Section):
@@ -110,6 +140,7 @@ class Train(Section):
     gradient_checkpointing: bool = True
     general_data: str | None = None
     eta: Annotated[float, Field(ge=0.001, le=1)] = 0.2
+    reflection_weight: Positive = 1.0
 
 
 class WarmStart(Section):
@@ -125,13 +156,70 @@ class Eval(Section):
     max_turns: Count | None = None
     temperature: NonNegative = 0.0
     recovery: bool = True
+    from_failure: bool = True
+    failures: str | None = None
+    search: bool = False
+
+
+class Compare(Section):
+    arms: Annotated[list[ArmName], OneOrMore, Field(min_length=1)] = list(ARMS)
+    seeds: Count = 3
+    rows: Count | None = None
+    settings: dict[ArmName, dict[str, Any]] = {}
+
+
+class Rl(Section):
+    """A setting that is None takes the algorithm's own value; see credit/algorithms.py."""
+
+    algorithm: Annotated[Algorithm, AnyCase] = "grpo"
+    steps: Count = 200
+    groups: Count = 8
+    group_size: Annotated[int, Field(ge=2)] = 16
+    max_turns: Count | None = None
+    reward: Annotated[Literal["total", "final", "outcome"], AnyCase] = "total"
+    format_penalty: NonNegative | None = None
+    learning_rate: Positive = 2e-5
+    value_learning_rate: Positive = 5e-3
+    warmup_steps: Natural = 0
+    epochs: Count = 1
+    minibatches: Count = 1
+    clip_low: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    clip_high: Positive | None = None
+    kl: NonNegative | None = None
+    entropy: NonNegative | None = None
+    estimator: Annotated[Literal["grpo", "ppo"] | None, AnyCase] = None
+    divide_by_std: bool | None = None
+    gamma: Share = 1.0
+    gae_lambda: Share = 1.0
+    turn_gamma: Share = 0.95
+    turn_rewards: bool | None = None
+    bi_level: bool = False
+    turn_alpha: Share = 1.0
+    step_weight: NonNegative = 1.0
+    trees: Count = 2
+    branch_rounds: Count = 1
+    keep: Annotated[float, Field(gt=0, le=1)] | None = None
+    keep_top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    max_logprob_gap: Positive = 0.1
+    probe_every: Natural = 5
+    validate_every: Natural = 10
+    validation_tasks: Count = 64
+    stop_on_collapse: bool = False
+
+
+class Cluster(Section):
+    ray: str | None = None
+    workers: Count | None = None
+    gpus: NonNegative | None = None
+    retries: Natural = 3
+    shard: str | None = None
 
 
 class Settings(Section):
     model: str | None = None
     adapter: str | None = None
-    backend: Annotated[Literal["auto", "vllm", "vllm-server", "openai", "transformers"], AnyCase] = "auto"
-    server: Annotated[list[str], OneOrMore] = []
+    backend: Backend = "auto"
+    server: Servers = []
     env: Annotated[list[str], OneOrMore] = []
     envs: dict[str, dict[str, Any]] = {}
     tasks: TaskChoice | dict[str, TaskChoice] | None = None
@@ -140,6 +228,8 @@ class Settings(Section):
     iters: Natural = 3
     max_failed: Share = 0.25
     out: str | None = None
+    checkpoint_seconds: NonNegative = 300.0
+    track: Annotated[list[Annotated[Literal["tensorboard", "wandb"], AnyCase]], OneOrMore] = []
     sampling: Sampling = Sampling()
     engine: Engine = Engine()
     pool: Pool = Pool()
@@ -148,17 +238,10 @@ class Settings(Section):
     train: Train = Train()
     warm_start: WarmStart = WarmStart()
     eval: Eval = Eval()
-
-    @field_validator("server")
-    @classmethod
-    def _server_urls(cls, urls: list[str]) -> list[str]:
-        for url in urls:
-            parts = urlsplit(url)
-            if parts.username or parts.password or parts.query:
-                raise ValueError("put the key in the variable that engine.api_key_env names, not in the URL")
-            if parts.scheme not in ("http", "https") or not parts.hostname or not url.rstrip("/").endswith("/v1"):
-                raise ValueError(f"{url} must look like http://HOST:PORT/v1")
-        return [url.rstrip("/") for url in urls]
+    judge: JudgeEngine = JudgeEngine()
+    compare: Compare = Compare()
+    rl: Rl = Rl()
+    cluster: Cluster = Cluster()
 
     def require_model(self) -> str:
         if not self.model:
@@ -230,8 +313,10 @@ def _read_config(config: str | Path) -> dict[str, Any]:
 def _explain(error: ValidationError) -> str:
     problem = error.errors()[0]
     known = [".".join(path) for path, _ in flatten(Settings().model_dump())]
-    known += ["envs", "sampling.template", "engine.vllm"]
+    known += ["envs", "sampling.template", "engine.vllm", "compare.settings"]
     key = ".".join(str(part) for part in problem["loc"])
+    if key == "judge":  # the flag's name, and that of the section for another model
+        return "Unknown setting judge. Did you mean splice.judge?"
     if problem["type"] == "extra_forbidden":
         if isinstance(problem["input"], dict) and problem["input"]:
             key = ".".join((key, *next(flatten(problem["input"]))[0]))
@@ -240,5 +325,5 @@ def _explain(error: ValidationError) -> str:
         return f"Unknown setting {key}. Did you mean {nearest[0]}?"
     name = next((name for name in known if f"{key}.".startswith(f"{name}.")), key)
     reason = problem["msg"].removeprefix("Value error, ")
-    shown = "" if name == "server" else f" = {str(problem['input'])[:60]}"  # a URL may hold a key
+    shown = "" if name.endswith("server") else f" = {str(problem['input'])[:60]}"  # a URL may hold a key
     return f"Bad setting {name}{shown}: {reason[0].lower()}{reason[1:]}."

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 import click
 from tqdm import tqdm
 
-from agentr.cli import method
+from agentr.cli import experiments, method, reporting
 from agentr.cli.checking import check_command
 from agentr.cli.exporting import export_command
 from agentr.cli.importing import import_command
@@ -96,7 +96,15 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*method.COMMANDS, play_command, check_command, export_command, import_command],
+    commands=[
+        *method.COMMANDS,
+        *experiments.COMMANDS,
+        *reporting.COMMANDS,
+        play_command,
+        check_command,
+        export_command,
+        import_command,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="agent-r")

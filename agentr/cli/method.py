@@ -12,7 +12,7 @@ _iteration_option = click.option("--iteration", type=click.IntRange(1), help="Wh
 
 
 @click.command("self-train")
-@flags("iters", "env", "tasks", *MODEL_FLAGS, *SPLICE_FLAGS, "out")
+@flags("iters", "env", "tasks", *MODEL_FLAGS, *SPLICE_FLAGS, "ray", "out")
 def self_train(as_json: bool, **given: Any) -> None:
     """Search, splice, train and evaluate, N times.
 
@@ -23,7 +23,7 @@ def self_train(as_json: bool, **given: Any) -> None:
 
 
 @click.command("build-trees")
-@flags("env", "tasks", *MODEL_FLAGS, "out")
+@flags("env", "tasks", *MODEL_FLAGS, "ray", "shard", "out")
 def build_trees(as_json: bool, **given: Any) -> None:
     """Grow a search tree for each training task."""
     result = api.build_trees(given["config"], **overrides(given))

@@ -33,16 +33,31 @@ _FLAGS = {
     "seed": click.option("--seed", type=int, help="The seed from which all others derive."),
     "concurrency": click.option("--concurrency", type=click.IntRange(1), help="Most model requests in flight."),
     "out": click.option("--out", metavar="RUN", help="The run folder."),
+    "ray": click.option("--ray", metavar="ADDRESS", help='Search on a Ray cluster: its address, or "local".'),
+    "shard": click.option("--shard", metavar="I/N", help="Search only this share of the tasks, for a job array."),
     "iters": click.option("--iters", type=click.IntRange(0), help="Rounds of search, splicing and training."),
+    "arms": click.option("--arms", metavar="A,B", help="Default: start, good-only, direct-revision, dpo and agent-r."),
+    "seeds": click.option("--seeds", type=click.IntRange(1), help="How many seeds, counting up from --seed."),
+    "algorithm": click.option(
+        "--algorithm",
+        metavar="A",
+        help="grpo, mt-grpo, rloo, reinforce++, reinforce++-baseline, ppo, mt-ppo, gigpo, tree-grpo, starpo, starpo-s.",
+    ),
+    "steps": click.option("--steps", type=click.IntRange(1), help="Rounds of sampling and updating."),
     "judge": click.option("--judge", metavar="J", help="Who finds the first error: actor, value or end."),
     "alpha": click.option("--alpha", type=click.FloatRange(0, 1), help="The least outcome of a good path."),
     "beta": click.option("--beta", type=click.FloatRange(0, 1), help="The gap that a pair's outcomes must exceed."),
     "replay": click.option("--replay", metavar="R", help="What is done with a spliced episode: verify, repair or off."),
 }
-_SETTING_OF = {flag: f"splice.{flag}" for flag in ("judge", "alpha", "beta", "replay")}
-
 MODEL_FLAGS = ("model", "adapter", "backend", "server", "seed", "concurrency")
-SPLICE_FLAGS = tuple(_SETTING_OF)
+SPLICE_FLAGS = ("judge", "alpha", "beta", "replay")
+_SECTIONS = {
+    "splice": SPLICE_FLAGS,
+    "cluster": ("ray", "shard"),
+    "compare": ("arms", "seeds"),
+    "rl": ("algorithm", "steps"),
+}
+_SETTING_OF = {flag: f"{section}.{flag}" for section, names in _SECTIONS.items() for flag in names}
 
 
 def flags(*names: str) -> Callable[[F], F]:
@@ -67,6 +82,8 @@ def overrides(given: Mapping[str, Any], **renamed: str) -> dict[str, Any]:
             continue
         if flag == "tasks" and value.removeprefix("-").isdecimal():
             value = int(value)
+        elif flag == "arms":
+            value = value.replace(",", " ").split()
         key = renamed.get(flag) or _SETTING_OF.get(flag, flag)
         values.pop(key, None)
         values[key] = list(value) if isinstance(value, tuple) else value

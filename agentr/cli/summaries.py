@@ -16,15 +16,59 @@ def counted(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items()) or "none"
 
 
+_MEASURES = ["score (95%)", "recovery (95%)", "from failure (95%)"]
+
+
+def _estimate(mean: float | None, span: Sequence[float] | None) -> str:
+    return "-" if mean is None or span is None else f"{mean:.2f} ({span[0]:.2f}-{span[1]:.2f})"
+
+
 def _measures(result: Result) -> list[str]:
-    pairs = ((result["score"], result["interval"]), (result["recovery"], result["recovery_interval"]))
-    return ["-" if mean is None else f"{mean:.2f} ({span[0]:.2f}-{span[1]:.2f})" for mean, span in pairs]
+    later = [_estimate(result.get(k), result.get(f"{k}_interval")) for k in ("recovery", "revision_from_failure")]
+    return [_estimate(result["score"], result["interval"]), *later]
+
+
+def _behaviour(result: Result) -> list[str]:
+    shares = {
+        "invalid actions": result.get("invalid_share"),
+        "reflects after a wrong step": result.get("reflects_after_wrong"),
+        "after a right one": result.get("reflects_after_right"),
+    }
+    lines = ["; ".join(f"{name} {share:.0%}" for name, share in shares.items() if share is not None).capitalize()]
+    if result.get("tokens_per_solved"):
+        lines.append(f"Generated tokens for each solved task: {result['tokens_per_solved']:,.0f}")
+    if result.get("loops"):
+        lines.append(f"Longest loop of 1 to 5 actions, in failures: {', '.join(f'{n:.1f}' for n in result['loops'])}")
+    lines.append(", ".join(f"{name} {mean:.3f}" for name, mean in result.get("measures", {}).items()))
+    if searched := result.get("search"):
+        found = _estimate(searched["score"], searched["interval"])
+        lines.append(f"With search at test time: {found}, in {searched['model_calls']:,} more model calls")
+    return [f"{line}." for line in lines if line]
 
 
 def evaluation(result: Result) -> str:
     parts = {**result["envs"], "all": result} if len(result["envs"]) > 1 else result["envs"]
     rows = [[name, part["tasks"], *_measures(part)] for name, part in parts.items()]
-    return table(["environment", "tasks", "score (95%)", "recovery (95%)"], rows)
+    return "\n".join([table(["environment", "tasks", *_MEASURES], rows), *_behaviour(result)])
+
+
+def comparison(result: Result) -> str:
+    rows = [
+        [name, f"{arm['rows']:.0f}", f"{arm['steps']:.0f}", *_measures(arm)] for name, arm in result["arms"].items()
+    ]
+    shown = table(["arm", "distinct rows", "steps", *_MEASURES], rows)
+    return "\n".join([shown, "", *result["summary"], f"Next: agentr report {result['run']}"])
+
+
+def rl(result: Result) -> str:
+    rows = [[name, *_measures(result[name])] for name in ("before", "after")]
+    lines = [table([f"{result['algorithm']}, {result['steps']} steps", *_MEASURES], rows), *_behaviour(result["after"])]
+    lines.append(f"Rollouts left out: {counted(result['dropped'])}.")
+    if result["stopped"]:
+        lines.append(f"Stopped early. {result['stopped']}")
+    if best := result["best"]:
+        lines.append(f"Best on validation: step {best['step']}, score {best['score']:.2f}, in {best['adapter']}")
+    return "\n".join([*lines, f"Adapter: {result['adapter']}"])
 
 
 def self_train(result: Result) -> str:
@@ -38,7 +82,7 @@ def self_train(result: Result) -> str:
         ]
         for row in result["iterations"]
     ]
-    header = ["iteration", "score (95%)", "recovery (95%)", "trees solved", "revisions", "good", "verdicts", "loss"]
+    header = ["iteration", *_MEASURES, "trees solved", "revisions", "good", "verdicts", "loss"]
     parts = [table(header, rows)]
     if len(result["iterations"][-1]["envs"]) > 1:
         parts.append(evaluation(result["iterations"][-1]))
@@ -60,6 +104,8 @@ def splice(result: Result) -> str:
         f"{result['good']:,} good rows, {result['verdict']:,} verdict rows, {result['preference']:,} preference pairs.",
         f"Dropped: {counted(result['dropped'])}. Unfinished paths, never paired: {result['unfinished_paths']:,}.",
     ]
+    if length := result.get("revision_length"):
+        lines.append(f"Cuts fall {length['from_start']:.1f} steps in, {length['from_fork']:.1f} after the fork.")
     if result["verdicts"]:
         lines.append(f"Verdicts: {counted(result['verdicts'])} ({result['judge_calls']:,} new judge calls).")
     for env, counts in result["replay"].items():

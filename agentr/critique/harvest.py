@@ -89,7 +89,7 @@ class Harvester:
         while examined < len(waiting) and (missing := settings.max_pairs - self._errors_found(cuts)) > 0:
             wave = waiting[examined : examined + missing] if costly else waiting
             examined += len(wave)
-            choices = [choose_cut(pair, self._judge, must_go_on=self._start is not None) for pair in wave]
+            choices = [choose_cut(pair, self._judge, settings, must_go_on=self._start is not None) for pair in wave]
             for cut in await gather(choices) if costly else [await choice for choice in choices]:
                 if isinstance(cut, str):
                     dropped[cut] += 1
@@ -97,8 +97,9 @@ class Harvester:
                     dropped["same_cut"] += 1
                     cuts[cut.node] = max(rival, cut, key=lambda c: (c.found, c.pair.good.turn.outcome, c.pair.fork))
         dropped["over_cap"] += len(pairs) - examined
-        found, fallback = ([cut for cut in cuts.values() if cut.found is wanted] for wanted in (True, False))
-        return interleave(found, _error) + interleave(fallback, _error)
+        ranks = ((True, False), (False, True), (False, False))
+        kinds = ([cut for cut in cuts.values() if (cut.found, cut.by_value) == rank] for rank in ranks)
+        return [cut for kind in kinds for cut in interleave(kind, _error)]
 
     @staticmethod
     def _errors_found(cuts: dict[Node, Cut]) -> int:
@@ -109,15 +110,19 @@ class Harvester:
         tried = kept = 0
         while wave := waiting[tried : tried + self._settings.max_pairs - kept]:
             tried += len(wave)
-            for sample in await gather(self._revise(cut) for cut in wave):
-                kept += sample is not None and self._keep(sample, "duplicate")
+            for cut, sample in zip(wave, await gather(self._revise(cut) for cut in wave), strict=True):
+                if sample is not None and self._keep(sample, "duplicate"):
+                    kept += 1
+                    self._harvest.counts["cuts_by_value"] += cut.by_value
         self._harvest.dropped["over_cap"] += len(cuts) - tried
 
     async def _revise(self, cut: Cut) -> Sample | None:
         tree, settings, harvest = self._tree, self._settings, self._harvest
         reason = cut.reason if settings.reflection == "judge" else ""
         harvest.counts["reflections_without_reason"] += settings.reflection == "judge" and not reason
-        reflection = reflection_turn(tree.reflection_action, reason, settings.reflections, self._seed, cut.node.id)
+        reflection = reflection_turn(
+            tree.reflection_action, reason, settings.reflections, self._seed, cut.node.id, form=tree.reflection_form
+        )
         revision, outcome = splice(cut, reflection), cut.pair.good.turn.outcome
         status: Literal["verified", "repaired", "off"] = "off"
         if self._start is not None:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from itertools import dropwhile
 from typing import NamedTuple
 
-from agentr.critique.judges import Judge, first_error
+from agentr.config import Splice
+from agentr.critique.judges import Judge, ValueJudge, first_error
 from agentr.critique.pairs import Pair
 from agentr.search.tree import Node
-from agentr.types import Message, Turn
+from agentr.types import Message, Turn, conversation
 
 
 class Cut(NamedTuple):
@@ -15,6 +16,7 @@ class Cut(NamedTuple):
     node: Node  # the last step kept of the bad path
     found: bool
     reason: str = ""
+    by_value: bool = False  # the judge found none, and the tree's own evidence did
 
 
 class Revision(NamedTuple):
@@ -23,13 +25,19 @@ class Revision(NamedTuple):
     recovery: list[Turn]
 
 
-async def choose_cut(pair: Pair, judge: Judge, *, must_go_on: bool) -> Cut | str:
-    """The first error after the fork, or else the last step. A string is the reason why there is no cut."""
+async def choose_cut(pair: Pair, judge: Judge, settings: Splice, *, must_go_on: bool) -> Cut | str:
+    """The first error after the fork, or else the fallback. A string is the reason why there is no cut."""
     steps = [node for node in pair.bad.path()[pair.fork :] if not node.turn.reflection]
     if not steps:
         return "only_reflections"
-    error = await first_error(judge, steps)
-    cut = Cut(pair, error[0], True, error[1].reason) if error else Cut(pair, steps[-1], False)
+    if error := await first_error(judge, steps):
+        cut = Cut(pair, error[0], True, error[1].reason)
+    elif settings.fallback == "drop":
+        return "no_error_found"
+    elif settings.fallback == "value" and (error := await first_error(ValueJudge(settings), steps)):
+        cut = Cut(pair, error[0], False, error[1].reason, by_value=True)
+    else:
+        cut = Cut(pair, steps[-1], False)
     if must_go_on and cut.node.turn.done:  # nothing can follow the step that ended the episode
         return Cut(pair, steps[-2], False) if len(steps) > 1 else "terminal_error"
     return cut
@@ -54,7 +62,7 @@ def revision_messages(opening: Sequence[Message], revision: Revision) -> tuple[M
 
 def masked_messages(opening: Sequence[Message], turns: Sequence[Turn], loss: Sequence[bool]) -> tuple[Message, ...]:
     """The conversation, ending on the assistant's last turn."""
-    messages = list(opening)
-    for turn, trained in zip(turns, loss, strict=True):
-        messages += (Message("assistant", turn.reply, trained), Message("user", turn.observation))
-    return tuple(messages[:-1])
+    messages = conversation(opening, turns)[:-1]
+    for place, trained in zip(range(len(opening), len(messages), 2), loss, strict=True):
+        messages[place] = messages[place]._replace(loss=trained)
+    return tuple(messages)

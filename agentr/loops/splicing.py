@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from agentr.chat.verdicts import QUESTION
-from agentr.config import scheduled
+from agentr.config import Settings, Splice, scheduled
 from agentr.critique.harvest import Harvest, Harvester
 from agentr.critique.judges import ActorJudge, EndJudge, Judge, ValueJudge
 from agentr.envs.episode import Episode
@@ -17,7 +17,8 @@ from agentr.envs.pool import EnvPool
 from agentr.errors import NothingToTrain, ReplayMismatch, UsageError
 from agentr.files import json_line, staged, write_json
 from agentr.loops.runs import content_digest, require_no_failures
-from agentr.loops.session import Session, Task
+from agentr.loops.session import Session, Task, open_session
+from agentr.samplers.backends import check_backend
 from agentr.search.tree import Tree
 from agentr.seeds import digest
 from agentr.store.run import Iteration
@@ -26,14 +27,16 @@ from agentr.store.verdicts import load_verdicts, save_verdicts
 from agentr.store.versions import FORMAT, read_stored
 
 log = logging.getLogger(__name__)
-_ALWAYS_REPORTED = ("revision", "good", "verdict", "preference", "pairs", "cuts_found", "judge_calls")
+_ALWAYS_REPORTED = ("revision", "good", "verdict", "preference", "pairs", "cuts_found", "cuts_by_value", "judge_calls")
 _ENOUGH_VERDICTS = 5
 _UNPARSED_SHARE = 0.2
 
 
 class _Splicer:
-    def __init__(self, session: Session, iteration: Iteration) -> None:
+    def __init__(self, session: Session, judging: Session, iteration: Iteration) -> None:
         self.session = session
+        self.judging = judging
+        self.lengths: Counter[str] = Counter()
         self.iteration = iteration
         self.counts: Counter[str] = Counter(dict.fromkeys(_ALWAYS_REPORTED, 0))
         self.dropped: Counter[str] = Counter()
@@ -57,10 +60,10 @@ class _Splicer:
         if settings.splice.judge != "actor":
             judge: Judge = ValueJudge(settings.splice) if settings.splice.judge == "value" else EndJudge()
             return task.env, await harvester(judge=judge, new_actor=new_actor).run()
-        asked = (settings.model, settings.adapter, QUESTION, settings.splice.judge_max_tokens)
+        asked = (self.judging.settings.model, self.judging.settings.adapter, QUESTION, settings.splice.judge_max_tokens)
         key = digest(*asked, path.read_bytes())
         verdicts = load_verdicts(self.iteration.verdicts / path.name, key)
-        stored, actor = len(verdicts), new_actor()
+        stored, actor = len(verdicts), self.judging.actor(task)
         try:
             judge = ActorJudge(actor, tree, settings.splice, verdicts)
             return task.env, await harvester(judge=judge, new_actor=new_actor).run()
@@ -88,12 +91,41 @@ class _Splicer:
         self.counts.update(row.kind for row in harvest.samples)
         self.counts["cuts_found"] += sum(bool(row.cut_found) for row in harvest.samples)
         self.dropped += harvest.dropped
+        for row in harvest.samples:
+            if row.cut is not None and row.fork is not None:
+                self.lengths.update(from_start=row.cut, from_fork=row.cut - row.fork)
         if self.session.settings.splice.replay != "off":
             self.replay[env].update(harvest.replay)
 
 
+def judge_settings(settings: Settings) -> Settings | None:
+    """The settings under which another model judges, if one does."""
+    if settings.splice.judge_model is None:
+        return None
+    if settings.splice.judge != "actor":
+        raise UsageError(f"splice.judge_model is asked only with --judge actor, not {settings.splice.judge}.")
+    where = settings.judge
+    engine = settings.engine.model_copy(update={"api_key_env": where.api_key_env, "tokenizer": None})
+    changes = {"model": settings.splice.judge_model, "adapter": None, "engine": engine}
+    judging = settings.model_copy(update=changes | {"backend": where.backend, "server": where.server})
+    try:
+        check_backend(judging, adapters=False)
+    except UsageError as error:
+        raise UsageError(f"For splice.judge_model, with judge.backend and judge.server: {error}") from None
+    return judging
+
+
 async def splice_iteration(session: Session, iteration: Iteration) -> dict[str, Any]:
     """Splice, unless the stored samples came from these very trees and settings."""
+    if (settings := judge_settings(session.settings)) is None:
+        return await _splice(session, session, iteration)
+    await session.release()  # one local model at a time, unless repair needs both
+    async with open_session(settings, envs=False) as judging:
+        judging.today = session.today
+        return await _splice(session, judging, iteration)
+
+
+async def _splice(session: Session, judging: Session, iteration: Iteration) -> dict[str, Any]:
     settings, started = session.settings.splice, time.monotonic()
     paths = iteration.tree_paths()
     if not paths:
@@ -105,12 +137,15 @@ async def splice_iteration(session: Session, iteration: Iteration) -> dict[str, 
     }
     if iteration.splice_report.exists() and iteration.samples.exists() and iteration.preferences.exists():
         stored = read_stored(iteration.splice_report)
+        stored["settings"] = Splice().model_dump(mode="json") | stored["settings"]  # for those added since
         if origin.items() <= stored.items() and not stored["failed_tasks"]:
             return stored | {"judge_calls": 0}
-    splicer = _Splicer(session, iteration)
+    splicer = _Splicer(session, judging, iteration)
     for pool in session.pools.values():
         _warn_of_idle_wins(pool, scheduled(settings.alpha, iteration.number))
-    if settings.judge == "actor" or settings.replay == "repair":
+    if judging is not session:
+        await judging.use(None)
+    if (settings.judge == "actor" and judging is session) or settings.replay == "repair":
         await session.use(session.actor_before(iteration.number))
     with (
         staged(iteration.samples) as samples_path,
@@ -130,6 +165,8 @@ async def splice_iteration(session: Session, iteration: Iteration) -> dict[str, 
         "dropped": dict(sorted(splicer.dropped.items())),
         "replay": {env: dict(counts) for env, counts in sorted(splicer.replay.items())},
         "verdicts": dict(sorted(splicer.verdicts.items())),
+        "revision_length": {name: total / splicer.counts["revision"] for name, total in splicer.lengths.items()}
+        or None,
         "trees": len(paths),
         "alpha": scheduled(settings.alpha, iteration.number),
         "best_outcome": splicer.best_outcome,
@@ -168,7 +205,7 @@ def _warn(report: dict[str, Any]) -> None:
         remedy = "That is usual until it has been trained on verdict rows, as it will be now."
     if unparsed > _UNPARSED_SHARE * total:
         log.warning(
-            "%d of the judge's %d verdicts were unparsed, so cuts fall late or on the last step. %s If its answers are "
+            "%d of the judge's %d verdicts were unparsed, so splice.fallback decides most cuts. %s If its answers are "
             "long, raise splice.judge_max_tokens.",
             *(unparsed, total, remedy),
         )

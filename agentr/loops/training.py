@@ -16,7 +16,7 @@ from agentr.readers.conversations import Conversation, PreferenceRow, read_conve
 from agentr.seeds import derive_seed
 from agentr.store.run import Iteration
 from agentr.store.versions import FORMAT, read_stored
-from agentr.training.examples import Example, tokenise
+from agentr.training.examples import Example, resized, tokenise
 from agentr.training.mixing import draw, general_rows_needed
 
 log = logging.getLogger(__name__)
@@ -42,23 +42,35 @@ def read_items(source: str, train: Train, notes: Counter[str]) -> Iterator[Item]
     return read_preferences(source, notes) if train.objective == "dpo" else read_conversations(source, notes)
 
 
-async def train_iteration(session: Session, iteration: Iteration, source: str | None = None) -> dict[str, Any]:
-    """Train on `source`, or on the iteration's own rows, starting from the adapter before it."""
+async def train_iteration(
+    session: Session, iteration: Iteration, source: str | None = None, rows: int | None = None
+) -> dict[str, Any]:
+    """Train on `source`, or on the iteration's own rows, starting from the adapter before it.
+
+    With `rows`, an epoch has just that many: some are repeated, or left out.
+    """
     train = session.settings.train
     source = source or str(iteration.preferences if train.objective == "dpo" else iteration.samples)
     notes: Counter[str] = Counter()
     items = read_items(source, train, notes)
-    return await train_adapter(session, iteration, items, train, scheduled(train.epochs, iteration.number), notes)
+    epochs = scheduled(train.epochs, iteration.number)
+    return await train_adapter(session, iteration, items, train, epochs, notes, rows)
 
 
 async def train_adapter(
-    session: Session, iteration: Iteration, items: Iterable[Item], train: Train, epochs: int, dropped: Counter[str]
+    session: Session,
+    iteration: Iteration,
+    items: Iterable[Item],
+    train: Train,
+    epochs: int,
+    dropped: Counter[str],
+    rows: int | None = None,
 ) -> dict[str, Any]:
     if iteration.adapter.exists():
         return read_stored(iteration.train_report) | {"adapter": str(iteration.adapter)}
     settings = session.settings
     seed = derive_seed(settings.seed, "train", iteration.number)
-    examples, sources = _examples(items, train, load_text(settings, session.today), seed, dropped)
+    examples, sources = _examples(items, train, load_text(settings, session.today), seed, dropped, rows)
     log.info(
         "Training on %d agent rows and %d general rows%s.",
         sources["agent"],
@@ -69,40 +81,47 @@ async def train_adapter(
         log.warning("Training data: %s (%d).", reason, count)
     await session.release()
 
-    from agentr.model.loading import free_memory
-    from agentr.training.trainer import Trainer, load_trainable
+    from agentr.training.fitting import Checkpoint, fit
+    from agentr.training.trainer import open_trainer
 
-    trainer = Trainer(load_trainable(settings, session.actor_before(iteration.number), seed), train)
-    with progress(f"train {iteration.number}", None, "step") as bar:
+    start = session.actor_before(iteration.number)
+    checkpoint = Checkpoint(iteration.folder / "checkpoint.safetensors", settings.checkpoint_seconds)
+    with (
+        open_trainer(settings.model_copy(update={"train": train}), start, seed) as trainer,
+        progress(f"train {iteration.number}", None, "step") as bar,
+    ):
 
-        def on_step(steps: int, loss: float) -> None:
+        def on_step(done: int, steps: int, loss: float) -> None:
             bar.total = steps
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-            bar.update()
+            bar.update(done - bar.n)
 
-        fitted = await trainer.fit(examples, epochs, seed, on_step)
-    trained_tokens = sum(example.trained_tokens for example in examples)
-    report = {"rows": len(examples), "trained_tokens": trained_tokens, **fitted}
-    report |= {"objective": train.objective, "sources": sources, "dropped": dict(+dropped)}
-    write_json(iteration.train_report, {"format": FORMAT, **report}, indent=True)
-    if session.run:
-        session.run.record_metrics(iteration.number, "train", report)
-    with staged(iteration.adapter) as folder:
-        trainer.save(folder)
-    del trainer
-    free_memory()
+        fitted = await fit(trainer, examples, epochs, seed, on_step, checkpoint)
+        trained_tokens = sum(example.trained_tokens for example in examples)
+        report = {"rows": len(examples), "trained_tokens": trained_tokens, **fitted}
+        report |= {"objective": train.objective, "sources": sources, "dropped": dict(+dropped)}
+        write_json(iteration.train_report, {"format": FORMAT, **report}, indent=True)
+        if session.run:
+            session.run.record_metrics(iteration.number, "train", report)
+        with staged(iteration.adapter) as folder:
+            trainer.save(folder)
+    checkpoint.path.unlink(missing_ok=True)
     return report | {"adapter": str(iteration.adapter)}
 
 
 def _examples(
-    items: Iterable[Item], train: Train, text: ModelText, seed: int, dropped: Counter[str]
+    items: Iterable[Item], train: Train, text: ModelText, seed: int, dropped: Counter[str], rows: int | None
 ) -> tuple[list[Example], dict[str, int]]:
     limit = min(train.max_length, text.window)
-    agent = list(tokenise(items, text.template, limit, dropped))
+    agent = list(tokenise(items, text.template, limit, dropped, train.reflection_weight))
     if not agent:
         reasons = ", ".join(f"{count} {reason}" for reason, count in (+dropped).items()) or "there are no rows"
         remedy = f" Rows may hold {limit} tokens; see train.max_length." if dropped["too_long"] else ""
         raise NothingToTrain(f"Nothing to train on: {reasons}.{remedy}", {"rows": 0, "dropped": dict(+dropped)})
+    distinct = len(agent)
+    if rows is not None and rows != distinct:
+        dropped["over_budget"] += max(0, distinct - rows)
+        agent = resized(agent, rows, seed)
     general: list[Example] = []
     if train.general_data and (needed := general_rows_needed(len(agent), train.eta)):
         notes: Counter[str] = Counter()
@@ -112,5 +131,6 @@ def _examples(
         if not general:
             raise UsageError(f"No row of train.general_data fits in {limit} tokens. Raise train.max_length.")
     sources = {"agent": len(agent), "general": len(general), "general_distinct": len(set(general))}
+    sources["agent_distinct"] = min(distinct, len(agent))
     # Each general row is a group of its own, so that they spread evenly over the steps.
     return agent + [replace(example, group=f"general {index}") for index, example in enumerate(general)], sources

@@ -10,6 +10,7 @@ from typing import Any
 from agentr.config import Settings, flatten, load_settings
 from agentr.errors import UsageError
 from agentr.files import write_json
+from agentr.store.rl import RlFolder
 from agentr.store.run import Run
 from agentr.store.versions import FORMAT, read_stored
 
@@ -18,6 +19,10 @@ _SECRET_ENDINGS = ("api_key", "_token", "access_key", "private_key")
 HIDDEN = "<not stored>"
 # Environment options that say where or how fast it runs, not what it does.
 _PLACEMENT_OPTIONS = {"url", "timeout", "jvms", "handles"}
+_FREE = {
+    *(("rl", key) for key in ("steps", "max_logprob_gap", "stop_on_collapse", "probe_every")),
+    *(("train", key) for key in ("batch_tokens", "gradient_checkpointing")),
+}
 _ACTOR = ("model", "adapter", "seed", "env", "envs", "sampling", "inputs")
 
 
@@ -119,6 +124,8 @@ def _settled(run: Run, record: Record) -> set[str]:
             sections.update(_ACTOR, ("eval", "warm_start"))
         if iteration.adapter.exists():
             sections.update(_ACTOR, ("train", "splice" if iteration.number else "warm_start"))
+    if RlFolder(run).steps():
+        sections.update(_ACTOR, ("tasks", "rl", "train", "warm_start"))
     return sections
 
 
@@ -130,7 +137,7 @@ def refuse_changes(run: Run, stored: Record, wanted: Record, sections: set[str])
     before, after = (dict(flatten(public_settings(r.settings) | {"inputs": r.inputs})) for r in (stored, wanted))
     for path in sorted(before.keys() | after.keys(), key=lambda path: (path[0] == "inputs", path)):
         old, new = before.get(path), after.get(path)
-        free = (path[0] == "envs" and path[-1] in _PLACEMENT_OPTIONS) or HIDDEN in (old, new)
+        free = (path[0] == "envs" and path[-1] in _PLACEMENT_OPTIONS) or HIDDEN in (old, new) or path in _FREE
         if path[0] == "env" or path[-1] == "use":  # a file may move; its instructions and openings are compared
             free = _without_folders(old) == _without_folders(new)
         if path[0] not in sections or old == new or free or (path[0] == "inputs" and old is None):

@@ -2,20 +2,31 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from agentr.chat.template import ChatTemplate, Row
+from agentr.envs.episode import REFLECTION_ANSWER
 from agentr.readers.conversations import Conversation, PreferenceRow
 from agentr.seeds import shuffled
+from agentr.types import Message
+
+Floats = NDArray[np.float32]
 
 
-class Tokens(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """A sequence. The optional arrays hold one number for each trained token."""
+
     ids: NDArray[np.int32]
     trained: NDArray[np.int64]  # the places whose prediction carries loss
+    weights: Floats | None = None  # in SFT, of its loss; in RL, its advantage
+    sampled: Floats | None = None  # log-probabilities: the sampler's,
+    before: Floats | None = None  # the trainer's before this step's first update,
+    reference: Floats | None = None  # and the starting model's
+    returns: Floats | None = None  # what the critic should have said
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +52,26 @@ def _rows(item: Conversation | PreferenceRow, template: ChatTemplate) -> list[Ro
     return [Row(prompt + reply, [False] * len(prompt) + [True] * len(reply)) for prompt, reply in turns]
 
 
+def _weighted(sequences: Iterable[Tokens], messages: Sequence[Message], weight: float) -> Iterator[Tokens]:
+    """Each unbroken run of trained tokens is one trained turn. A reflection is known by its answer."""
+    answers = [*(message.content for message in messages[1:]), None]
+    turns = (
+        weight if answer == REFLECTION_ANSWER else 1.0
+        for message, answer in zip(messages, answers, strict=True)
+        if message.loss
+    )
+    for sequence in sequences:
+        runs = np.split(sequence.trained, np.flatnonzero(np.diff(sequence.trained) > 1) + 1)
+        weights = [np.full(len(run), next(turns), dtype=np.float32) for run in runs]
+        yield replace(sequence, weights=np.concatenate(weights))
+
+
 def tokenise(
-    items: Iterable[Conversation | PreferenceRow], template: ChatTemplate, max_length: int, dropped: Counter[str]
+    items: Iterable[Conversation | PreferenceRow],
+    template: ChatTemplate,
+    max_length: int,
+    dropped: Counter[str],
+    reflection_weight: float = 1.0,
 ) -> Iterator[Example]:
     """A row that is too long is dropped whole: cutting it would remove just the part that is trained."""
     for item in items:
@@ -55,7 +84,17 @@ def tokenise(
             # Without a named task, rows that open alike are the ones worth packing together.
             messages = item.messages if isinstance(item, Conversation) else item.prompt
             opening = next((message.content for message in messages if message.role == "user"), "")
-            yield Example(tuple(map(tokens_of, rows)), item.group or opening)
+            sequences: Iterable[Tokens] = map(tokens_of, rows)
+            if reflection_weight != 1 and isinstance(item, Conversation):
+                sequences = _weighted(sequences, messages, reflection_weight)
+            yield Example(tuple(sequences), item.group or opening)
+
+
+def resized(examples: Sequence[Example], count: int, seed: int) -> list[Example]:
+    """Exactly `count` rows: whole passes over them, then a part of one. A repeat goes into another step."""
+    (order,) = plan_steps(examples, len(examples), seed, -1)
+    passes = ((index // len(order), order[index % len(order)]) for index in range(count))
+    return [replace(example, group=f"{example.group} again {again}") if again else example for again, example in passes]
 
 
 def plan_steps(examples: Sequence[Example], rows: int, seed: int, epoch: int) -> list[list[Example]]:

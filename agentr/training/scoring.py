@@ -1,55 +1,58 @@
-"""Log-probabilities of the trained tokens, from a packed tree or from separate rows."""
+"""What the model says at the trained tokens, from a packed tree or from separate rows."""
 
 import inspect
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from agentr.errors import UsageError
 from agentr.model.attention import BlockLayout, Indices, tree_logits
 from agentr.model.probe import LayoutMaker, enable_tree_attention
 from agentr.training.examples import Tokens
+from agentr.training.logprobs import token_logprobs
 from agentr.training.packing import Unit, pack_tree, split_packed, split_padded
 
 log = logging.getLogger(__name__)
-_CHUNK_ROWS = {"cpu": 32}
-_ACCELERATOR_CHUNK_ROWS = 1024
 
 
-class _TokenLogprobs(torch.autograd.Function):
-    """log softmax(logits)[rows, targets] in float32, without a float32 copy of all the logits."""
+class Scores(NamedTuple):
+    """One number for each trained token of a sequence, at the place where the token is chosen."""
 
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        ctx.chunk = _CHUNK_ROWS.get(logits.device.type, _ACCELERATOR_CHUNK_ROWS)
-        normalisers = torch.cat([part.float().logsumexp(dim=-1) for part in logits.split(ctx.chunk)])
-        ctx.save_for_backward(logits, rows, targets, normalisers)
-        return logits[rows, targets].float() - normalisers[rows]
-
-    @staticmethod
-    def backward(ctx: Any, *outputs: Tensor) -> tuple[Tensor, None, None]:
-        logits, rows, targets, normalisers = ctx.saved_tensors
-        (upstream,) = outputs
-        weights = torch.zeros_like(normalisers).index_add_(0, rows, upstream)
-        gradient = torch.empty_like(logits)
-        for start in range(0, len(logits), ctx.chunk):
-            part = slice(start, start + ctx.chunk)
-            piece = (logits[part].float() - normalisers[part, None]).exp_().mul_(-weights[part, None])
-            inside = (rows >= start) & (rows < part.stop)
-            gradient[part] = piece.index_put_(
-                (rows[inside] - start, targets[inside]), upstream[inside], accumulate=True
-            )
-        return gradient, None, None
+    logprobs: Tensor
+    entropies: Tensor | None = None
+    values: Tensor | None = None
 
 
-class Scorer:
+class Reading(NamedTuple):
+    """How to score."""
+
+    temperature: float = 1.0
+    entropies: bool = False
+
+
+class ValueHead(torch.nn.Module):
+    """The critic. It reads the policy's last hidden state, and sends no gradient back into the policy."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(size + 1))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        features = torch.nn.functional.normalize(hidden.detach().float(), dim=-1)
+        return (features * self.weight[:-1]).sum(dim=-1) + self.weight[-1]
+
+
+class Scorer(torch.nn.Module):
     """Packs where the model allows it. `computed_tokens` counts what passed through the model."""
 
-    def __init__(self, model: Any, packing: bool) -> None:
+    def __init__(self, model: Any, packing: bool, *, critic: bool = False) -> None:
+        super().__init__()
         self.model = model
+        self.critic = ValueHead(model.get_output_embeddings().in_features).to(model.device) if critic else None
         self.computed_tokens = 0
         self._layout = self._choose_layout() if packing else None
 
@@ -72,12 +75,22 @@ class Scorer:
     def batches(self, units: Sequence[Unit], budget: int) -> list[list[Unit]]:
         return split_packed(units, budget) if self.packed else split_padded(units, budget)
 
-    def logprobs(self, sequences: Sequence[Tokens]) -> list[Tensor]:
-        """For each sequence, one value for each trained token."""
-        logits, rows = self._packed(sequences, self._layout) if self._layout else self._padded(sequences)
+    def forward(self, sequences: Sequence[Tokens], reading: Reading = Reading()) -> list[Scores]:  # noqa: B008
+        hidden: list[Tensor] = []
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0].flatten(0, -2))):
+            logits, places = self._packed(sequences, self._layout) if self._layout else self._padded(sequences)
+        rows = self._tensor(places)
         targets = np.concatenate([sequence.ids[sequence.trained] for sequence in sequences]).astype(np.int64)
-        values: Tensor = _TokenLogprobs.apply(logits, self._tensor(rows), self._tensor(targets))  # type: ignore[no-untyped-call]
-        return list(values.split([len(sequence.trained) for sequence in sequences]))
+        logprobs, entropies = token_logprobs(logits, rows, self._tensor(targets), *reading)
+        values = None
+        if self.critic is not None:
+            if len(hidden[-1]) != len(logits):
+                raise UsageError("This model cannot keep chosen logits, so it takes no critic. Try --algorithm grpo.")
+            values = self.critic(hidden[-1])[rows]
+        sizes = [len(sequence.trained) for sequence in sequences]
+        split = [[None] * len(sizes) if flat is None else flat.split(sizes) for flat in (entropies, values)]
+        return [Scores(*parts) for parts in zip(logprobs.split(sizes), *split, strict=True)]
 
     def _tensor(self, array: Indices) -> Tensor:
         return torch.from_numpy(array).to(self.model.device)

@@ -1,11 +1,11 @@
-"""The one LoRA trainer."""
+"""The one LoRA trainer: scores, gradients and updates for any objective."""
 
-import asyncio
 import math
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -14,12 +14,13 @@ from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 
 from agentr.config import Settings, Train
-from agentr.errors import AgentRError, UsageError
-from agentr.model.loading import attach_adapter, choose_device, load_base
-from agentr.training.examples import Example, plan_steps
-from agentr.training.objectives import Dpo, Objective, Sft
-from agentr.training.packing import Unit
-from agentr.training.scoring import Scorer
+from agentr.errors import UsageError
+from agentr.model.loading import attach_adapter, choose_device, free_memory, load_base
+from agentr.training.examples import Example, Floats, Tokens
+from agentr.training.objectives import Objective
+from agentr.training.scoring import Reading, Scorer, Scores
+
+_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
 def load_trainable(settings: Settings, start: Path | None, seed: int) -> Any:
@@ -38,25 +39,30 @@ def load_trainable(settings: Settings, start: Path | None, seed: int) -> Any:
         return get_peft_model(model, lora)
 
 
-def learning_rate_factor(step: int, steps: int, warmup: float) -> float:
-    """A linear rise, then a cosine. No step has a rate of zero, which matters when there are few."""
-    rising = math.ceil(steps * warmup)
-    if step < rising:
-        return (step + 1) / rising
-    return (1 + math.cos(math.pi * (step - rising) / max(1, steps - rising))) / 2
+@contextmanager
+def open_trainer(settings: Settings, start: Path | None, seed: int, *, critic: bool = False) -> Iterator["Trainer"]:
+    trainer = Trainer(load_trainable(settings, start, seed), settings.train, critic=critic)
+    try:
+        yield trainer
+    finally:
+        vars(trainer).clear()  # the caller's name for it outlives the block
+        free_memory()
+
+
+class Scored(NamedTuple):
+    logprobs: Floats
+    values: Floats | None
 
 
 class Trainer:
-    def __init__(self, adapted: Any, settings: Train) -> None:
+    def __init__(self, adapted: Any, settings: Train, *, critic: bool = False) -> None:
         self.adapted = adapted
         self.settings = settings
-        self.objective: Objective = Dpo(settings.dpo_beta) if settings.objective == "dpo" else Sft()
-        self.parameters = [parameter for parameter in adapted.parameters() if parameter.requires_grad]
         self._accelerator = Accelerator(device_placement=False, mixed_precision="no")
         if self._accelerator.num_processes > 1:
             raise UsageError("Training runs in one process. Start agentr without a launcher.")
         model = adapted.get_base_model()
-        self.scorer = Scorer(model, settings.packing)
+        self.scorer = Scorer(model, settings.packing, critic=critic)
         if settings.gradient_checkpointing and model.supports_gradient_checkpointing:
             # transformers renamed it within the versions that vLLM and we support.
             (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
@@ -64,64 +70,93 @@ class Trainer:
         for module in model.modules():  # a shared prefix could not have a dropout mask for each row
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
+        self.parameters = {name: each for name, each in self.scorer.named_parameters() if each.requires_grad}
+        self._policy = [each for name, each in self.parameters.items() if name.startswith("model.")]
+        self._starting = [each.detach().to("cpu", copy=True) for each in self._policy]
+        groups = [self._policy, *([list(self.scorer.critic.parameters())] if self.scorer.critic else [])]
+        self._optimiser = torch.optim.AdamW([{"params": group} for group in groups], weight_decay=0.0, foreach=True)
 
-    def _score(self, batch: Sequence[Unit]) -> list[tuple[Unit, list[Tensor]]]:
+    def _computing(self) -> AbstractContextManager[None]:
+        # Under autocast the adapter computes in the model's dtype, so peft's copy of each input is wasted.
+        uncast: AbstractContextManager[None] = disable_input_dtype_casting(
+            self.adapted, active=self.scorer.model.dtype == torch.bfloat16
+        )
+        return uncast
+
+    def _forward(self, sequences: Sequence[Tokens], reading: Reading) -> list[Scores]:
         model = self.scorer.model
         with torch.autocast(model.device.type, model.dtype, enabled=model.dtype == torch.bfloat16):
-            logprobs = iter(self.scorer.logprobs([sequence for unit in batch for sequence in unit]))
-        return [(unit, [next(logprobs) for _ in unit]) for unit in batch]
+            scores: list[Scores] = self.scorer(sequences, reading)
+        return scores
 
-    def _score_all(self, units: Sequence[Unit]) -> Iterator[tuple[Unit, list[Tensor]]]:
-        for batch in self.scorer.batches(units, self.settings.batch_tokens):
-            with torch.no_grad():
-                scored = self._score(batch)
-            yield from scored
+    @contextmanager
+    def _holding(self, weights: Sequence[Tensor]) -> Iterator[None]:
+        own = [each.detach().clone() for each in self._policy]
+        try:
+            _copy(self._policy, weights)
+            yield
+        finally:
+            _copy(self._policy, own)
 
-    def backward(self, examples: Sequence[Example]) -> float:
-        """Add one step's gradients, and return its loss. Neither depends on how the step is split into batches."""
-        count, total = self.objective.count(examples), 0.0
-        for batch in self.scorer.batches(list(self.objective.units(examples)), self.settings.batch_tokens):
-            loss = torch.stack([self.objective.loss(*scored) for scored in self._score(batch)]).sum() / count
-            self._accelerator.backward(loss)
-            total += loss.item()
-        return total
+    def score(self, sequences: Sequence[Tokens], temperature: float = 1.0, *, starting: bool = False) -> list[Scored]:
+        """Without gradients. With `starting`, by the adapter as it was loaded, whatever has been restored since."""
+        found: dict[Tokens, Scored] = {}
+        with torch.no_grad(), self._computing(), self._holding(self._starting) if starting else nullcontext():
+            for batch in self.scorer.batches([(sequence,) for sequence in sequences], self.settings.batch_tokens):
+                flat = [sequence for (sequence,) in batch]
+                for sequence, each in zip(flat, self._forward(flat, Reading(temperature)), strict=True):
+                    values = None if each.values is None else each.values.float().cpu().numpy()
+                    found[sequence] = Scored(each.logprobs.cpu().numpy(), values)
+        return [found[sequence] for sequence in sequences]
 
-    async def fit(
-        self, examples: Sequence[Example], epochs: int, seed: int, on_step: Callable[[int, float], None]
-    ) -> dict[str, Any]:
-        """Train, calling `on_step(steps in all, loss)` after each update. `loss` is the last epoch's mean."""
-        settings, started = self.settings, time.monotonic()
-        plans = [plan_steps(examples, settings.batch_rows, seed, epoch) for epoch in range(epochs)]
-        steps = [step for plan in plans for step in plan]
-        optimiser = self._accelerator.prepare(torch.optim.AdamW(self.parameters, weight_decay=0.0, foreach=True))
-        losses = []
-        # Under autocast the adapter computes in the model's dtype, so peft's copy of each input is wasted.
-        with disable_input_dtype_casting(self.adapted, active=self.scorer.model.dtype == torch.bfloat16):
-            self.objective.prepare(examples, self._score_all)
-            for number, step in enumerate(steps):
-                losses.append(self.backward(step))
-                norm = self._accelerator.clip_grad_norm_(self.parameters, settings.max_grad_norm)
-                if not math.isfinite(losses[-1] + float(norm)):
-                    raise AgentRError(f"Training diverged at step {number + 1}. Lower train.learning_rate.")
-                rate = settings.learning_rate * learning_rate_factor(number, len(steps), settings.warmup)
-                optimiser.param_groups[0]["lr"] = rate
-                optimiser.step()
-                optimiser.zero_grad()
-                on_step(len(steps), losses[-1])
-                await asyncio.sleep(0)  # where Ctrl-C takes effect
-        last_epoch = zip(losses[-len(plans[-1]) :], plans[-1], strict=True)
-        return {
-            "loss": sum(loss * self.objective.count(step) for loss, step in last_epoch)
-            / self.objective.count(examples),
-            "first_loss": losses[0],
-            "steps": len(steps),
-            "epochs": epochs,
-            "packed": self.scorer.packed,
-            "row_tokens": epochs * sum(len(sequence.ids) for example in examples for sequence in example.sequences),
-            "computed_tokens": self.scorer.computed_tokens,
-            "seconds": round(time.monotonic() - started, 1),
-        }
+    def backward(self, examples: Sequence[Example], objective: Objective) -> dict[str, float]:
+        """Add one step's gradients, and return its means. Neither depends on how the step is split into batches."""
+        count = objective.count(examples)
+        means: dict[str, float] = defaultdict(float)
+        with self._computing():
+            for batch in self.scorer.batches(list(objective.units(examples)), self.settings.batch_tokens):
+                scores = self._forward([sequence for unit in batch for sequence in unit], objective.reading)
+                sums = objective.sums(batch, scores)
+                self._accelerator.backward(sums["loss"] / count)
+                for name, total in sums.items():
+                    means[name] += total.item() / count
+        return dict(means)
+
+    def update(self, rate: float, critic_rate: float = 0.0) -> float:
+        """Apply and clear the gradients. Returns the policy's norm before clipping; if not finite, nothing moves."""
+        norms = []
+        for group, own_rate in zip(self._optimiser.param_groups, (rate, critic_rate), strict=False):
+            group["lr"] = own_rate
+            norms.append(float(torch.nn.utils.clip_grad_norm_(group["params"], self.settings.max_grad_norm)))
+        if finite := math.isfinite(sum(norms)):
+            self._optimiser.step()
+        self._optimiser.zero_grad()
+        return norms[0] if finite else math.nan
+
+    def state(self) -> dict[str, Tensor]:
+        """The adapter, the critic and the optimiser's moments."""
+        tensors = {name: each.detach() for name, each in self.parameters.items()}
+        for name, each in self.parameters.items():
+            tensors |= {f"{name}:{kind}": moment for kind, moment in self._optimiser.state.get(each, {}).items()}
+        return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        """Raises `ValueError`, and changes nothing, if the state is another model's."""
+        shapes = {name: tensor.shape for name, tensor in tensors.items() if ":" not in name}
+        if shapes != {name: each.shape for name, each in self.parameters.items()}:
+            raise ValueError("its weights are not this adapter's")
+        _copy(list(self.parameters.values()), [tensors[name] for name in self.parameters])
+        for name, each in self.parameters.items():
+            if f"{name}:step" in tensors:
+                moments = {kind: tensors[f"{name}:{kind}"].clone() for kind in _MOMENTS}
+                self._optimiser.state[each] = {k: m if k == "step" else m.to(each.device) for k, m in moments.items()}
 
     def save(self, folder: Path) -> None:
         self.adapted.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # peft's blank card
+
+
+@torch.no_grad()
+def _copy(parameters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+    for parameter, weight in zip(parameters, weights, strict=True):
+        parameter.copy_(weight)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from aiohttp import web
+import orjson
 
 import agentr
 from agentr.chat.verdicts import QUESTION
@@ -88,20 +89,29 @@ def stage(folder: Path, name: str, tasks: int, search: dict[str, int]) -> dict[s
     return asyncio.run(run())
 
 
-async def _serve() -> None:
-    async def answer(request: web.Request) -> web.Response:
-        due = time.monotonic() + LATENCY
-        body = await request.json()
-        text = reply(body["messages"][1]["content"], "", body["seed"])
-        await asyncio.sleep(due - time.monotonic())
-        return web.json_response({"choices": [{"message": {"content": text}, "finish_reason": "stop"}]})
+class _Waiting(asyncio.Protocol):
+    """Just enough HTTP for one client. A web framework would need a core of its own, and answer late."""
 
-    app = web.Application()
-    app.add_routes([web.post("/v1/chat/completions", answer)])
-    runner = web.AppRunner(app, access_log=None)
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
-    print(runner.addresses[0][1], flush=True)
+    def connection_made(self, transport: Any) -> None:
+        self.transport, self.received = transport, b""
+
+    def data_received(self, data: bytes) -> None:
+        loop = asyncio.get_running_loop()
+        due = loop.time() + LATENCY
+        self.received += data
+        head, complete, content = self.received.partition(b"\r\n\r\n")
+        if complete and len(content) >= int(re.search(rb"(?i)content-length: (\d+)", head)[1]):
+            self.received, body = b"", orjson.loads(content)
+            text = reply(body["messages"][1]["content"], "", body["seed"])
+            answer = orjson.dumps({"choices": [{"message": {"content": text}, "finish_reason": "stop"}]})
+            response = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s"
+            loop.call_at(due, self.transport.write, response % (len(answer), answer))
+
+
+async def _serve() -> None:
+    TextCraft()  # a server has loaded before it listens
+    server = await asyncio.get_running_loop().create_server(_Waiting, "127.0.0.1", 0, backlog=1024)
+    print(server.sockets[0].getsockname()[1], flush=True)
     await asyncio.to_thread(sys.stdin.read)  # until the benchmark closes the pipe, or dies
 
 

@@ -60,10 +60,11 @@ def choose_rows(work: Path, tasks: int) -> dict[str, float]:
 
 
 def _ours(model: Any, examples: list[Example], settings: Any) -> dict[str, float]:
+    from agentr.training.fitting import fit
     from agentr.training.trainer import Trainer
 
     started = time.perf_counter()
-    report = asyncio.run(Trainer(model, settings.train).fit(examples, 1, 0, lambda *_: None))
+    report = asyncio.run(fit(Trainer(model, settings.train), examples, 1, 0))
     return report | {"seconds": time.perf_counter() - started}
 
 

@@ -1,20 +1,27 @@
 import asyncio
 import math
 import random
+from collections import Counter
+from datetime import date
 
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from agentr.chat.template import ChatTemplate
 from agentr.config import Train
 from agentr.model.probe import enable_tree_attention
-from agentr.training.examples import Example, Tokens, plan_steps
+from agentr.readers.conversations import Conversation
+from agentr.training.examples import Example, Tokens, plan_steps, resized, tokenise
+from agentr.training.fitting import Checkpoint, fit, learning_rate_factor, with_reference
 from agentr.training.flex import FlexLayout
 from agentr.training.mixing import draw, general_rows_needed
+from agentr.training.objectives import Dpo, Sft
 from agentr.training.packing import pack_tree, split_packed
 from agentr.training.scoring import Scorer
-from agentr.training.trainer import Trainer, learning_rate_factor
+from agentr.training.trainer import Trainer
+from agentr.types import Message
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -35,6 +42,10 @@ def adapted(kind):
     return get_peft_model(tiny.model(kind), LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
 
 
+def logprobs(scorer, sequences):
+    return [scores.logprobs for scores in scorer(sequences)]
+
+
 def gradients(model):
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
 
@@ -42,8 +53,8 @@ def gradients(model):
 def separately(kind, sequences):
     """transformers' own loss, a row at a time."""
     model, total, count = adapted(kind).eval(), 0.0, sum(len(sequence.trained) for sequence in sequences)
-    for ids, trained in sequences:
-        ids = torch.tensor(ids, dtype=torch.long)[None]
+    for sequence in sequences:
+        ids, trained = torch.tensor(sequence.ids, dtype=torch.long)[None], sequence.trained
         labels = torch.full_like(ids, -100)
         labels[0, trained] = ids[0, trained]
         loss = model(input_ids=ids, labels=labels).loss * len(trained) / count
@@ -54,7 +65,7 @@ def separately(kind, sequences):
 
 def assert_same(kind, sequences, packed, **settings):
     trainer = Trainer(adapted(kind), Train(**settings))
-    loss = trainer.backward([Example((sequence,)) for sequence in sequences])
+    loss = trainer.backward([Example((sequence,)) for sequence in sequences], Sft())["loss"]
     expected_loss, expected = separately(kind, sequences)
     assert trainer.scorer.packed == packed
     assert loss == pytest.approx(expected_loss, rel=1e-5)
@@ -85,14 +96,14 @@ def test_the_flex_attention_mask_gives_the_same_logprobs(kind):
     assert enable_tree_attention(flex.model, FlexLayout) is None
     flex._layout = FlexLayout
     with torch.no_grad():
-        expected = Scorer(tiny.model(kind), packing=False).logprobs(sequences)
-        assert torch.allclose(torch.cat(flex.logprobs(sequences)), torch.cat(expected), atol=1e-4)
+        expected = logprobs(Scorer(tiny.model(kind), packing=False), sequences)
+        assert torch.allclose(torch.cat(logprobs(flex, sequences)), torch.cat(expected), atol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_each_token_is_packed_once_and_within_the_budget(seed):
     sequences = random_tree(seed, rows=30)
-    prefixes = {tuple(ids[:end]) for ids, _ in sequences for end in range(1, len(ids))}
+    prefixes = {tuple(each.ids[:end]) for each in sequences for end in range(1, len(each.ids))}
     assert len(pack_tree(sequences).tokens) == len(prefixes)
     batches = split_packed([(sequence,) for sequence in sequences], 60)
     assert sum(map(len, batches)) == len(sequences)
@@ -123,7 +134,7 @@ def pairs():
 
 def margins(model):
     with torch.no_grad():
-        scored = [Scorer(model, packing=False).logprobs(pair.sequences) for pair in pairs()]
+        scored = [logprobs(Scorer(model, packing=False), pair.sequences) for pair in pairs()]
     return torch.stack([chosen.sum() - rejected.sum() for chosen, rejected in scored])
 
 
@@ -131,12 +142,12 @@ def test_dpo_starts_at_log_two_and_its_loss_is_the_formulas():
     settings = Train(objective="dpo", dpo_beta=0.5, learning_rate=1e-2, batch_tokens=12)
     trainer = Trainer(adapted("llama"), settings)
     before = margins(adapted("llama").get_base_model())
-    report = asyncio.run(trainer.fit(examples := pairs(), epochs=3, seed=0, on_step=lambda *_: None))
+    report = asyncio.run(fit(trainer, examples := pairs(), epochs=3, seed=0))
     trained = adapted("llama")
     trained.load_state_dict(trainer.adapted.state_dict())
     gain = margins(trained.get_base_model()) - before
     assert report["first_loss"] == pytest.approx(math.log(2), abs=1e-5) and (gain > 0).all()
-    assert trainer.backward(examples) == pytest.approx(
+    assert trainer.backward(with_reference(trainer, examples), Dpo(0.5))["loss"] == pytest.approx(
         -torch.nn.functional.logsigmoid(0.5 * gain).mean().item(), abs=1e-4
     )
 
@@ -145,3 +156,54 @@ def test_eta_is_the_share_of_agent_rows():
     assert general_rows_needed(40, 0.2) == 160
     assert len(set(draw(range(100), 160, 0))) == 100 and len(draw(range(100), 160, 0)) == 160
     assert len(set(draw(range(1000), 50, 0))) == 50 and max(draw(range(1000), 50, 0)) > 500
+
+
+class Killed(Exception):
+    pass
+
+
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_training_resumed_from_a_checkpoint_ends_where_an_unbroken_one_does(objective, tmp_path, caplog):
+    settings, checkpoint = Train(objective=objective, batch_rows=2, learning_rate=1e-2), Checkpoint(tmp_path / "c", 0)
+
+    def train(checkpoint=None, until=None, rows=4):
+        trainer, taken = Trainer(adapted("llama"), settings), []
+
+        def on_step(done, steps, loss):
+            taken.append(done)
+            if done == until:
+                raise Killed
+
+        report = asyncio.run(fit(trainer, pairs()[:rows], 3, 0, on_step, checkpoint))
+        return taken, report["loss"], torch.cat([each.detach().flatten() for each in trainer.parameters.values()])
+
+    _, loss, weights = train()
+    with pytest.raises(Killed):
+        train(checkpoint, until=4)
+    taken, resumed_loss, resumed = train(checkpoint)
+    assert taken == [5, 6] and resumed_loss == pytest.approx(loss) and torch.allclose(resumed, weights, atol=1e-6)
+    assert train(checkpoint, rows=3)[0][0] == 1 and "other rows or settings" in caplog.text
+    checkpoint.path.write_bytes(checkpoint.path.read_bytes()[:-9])
+    assert train(checkpoint, rows=3)[0][0] == 1 and "damaged" in caplog.text
+
+
+def test_the_reflection_weight_falls_on_the_reflection_alone():
+    template = ChatTemplate(tiny.tokenizer(), date(2025, 1, 1))
+    turns = [("take", "no", False), ("wait", "ok.", True), ("unlock", "", True)]
+    messages = [Message("user", "go")]
+    for action, answer, loss in turns:
+        messages += [Message("assistant", f"Action: {action}", loss), Message("user", answer)]
+    (example,) = tokenise([Conversation(tuple(messages[:-1]), "t")], template, 999, Counter(), reflection_weight=0.25)
+    (row,) = example.sequences
+    light = row.weights == 0.25
+    assert template.decode(row.ids[row.trained[light]]) == "Action: wait" and set(row.weights[~light]) == {1}
+    trainer = Trainer(adapted("llama"), Train())
+    expected = -np.average(trainer.score([row])[0].logprobs, weights=row.weights)
+    assert trainer.backward([example], Sft())["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("count", [3, 10, 25])
+def test_resized_rows_are_used_as_evenly_as_they_can_be(count):
+    examples = [Example((number,), f"task {number % 5}") for number in range(10)]
+    uses = Counter(example.sequences for example in resized(examples, count, 0))
+    assert uses.total() == count and len(uses) == min(10, count) and max(uses.values()) - min(uses.values()) <= 1

@@ -8,6 +8,7 @@ from pathlib import Path
 from agentr.concurrency import in_passing_thread
 from agentr.config import Settings
 from agentr.model.loading import free_memory, load_merged
+from agentr.model.prepacked import prepack
 from agentr.model.probe import enable_tree_attention
 from agentr.samplers.base import Request, through_stop
 from agentr.samplers.local.drawing import Job
@@ -91,6 +92,7 @@ class TransformersSampler(TokenSampler):
     def _load(self) -> TreeEngine | PlainEngine:
         name = self.settings.require_model()
         model = load_merged(name, self.settings.engine, self._adapter)
+        prepack(model)
         if reason := enable_tree_attention(model):
             log.warning("%s is sampled in plain batches, without a prefix cache, because %s.", name, reason)
             return PlainEngine(model)

@@ -1,0 +1,45 @@
+"""What sets each arm of a comparison apart."""
+
+from typing import Any
+
+from agentr.config import ARMS, Settings, flatten, load_settings
+from agentr.errors import UsageError
+
+START = "start"
+REFERENCE = "agent-r"
+_MAY_DIFFER = ("splice", "train", "judge")
+_BUDGET = (("train", "epochs"), ("train", "batch_rows"), ("train", "rank"), ("train", "lora_alpha"))
+
+
+def _built_in(settings: Settings) -> dict[str, dict[str, Any]]:
+    """A baseline may fill, with rows of its own kind, all the room that the method has for each task."""
+    splice = settings.splice
+    room = splice.max_pairs + splice.max_good + splice.verdict_rows
+    unjudged = {"splice.judge": "end", "splice.judge_model": None, "splice.verdict_rows": 0, "splice.fallback": "last"}
+    return {
+        "good-only": unjudged | {"splice.max_pairs": 0, "splice.max_good": room},
+        "direct-revision": unjudged | {"splice.max_pairs": room - splice.max_good},
+        "dpo": unjudged
+        | {"splice.max_pairs": room, "splice.replay": "off", "train.objective": "dpo", "train.general_data": None},
+    }
+
+
+def arm_settings(settings: Settings) -> dict[str, Settings]:
+    """Each listed arm's settings, and those of `start`, on whose work the others build."""
+    own = settings.compare.settings
+    if strangers := [name for name in settings.compare.arms if name not in (*ARMS, *own)]:
+        raise UsageError(
+            f"There is no arm {strangers[0]}. Choose from {', '.join(ARMS)}, or describe it under "
+            f"[compare.settings.{strangers[0]}]."
+        )
+    arms, presets = {}, _built_in(settings)
+    for name in dict.fromkeys((START, *settings.compare.arms)):
+        changes = {".".join(path): value for path, value in flatten(own.get(name, {}))}
+        for key in changes:
+            if name == START or key.partition(".")[0] not in _MAY_DIFFER or tuple(key.split(".")) in _BUDGET:
+                raise UsageError(
+                    f"compare.settings.{name} cannot set {key}: arms share their actor, search, evaluation and "
+                    "training budget, and differ in how they splice and train."
+                )
+        arms[name] = load_settings(overrides=presets.get(name, {}) | changes, base=settings.model_dump())
+    return arms

@@ -1,0 +1,1 @@
+"""`agentr rl`: sample groups of episodes, weigh their tokens, update, and watch for collapse."""

@@ -1,0 +1,65 @@
+"""A run's metrics, sent on to TensorBoard or Weights & Biases through accelerate's trackers."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from agentr.config import Settings, flatten
+from agentr.errors import UsageError
+from agentr.seeds import digest
+from agentr.store.record import public_settings
+from agentr.store.run import Run
+
+
+def check_trackers(settings: Settings) -> None:
+    for name in settings.track:
+        if find_spec(name) is None:
+            raise UsageError(f"track = {name} needs its package. Run: pip install {name}")
+
+
+def _start(name: str, settings: Settings, run: Run) -> Any:
+    from accelerate import PartialState
+    from accelerate.tracking import TensorBoardTracker, WandBTracker
+
+    PartialState()  # trackers ask it which process is the main one
+    if name == "tensorboard":
+        tracker = TensorBoardTracker("tensorboard", run.folder)
+        tracker.start()
+        return tracker
+    folder = run.folder.resolve()
+    place = {"name": folder.name, "id": digest(str(folder)), "resume": "allow", "dir": str(folder)}
+    tracker = WandBTracker("agent-r", config=public_settings(settings), **place)
+    try:
+        tracker.start()
+    except Exception as error:  # wandb has many error classes, and each means the same here
+        raise UsageError(
+            f"Weights & Biases did not start: {error} Run wandb login, or set WANDB_MODE=offline."
+        ) from None
+    for stage in ("search", "splice", "train", "eval", "rl", "validation"):
+        tracker.tracker.define_metric(f"{stage}/*", step_metric=f"{stage}/iteration")
+    return tracker
+
+
+@contextmanager
+def tracking(settings: Settings, run: Run) -> Iterator[None]:
+    """Every number that the run records meanwhile goes out as STAGE/NAME, at its iteration or RL step."""
+    trackers: dict[str, Any] = {}
+
+    def send(iteration: int, stage: str, values: Mapping[str, Any]) -> None:
+        numbers = {"/".join((stage, *path)): v for path, v in flatten(values) if isinstance(v, int | float)}
+        for name, tracker in trackers.items():
+            if name == "wandb":  # its one step may never fall, so each stage has an axis of its own
+                tracker.log(numbers | {f"{stage}/iteration": iteration})
+            else:
+                tracker.log(numbers, step=iteration)
+
+    try:
+        for name in dict.fromkeys(settings.track):
+            trackers[name] = _start(name, settings, run)
+        run.on_metrics = send
+        yield
+    finally:
+        run.on_metrics = None
+        for tracker in trackers.values():
+            tracker.finish()

@@ -1,0 +1,103 @@
+"""Epochs over fixed rows, by SFT or DPO, with checkpoints on the way."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from agentr.errors import AgentRError
+from agentr.training.checkpoints import load_state, save_state
+from agentr.training.examples import Example, plan_steps
+from agentr.training.objectives import Dpo, Objective, Sft
+from agentr.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    seconds: float  # between two of them
+
+
+def learning_rate_factor(step: int, steps: int, warmup: float) -> float:
+    """A linear rise, then a cosine. No step has a rate of zero, which matters when there are few."""
+    rising = math.ceil(steps * warmup)
+    if step < rising:
+        return (step + 1) / rising
+    return (1 + math.cos(math.pi * (step - rising) / max(1, steps - rising))) / 2
+
+
+def with_reference(trainer: Trainer, examples: Sequence[Example], temperature: float = 1.0) -> list[Example]:
+    """The rows, with the log-probabilities of the model as it was when training began."""
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    scored = iter(trainer.score(sequences, temperature, starting=True))
+    return [
+        replace(example, sequences=tuple(replace(each, reference=next(scored).logprobs) for each in example.sequences))
+        for example in examples
+    ]
+
+
+def _fingerprint(trainer: Trainer, steps: Sequence[Sequence[Example]]) -> str:
+    """Of all that decides where training ends up. The memory settings do not."""
+    shaping = trainer.settings.model_dump_json(exclude={"batch_tokens", "packing", "gradient_checkpointing"})
+    hashed = blake2b(shaping.encode(), digest_size=16)
+    for sequence in (sequence for step in steps for example in step for sequence in example.sequences):
+        hashed.update(sequence.ids.tobytes() + sequence.trained.tobytes())
+    return hashed.hexdigest()
+
+
+def _resume(trainer: Trainer, path: Path, fingerprint: str) -> list[float]:
+    """The losses of the steps that a checkpoint has behind it."""
+    try:
+        losses = [float(loss) for loss in load_state(trainer, path, fingerprint)["losses"]]
+    except ValueError as error:
+        log.warning("%s cannot be used (%s), so training starts over.", path, error)
+        return []
+    log.info("Training goes on after step %d.", len(losses))
+    return losses
+
+
+async def fit(
+    trainer: Trainer,
+    examples: Sequence[Example],
+    epochs: int,
+    seed: int,
+    on_step: Callable[[int, int, float], None] = lambda *_: None,
+    checkpoint: Checkpoint | None = None,
+) -> dict[str, Any]:
+    """Train, calling `on_step(steps done, steps in all, loss)` after each update. `loss` is the last epoch's mean."""
+    settings = trainer.settings
+    started = saved = time.monotonic()
+    objective: Objective = Sft()
+    if settings.objective == "dpo":
+        objective, examples = Dpo(settings.dpo_beta), with_reference(trainer, examples)
+    plans = [plan_steps(examples, settings.batch_rows, seed, epoch) for epoch in range(epochs)]
+    steps = [step for plan in plans for step in plan]
+    fingerprint = _fingerprint(trainer, steps)
+    losses = _resume(trainer, checkpoint.path, fingerprint) if checkpoint and checkpoint.path.exists() else []
+    for number in range(len(losses), len(steps)):
+        losses.append(trainer.backward(steps[number], objective)["loss"])
+        norm = trainer.update(settings.learning_rate * learning_rate_factor(number, len(steps), settings.warmup))
+        if not math.isfinite(losses[-1] + norm):
+            raise AgentRError(f"Training diverged at step {number + 1}. Lower train.learning_rate.")
+        if checkpoint and time.monotonic() - saved >= checkpoint.seconds:
+            save_state(trainer, checkpoint.path, fingerprint, {"losses": losses})
+            saved = time.monotonic()
+        on_step(len(losses), len(steps), losses[-1])
+        await asyncio.sleep(0)  # where Ctrl-C takes effect
+    last_epoch = zip(losses[-len(plans[-1]) :], plans[-1], strict=True)
+    return {
+        "loss": sum(loss * objective.count(step) for loss, step in last_epoch) / objective.count(examples),
+        "first_loss": losses[0],
+        "steps": len(steps),
+        "epochs": epochs,
+        "packed": trainer.scorer.packed,
+        "row_tokens": epochs * sum(len(sequence.ids) for example in examples for sequence in example.sequences),
+        "computed_tokens": trainer.scorer.computed_tokens,
+        "seconds": round(time.monotonic() - started, 1),
+    }

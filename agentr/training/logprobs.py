@@ -1,0 +1,60 @@
+"""Log-probabilities and entropies in float32, without a float32 copy of all the logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CHUNK_ROWS = {"cpu": 32}
+_ACCELERATOR_CHUNK_ROWS = 1024
+
+
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float() / temperature
+
+
+class _TokenLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool
+    ) -> tuple[Tensor, Tensor]:
+        ctx.chunk = _CHUNK_ROWS.get(logits.device.type, _ACCELERATOR_CHUNK_ROWS)
+        ctx.temperature, ctx.with_entropy = temperature, with_entropy
+        normalisers, entropies = logits.new_zeros((2, len(logits)), dtype=torch.float32)
+        for start in range(0, len(logits), ctx.chunk):
+            part = slice(start, start + ctx.chunk)
+            scores = _tempered(logits[part], temperature)
+            normalisers[part] = scores.logsumexp(dim=-1)
+            if with_entropy:
+                entropies[part] = torch.special.entr(scores.softmax(dim=-1)).sum(dim=-1)
+        ctx.save_for_backward(logits, rows, targets, normalisers, entropies)
+        return _tempered(logits[rows, targets], temperature) - normalisers[rows], entropies[rows]
+
+    @staticmethod
+    def backward(ctx: Any, *outputs: Tensor) -> tuple[Tensor, None, None, None, None]:
+        logits, rows, targets, normalisers, entropies = ctx.saved_tensors
+        upstream, of_entropy = (output / ctx.temperature for output in outputs)
+        weights = torch.zeros_like(normalisers).index_add_(0, rows, upstream)
+        entropy_weights = torch.zeros_like(normalisers).index_add_(0, rows, of_entropy)
+        gradient = torch.empty_like(logits)
+        for start in range(0, len(logits), ctx.chunk):
+            part = slice(start, start + ctx.chunk)
+            logprobs = _tempered(logits[part], ctx.temperature) - normalisers[part, None]
+            factor = -weights[part, None]
+            if ctx.with_entropy:  # dH/dz = -p (log p + H); the clamp keeps 0 * -inf out
+                factor = factor - entropy_weights[part, None] * (logprobs.clamp(min=-1e4) + entropies[part, None])
+            inside = (rows >= start) & (rows < part.stop)
+            gradient[part] = (
+                logprobs.exp_()
+                .mul_(factor)
+                .index_put_((rows[inside] - start, targets[inside]), upstream[inside], accumulate=True)
+            )
+        return gradient, None, None, None, None
+
+
+def token_logprobs(
+    logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool
+) -> tuple[Tensor, Tensor | None]:
+    """log softmax(logits / temperature)[rows, targets], and the entropy at those rows."""
+    logprobs, entropies = _TokenLogprobs.apply(logits, rows, targets, temperature, with_entropy)  # type: ignore[no-untyped-call]
+    return logprobs, entropies if with_entropy else None
