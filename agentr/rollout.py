@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from agentr.chat.replies import Reply, parse_reply
+from agentr.chat.grammar import USUAL, Grammar, read_reply
+from agentr.chat.replies import Reply
 from agentr.concurrency import PriorityGate
 from agentr.config import Sampling
 from agentr.envs.episode import Episode
@@ -24,16 +25,24 @@ class Actor:
     def __init__(self, sampler: Sampler, gate: PriorityGate, sampling: Sampling, group: str = "") -> None:
         self.sampling = sampling
         self.counts: Counter[str] = Counter()
+        self.sampled: list[Completion] | None = None  # if a list: each reply's ids and log-probabilities, for RL
         self._sampler = sampler
         self._gate = gate
         self._rank = gate.next_rank()
         self._group = group
 
     async def complete(
-        self, messages: Sequence[Message], seed: int, max_tokens: int, temperature: float, stop: tuple[str, ...] = ()
+        self,
+        messages: Sequence[Message],
+        seed: int,
+        max_tokens: int,
+        temperature: float,
+        stop: tuple[str, ...] = (),
+        *,
+        logprobs: bool = False,
     ) -> Completion | None:
         """None if the conversation no longer fits the context."""
-        request = Request(messages, seed, max_tokens, temperature, self.sampling.top_p, stop, group=self._group)
+        request = Request(messages, seed, max_tokens, temperature, self.sampling.top_p, stop, logprobs, self._group)
         await self._gate.enter(self._rank)
         try:
             completion = await self._sampler.sample(request)
@@ -45,17 +54,22 @@ class Actor:
         self.counts["model_calls"] += 1
         self.counts["prompt_tokens"] += completion.prompt_tokens
         self.counts["completion_tokens"] += completion.completion_tokens
+        if completion.stop_in_reasoning:
+            self.counts["stops_passed_in_reasoning"] += 1
         return completion
 
-    async def propose(self, messages: Sequence[Message], seed: int) -> Reply | None:
+    async def propose(self, messages: Sequence[Message], seed: int, grammar: Grammar = USUAL) -> Reply | None:
         sampling = self.sampling
+        stop = tuple(dict.fromkeys([*sampling.stop, *grammar.stop]))
         completion = await self.complete(
-            messages, seed, sampling.max_tokens, sampling.temperature, tuple(sampling.stop)
+            messages, seed, sampling.max_tokens, sampling.temperature, stop, logprobs=self.sampled is not None
         )
         if completion is None:
             return None
-        reply = parse_reply(storable(completion.text), cut_short=completion.cut_short)
-        self.counts["replies_without_action"] += reply.action is None
+        if self.sampled is not None:
+            self.sampled.append(completion)
+        reply = read_reply(grammar, storable(completion.text), completion.cut_short)
+        self.counts["replies_without_action"] += reply.empty
         self.counts["replies_trimmed"] += reply.trimmed
         self.counts["replies_truncated"] += reply.truncated
         return reply
@@ -69,7 +83,8 @@ async def play_out(actor: Actor, episode: Episode, max_turns: int, seed: int) ->
     """Let the actor play up to `max_turns` more turns."""
     used = 0
     while (ending := ending_of(episode.done, used, max_turns)) is None:
-        reply = await actor.propose(conversation(episode.opening, episode.turns), derive_seed(seed, used))
+        messages = conversation(episode.opening, episode.turns)
+        reply = await actor.propose(messages, derive_seed(seed, used), episode.pool.grammar)
         if reply is None:
             return Ending.CONTEXT
         await episode.take(reply)

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+NOTHING = "<nothing>"  # the action of a reply that held none, for an environment that scores such replies
 _LABEL = re.compile(
     r"(?:(?<![^\n])[ \t>#-]{0,8}(?P<open>[*_`]{0,3})(?i:action)|(?<![\w*])(?P<inline>[*_`]{0,3})Action)"
     r"(?: ?\d{1,4})?(?P<close>[*_`]{0,3})[ \t]{0,3}:"
@@ -18,6 +19,10 @@ class Reply(NamedTuple):
     action: str | None
     trimmed: bool = False  # text after the action, or an invented observation, was removed
     truncated: bool = False  # the length limit cut the reply before it held a whole action
+
+    @property
+    def empty(self) -> bool:
+        return self.action in (None, NOTHING)
 
 
 def answer_start(text: str) -> int | None:

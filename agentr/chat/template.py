@@ -1,14 +1,17 @@
 """Messages to token ids through the model's own chat template, the same in sampling and in training."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
 
+from agentr.chat.calls import PROBE_CALL, CallSyntax, syntax_of
+from agentr.chat.tooling import spelled_out, split_tools
 from agentr.errors import UsageError
 from agentr.types import Message
 
@@ -20,7 +23,15 @@ _PROBE = (
     Message("user", "PROBE-5"),
 )
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_THINK_TAGS = {"<think>", "</think>"}
+_TEXT_TAGS = {f"<{slash}{name}>" for name in ("think", "tool_call", "tool_response") for slash in ("", "/")}
+_PROBE_PARAMETERS = {
+    "type": "object",
+    "properties": {key: {"type": "string", "description": "A text."} for key in PROBE_CALL.arguments},
+}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": PROBE_CALL.name, "description": "PROBE-6", "parameters": _PROBE_PARAMETERS},
+}
 
 
 def _pinned_to(today: date, source: str) -> dict[str, Any]:
@@ -51,12 +62,13 @@ class ChatTemplate:
             raise UsageError(f"{tokenizer.name_or_path} has no chat template. Use an instruction-tuned model.")
         self.tokenizer = tokenizer
         self._options = _pinned_to(today, tokenizer.get_chat_template()) | dict(options or {})
+        self._tool_options = _pinned_to(today, tokenizer.get_chat_template(tools=[_PROBE_TOOL])) | dict(options or {})
         self._controls: re.Pattern[str] | None = None
         self._fold_system = False
         self._fold_system = not self._shows_system()
         probe = self._render(_PROBE, generate=True)
         added = {token.content: token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
-        controls = {text for text, token in added.items() if token.special or text in probe} - _THINK_TAGS
+        controls = {text for text, token in added.items() if token.special or text in probe} - _TEXT_TAGS
         if controls:
             self._controls = re.compile("|".join(map(re.escape, sorted(controls, key=lambda c: (-len(c), c)))))
         self.terminator = self._find_terminator()
@@ -69,6 +81,31 @@ class ChatTemplate:
     def stop_ids(self) -> set[int]:
         ids = {self.tokenizer.convert_tokens_to_ids(self.terminator), self.tokenizer.eos_token_id}
         return {token for token in ids if token is not None}
+
+    @cached_property
+    def call_syntax(self) -> CallSyntax | None:
+        """How this template writes a tool call. None if it has no tools, or none that plain text can call."""
+
+        def around(reply: dict[str, Any]) -> str:
+            turns = [{"role": "user", "content": "PROBE-1"}, {"role": "assistant", "content": ""} | reply]
+            return self._apply([*turns, {"role": "tool", "content": "PROBE-3"}], [_PROBE_TOOL], generate=True)
+
+        def call(arguments: dict[str, Any]) -> str:
+            function = {"name": PROBE_CALL.name, "arguments": arguments}
+            whole = around({"tool_calls": [{"id": "probe0001", "type": "function", "function": function}]})
+            fits = whole.startswith(before) and whole.endswith(after)
+            return whole[len(before) : -len(after)].strip() if fits else ""
+
+        try:
+            # History keeps a call as the text that was sampled, so that must give what a structured call gives.
+            before, _, after = around({"content": "PROBE-2"}).partition("PROBE-2")
+            before = before.rstrip()
+            written, bare = call(PROBE_CALL.arguments), call({})
+        except UsageError:
+            return None
+        if "PROBE-6" not in before or "PROBE-3" not in after or self._defuse(written) != written:
+            return None
+        return syntax_of(written, bare)
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The ids from which the assistant's next turn is sampled."""
@@ -116,14 +153,19 @@ class ChatTemplate:
         return prompt, self._tokenise(reply + self.terminator)  # the reply's start merged with the role header
 
     def _render(self, messages: Sequence[Message], *, generate: bool) -> str:
-        turns = [{"role": message.role, "content": self._defuse(message.content)} for message in messages]
+        tools, rest = split_tools(messages)
+        if tools is not None and self.call_syntax is None:
+            tools, rest = None, spelled_out(messages)
+        turns = [{"role": message.role, "content": self._defuse(message.content)} for message in rest]
         if self._fold_system and len(turns) > 1 and turns[0]["role"] == "system":
             turns[:2] = [{"role": "user", "content": f"{turns[0]['content']}\n\n{turns[1]['content']}"}]
+        return self._apply(turns, json.loads(self._defuse(tools)) if tools else None, generate=generate)
+
+    def _apply(self, turns: list[dict[str, Any]], tools: list[Any] | None, *, generate: bool) -> str:
+        options = self._tool_options | {"tools": tools} if tools else self._options
         try:
             return str(
-                self.tokenizer.apply_chat_template(
-                    turns, tokenize=False, add_generation_prompt=generate, **self._options
-                )
+                self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=generate, **options)
             )
         except (TemplateError, TypeError) as error:
             raise UsageError(f"The chat template of {self.tokenizer.name_or_path} failed: {error}") from error

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 import orjson
 
-from agentr.chat.replies import Reply, format_reply, parse_reply
+from agentr.chat.grammar import Grammar, read_reply, write_reply
+from agentr.chat.replies import Reply
 from agentr.cli.options import emit, flags, overrides, say
 from agentr.errors import UsageError
 
@@ -51,7 +52,7 @@ async def _start(stack: AsyncExitStack, settings: "Settings", task: str | None) 
 
 def _play(runner: asyncio.Runner, episode: "Episode", as_json: bool) -> None:
     emit({"observation": episode.first}, as_json, "\n\n".join(message.content for message in episode.opening))
-    number = 0
+    number, grammar = 0, episode.pool.grammar
     while not episode.done:
         if not as_json:
             click.echo("> ", nl=False, err=True)
@@ -59,23 +60,24 @@ def _play(runner: asyncio.Runner, episode: "Episode", as_json: bool) -> None:
             break
         number += 1
         if line := line.removeprefix("\ufeff").strip():
-            turn = runner.run(episode.take(_json_reply(line, number) if as_json else _typed_reply(line)))
+            reply = _json_reply(grammar, line, number) if as_json else _typed_reply(grammar, line)
+            turn = runner.run(episode.take(reply))
             fields = {"action": turn.action, "observation": turn.observation, "reward": turn.reward, "done": turn.done}
             emit(fields | {"valid": turn.valid}, as_json, turn.observation + ("" if turn.valid else "\n[refused]"))
     if not as_json:
         say(f"{'Done' if episode.done else 'Stopped'}. Outcome: {episode.outcome:g}")
 
 
-def _typed_reply(line: str) -> Reply:
-    reply = parse_reply(line)
-    return reply if reply.action is not None else Reply(format_reply(line), line)
+def _typed_reply(grammar: Grammar, line: str) -> Reply:
+    reply = read_reply(grammar, line)
+    return reply if reply.action is not None else write_reply(grammar, line)
 
 
-def _json_reply(line: str, number: int) -> Reply:
+def _json_reply(grammar: Grammar, line: str, number: int) -> Reply:
     try:
         text = orjson.loads(line)
     except orjson.JSONDecodeError:
         text = None
     if not isinstance(text, str):
         raise UsageError(f'Line {number} of the input is not a JSON string, such as "Action: look".')
-    return parse_reply(text)
+    return read_reply(grammar, text)

@@ -1,11 +1,13 @@
 """The turn in which the actor admits an error."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from agentr.chat.replies import format_reply
 from agentr.envs.episode import REFLECTION_ANSWER
 from agentr.seeds import derive_seed
-from agentr.types import Turn
+from agentr.types import THOUGHT, Turn
 
 SENTENCES = (
     "That was a mistake. I will go back to what the task asks for.",
@@ -21,10 +23,17 @@ SENTENCES = (
     "Something in my approach is off. I will start from what I know.",
     "Carrying on like this would fail, so I am switching plans.",
 )
+_TAG = re.compile(r"</?\w+>")
 
 
-def reflection_turn(action: str, reason: str, sentences: Sequence[str], *place: object) -> Turn:
-    """The judge's reason where there is one, else a sentence drawn by `place`."""
+def reflection_turn(
+    action: str, reason: str, sentences: Sequence[str], *place: object, form: Turn | None = None
+) -> Turn:
+    """The judge's reason where there is one, else a sentence drawn by `place`. `form` is the tree's, if it has one."""
     choices = sentences or SENTENCES
-    thought = reason.replace("<think>", "").replace("</think>", "") or choices[derive_seed(*place) % len(choices)]
+    # A tag that the judge quotes must not become the reflection's own action.
+    reason = _TAG.sub("", reason) if form else reason.replace("<think>", "").replace("</think>", "")
+    thought = reason or choices[derive_seed(*place) % len(choices)]
+    if form:
+        return replace(form, reply=form.reply.replace(THOUGHT, thought))
     return Turn(format_reply(action, thought), action, REFLECTION_ANSWER, reflection=True)

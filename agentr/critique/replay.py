@@ -22,7 +22,7 @@ async def verify(start: Episode, revision: Revision, goal: float) -> tuple[Revis
     episode = await _after_reflection(start, revision)
     try:
         for turn in revision.recovery:
-            if (await episode.take(Reply(turn.reply, turn.action))).done:
+            if (await episode.take(Reply(turn.reply, turn.action), turn.recorded)).done:
                 break
     finally:
         episode.close()

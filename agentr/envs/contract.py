@@ -6,7 +6,12 @@ An environment is a plain class. Beyond `Environment`, it may define any of:
 - `outcome() -> float`: the outcome so far, from 0 to 1, in place of that sum.
 - `measures() -> dict[str, float]`: named figures of the episode so far, which evaluation averages.
 - `reflection_action`: the action of a reflection turn (default "wait").
+- `reply_grammar`: a `chat.grammar.Grammar` that reads and writes its replies, in place of `Action: ...`.
+- `step_reply(action, reply, recorded) -> Played`: called in place of `step`, by an environment that scores a reply's
+  form or draws on something unrepeatable. On replay, `recorded` is what the step returned as such before.
 - `demonstration() -> list[str]`: actions that solve the task just reset.
+- `format_demonstrations = True`: its demonstrations teach only the format, so the warm start keeps those that fail.
+- `demonstration_tasks() -> list[str]`: training ids in the order that the warm start takes them, in place of a draw.
 - `wrong_actions() -> list[str]`: mistakes to plant at the start of the task just reset, to measure recovery.
 - `resolve_task(task) -> str`: a task's own id for any accepted spelling; `ValueError` if there is no such task.
 - `close()`: release what the instance holds.
@@ -21,7 +26,7 @@ Any method may be `async`. The constructor's keyword arguments come from the set
 
 import math
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from agentr.errors import EnvironmentFault, RewardFault
 from agentr.files import storable
@@ -39,6 +44,18 @@ class Environment(Protocol):
     def reset(self, task: str, seed: int) -> str: ...
 
     def step(self, action: str) -> tuple[str, float, bool] | Step: ...
+
+
+class Played(NamedTuple):
+    step: Step
+    recorded: str = ""
+    counted: tuple[str, ...] = ()  # events that the search's figures count, such as a result that was cut
+
+
+def checked_played(value: Any) -> Played:
+    if not isinstance(value, Played) or not isinstance(value.recorded, str):
+        raise EnvironmentFault(f"step_reply() must return Played(step, recorded text), not {str(value)[:80]}.")
+    return Played(checked_step(value.step), storable(value.recorded), value.counted)
 
 
 def checked_observation(value: Any, method: str) -> str:

@@ -4,14 +4,23 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Self
 
-from agentr.chat.replies import Reply, format_reply
-from agentr.envs.contract import checked_measures, checked_observation, checked_outcome, checked_step, scaled_outcome
+from agentr.chat.grammar import NO_ACTION as NO_ACTION
+from agentr.chat.grammar import USUAL, write_reply
+from agentr.chat.replies import Reply
+from agentr.envs.contract import (
+    Played,
+    checked_measures,
+    checked_observation,
+    checked_outcome,
+    checked_played,
+    checked_step,
+    scaled_outcome,
+)
 from agentr.envs.instance import Instance
 from agentr.envs.pool import EnvPool
 from agentr.errors import EnvironmentFault, ReplayMismatch, RewardFault
-from agentr.types import Message, Step, Turn
+from agentr.types import THOUGHT, Message, Turn
 
-NO_ACTION = "No action found. End your reply with one line: Action: <your action>"
 REFLECTION_ANSWER = "ok."
 _ATTEMPTS = 2  # after a fault, one more try on a new instance
 
@@ -51,8 +60,16 @@ class Episode:
 
     @property
     def opening(self) -> tuple[Message, ...]:
-        task = Message("user", self.first)
-        return (Message("system", self.pool.instructions), task) if self.pool.instructions else (task,)
+        return (*self.pool.grammar.preamble(self.pool.instructions), Message("user", self.first))
+
+    @property
+    def reflection_form(self) -> Turn | None:
+        """A reflection in the environment's own grammar, if it has one, with `THOUGHT` in the thought's place."""
+        grammar, action = self.pool.grammar, self.pool.reflection_action
+        if grammar is USUAL:
+            return None
+        reply = write_reply(grammar, action, THOUGHT).text
+        return Turn(reply, action, REFLECTION_ANSWER, reflection=True, from_tool=grammar.calls_tool(action))
 
     @property
     def done(self) -> bool:
@@ -76,21 +93,26 @@ class Episode:
     def is_reflection(self, action: str | None) -> bool:
         return action is not None and action.rstrip(".").lower() == self.pool.reflection_action.lower()
 
-    async def take(self, reply: Reply) -> Turn:
-        """Play one reply. A reflection, or a reply without an action, uses a turn but not the environment."""
-        if reply.action is None:
-            turn = Turn(reply.text, None, NO_ACTION, valid=False, outcome=self.outcome)
-        elif self.is_reflection(reply.action):
-            turn = Turn(reply.text, reply.action, REFLECTION_ANSWER, reflection=True, outcome=self.outcome)
+    async def take(self, reply: Reply, recorded: str = "") -> Turn:
+        """Play one reply. A reflection, or a reply without an action, uses a turn but not the environment.
+
+        `recorded` comes from an earlier turn with this action, and stands in for whatever is unrepeatable in it.
+        """
+        text, action, grammar = reply.text, reply.action, self.pool.grammar
+        from_tool = action is not None and grammar.calls_tool(action)
+        if action is None:
+            turn = Turn(text, None, grammar.no_action, valid=False, outcome=self.outcome)
+        elif self.is_reflection(action):
+            turn = Turn(text, action, REFLECTION_ANSWER, reflection=True, outcome=self.outcome, from_tool=from_tool)
         else:
-            step, outcome = await self._step(reply.action)
-            turn = Turn(reply.text, reply.action, step.observation, step.reward, step.done, step.valid, False, outcome)
+            played, outcome = await self._step(reply, recorded)
+            turn = Turn(text, action, *played.step, False, outcome, from_tool, played.recorded)
         self.turns.append(turn)
         return turn
 
-    async def act(self, action: str) -> Turn:
+    async def act(self, action: str, recorded: str = "") -> Turn:
         """Play an action as if the actor had written it."""
-        return await self.take(Reply(format_reply(action), action))
+        return await self.take(write_reply(self.pool.grammar, action), recorded)
 
     async def ask(self, method: str) -> list[str]:
         """Call `demonstration` or `wrong_actions` on a freshly reset instance."""
@@ -101,17 +123,18 @@ class Episode:
             raise EnvironmentFault(f"{self.pool.name}.{method}() must return a list of action strings.")
         return list(actions)
 
-    async def _step(self, action: str) -> tuple[Step, float]:
+    async def _step(self, reply: Reply, recorded: str) -> tuple[Played, float]:
         for attempt in range(1, _ATTEMPTS + 1):
             instance, ours = await self.pool.take(self)
             try:
                 await self._catch_up(instance, ours)
                 self.pool.counts["env_steps"] += 1
-                step = checked_step(await instance.call("step", action))
+                played = await _play(instance, reply.action, reply.text, recorded)
                 if instance.has("outcome"):
                     outcome = checked_outcome(await instance.call("outcome"))
                 else:
-                    outcome = scaled_outcome(sum(t.reward for t in self.turns) + step.reward, self.pool.reward_range)
+                    total = sum(turn.reward for turn in self.turns) + played.step.reward
+                    outcome = scaled_outcome(total, self.pool.reward_range)
                 self.measures = await _measures(instance)
             except BaseException as error:
                 # The step may have happened, so it is never sent to this instance again.
@@ -121,7 +144,8 @@ class Episode:
         self.counts["env_steps"] += 1 + sum(turn.reaches_environment for turn in self.turns[self._played :])
         self._played = len(self.turns) + 1
         self.pool.put(instance, self)
-        return step, outcome
+        self.counts.update(played.counted)
+        return played, outcome
 
     async def _reset(self, instance: Instance) -> None:
         first = checked_observation(await instance.call("reset", self.task, self.seed), "reset")
@@ -136,7 +160,7 @@ class Episode:
             if turn.reaches_environment:
                 self.pool.counts["env_steps"] += 1
                 self.pool.counts["repeated_steps"] += number <= self._played
-                step = checked_step(await instance.call("step", turn.action))
+                step = (await _play(instance, turn.action, turn.reply, turn.recorded)).step
                 stored = (turn.observation, turn.reward, turn.done)
                 if step[:3] != stored:
                     raise self._mismatch(f"step {number} ({turn.action!r})", stored, step[:3])
@@ -149,6 +173,12 @@ class Episode:
             f"{self.pool.name} is not repeatable: on task {self.task!r}, {place} gave {before[window]} and on "
             f"replay {after[window]}. Draw all chance from the seed given to reset(), and sort sets before use."
         )
+
+
+async def _play(instance: Instance, action: str | None, reply: str, recorded: str) -> Played:
+    if instance.has("step_reply"):
+        return checked_played(await instance.call("step_reply", action, reply, recorded))
+    return Played(checked_step(await instance.call("step", action)))
 
 
 async def _measures(instance: Instance) -> dict[str, float]:

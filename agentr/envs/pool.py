@@ -8,12 +8,14 @@ from contextlib import asynccontextmanager
 from types import TracebackType
 from typing import Any, Self
 
+from agentr.chat.grammar import USUAL, Grammar, read_reply, write_reply
 from agentr.envs.instance import Instance
 from agentr.envs.registry import EnvSpec
 from agentr.errors import AgentRError, EnvironmentFault, UsageError
+from agentr.types import THOUGHT
 
 log = logging.getLogger(__name__)
-_OPTIONAL_METHODS = ("demonstration", "wrong_actions", "resolve_task", "outcome", "measures")
+_OPTIONAL_METHODS = ("demonstration", "demonstration_tasks", "wrong_actions", "resolve_task", "outcome", "measures")
 
 
 class EnvPool:
@@ -24,10 +26,12 @@ class EnvPool:
     """
 
     instructions: str
+    grammar: Grammar
     reflection_action: str
     reward_range: tuple[float, float]
     max_turns: int | None
     credit: str
+    format_demonstrations: bool
 
     def __init__(self, spec: EnvSpec, *, max_instances: int | None = None, timeout: float = 120.0) -> None:
         self.spec = spec
@@ -60,8 +64,10 @@ class EnvPool:
         if not isinstance(self.instructions, str):
             raise UsageError(f"{self.name} needs an `instructions` string that tells the actor what it can do.")
         self.reflection_action = self._optional(env, "reflection_action", str) or "wait"
+        self.grammar = self._grammar(env)
         self.max_turns = self._optional(env, "max_turns", int)
         self.credit = self._optional(env, "credit", str) or ""
+        self.format_demonstrations = bool(getattr(env, "format_demonstrations", False))
         match getattr(env, "reward_range", (0.0, 1.0)):
             case (int() | float() as low, int() | float() as high) if 0 < high - low < float("inf"):
                 self.reward_range = (low, high)
@@ -70,6 +76,26 @@ class EnvPool:
         limits = [limit for limit in (self._limit, self._optional(env, "max_instances", int)) if limit]
         self._size = min(limits, default=256 if getattr(env, "blocking", True) else 8192)
         self._permits = asyncio.Semaphore(self._size)
+
+    def _grammar(self, env: Any) -> Grammar:
+        try:
+            grammar = getattr(env, "reply_grammar", USUAL)
+        except ValueError as error:
+            raise UsageError(f"{self.name}: {error}") from error
+        if grammar is USUAL:
+            return USUAL
+        if not isinstance(grammar, Grammar):
+            raise UsageError(f"{self.name}.reply_grammar must be an instance of agentr.chat.grammar.Grammar.")
+        stop = grammar.stop
+        if not isinstance(stop, tuple | list) or not all(mark and isinstance(mark, str) for mark in stop):
+            raise UsageError(f"{self.name}.reply_grammar.stop must be a tuple of strings, none empty, not {stop!r}.")
+        written = write_reply(grammar, self.reflection_action, THOUGHT).text
+        if THOUGHT not in written or read_reply(grammar, written).action != self.reflection_action:
+            raise UsageError(
+                f"{self.name}.reply_grammar writes a reflection as {written!r}. That must hold the thought as it was "
+                f"given, and parse() must find the action {self.reflection_action!r} in it."
+            )
+        return grammar
 
     def _optional(self, env: Any, name: str, kind: type) -> Any:
         value = getattr(env, name, None)

@@ -5,6 +5,7 @@ from typing import Any
 
 from agentr.critique.splice import losses, masked_messages
 from agentr.envs.episode import Episode
+from agentr.envs.pool import EnvPool
 from agentr.envs.splits import split_tasks
 from agentr.errors import UsageError
 from agentr.loops.session import Session, Task
@@ -33,9 +34,7 @@ async def warm_start(session: Session, iteration: Iteration) -> dict[str, Any]:
         for name, pool in session.pools.items():
             if pool.offers("demonstration"):
                 ids = await split_tasks(pool, "train", validating=settings.eval.split == "validation")
-                tasks += [
-                    Task(name, id) for id in shuffled(ids, settings.seed, "demonstrations")[: warm.demonstrations]
-                ]
+                tasks += [Task(name, id) for id in (await _in_order(pool, ids, settings.seed))[: warm.demonstrations]]
             else:
                 dropped[f"{name} has no demonstrations"] += warm.demonstrations
         failures = await session.for_tasks("demonstrate", 0, tasks, lambda t: _rows(session, t, dropped), rows.extend)
@@ -47,6 +46,17 @@ async def warm_start(session: Session, iteration: Iteration) -> dict[str, Any]:
     )
 
 
+async def _in_order(pool: EnvPool, ids: list[str], seed: int) -> list[str]:
+    if not pool.offers("demonstration_tasks"):
+        return shuffled(ids, seed, "demonstrations")
+    async with pool.borrow() as instance:
+        wanted = await instance.call("demonstration_tasks")
+    if not isinstance(wanted, list | tuple) or not all(isinstance(id, str) for id in wanted):
+        raise UsageError(f"{pool.name}.demonstration_tasks() must return a list of task ids.")
+    allowed = set(ids)  # never a held-out task
+    return [id for id in wanted if id in allowed]
+
+
 async def _rows(session: Session, task: Task, dropped: Counter[str]) -> list[Conversation]:
     """A demonstration as it really plays out, or nothing if it fails."""
     episode = await Episode.start(session.pools[task.env], task.id, session.env_seed(0, task))
@@ -56,7 +66,7 @@ async def _rows(session: Session, task: Task, dropped: Counter[str]) -> list[Con
                 break
     finally:
         episode.close()
-    if not episode.turns or episode.outcome == 0:
+    if not episode.turns or (episode.outcome == 0 and not episode.pool.format_demonstrations):
         dropped["demonstrations that earned nothing"] += 1
         return []
     messages = masked_messages(episode.opening, episode.turns, losses(episode.turns))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from agentr.chat.replies import answer_start
 from agentr.types import Message
 
 
@@ -29,6 +30,8 @@ class Completion:
     completion_tokens: int = 0
     token_ids: tuple[int, ...] = ()  # exactly the sampled ids, where the backend tells them
     logprobs: tuple[float, ...] = ()  # if asked for: one for each id, at the request's temperature
+    prompt_ids: Sequence[int] = ()  # with the log-probabilities: the ids that the reply was sampled after
+    stop_in_reasoning: bool = False  # its reasoning block held a stop string, which did not end it
 
 
 class Sampler(Protocol):
@@ -71,3 +74,17 @@ def through_stop(text: str, stop: Sequence[str]) -> str | None:
     """The text up to and including its first stop string, or None if it holds none."""
     ends = [text.index(mark) + len(mark) for mark in stop if mark in text]
     return text[: min(ends)] if ends else None
+
+
+def through_answer_stop(text: str, stop: Sequence[str]) -> str | None:
+    """As `through_stop`, but one in the reasoning block, or in the space after it, does not count."""
+    start = answer_start(text)
+    if start is None:
+        return None
+    answer = text[start:].lstrip() if start else text
+    kept = through_stop(answer, stop)
+    return None if kept is None else text[: len(text) - len(answer)] + kept
+
+
+def stop_in_reasoning(text: str, stop: Sequence[str]) -> bool:
+    return through_stop(text[: answer_start(text)], stop) is not None

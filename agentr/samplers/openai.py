@@ -5,10 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from agentr.chat.calls import STANDARD, Call, json_or_text
+from agentr.chat.tooling import spelled_out
 from agentr.config import Settings
 from agentr.errors import RequestFault, UsageError
 from agentr.files import storable
-from agentr.samplers.base import Completion, Request, through_stop
+from agentr.samplers.base import Completion, Request, stop_in_reasoning, through_answer_stop
 from agentr.samplers.http import Servers
 
 _NO_SYSTEM = re.compile(r"system (role|messages?) (is |are )?not supported|support 'system'|roles must alternate", re.I)
@@ -65,7 +67,7 @@ class OpenAISampler:
 
 
 def _messages(request: Request, fold_system: bool) -> list[dict[str, str]]:
-    turns = [{"role": message.role, "content": storable(message.content)} for message in request.messages]
+    turns = [{"role": role, "content": storable(content)} for role, content, _ in spelled_out(request.messages)]
     if fold_system and len(turns) > 1 and turns[0]["role"] == "system":
         turns[:2] = [{"role": "user", "content": f"{turns[0]['content']}\n\n{turns[1]['content']}"}]
     return turns
@@ -79,13 +81,18 @@ def _completion(stop: tuple[str, ...], reply: Any) -> Completion:
     if ending == "content_filter":
         raise RequestFault("The server's content filter withheld a reply.")
     text = _text(message.get("content"))
-    stopped = through_stop(text, stop)
+    for call in message.get("tool_calls") or []:  # a server with a tool parser takes them out of the text
+        arguments = call["function"].get("arguments") or {}
+        arguments = json_or_text(arguments.strip()) if isinstance(arguments, str) else arguments
+        text = f"{text}\n{STANDARD.write(Call(call['function']['name'], arguments))}".lstrip()
+    stopped = through_answer_stop(text, stop)
     text = stopped or text
     cut_short = ending == "length" and stopped is None
     if reasoning := _text(message.get("reasoning_content") or message.get("reasoning")):
         text = f"<think>{reasoning}" if cut_short and not text else f"<think>{reasoning}</think>{text}"
     usage = reply.get("usage") or {}
-    return Completion(text, cut_short, int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0))
+    tokens = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
+    return Completion(text, cut_short, *tokens, stop_in_reasoning=stop_in_reasoning(text, stop))
 
 
 def _text(content: Any) -> str:

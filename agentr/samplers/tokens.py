@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 
+from agentr.chat.replies import answer_start
 from agentr.config import Settings
 from agentr.errors import ContextOverflow
 from agentr.model.source import ModelText, load_text
-from agentr.samplers.base import Completion, Request, through_stop
+from agentr.samplers.base import Completion, Request, stop_in_reasoning, through_answer_stop, through_stop
+from agentr.seeds import derive_seed
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +38,28 @@ class TokenSampler(ABC):
         room = self.text.context - len(prompt)
         if room < 1:
             raise ContextOverflow(f"The prompt has {len(prompt)} tokens; the context holds {self.text.context}.")
-        generated = await self.generate(prompt, request, min(request.max_tokens, room))
+        generated = await self._past_reasoning(prompt, request, min(request.max_tokens, room))
         ids = tuple(generated.ids)
         ended = bool(ids) and ids[-1] in self.text.stop_ids
         text = self.text.template.decode(ids[:-1] if ended else ids)
-        stopped = through_stop(text, request.stop)
+        stopped = through_answer_stop(text, request.stop)
         cut_short = not ended and stopped is None
         if cut_short and room < request.max_tokens:
             raise ContextOverflow(f"The reply reached the end of the context, at {self.text.context} tokens.")
-        return Completion(stopped or text, cut_short, len(prompt), len(ids), ids, tuple(generated.logprobs))
+        scored = (tuple(generated.logprobs), prompt) if request.logprobs else ((), ())
+        passed = stop_in_reasoning(text, request.stop)
+        return Completion(stopped or text, cut_short, len(prompt), len(ids), ids, *scored, stop_in_reasoning=passed)
+
+    async def _past_reasoning(self, prompt: list[int], request: Request, max_tokens: int) -> Generated:
+        """An engine stops at any stop string. If that lay in the reasoning, sample on from the very same ids."""
+        part = generated = await self.generate(prompt, request, max_tokens)
+        asked, decode = request, self.text.template.decode
+        while request.stop and 0 < len(generated.ids) < max_tokens and generated.ids[-1] not in self.text.stop_ids:
+            text = decode(generated.ids)
+            if through_answer_stop(text, request.stop) or not (part.ids and through_stop(text, asked.stop)):
+                break
+            stop = request.stop if answer_start(text) is not None else ("</think>",)
+            asked = replace(request, stop=stop, seed=derive_seed(request.seed, len(generated.ids)))
+            part = await self.generate([*prompt, *generated.ids], asked, max_tokens - len(generated.ids))
+            generated = Generated([*generated.ids, *part.ids], [*generated.logprobs, *part.logprobs])
+        return generated

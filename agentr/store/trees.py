@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from agentr.chat.replies import format_reply
+from agentr.envs.episode import REFLECTION_ANSWER
 from agentr.errors import UsageError
 from agentr.files import write_json
 from agentr.search.tree import Node, Tree
@@ -12,6 +13,7 @@ from agentr.types import Ending, Message, Turn
 
 
 def save_tree(tree: Tree, path: Path) -> None:
+    form = tree.reflection_form
     write_json(
         path,
         {
@@ -20,6 +22,7 @@ def save_tree(tree: Tree, path: Path) -> None:
             "task": tree.task,
             "seed": tree.seed,
             "reflection_action": tree.reflection_action,
+            **({"reflection_form": {"reply": form.reply, "from_tool": form.from_tool}} if form else {}),
             "opening": [{"role": message.role, "content": message.content} for message in tree.opening],
             "counts": tree.counts,
             "nodes": [_node_fields(node) for node in tree.nodes],
@@ -40,6 +43,8 @@ def _node_fields(node: Node) -> dict[str, Any]:
         "outcome": turn.outcome,
         "refused": not turn.valid,
         "reflection": turn.reflection,
+        "from_tool": turn.from_tool,
+        "recorded": turn.recorded,
         "ending": node.ending,
         "visits": node.visits,
         "total": node.total,
@@ -54,6 +59,9 @@ def load_tree(path: Path) -> Tree:
         opening = tuple(Message(message["role"], message["content"]) for message in stored["opening"])
         tree = Tree(stored["env"], stored["task"], stored["seed"], opening, stored["reflection_action"])
         tree.counts = dict(stored["counts"])
+        if "reflection_form" in stored:
+            usual = {"action": tree.reflection_action, "observation": REFLECTION_ANSWER, "reflection": True}
+            tree.reflection_form = _turn(stored["reflection_form"] | usual)
         root, *rest = stored["nodes"]
         _restore(tree.root, root)
         for fields in rest:
@@ -68,7 +76,10 @@ def load_tree(path: Path) -> Tree:
 def _turn(fields: dict[str, Any]) -> Turn:
     action = fields["action"]
     reply = fields["reply"] if "reply" in fields else format_reply(action)
-    if not (isinstance(reply, str) and isinstance(fields["observation"], str) and isinstance(action, str | None)):
+    recorded = fields.get("recorded", "")
+    if not all(
+        isinstance(text, str) for text in (reply, fields["observation"], recorded, "" if action is None else action)
+    ):
         raise TypeError("a turn holds something that is not text")
     return Turn(
         reply,
@@ -79,6 +90,8 @@ def _turn(fields: dict[str, Any]) -> Turn:
         valid=not fields.get("refused"),
         reflection=bool(fields.get("reflection")),
         outcome=float(fields.get("outcome", 0)),
+        from_tool=bool(fields.get("from_tool")),
+        recorded=recorded,
     )
 
 

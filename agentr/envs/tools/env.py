@@ -1,0 +1,187 @@
+"""An environment whose actions are tool calls and answers."""
+
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from agentr.chat.calls import Call
+from agentr.envs.contract import Played
+from agentr.envs.tools.grammar import Answer, ToolGrammar, read_action
+from agentr.envs.tools.tool import BadArguments, Tool
+from agentr.errors import AgentRError, EnvironmentFault
+from agentr.files import storable
+from agentr.types import Step
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call and what came of it."""
+
+    name: str  # empty if the call could not be read
+    arguments: dict[str, Any]  # as the model wrote them
+    result: str  # what the tool returned, or "Error: ..."
+    ok: bool
+
+
+class ToolEnv:
+    """Subclass it: set `instructions` and `tools`, and define `tasks`, `reset` and `on_answer`.
+
+    It keeps no state of its own between turns, so neither `__init__` nor `reset` needs `super()`. Every optional part
+    of a plain environment works here too.
+    """
+
+    instructions = ""
+    tools: Sequence[Tool | Callable[..., Any]] = ()
+    answer_tags = False  # True: only <answer>...</answer> is an answer. False: so is any reply without a call
+    model_template = True  # False: Agent-R1's protocol, even if the model's chat template has tools
+    max_result_characters = 2048
+    max_turns = 10
+    reflection_action = "wait"
+    reply = ""  # the whole reply that is being played, for a reward on its form
+
+    def tasks(self, split: str) -> list[str]:
+        raise NotImplementedError("a ToolEnv must define tasks(split)")
+
+    def reset(self, task: str, seed: int) -> str:
+        raise NotImplementedError("a ToolEnv must define reset(task, seed)")
+
+    def on_call(self, call: ToolCall) -> float | Step:
+        """After every call, failed ones too. A number is the turn's reward; a `Step` decides everything."""
+        return 0.0
+
+    def on_answer(self, answer: str) -> float | Step:
+        """A number is the reward, and ends the episode. A `Step` may let it go on."""
+        raise NotImplementedError("a ToolEnv must define on_answer(answer)")
+
+    def on_no_action(self) -> Step:
+        """Override it to score or end on a reply with neither a call nor an answer. By default that costs a turn."""
+        return Step(self.reply_grammar.no_action, 0.0, False, valid=False)
+
+    @property
+    def reply_grammar(self) -> ToolGrammar:
+        """Raises `ValueError` for a fault in the class, so that it is found before any model loads."""
+        try:
+            tools = self._toolbox()
+        except AttributeError as error:  # from a property, it would read as "there is no grammar"
+            raise ValueError(f"its tools cannot be listed: {error}") from error
+        for method in ("tasks", "reset", "on_answer"):
+            if not self._overrides(method):
+                raise ValueError(f"a ToolEnv must define {method}(). See docs/tools.md.")
+        if self.reflection_action in tools:
+            raise ValueError(f"a tool is named {self.reflection_action}. Set reflection_action to another word.")
+        if not isinstance(self.max_result_characters, int) or self.max_result_characters < 1:
+            raise ValueError("max_result_characters must be a whole number above 0.")
+        return ToolGrammar(
+            tuple(tool.schema for tool in tools.values()),
+            self.reflection_action,
+            self.answer_tags,
+            reports_nothing=self._overrides("on_no_action"),
+            adaptable=self.model_template and bool(tools),
+        )
+
+    def step(self, action: str) -> Step | Awaitable[Step]:
+        """Play one action, as in a test. Await the result if the tool or the hook is `async`."""
+        return _then(self.step_reply(action, action, ""), lambda played: played.step)  # type: ignore[no-any-return]
+
+    def step_reply(self, action: str, reply: str, recorded: str) -> Played | Awaitable[Played]:
+        self.reply = reply
+        content = read_action(action)[1]
+        played: Played | Awaitable[Played]
+        if content is None:
+            played = _then(self.on_no_action(), Played)
+        elif isinstance(content, Answer):
+            ending = Step("Answer received.", 0.0, True)
+            played = _then(self.on_answer(content.text), lambda verdict: Played(_decided(verdict, ending, "on_answer")))
+        elif isinstance(content, str):
+            played = self._after(_failed(Call("", {}), content))
+        else:
+            played = self._call(content, recorded)
+        return played
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(ToolEnv, method)
+
+    def _toolbox(self) -> dict[str, Tool]:
+        if not isinstance(self.tools, list | tuple):
+            raise ValueError(f"tools must be a list of functions or Tools, not {type(self.tools).__name__}.")
+        tools = [tool if isinstance(tool, Tool) else Tool(tool) for tool in self.tools]
+        named = {tool.name: tool for tool in tools}
+        if len(named) < len(tools):
+            twice = next(tool.name for tool in tools if named[tool.name] is not tool or tools.count(tool) > 1)
+            raise ValueError(f"two tools are named {twice}. Rename one: Tool(function, name=...).")
+        return named
+
+    def _call(self, call: Call, recorded: str) -> Any:
+        tools = self._toolbox()
+        if (tool := tools.get(call.name)) is None:
+            known = f"The tools are {', '.join(tools)}" if tools else "There are no tools"
+            return self._after(_failed(call, f"there is no tool {call.name[:80]!r}. {known}"))
+        if recorded and not tool.repeatable:
+            return self._after(ToolCall(*call, *json.loads(recorded)), record=True)
+        return _then(_run(tool, call), lambda done: self._after(done, record=not tool.repeatable))
+
+    def _after(self, call: ToolCall, *, record: bool = False) -> Any:
+        recorded = json.dumps([call.result, call.ok], ensure_ascii=False) if record else ""
+        counted = ["tool_calls", *["tool_errors"] * (not call.ok)]
+        if (excess := len(call.result) - self.max_result_characters) > 0:
+            call = replace(call, result=f"{call.result[:-excess]} [{excess} more characters were cut]")
+            counted.append("tool_results_cut")
+        usual = Step(call.result, 0.0, False, call.ok)
+        return _then(self.on_call(call), lambda said: Played(_decided(said, usual, "on_call"), recorded, (*counted,)))
+
+
+def _then(value: Any, function: Callable[[Any], Any]) -> Any:
+    """`function(value)`: at once, or when an awaitable value has come. So plain tools stay in their own thread."""
+
+    async def later() -> Any:
+        result = function(await value)
+        return await result if inspect.isawaitable(result) else result
+
+    return later() if inspect.isawaitable(value) else function(value)
+
+
+def _decided(verdict: Any, usual: Step, hook: str) -> Step:
+    if isinstance(verdict, tuple):
+        return Step(*verdict)
+    if verdict is None:
+        raise EnvironmentFault(f"{hook}() returned nothing. Return the reward, or an agentr.Step.")
+    return usual._replace(reward=verdict)
+
+
+def _failed(call: Call, problem: str) -> ToolCall:
+    return ToolCall(*call, storable(f"Error: {problem.removesuffix('.')}."), ok=False)
+
+
+def _run(tool: Tool, call: Call) -> ToolCall | Awaitable[ToolCall]:
+    def raised(error: BaseException) -> ToolCall:
+        if isinstance(error, AgentRError):  # the machinery failed, which is no fault of the model's
+            raise error
+        if isinstance(error, BadArguments):
+            return _failed(call, f"bad arguments for {tool.name}. {error}")
+        return _failed(call, f"{tool.name} raised {type(error).__name__}: {error}")
+
+    async def awaited(pending: Awaitable[Any]) -> ToolCall:
+        try:
+            result = await pending
+        except (Exception, SystemExit) as error:
+            return raised(error)
+        return ToolCall(*call, _shown(tool, result), ok=True)
+
+    try:
+        result = tool.run(**tool.checked(call.arguments))
+    except (Exception, SystemExit) as error:
+        return raised(error)
+    return awaited(result) if inspect.isawaitable(result) else ToolCall(*call, _shown(tool, result), ok=True)
+
+
+def _shown(tool: Tool, result: Any) -> str:
+    try:
+        return storable(
+            result if isinstance(result, str) else json.dumps(to_jsonable_python(result), ensure_ascii=False)
+        )
+    except ValueError as error:
+        raise EnvironmentFault(f"The tool {tool.name} must return text, or data that JSON can hold: {error}") from error

@@ -1,0 +1,145 @@
+"""A typed function or class as a tool: its JSON schema, and the check of a call's arguments."""
+
+import inspect
+import re
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import Annotated, Any, NamedTuple, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_jsonable_python
+
+from agentr.chat.calls import Call
+from agentr.envs.tools.grammar import call_action
+
+_NAME = re.compile(r"[A-Za-z_][\w-]{0,63}", re.ASCII)
+_SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Raises|Examples?):[ \t]*$", re.MULTILINE)
+_ENTRY = re.compile(r"^[ \t]+(\w+)(?: \([^)\n]*\))?:", re.MULTILINE)
+_PROBLEMS_SHOWN = 3
+
+
+class BadArguments(ValueError):
+    """A call's arguments do not fit the tool's schema."""
+
+
+class Tool:
+    """`Tool(function)`, or a subclass that defines `run`. Either may be `async`.
+
+    The annotations give the schema, and the docstring gives the description; an `Args:` section in it describes the
+    parameters. A string result is shown as it is, and any other as JSON.
+
+    With `repeatable=False` a call runs once. Its result is stored with the turn, and a replay uses that.
+    """
+
+    name: str = ""
+    description: str = ""
+    repeatable: bool = True
+
+    def __init__(
+        self,
+        function: Callable[..., Any] | None = None,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        repeatable: bool | None = None,
+    ) -> None:
+        if function is not None:
+            if not callable(function) or isinstance(function, type):
+                raise ValueError(f"A tool must be a function, a bound method or a Tool instance, not {function!r}.")
+            self.run = function  # type: ignore[method-assign]
+            self.name = self.name or getattr(function, "__name__", "")
+        self.name = name or self.name
+        self.description = description or self.description
+        self.repeatable = self.repeatable if repeatable is None else repeatable
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls) and "run" in vars(cls):
+            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+
+    def run(self, *arguments: Any, **keywords: Any) -> Any:
+        raise NotImplementedError
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.run(*arguments, **keywords)
+
+    @cached_property
+    def _signature(self) -> "_Signature":
+        function = getattr(self.run, "__func__", self.run)
+        if function is Tool.run:
+            raise ValueError(f"{type(self).__name__} has nothing to run. Give it a function, or define run().")
+        if not _NAME.fullmatch(self.name):
+            raise ValueError(f"{self.name!r} cannot name a tool. Pass name= with up to 64 letters, digits, _ or -.")
+        try:
+            return _signature(function, inspect.ismethod(self.run))
+        except (PydanticUserError, NameError, TypeError, ValueError) as error:
+            reason = str(error).partition("\n")[0].removesuffix(".")
+            raise ValueError(f"The tool {self.name} has no JSON schema: {reason}.") from error
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """In the OpenAI function format. Raises `ValueError` if the tool cannot have one."""
+        own = inspect.cleandoc(type(self).__doc__ or "") if type(self) is not Tool else ""
+        signature = self._signature
+        description = self.description or signature.description or own
+        function = {"name": self.name, "description": description, "parameters": signature.parameters}
+        return {"type": "function", "function": function}
+
+    def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments as the annotated types, with defaults filled in. Raises `BadArguments`."""
+        model = self._signature.model
+        try:
+            values = model.model_validate(arguments)
+        except ValidationError as error:
+            problems = [f"{'.'.join(map(str, p['loc']))[:80]}: {p['msg']}" for p in error.errors()]
+            more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] * (len(problems) > _PROBLEMS_SHOWN)
+            raise BadArguments("; ".join(problems[:_PROBLEMS_SHOWN] + more)) from None
+        return {str(field.alias): getattr(values, key) for key, field in model.model_fields.items()}
+
+    def action(self, /, **arguments: Any) -> str:
+        """The action that calls this tool, for `demonstration()` and `wrong_actions()`."""
+        return call_action(Call(self.name, to_jsonable_python(arguments)))
+
+
+class _Signature(NamedTuple):
+    model: type[BaseModel]
+    parameters: dict[str, Any]
+    description: str
+
+
+class _Untitled(GenerateJsonSchema):
+    """A title only repeats its name, and would lengthen every prompt."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+@lru_cache(maxsize=1024)  # every instance of an environment makes its tools anew
+def _signature(function: Callable[..., Any], bound: bool) -> _Signature:
+    description, notes = _read_docstring(inspect.getdoc(function) or "")
+    hints = get_type_hints(function, include_extras=True)
+    fields: dict[str, Any] = {}
+    for name, parameter in list(inspect.signature(function).parameters.items())[bound:]:
+        if name == "self":
+            raise ValueError(f"list the bound method in __init__, as self.tools = [self.{function.__name__}]")
+        if name not in hints or parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise ValueError(f"{name} must be a named parameter with a type annotation")
+        # An alias, since a parameter may be named like one of a model's own attributes.
+        field = Field(alias=name, description=notes[name]) if name in notes else Field(alias=name)
+        default = ... if parameter.default is parameter.empty else parameter.default
+        fields[f"parameter {len(fields)}"] = (Annotated[hints[name], field], default)
+    model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
+    schema = model.model_json_schema(schema_generator=_Untitled)
+    parameters = {key: schema[key] for key in ("type", "properties", "required", "$defs") if key in schema}
+    return _Signature(model, parameters, description)
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """The text before any section, and what its `Args:` section says of each parameter."""
+    description, *sections = _SECTION.split(text)
+    notes = {}
+    for title, body in zip(sections[::2], sections[1::2], strict=True):
+        if title in ("Args", "Arguments", "Parameters"):
+            _, *entries = _ENTRY.split(body)
+            notes |= {name: " ".join(note.split()) for name, note in zip(entries[::2], entries[1::2], strict=True)}
+    return description.strip(), notes
