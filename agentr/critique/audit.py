@@ -56,6 +56,18 @@ def value_class(node: Node, settings: Splice) -> str:
     return "sound" if node.visits >= settings.min_visits and node.value > 0 else "unknown"
 
 
+def solver_labels(tree: Tree, solver: Solver | None) -> dict[Node, str]:
+    """A label for every step, or for none: the tree's task or observations may not be this solver's."""
+    labels: dict[Node, str] = {}
+    try:
+        for leaf in tree.nodes[1:]:
+            if solver and not leaf.children:
+                labels.update(zip(leaf.path(), solver(tree.task, leaf.turns()), strict=True))
+    except (ReplayMismatch, ValueError):
+        return {}
+    return labels
+
+
 class _Reference:
     """Counts for each class of step. `judged` leaves out unparsed verdicts."""
 
@@ -96,7 +108,8 @@ class Audit:
         usable = {id: label for id, label in verdicts.items() if id in steps and label in LABELS}
         self.skipped["verdicts that fit no step of their tree"] += len(verdicts) - len(usable)
         self._verdicts.update(usable.values())
-        truth = self._solve(tree, solver) if solver else {}
+        truth = solver_labels(tree, solver)
+        self.skipped["trees that the solver could not replay"] += bool(solver and steps and not truth)
         self._solved_trees += bool(truth)
         for id, node in steps.items():
             name = value_class(node, self._settings)
@@ -108,17 +121,6 @@ class Audit:
                 self.skipped["revisions that do not fit their tree"] += 1
             else:
                 self._add_cut(cut, path, truth)
-
-    def _solve(self, tree: Tree, solver: Solver) -> dict[Node, str]:
-        truth: dict[Node, str] = {}
-        try:
-            for leaf in tree.nodes[1:]:
-                if not leaf.children:
-                    truth.update(zip(leaf.path(), solver(tree.task, leaf.turns()), strict=True))
-        except (ReplayMismatch, ValueError):
-            self.skipped["trees that the solver could not replay"] += 1
-            return {}
-        return truth
 
     def _add_cut(self, cut: StoredCut, path: list[Node], truth: Mapping[Node, str]) -> None:
         node = path[cut.cut - 1]

@@ -1,18 +1,16 @@
-"""Audit an iteration's judge from what is stored. No model is loaded, and no user's environment is imported."""
+"""Audit an iteration's judge from what is stored. No model is loaded."""
 
 import logging
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from agentr.critique.audit import Audit, Solver, StoredCut
-from agentr.envs.registry import BUILT_IN, env_name, load_env
-from agentr.envs.textcraft.labels import step_labeller
+from agentr.critique.audit import Audit, StoredCut
 from agentr.errors import UsageError
 from agentr.files import write_json
-from agentr.report.contents import splice_settings
+from agentr.report.references import solvers_of, splice_settings
 from agentr.seeds import digest
-from agentr.store.record import Record, read_record
+from agentr.store.record import read_record
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import read_samples, read_splice_report, read_verdict_texts, warn_if_incomplete
 from agentr.store.trees import load_tree
@@ -68,7 +66,7 @@ def _origin(iteration: Iteration) -> str:
 
 def _audit(run: Run, iteration: Iteration) -> dict[str, Any]:
     record = read_record(run)
-    settings, solvers = splice_settings(record, iteration), _solvers(record)
+    settings, solvers = splice_settings(record, iteration), solvers_of(record)
     audit = Audit(settings)
     cuts: dict[tuple[str, str], list[StoredCut]] = defaultdict(list)
     for sample in read_samples(iteration.samples) if iteration.samples.exists() else ():
@@ -83,18 +81,3 @@ def _audit(run: Run, iteration: Iteration) -> dict[str, Any]:
     audit.skipped["revisions whose tree is missing"] += sum(map(len, cuts.values()))
     judge = {"judge": settings.judge, "judge_model": settings.judge_model}
     return {"format": FORMAT, "iteration": iteration.number, **judge, **audit.figures(), "origin": _origin(iteration)}
-
-
-def _solvers(record: Record) -> dict[str, Solver | None]:
-    """Imported trees get none: the authors' task numbers name other goals on other machines."""
-    all_options = {name.lower(): values for name, values in record.settings.envs.items()}
-    solvers: dict[str, Solver | None] = {}
-    for reference in () if record.imported else record.settings.env:
-        options = all_options.get(env_name(reference), {})
-        used = str(options.get("use", reference))
-        if BUILT_IN.get(used.lower(), used) == BUILT_IN["textcraft"]:
-            try:
-                solvers[env_name(reference)] = step_labeller(load_env(reference, options))
-            except ValueError as error:
-                raise UsageError(f"envs.{env_name(reference)} in the run's config.json: {error}") from error
-    return solvers

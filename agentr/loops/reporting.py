@@ -22,7 +22,7 @@ def write_report(folder: str | Path, to: str | Path | None = None, megabytes: fl
         raise UsageError(f"--to {path} must name a file that ends in .html.")
     contents = gather(folder, current_audit, int(megabytes * 1e6))
     page = render(contents).encode(errors="replace")
-    with staged(path) as temporary:
+    with staged(path, contested=True) as temporary:
         temporary.write_bytes(page)
     for note in contents.notes:
         log.warning("%s", note)

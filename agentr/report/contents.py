@@ -5,9 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
-from pydantic import ValidationError
-
-from agentr.config import Splice
 from agentr.errors import UsageError
 from agentr.report.explorer import TreeSummary, pack_trees
 from agentr.report.figures import (
@@ -24,9 +21,9 @@ from agentr.report.figures import (
     read_lines,
 )
 from agentr.report.funnel import Group, funnel
+from agentr.report.references import solvers_of, splice_settings
 from agentr.store.record import Record, read_record
 from agentr.store.run import Iteration, Run
-from agentr.store.samples import read_splice_report
 
 Auditor = Callable[[Run, Iteration], dict[str, Any] | None]
 
@@ -62,27 +59,22 @@ def gather(folder: Path, auditor: Auditor, room: int) -> Contents:
     contents.record = read_record(run)
     contents.metrics = list(read_lines(Metrics, run.metrics, contents.notes))
     contents.failures = list(read_lines(Failure, run.errors, contents.notes))
+    solvers = solvers_of(contents.record)
     waiting = sum(bool(iteration.tree_paths()) for iteration in run.iterations())
     for iteration in run.iterations():
         settings = splice_settings(contents.record, iteration)
-        trees = pack_trees(iteration, settings, room // max(1, waiting), contents.notes)
+        trees = pack_trees(iteration, settings, solvers, room // max(1, waiting), contents.notes)
         room, waiting = room - sum(len(tree.packed or "") for tree in trees), waiting - bool(trees)
         contents.trees += trees
         _add_iteration(contents, iteration, trees, auditor(run, iteration))
+    if not (contents.funnels or contents.evaluations or contents.metrics):
+        contents.notes.append("This run holds no trees, evaluations or metrics yet.")
     if left_out := len(contents.trees) - len(contents.packed):
         contents.notes.append(
             f"The explorer leaves out {left_out:,} of {len(contents.trees):,} trees, to keep this file small; the "
             "figures count them all. Raise --max-megabytes to see more."
         )
     return contents
-
-
-def splice_settings(record: Record, iteration: Iteration) -> Splice:
-    """Those that made the samples: flags given to `agentr splice` are in splice.json alone."""
-    try:
-        return Splice.model_validate(read_splice_report(iteration).get("settings") or record.settings.splice)
-    except ValidationError as error:
-        raise UsageError(f"{iteration.splice_report} is damaged. Run agentr splice again.") from error
 
 
 def _arm_run(folder: Path, comparison: Comparison, contents: Contents) -> Run | None:
@@ -108,6 +100,8 @@ def _add_iteration(
         contents.evaluations[number] = evaluation
         if evaluation.failed_tasks:
             notes.append(f"Failed tasks that the evaluation of iteration {number} lacks: {evaluation.failed_tasks:,}.")
+    if growing := len(list(iteration.growing.glob("[!.]*"))):
+        notes.append(f"Trees of iteration {number} that are still growing, and are not shown: {growing:,}.")
     if trained := read_figures(Trained, iteration.train_report):
         contents.trained[number] = trained
     if audit:

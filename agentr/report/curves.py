@@ -1,7 +1,7 @@
 """Which curves a report draws, across iterations and across RL steps. One without data is left out."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,9 +15,9 @@ _RL_CHARTS = (
     ("Reward spread", "Within a group. At zero, there is nothing to learn from.", False, ("reward_std",)),
     ("Entropy", "Of the policy's tokens. A steep fall comes before collapse.", False, ("entropy",)),
     ("Gradient norm", "Spikes are a sign of instability.", False, ("grad_norm",)),
-    ("Repeated replies", "The share of replies that repeat another.", True, ("repeated_share",)),
-    ("Input dependence", "Mutual information of prompt and reply. Near zero: templates.", False, ("input_dependence",)),
-    ("Input retrieval", "How often a reply points back to its own prompt.", True, ("input_retrieval",)),
+    ("Repeated rollouts", "The share that copy another of their group.", True, ("repeated_share",)),
+    ("Input dependence", "Mutual information of prompt and reasoning. Zero: a template.", False, ("input_dependence",)),
+    ("Input retrieval", "How often a reasoning fits its own prompt best.", True, ("input_retrieval",)),
     ("Log-probability gap", "Between the sampler and the trainer.", False, ("logprob_gap",)),
     ("KL", "From the reference policy.", False, ("kl",)),
     ("Clipped tokens", "The share whose ratio was clipped.", False, ("clipped_share",)),
@@ -108,7 +108,8 @@ def iteration_charts(
         chart("Cost of that search", "Model calls, over all tasks.", _line("model calls", searched, "model_calls")),
         chart("Training loss", "Each iteration has other rows.", _line("loss", trained, "loss")),
     ]
-    return [each for each in charts if each]
+    # A lone point is no curve, unless it is an evaluation's.
+    return [each for each in charts if each and (evaluations or len(each.places) > 1)]
 
 
 def audit_charts(audits: Sequence[Audited]) -> list[Chart]:
@@ -124,7 +125,7 @@ def audit_charts(audits: Sequence[Audited]) -> list[Chart]:
     for audit in audits:
         for name, steps in (audit.solver or audit.values).classes.items():
             flagged[CLASSES.get(name, name)][audit.iteration] = steps.flagged / steps.judged if steps.judged else None
-    answers = {
+    answers: dict[str, dict[int, float | None]] = {
         "unparsed verdicts": {each.iteration: each.unparsed_share for each in audits},
         "cuts found": {each.iteration: each.cuts.found / each.cuts.total for each in audits if each.cuts.total},
     }
@@ -142,7 +143,7 @@ def audit_charts(audits: Sequence[Audited]) -> list[Chart]:
 
 def rl_charts(metrics: Sequence[Metrics]) -> list[Chart]:
     steps = _by_step(metrics, "rl")
-    alarms = [step for step, line in steps.items() if line.warnings]
+    alarms = [step for step, line in steps.items() if line.warnings or line.alarms]
     validation = _line("score", _by_step(metrics, "validation"), "score", "interval")
     charts = [Chart("Validation score", "The mean outcome on validation tasks.", "step", [validation], True, alarms)]
     for title, note, share, keys in _RL_CHARTS:
@@ -158,6 +159,11 @@ def rl_alarms(metrics: Sequence[Metrics]) -> list[Alarm]:
         for text in line.warnings:
             kinds[re.sub(r"-?\d[\d.,]*", "#", text)].append((step, text))
     return [Alarm(found[0][1], [step for step, _ in found]) for found in kinds.values()]
+
+
+def rl_losses(metrics: Sequence[Metrics]) -> Counter[str]:
+    """Rollouts that were not trained on, by reason."""
+    return sum((Counter(line.dropped) for line in _by_step(metrics, "rl").values()), Counter())
 
 
 def _by_step(metrics: Sequence[Metrics], stage: str) -> dict[int, Metrics]:

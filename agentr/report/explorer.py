@@ -3,14 +3,14 @@
 import base64
 import gzip
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import orjson
 
 from agentr.config import Splice
-from agentr.critique.audit import StoredCut, value_class
+from agentr.critique.audit import Solver, StoredCut, solver_labels, value_class
 from agentr.critique.samples import Sample
 from agentr.search.tree import Node, Tree
 from agentr.store.run import Iteration
@@ -48,7 +48,9 @@ class _Rows:
         self.revisions += sample.kind == "revision"
 
 
-def pack_trees(iteration: Iteration, settings: Splice, room: int, notes: list[str]) -> list[TreeSummary]:
+def pack_trees(
+    iteration: Iteration, settings: Splice, solvers: Mapping[str, Solver | None], room: int, notes: list[str]
+) -> list[TreeSummary]:
     """A summary of every tree. As many as fit in `room` bytes are packed, those with revisions first."""
     if not (paths := iteration.tree_paths()):
         return []
@@ -61,7 +63,7 @@ def pack_trees(iteration: Iteration, settings: Splice, room: int, notes: list[st
         tree = load_tree(path)
         rows, packed = tasks.pop((tree.env, tree.task), _Rows()), None
         if room >= smallest:  # a full page is not worth packing for
-            packed = _pack(iteration, path, tree, rows, settings)
+            packed = _pack(tree, rows, read_verdict_texts(iteration, path), settings, solvers.get(tree.env))
             smallest = min(smallest or len(packed), len(packed))
             packed = packed if len(packed) <= room else None
             room -= len(packed or "")
@@ -72,11 +74,13 @@ def pack_trees(iteration: Iteration, settings: Splice, room: int, notes: list[st
     return summaries
 
 
-def _pack(iteration: Iteration, path: Path, tree: Tree, rows: _Rows, settings: Splice) -> str:
-    verdicts = read_verdict_texts(iteration, path)
+def _pack(
+    tree: Tree, rows: _Rows, verdicts: Mapping[int, tuple[str, str]], settings: Splice, solver: Solver | None
+) -> str:
+    labels = solver_labels(tree, solver)
     packed = {
         "opening": [(message.role, rows.text(message.content)) for message in tree.opening],
-        "nodes": [_node(node, rows, verdicts.get(node.id), settings) for node in tree.nodes],
+        "nodes": [_node(node, rows, settings, verdicts.get(node.id), labels.get(node)) for node in tree.nodes],
         "rows": [row | {"fits": _fits(tree, row["good_node"], cut)} for row, cut in rows.rows],
         "texts": list(rows.texts),
     }
@@ -88,7 +92,9 @@ def _fits(tree: Tree, good_node: int | None, cut: StoredCut | None) -> bool:
     return good_node is not None and 0 < good_node < len(tree.nodes) and (cut is None or bool(cut.bad_path(tree)))
 
 
-def _node(node: Node, rows: _Rows, verdict: tuple[str, str] | None, settings: Splice) -> dict[str, Any]:
+def _node(
+    node: Node, rows: _Rows, settings: Splice, verdict: tuple[str, str] | None, label: str | None
+) -> dict[str, Any]:
     turn = node.turn
     fields: dict[str, Any] = {"visits": node.visits, "value": round(node.value, 4)}
     if node.parent is None:
@@ -101,5 +107,6 @@ def _node(node: Node, rows: _Rows, verdict: tuple[str, str] | None, settings: Sp
         "ending": node.ending,
         "outcome": turn.outcome if node.finished else None,
         "verdict": verdict,
+        "solver": label,
     }
     return fields | {name: value for name, value in optional.items() if value is not None}

@@ -93,6 +93,8 @@ class Metrics(Score):
     stage: str
     failed_tasks: int = 0
     warnings: list[str] = []
+    alarms: list[str] = []  # those still ringing; a warning is given only when one begins
+    dropped: dict[str, int] = {}
 
     def number(self, name: str) -> float | None:
         value = (self.model_extra or {}).get(name)

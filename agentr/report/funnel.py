@@ -23,6 +23,7 @@ _MEANINGS = {
     "preference_unclear": "the better path's step was refused, or did no better on average",
     "preference_over_cap": "the task had splice.max_pairs preference pairs",
     "too_long": "longer than train.max_length",
+    "over_budget": "more than the rows that every arm of a comparison gets",
     "nothing_to_train": "no token carries loss",
     "context_overflows": "rollouts that outgrew the context, and have no outcome",
     "rollouts_over_budget": "rollouts stopped by the search's budget",
@@ -135,7 +136,7 @@ def _pairs(spliced: Spliced) -> Group:
     dropped = {reason: count for reason, count in spliced.dropped.items() if reason.split("_")[0] not in _OTHER_ROWS}
     losses = _balanced(spliced.pairs, spliced.revision, _losses(dropped))
     replays = [
-        Loss(count, f"{env}: {result}", "spliced episodes, when replayed")
+        Loss(count, result, f"in {env}, when replayed")
         for env, results in spliced.replay.items()
         for result, count in results.items()
         if count
@@ -154,7 +155,8 @@ def _rows(spliced: Spliced) -> Group:
 
 def _training(spliced: Spliced | None, trained: Trained) -> Group:
     """train.json also counts rows that were changed or cut but kept, and general rows. Those are remarks."""
-    own = trained.sources.get("agent", trained.rows)
+    used = trained.sources.get("agent", trained.rows)
+    own = min(used, trained.sources.get("agent_distinct", used))
     lost = {reason: count for reason, count in trained.dropped.items() if reason in _MEANINGS}
     stages, losses = [], _losses(lost)
     if spliced:
@@ -164,6 +166,8 @@ def _training(spliced: Spliced | None, trained: Trained) -> Group:
         stages.append(Stage("Preference pairs" if trained.objective == "dpo" else "Rows", offered))
         losses = _balanced(offered, own, losses)
     stages.append(Stage("Trained on", own, losses))
+    if used > own:
+        stages.append(Stage("Repeats, to fill the budget", used - own))
     if general := trained.sources.get("general"):
         stages.append(Stage("General rows added", general))
     remarks = _losses({reason: count for reason, count in trained.dropped.items() if reason not in lost})

@@ -13,7 +13,7 @@ import orjson
 from agentr.config import flatten
 from agentr.report import charts, findings
 from agentr.report.contents import Contents
-from agentr.report.curves import audit_charts, iteration_charts, rl_alarms, rl_charts
+from agentr.report.curves import audit_charts, iteration_charts, rl_alarms, rl_charts, rl_losses
 from agentr.report.figures import Comparison, Failure, Interval, Recovery
 from agentr.store.record import public_settings
 
@@ -92,6 +92,7 @@ def render(contents: Contents) -> str:
         opening_tree=max(contents.packed, key=lambda tree: (tree.revisions > 0, tree.iteration), default=None),
         rl_curves=rl_charts(contents.metrics),
         alarms=rl_alarms(contents.metrics),
+        rl_losses=rl_losses(contents.metrics).most_common(),
         failure_kinds=_failure_kinds(contents.failures),
         settings=[(".".join(path), orjson.dumps(value).decode()) for path, value in settings],
     )

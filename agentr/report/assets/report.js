@@ -13,14 +13,15 @@ const svg = (tag, attributes, ...children) =>
   build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 function startTheme() {
-  const button = byId("theme");
-  let dark = matchMedia("(prefers-color-scheme: dark)").matches;
-  button.setAttribute("aria-pressed", dark);
+  const [button, system, root] = [byId("theme"), matchMedia("(prefers-color-scheme: dark)"), document.documentElement];
+  const dark = () => (root.className ? root.className === "dark" : system.matches);
+  const show = () => button.setAttribute("aria-pressed", dark());
   button.addEventListener("click", () => {
-    dark = !dark;
-    document.documentElement.className = dark ? "dark" : "light";
-    button.setAttribute("aria-pressed", dark);
+    root.className = dark() ? "light" : "dark";
+    show();
   });
+  system.addEventListener("change", show);
+  show();
 }
 
 // Trees
@@ -100,7 +101,7 @@ function twoLines(text, letters) {
   const flat = text.slice(0, 4 * letters).replace(/\s+/g, " ");
   if (flat.length <= letters) return [flat];
   const space = flat.lastIndexOf(" ", letters);
-  const end = space > letters / 2 ? space : letters;
+  const end = space > letters / 3 ? space : letters;
   const rest = flat.slice(end).trim();
   return [flat.slice(0, end), rest.length > letters ? `${rest.slice(0, letters - 1)}…` : rest];
 }
@@ -114,7 +115,7 @@ function drawNode(tree, node, size) {
   const texts = lines.map((line, index) =>
     svg("text", { x: x + (size.letters ? 7 : 3.7), y: middle + 13 * (index - (lines.length - 1) / 2) }, line),
   );
-  const shade = node.visits ? `v${Math.round(5 * Math.min(1, Math.max(0, node.value)))}` : "";
+  const shade = node.visits ? `v${Math.ceil(5 * Math.min(1, Math.max(0, node.value)))}` : "";
   return svg(
     "g",
     { id: `node-${node.id}`, class: `node ${shade}`, role: "treeitem", "aria-level": node.depth + 1 },
@@ -149,6 +150,7 @@ const turnOf = (tree, node) => [
 ];
 
 const KINDS = { refused: "refused", setback: "value fell below a sibling's", reflection: "reflection" };
+const USES = { useless: "bad", useful: "good" };
 const ENDINGS = { done: "the episode ended", turns: "out of turns", context: "out of context" };
 
 function describeNode(tree, node) {
@@ -157,6 +159,7 @@ function describeNode(tree, node) {
     chip(node.visits ? `value ${round(node.value)}` : "never visited"),
     node.visits && chip(`visits: ${node.visits}`),
     node.kind in KINDS && chip(KINDS[node.kind], node.kind === "reflection" ? "" : "bad"),
+    node.solver in USES && chip(`solver: ${node.solver}`, USES[node.solver]),
     node.reward && chip(`reward ${round(node.reward)}`),
     node.ending && chip(ENDINGS[node.ending]),
     node.outcome !== undefined && chip(`outcome ${round(node.outcome)}`),

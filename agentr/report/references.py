@@ -1,0 +1,35 @@
+"""What a run's steps are measured by: its splice settings, and a solver. No user's environment is imported."""
+
+from pydantic import ValidationError
+
+from agentr.config import Splice
+from agentr.critique.audit import Solver
+from agentr.envs.registry import BUILT_IN, env_name, load_env
+from agentr.envs.textcraft.labels import step_labeller
+from agentr.errors import UsageError
+from agentr.store.record import Record
+from agentr.store.run import Iteration
+from agentr.store.samples import read_splice_report
+
+
+def splice_settings(record: Record, iteration: Iteration) -> Splice:
+    """Those that made the samples: flags given to `agentr splice` are in splice.json alone."""
+    try:
+        return Splice.model_validate(read_splice_report(iteration).get("settings") or record.settings.splice)
+    except ValidationError as error:
+        raise UsageError(f"{iteration.splice_report} is damaged. Run agentr splice again.") from error
+
+
+def solvers_of(record: Record) -> dict[str, Solver | None]:
+    """Imported trees get none: the authors' task numbers name other goals on other machines."""
+    all_options = {name.lower(): values for name, values in record.settings.envs.items()}
+    solvers: dict[str, Solver | None] = {}
+    for reference in () if record.imported else record.settings.env:
+        options = all_options.get(env_name(reference), {})
+        used = str(options.get("use", reference))
+        if BUILT_IN.get(used.lower(), used) == BUILT_IN["textcraft"]:
+            try:
+                solvers[env_name(reference)] = step_labeller(load_env(reference, options))
+            except ValueError as error:
+                raise UsageError(f"envs.{env_name(reference)} in the run's config.json: {error}") from error
+    return solvers
