@@ -19,7 +19,7 @@ _FILE_SUFFIX = re.compile(r"\.[a-z]{2,8}$", re.IGNORECASE)  # any, so that a mis
 
 def source_rows(source: str, counts: Counter[str]) -> Iterator[tuple[Row, bool]]:
     """Each row, and whether its file is an export of ours."""
-    for name, path in _files(source, counts):
+    for name, path in source_files(source, counts):
         row, exported = None, is_exported(path)
         for row in read_rows(path, name):
             yield row, exported
@@ -27,19 +27,19 @@ def source_rows(source: str, counts: Counter[str]) -> Iterator[tuple[Row, bool]]
             counts["skipped: file with no rows"] += 1
 
 
-def _files(source: str, counts: Counter[str]) -> Iterator[tuple[str, Path]]:
-    """The data files, each with the name that an error should give it."""
+def source_files(source: str, counts: Counter[str], split: str | None = None) -> Iterator[tuple[str, Path]]:
+    """The data files, each with the name that an error should give it. A split that `source` names wins."""
     parts = _SELECTION.fullmatch(source.removeprefix(HUB_PREFIX))
     if parts is None:
         raise UsageError("The data source is empty. Give a file, a folder or a Hub dataset id.")
-    name, config, split = parts["name"], parts["config"] or None, parts["split"]
+    name, config, split = parts["name"], parts["config"] or None, parts["split"] or split
     whole, folder = (Path(os.path.expanduser(text)) for text in (source, name))  # noqa: PTH111  (never raises)
     if source.startswith(HUB_PREFIX):
         yield from hub_files(name, config, split, counts)
     elif os.path.isfile(whole):  # noqa: PTH113  (Path's method raises on a name that is too long)
         yield source, whole
     elif _is_folder(whole):
-        yield from folder_files(whole, None, None, counts)
+        yield from folder_files(whole, None, split, counts)
     elif _is_folder(folder):
         yield from folder_files(folder, config, split, counts)
     elif _HUB_ID.fullmatch(name) and not _FILE_SUFFIX.search(name) and not _is_folder(folder.parent):

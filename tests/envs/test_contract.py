@@ -57,7 +57,7 @@ def _(folder):
 def _(folder):
     from tests.envs.qa_questions import write_questions
 
-    yield "qa", {"data": str(write_questions(folder))}, ['{"name": "search", "arguments": {"query": "river"}}']
+    yield "qa", {"data": str(write_questions(folder))}, ['<tool_call>{"name": "look"}</tool_call>']
 
 
 @case("bandit")
