@@ -8,7 +8,7 @@ from typing import Any
 from agentr.critique.audit import Audit, StoredCut
 from agentr.errors import UsageError
 from agentr.files import write_json
-from agentr.report.references import solvers_of, splice_settings
+from agentr.report.references import open_run, solvers_of, splice_settings
 from agentr.seeds import digest
 from agentr.store.record import read_record
 from agentr.store.run import Iteration, Run
@@ -29,8 +29,7 @@ def can_audit(iteration: Iteration) -> bool:
 
 def audit_run(folder: str | Path, number: int | None = None) -> dict[str, Any]:
     """Audit one iteration, or every one that was spliced."""
-    run = Run(folder)
-    read_record(run)
+    run = open_run(folder)
     chosen = [each for each in run.iterations() if number in (None, each.number) and can_audit(each)]
     if not chosen:
         where = run.folder if number is None else run.iteration(number).folder

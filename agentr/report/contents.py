@@ -21,7 +21,7 @@ from agentr.report.figures import (
     read_lines,
 )
 from agentr.report.funnel import Group, funnel
-from agentr.report.references import solvers_of, splice_settings
+from agentr.report.references import open_run, solvers_of, splice_settings
 from agentr.store.record import Record, read_record
 from agentr.store.run import Iteration, Run
 
@@ -53,7 +53,7 @@ def gather(folder: Path, auditor: Auditor, room: int) -> Contents:
     """`room` is how many bytes the packed trees may take."""
     contents = Contents(folder.resolve().name)
     contents.comparison = read_figures(Comparison, folder / "compare.json")
-    run = _arm_run(folder, contents.comparison, contents) if contents.comparison else Run(folder)
+    run = _arm_run(folder, contents.comparison, contents) if contents.comparison else open_run(folder)
     if run is None:
         return contents
     contents.record = read_record(run)

@@ -1,4 +1,6 @@
-"""What a run's steps are measured by: its splice settings, and a solver. No user's environment is imported."""
+"""A run, and what its steps are measured by: its splice settings and a solver. No user's environment is imported."""
+
+from pathlib import Path
 
 from pydantic import ValidationError
 
@@ -7,9 +9,18 @@ from agentr.critique.audit import Solver
 from agentr.envs.registry import BUILT_IN, env_name, load_env
 from agentr.envs.textcraft.labels import step_labeller
 from agentr.errors import UsageError
-from agentr.store.record import Record
-from agentr.store.run import Iteration
+from agentr.store.record import Record, read_record
+from agentr.store.run import Iteration, Run
 from agentr.store.samples import read_splice_report
+
+
+def open_run(folder: str | Path) -> Run:
+    run = Run(folder)
+    if not run.config.exists() and (arms := sorted(run.folder.glob("seed-*/*/config.json"))):
+        wait = "" if (run.folder / "compare.json").exists() else " whose first seed is not done"
+        raise UsageError(f"{run.folder} is a comparison{wait}. Name one arm's run, such as {arms[0].parent}.")
+    read_record(run)
+    return run
 
 
 def splice_settings(record: Record, iteration: Iteration) -> Splice:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from agentr.critique.samples import Sample
 from agentr.errors import UsageError
-from agentr.store.run import Run
+from agentr.report.references import open_run
 from agentr.store.samples import read_samples
 
 _INVISIBLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}  # controls, direction marks and line breaks
@@ -35,7 +35,7 @@ def find_row(folder: Path, id: str | None, task: str | None, number: int | None)
 
     An id, or its start, may name a row of any kind.
     """
-    run, id = Run(folder), None if id is None else id.strip().lower()
+    run, id = open_run(folder), None if id is None else id.strip().lower()
     iterations = [each for each in run.iterations() if number in (None, each.number) and each.samples.exists()]
     where = run.folder if number is None else run.iteration(number).folder
     if not iterations:

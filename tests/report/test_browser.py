@@ -77,6 +77,18 @@ def test_a_revision_lights_its_paths_beside_its_mask(tmp_path, visit):
     )
 
 
+def test_a_row_can_be_drawn_alone(tmp_path, visit):
+    page = visit(runs.sample_run(tmp_path / "run").folder)
+    every = ids(page, ".node")
+    page.check("#alone")
+    for _ in range(3):
+        assert ids(page, ".node") == {0} | ids(page, ".node:is(.shared, .bad, .unused, .good)") < every
+        page.press("#tree", "ArrowDown")
+        page.press("#tree", "]")
+    page.select_option("#rows", "")
+    assert ids(page, ".node") == every
+
+
 def test_a_click_shows_a_verdict_and_keys_reach_every_node(tmp_path, visit):
     run = runs.old_run(tmp_path / "run")
     page, tree = visit(run.folder), load_tree(run.iteration(1).tree_paths()[0])

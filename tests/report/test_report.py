@@ -146,6 +146,7 @@ def test_logs_may_be_resaved_and_a_torn_line_is_reported(tmp_path):
 def test_a_comparison_stands_without_its_runs_and_stays_in_its_folder(tmp_path):
     folder = runs.comparison(tmp_path / "compare")
     assert "agent-r, seed 0" in report(folder).page
+    assert "Name one arm's run" in agentr("audit", folder).stderr
     shutil.rmtree(folder / "seed-0")
     result = report(folder)
     assert result.sections == ["comparison"] and "only the comparison" in result.stderr

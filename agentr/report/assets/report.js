@@ -34,19 +34,18 @@ async function unpack(index) {
     Object.assign(node, { id, parent, children: [], depth: parent ? parent.depth + 1 : 0 });
     parent?.children.push(node);
   });
-  tree.lanes = assignLanes(tree.nodes[0]);
-  tree.depth = tree.nodes.reduce((deepest, node) => Math.max(deepest, node.depth), 0);
   return tree;
 }
 
 // Each leaf has a lane, and a node lies in its first child's. Without recursion, since a tree may be very deep.
-function assignLanes(root) {
+function assignLanes(root, shown) {
   let lanes = 0;
   for (const waiting = [root]; waiting.length; ) {
     const node = waiting.pop();
     node.lane = lanes;
-    if (!node.children.length) lanes += 1;
-    for (const child of node.children.toReversed()) waiting.push(child);
+    const children = node.children.filter((child) => shown.has(child));
+    if (!children.length) lanes += 1;
+    for (const child of children.reverse()) waiting.push(child);
   }
   return lanes;
 }
@@ -231,10 +230,9 @@ class Explorer {
     byId("next").addEventListener("click", () => this.shift("rows", 1));
     byId("compact").addEventListener("change", () => {
       this.compactChosen = true;
-      this.draw();
-      this.light();
-      this.chooseNode(this.node);
+      this.redraw();
     });
+    byId("alone").addEventListener("change", () => this.redraw());
     byId("tree").addEventListener("keydown", (event) => this.press(event));
     byId("tree").addEventListener("click", ({ target }) => {
       const drawn = target.closest(".node");
@@ -250,15 +248,14 @@ class Explorer {
       if (wanted !== byId("trees").value) return; // another was chosen meanwhile
       this.tree = tree;
       this.node = tree.nodes[0];
-      if (!this.compactChosen) byId("compact").checked = tree.nodes.length > MOST_ROOMY_NODES;
+      this.drawn = null;
       const none = new Option(tree.rows.length ? "None: follow the chosen node" : "This tree gave no rows", "");
       fill(byId("rows"), [...tree.rows.map((row, index) => rowOption(tree, row, index)), none]).selectedIndex = 0;
-      this.draw();
       this.chooseRow();
       byId("problem").hidden = true;
       byId("explorer").dataset.tree = wanted;
     } catch (error) {
-      byId("problem").textContent = `This tree cannot be shown (${error}). The page needs a browser from 2024 or later.`;
+      byId("problem").textContent = `This tree cannot be shown (${error}). Is the browser older than 2024?`;
       byId("problem").hidden = false;
     }
   }
@@ -281,28 +278,45 @@ class Explorer {
     select.dispatchEvent(new Event("change"));
   }
 
+  // In a large tree a row's two paths may lie far apart, so they can be drawn alone.
   draw() {
     const { tree } = this;
+    const lit = byId("alone").checked ? Object.values(routesOf(tree, this.row)).flat() : [];
+    const nodes = lit.length ? [tree.nodes[0], ...lit] : tree.nodes;
+    if (!this.compactChosen) byId("compact").checked = nodes.length > MOST_ROOMY_NODES;
     const size = (this.size = byId("compact").checked ? COMPACT : ROOMY);
-    const edges = tree.nodes.slice(1).map((node) => edge(node, size));
-    this.drawn = tree.nodes.map((node) => drawNode(tree, node, size));
+    const lanes = assignLanes(nodes[0], new Set(nodes));
+    const depth = nodes.reduce((deepest, node) => Math.max(deepest, node.depth), 0);
+    const edges = nodes.slice(1).map((node) => edge(node, size));
+    this.drawn = new Map(nodes.map((node) => [node, drawNode(tree, node, size)]));
+    if (!this.drawn.has(this.node)) this.node = nodes[0];
     this.routes = svg("g", {});
     this.cut = svg("g", {});
     this.ring = svg("rect", { class: "ring", rx: size.letters ? 10 : 7 });
-    const corner = box({ depth: tree.depth, lane: tree.lanes - 1 }, size);
-    const layers = [svg("path", { class: "edges", d: edges.join("") }), this.routes, ...this.drawn, this.ring, this.cut];
+    const corner = box({ depth, lane: lanes - 1 }, size);
+    const lines = svg("path", { class: "edges", d: edges.join("") });
+    const layers = [lines, this.routes, ...this.drawn.values(), this.ring, this.cut];
     const extent = { width: corner.x + corner.width + 40, height: corner.y + corner.height + MARGIN };
     build(fill(byId("tree"), layers), extent, []);
+  }
+
+  redraw() {
+    this.draw();
+    this.light();
+    this.chooseNode(this.node);
   }
 
   // Mark the chosen row's paths, and give the node that says most about it.
   light() {
     const routes = routesOf(this.tree, this.row);
-    for (const drawn of this.drawn) drawn.classList.remove("shared", "unused", "bad", "good");
+    for (const drawn of this.drawn.values()) drawn.classList.remove("shared", "unused", "bad", "good");
     this.routes.replaceChildren();
-    for (const [name, steps] of Object.entries(routes)) {
-      for (const step of steps) this.drawn[step.id].classList.add(name);
-      this.routes.append(svg("path", { class: `route ${name}`, d: steps.map((step) => edge(step, this.size)).join("") }));
+    const parts = Object.entries(routes).filter(([, steps]) => steps.length);
+    // Two paths leave a fork along one line. The nearer is drawn last, so that both colours show.
+    for (const [name, steps] of parts.sort(([, a], [, b]) => b[0].lane - a[0].lane)) {
+      for (const step of steps) this.drawn.get(step).classList.add(name);
+      const d = steps.map((step) => edge(step, this.size)).join("");
+      this.routes.append(svg("path", { class: `route ${name}`, d }));
     }
     const blamed = routes.bad?.at(-1);
     fill(this.cut, blamed ? [drawCut(blamed, this.size)] : []);
@@ -316,13 +330,14 @@ class Explorer {
     byId("previous").disabled = select.selectedIndex === 0;
     byId("next").disabled = select.selectedIndex === select.length - 1;
     if (this.row) fill(byId("conversation"), describeRow(this.tree, this.row)).scrollTop = 0;
+    if (!this.drawn || byId("alone").checked) this.draw();
     this.chooseNode(this.light() ?? this.node);
   }
 
   chooseNode(node) {
-    this.drawn[this.node.id].removeAttribute("aria-selected");
-    this.drawn[node.id].setAttribute("aria-selected", true);
-    byId("tree").setAttribute("aria-activedescendant", this.drawn[node.id].id);
+    this.drawn.get(this.node).removeAttribute("aria-selected");
+    this.drawn.get(node).setAttribute("aria-selected", true);
+    byId("tree").setAttribute("aria-activedescendant", this.drawn.get(node).id);
     this.node = node;
     const { x, y, width, height } = box(node, this.size);
     build(this.ring, { x: x - 4, y: y - 4, width: width + 8, height: height + 8 }, []);
@@ -336,16 +351,17 @@ class Explorer {
     const view = byId("viewport");
     const { x, y, width, height } = box(node, this.size);
     view.scrollLeft = Math.min(x - MARGIN, Math.max(view.scrollLeft, x + width + MARGIN - view.clientWidth));
-    view.scrollTop = Math.min(y - MARGIN, Math.max(view.scrollTop, y + height + MARGIN - view.clientHeight));
+    const hidden = y < view.scrollTop || y + height > view.scrollTop + view.clientHeight;
+    if (hidden) view.scrollTop = y - view.clientHeight / 2;
   }
 
   press(event) {
     if (event.altKey || event.ctrlKey || event.metaKey || !this.tree) return;
     const { node, tree } = this;
-    const level = tree.nodes.filter((other) => other.depth === node.depth).sort((a, b) => a.lane - b.lane);
+    const level = [...this.drawn.keys()].filter((other) => other.depth === node.depth).sort((a, b) => a.lane - b.lane);
     const moves = {
       ArrowLeft: node.parent,
-      ArrowRight: node.children[0],
+      ArrowRight: node.children.find((child) => this.drawn.has(child)),
       ArrowUp: level[level.indexOf(node) - 1],
       ArrowDown: level[level.indexOf(node) + 1],
       Home: tree.nodes[0],
