@@ -94,7 +94,7 @@ def funnel(
     groups = [_trees(trees, metrics, failures, spliced)]
     if spliced:
         groups += [_pairs(spliced), _rows(spliced)]
-    if trained:
+    if trained and trained.rows:  # RL's train.json counts none
         groups.append(_training(spliced, trained))
     return [group for group in groups if group]
 

@@ -62,6 +62,7 @@ def rl_run(folder):
     write_record(run, Record(load_settings(overrides={"env": "bandit", "model": "tiny"})))
     store(run.iteration(0).evaluation, **evaluation(0.2))
     store(run.iteration(1).evaluation, **evaluation(0.7))
+    store(run.iteration(1).train_report, algorithm="grpo", step=40)
     lines = [
         {
             "iteration": step,
