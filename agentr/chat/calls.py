@@ -67,7 +67,7 @@ def json_or_text(text: str) -> Any:
 def _call_of(value: Any) -> Call | str:
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         return 'the call must be a JSON object with a "name"'
-    arguments = next((value[key] for key in _ARGUMENT_KEYS if value.get(key) is not None), {})
+    arguments: Any = next((value[key] for key in _ARGUMENT_KEYS if value.get(key) is not None), {})
     if isinstance(arguments, str):  # as chat-completions servers write them
         arguments = json_or_text(arguments.strip())
     return Call(value["name"], arguments) if isinstance(arguments, dict) else "the arguments must be a JSON object"

@@ -15,7 +15,15 @@ from agentr.errors import AgentRError, EnvironmentFault, UsageError
 from agentr.types import THOUGHT
 
 log = logging.getLogger(__name__)
-_OPTIONAL_METHODS = ("demonstration", "demonstration_tasks", "wrong_actions", "resolve_task", "outcome", "measures")
+_OPTIONAL_METHODS = (
+    "demonstration",
+    "demonstration_tasks",
+    "wrong_actions",
+    "resolve_task",
+    "outcome",
+    "measures",
+    "step_reply",
+)
 
 
 class EnvPool:

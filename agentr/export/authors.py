@@ -2,16 +2,17 @@
 
 from functools import lru_cache
 
+from agentr.chat.tooling import spelled_out
 from agentr.critique.samples import Sample
 from agentr.errors import UsageError
 from agentr.export.controls import defuse, defused
-from agentr.export.layouts import Row, plain
+from agentr.export.layouts import SPELLED_OUT, Row, plain
 from agentr.export.tally import Tally
 from agentr.search.tree import Node, Tree
 from agentr.store.run import Iteration
 from agentr.store.samples import read_splice_report, read_verdict_texts
 from agentr.store.trees import load_tree
-from agentr.types import Message, conversation
+from agentr.types import TOOLS, conversation
 
 
 class AuthorsRows:
@@ -49,17 +50,19 @@ class AuthorsRows:
         return defuse(text, self._tally.changed)
 
     def _whole_path(self, tree: Tree, leaf: Node) -> list[Row]:
-        return plain(defused(conversation(tree.opening, leaf.turns()), self._tally.changed))
+        return plain(defused(spelled_out(conversation(tree.opening, leaf.turns())), self._tally.changed))
 
     def _training_log(self, sample: Sample, good: Node) -> list[Row]:
         messages = list(sample.messages)
         if sample.replay != "repaired" and messages[-1].content == good.turn.reply:
-            messages.append(Message("user", good.turn.observation))
+            messages.append(conversation(messages[:1], [good.turn])[-1])
         else:
             self._tally.changed["no last observation, as the row does not end where the good path does"] += 1
+        if messages[0].role == TOOLS:
+            self._tally.changed[SPELLED_OUT] += 1
         return [
             {"role": role, "content": content} | ({"loss": loss} if role == "assistant" else {})
-            for role, content, loss in defused(messages, self._tally.changed)
+            for role, content, loss in defused(spelled_out(messages), self._tally.changed)
         ]
 
     def _feedback(self, steps: list[Node], verdicts: dict[int, tuple[str, str]]) -> list[Row]:

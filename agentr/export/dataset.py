@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from agentr.chat.template import ChatTemplate
+from agentr.chat.tooling import spelled_out, split_tools
 from agentr.config import Settings
 from agentr.critique.samples import Preference
 from agentr.export.authors import AuthorsRows
 from agentr.export.controls import defuse, defused
-from agentr.export.layouts import NEED_ALTERNATION, TEXT_LAYOUTS, Row, alternates, token_layout
+from agentr.export.layouts import NEED_ALTERNATION, SPELLED_OUT, TEXT_LAYOUTS, Row, alternates, token_layout
 from agentr.export.schemas import PARQUET_FORMATS, schema_of
 from agentr.export.selection import Stored, kind_of
 from agentr.export.shards import JsonLines, ParquetShards
@@ -22,6 +23,7 @@ from agentr.types import Message
 DEFAULT_CONFIG = "default"
 _TEMPLATE_TOKENS = 32  # generous room for the header and the terminator of one message
 _PREAMBLE_TOKENS = 256  # and for a template's default system prompt
+_TOOLS_GROWTH = 3  # a template may indent the schemas, and explain them
 
 
 @dataclass
@@ -32,9 +34,17 @@ class Config:
 
 class DatasetWriter:
     def __init__(
-        self, folder: Path, format_name: str, settings: Settings, template: ChatTemplate | None, tally: Tally
+        self,
+        folder: Path,
+        format_name: str,
+        settings: Settings,
+        template: ChatTemplate | None,
+        tally: Tally,
+        *,
+        tools: bool = False,
     ) -> None:
-        """With a `template`, conversations are written as its tokens."""
+        """With a `template`, conversations are written as its tokens. `tools` says that some rows list tools."""
+        self._tools_column = tools and format_name in PARQUET_FORMATS
         self.example: Stored | None = None
         self._folder, self._format, self._tally = folder, format_name, tally
         self._tokenised = template is not None
@@ -83,20 +93,31 @@ class DatasetWriter:
     def _pair(self, pair: Preference) -> Row:
         changed = self._tally.changed
         chosen, rejected = defuse(pair.chosen, changed), defuse(pair.rejected, changed)
-        safe = replace(pair, prompt=defused(pair.prompt, changed), chosen=chosen, rejected=rejected)
-        return safe.as_row() | {"id": pair.id}
+        prompt, tools = self._without_tools(defused(pair.prompt, changed))
+        safe = replace(pair, prompt=tuple(prompt), chosen=chosen, rejected=rejected)
+        return safe.as_row() | {"id": pair.id} | tools
+
+    def _without_tools(self, messages: Sequence[Message]) -> tuple[Sequence[Message], Row]:
+        """Move a list of tools to its column, which trainers hand to the chat template, or else spell it out."""
+        tools, rest = split_tools(messages)
+        if tools is None or self._tools_column:
+            return rest, {"tools": tools}
+        self._tally.changed[SPELLED_OUT] += 1
+        return spelled_out(messages), {}
 
     def _conversation(self, messages: Sequence[Message], origin: Row) -> Iterable[Row]:
         if not any(message.loss for message in messages):
             self._tally.dropped["no trained turn"] += 1
             return []
+        listed = len((split_tools(messages)[0] or "").encode()) * _TOOLS_GROWTH
+        if not self._tokenised:  # the template defuses exactly its own tokens, and lists the tools itself
+            messages, tools = self._without_tools(defused(messages, self._tally.changed))
+            origin = origin | tools
         if self._format in NEED_ALTERNATION and not alternates(messages):
             self._tally.dropped["user and assistant turns do not alternate"] += 1
             return []
-        if not self._tokenised:  # the template defuses exactly its own tokens
-            messages = defused(messages, self._tally.changed)
         bound = sum(len(message.content.encode()) + _TEMPLATE_TOKENS for message in messages) + _PREAMBLE_TOKENS
-        self._tally.token_bound = max(self._tally.token_bound, bound)
+        self._tally.token_bound = max(self._tally.token_bound, bound + listed)
         return (origin | row for row in self._layouts[self._format](messages))
 
     def _write(self, rows: Iterable[Row], kind: str, split: str) -> bool:
@@ -110,7 +131,8 @@ class DatasetWriter:
         for row in rows:
             if (group, split) not in self._writers:
                 container, stem = (ParquetShards, f"{group}/{split}") if group else (JsonLines, split)
-                self._writers[group, split] = container(self._folder, stem, schema_of(layout, constants))
+                schema = schema_of(layout, constants, tools=self._tools_column and layout != "trl")
+                self._writers[group, split] = container(self._folder, stem, schema)
             writer = self._writers[group, split]
             writer.write({name: row[name] for name in writer.schema.names if name in row} | constants)
             self._tally.written[kind, split] += 1

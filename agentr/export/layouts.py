@@ -12,6 +12,7 @@ Layout = Callable[[Sequence[Message]], Iterator[Row]]
 
 IGNORED = -100
 NEED_ALTERNATION = ("sharegpt", "xtuner")
+SPELLED_OUT = "tools written as text, in Agent-R1's protocol and not by the model's own template"
 _SHAREGPT_ROLES = {"system": "system", "user": "human", "assistant": "gpt"}
 
 

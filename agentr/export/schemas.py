@@ -37,9 +37,10 @@ _COLUMNS: dict[str, dict[str, Any]] = {
 PARQUET_FORMATS = ("messages", "trl", "turns", "preference")  # the readers of the others want one JSON Lines file
 
 
-def schema_of(format_name: str, constants: dict[str, Any]) -> Any:
-    """`constants` are columns that every row shares."""
-    return pa.schema(_COLUMNS[format_name] | {name: pa.scalar(value).type for name, value in constants.items()})
+def schema_of(format_name: str, constants: dict[str, Any], *, tools: bool = False) -> Any:
+    """`constants` are columns that every row shares. Tools are JSON text, since their schemas differ in shape."""
+    columns = _COLUMNS[format_name] | ({"tools": _TEXT} if tools else {})
+    return pa.schema(columns | {name: pa.scalar(value).type for name, value in constants.items()})
 
 
 def card_features(fields: Any) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ from agentr.export.folder import CARD, replacing_export
 from agentr.export.graphml import write_trees
 from agentr.export.provenance import public_name
 from agentr.export.request import CHAT_FORMATS, WEIGHT_FORMATS, Request
-from agentr.export.selection import Source, open_sources, selected_rows, split_by_task
+from agentr.export.selection import Source, lists_tools, open_sources, selected_rows, split_by_task
 from agentr.export.tally import Tally, listing
 from agentr.files import write_json
 from agentr.model.source import load_text
@@ -102,7 +102,8 @@ class _Job:
             _check_general_data(general)
         split_of = split_by_task(self.sources, request, settings.seed)
         template = load_text(settings, self.sources[0].record.today).template if request.format == "trl" else None
-        with closing(DatasetWriter(folder, request.format, settings, template, tally)) as writer:
+        tools = lists_tools(self.sources)
+        with closing(DatasetWriter(folder, request.format, settings, template, tally, tools=tools)) as writer:
             for iteration, row in selected_rows(self.sources, request, tally):
                 writer.add(iteration, row, split_of(row))
             self._require_rows("agentr splice")

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from agentr.chat.calls import to_json
+from agentr.chat.tooling import check_schemas, split_tools, tools_message
 from agentr.errors import UsageError
 from agentr.files import storable
 from agentr.readers.messages import (
@@ -91,11 +93,13 @@ def _conversation(row: Fields, notes: Counter[str]) -> Conversation:
         messages += masked(turns_of(row["completion"], "completion", "assistant"), notes)
     else:
         messages = _listed(row, notes)
-    messages = alternating(_system(row, messages) + messages, notes)
+    messages = alternating(_opened(row, messages, notes), notes)
     if not any(message.loss for message in messages):
         raise SkippedRow("nothing to train")
     while not messages[-1].loss:
-        notes["cut: trailing observation" if messages.pop().role == "user" else "cut: trailing untrained turn"] += 1
+        notes[
+            "cut: trailing observation" if messages.pop().role != "assistant" else "cut: trailing untrained turn"
+        ] += 1
     return Conversation(tuple(messages), _group(row), _label(row.get("kind")))
 
 
@@ -147,8 +151,12 @@ def _preference(row: Fields, notes: Counter[str]) -> PreferenceRow:
     if fork is None:
         raise SkippedRow("no differing reply")
     prompt += chosen[:fork]
-    prompt = alternating(_system(row, prompt) + prompt, notes)
-    if not prompt or (prompt[-1].role, chosen[fork].role, rejected[fork].role) != ("user", "assistant", "assistant"):
+    prompt = alternating(_opened(row, prompt, notes), notes)
+    if (
+        not prompt
+        or prompt[-1].role not in ("user", "tool")
+        or {chosen[fork].role, rejected[fork].role} != {"assistant"}
+    ):
         raise SkippedRow("not two replies to one user turn")
     notes["cut: turns after the first differing reply"] += len(chosen) + len(rejected) - 2 * (fork + 1)
     return PreferenceRow(tuple(prompt), chosen[fork].content, rejected[fork].content, _group(row))
@@ -158,6 +166,22 @@ def _unknown_shape(row: Fields, expected: str) -> BadRow:
     if "input_ids" in row:
         return BadRow("the row holds token ids, which suit one tokenizer only. Export with --format messages")
     return BadRow(f"expected {expected}, but the row has {', '.join(map(shown, list(row)[:8])) or 'no fields'}")
+
+
+def _opened(row: Fields, messages: list[Message], notes: Counter[str]) -> list[Message]:
+    """With the tools and the system message first. Our own rows list tools in a message, and others in a column."""
+    tools, rest = split_tools(messages)
+    listed = tools or row.get("tools")
+    opening = [*_system(row, list(rest)), *rest]
+    if not listed or (isinstance(listed, str) and listed.strip() in ("", "[]")):
+        return opening
+    try:
+        return [tools_message(check_schemas(listed if isinstance(listed, str) else to_json(listed))), *opening]
+    except (ValueError, TypeError, RecursionError):
+        if tools:
+            raise BadRow("tools must be a JSON list of tool schemas") from None
+        notes["changed: tools column left out, as it is no list of schemas"] += 1
+        return opening
 
 
 def _system(row: Fields, messages: list[Message]) -> list[Message]:

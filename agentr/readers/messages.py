@@ -6,13 +6,14 @@ from collections import Counter
 from typing import Any
 
 from agentr.files import storable
-from agentr.types import Message
+from agentr.types import TOOLS, Message
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "tool_response", "ipython"), "tool"),
+    TOOLS: TOOLS,
 }
 _SWITCHES = ("loss", "train", "training", "output_with_loss")
 _WEIGHTS = ("weight", "loss_weight", "loss_scale")
@@ -125,11 +126,17 @@ def untrained(turns: list[dict[str, Any]]) -> list[Message]:
 
 
 def alternating(messages: list[Message], notes: Counter[str]) -> list[Message]:
-    """What chat templates expect: a system message at most, then user and assistant in turn."""
+    """What chat templates expect: a system message at most, then user and assistant in turn.
+
+    After a list of tools, their results keep their own role.
+    """
+    tools, messages = (messages[:1], messages[1:]) if messages and messages[0].role == TOOLS else ([], messages)
     runs: list[list[Message]] = []
     for message in messages:
         started = bool(runs) and runs[-1][0].role != "system"
-        if message.role == "tool" or (message.role == "system" and started):
+        if message.role == TOOLS:
+            raise BadRow("only the first message may list tools")
+        if (message.role == "tool" and not (tools and started)) or (message.role == "system" and started):
             notes[f"changed: {message.role} turn given to the user"] += 1
             message = message._replace(role="user")
         if message.role == "assistant" and not started:
@@ -139,4 +146,4 @@ def alternating(messages: list[Message], notes: Counter[str]) -> list[Message]:
             runs[-1].append(message)
         else:  # replies whose flags differ stay apart: joined, one of them would get the wrong loss
             runs.append([message])
-    return [run[0]._replace(content="\n\n".join(message.content for message in run)) for run in runs]
+    return tools + [run[0]._replace(content="\n\n".join(message.content for message in run)) for run in runs]

@@ -80,6 +80,9 @@ def _completion(stop: tuple[str, ...], reply: Any) -> Completion:
         raise ValueError("the server gave up in mid-reply")
     if ending == "content_filter":
         raise RequestFault("The server's content filter withheld a reply.")
+    others = any(message.get(key) for key in ("reasoning_content", "reasoning", "tool_calls"))
+    if not others and ("content" not in message or (message["content"] is None and ending is None)):
+        raise ValueError("the reply has no content")
     text = _text(message.get("content"))
     for call in message.get("tool_calls") or []:  # a server with a tool parser takes them out of the text
         arguments = call["function"].get("arguments") or {}

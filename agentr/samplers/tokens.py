@@ -46,9 +46,9 @@ class TokenSampler(ABC):
         cut_short = not ended and stopped is None
         if cut_short and room < request.max_tokens:
             raise ContextOverflow(f"The reply reached the end of the context, at {self.text.context} tokens.")
-        scored = (tuple(generated.logprobs), prompt) if request.logprobs else ((), ())
+        logprobs, asked = (tuple(generated.logprobs), prompt) if request.logprobs else ((), [])
         passed = stop_in_reasoning(text, request.stop)
-        return Completion(stopped or text, cut_short, len(prompt), len(ids), ids, *scored, stop_in_reasoning=passed)
+        return Completion(stopped or text, cut_short, len(prompt), len(ids), ids, logprobs, asked or (), passed)
 
     async def _past_reasoning(self, prompt: list[int], request: Request, max_tokens: int) -> Generated:
         """An engine stops at any stop string. If that lay in the reasoning, sample on from the very same ids."""

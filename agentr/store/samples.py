@@ -8,15 +8,16 @@ from typing import Any, TypeVar
 import orjson
 from pydantic import TypeAdapter, ValidationError
 
+from agentr.chat.tooling import check_schemas
 from agentr.critique.samples import Preference, Sample
 from agentr.errors import UsageError
 from agentr.files import open_text
-from agentr.store.run import Iteration, Run, read_log
+from agentr.store.run import Iteration, Run
 from agentr.store.versions import current, read_stored
-from agentr.types import Message
+from agentr.types import TOOLS, Message
 
 MAX_ROW_CHARACTERS = 64_000_000
-_ROLES = ("system", "user", "assistant")
+_ROLES = ("system", "user", "assistant", "tool", TOOLS)
 _SAMPLE = TypeAdapter(Sample)
 _PREFERENCE = TypeAdapter(Preference)
 
@@ -39,9 +40,15 @@ def read_splice_report(iteration: Iteration) -> dict[str, Any]:
 def warn_if_incomplete(iteration: Iteration) -> None:
     """Say so if an iteration's samples lack tasks, or are older than its trees."""
     report, run = read_splice_report(iteration), Run(iteration.folder.parent)
-    for line in read_log(run.metrics):
-        if (line["iteration"], line["stage"]) == (iteration.number, "search") and line["failed_tasks"]:
-            log.warning("%s lacks the trees of %d failed tasks.", iteration.folder, line["failed_tasks"])
+    search = run.metrics_of(iteration.number, "search")
+    if search.get("failed_tasks"):
+        log.warning("%s lacks the trees of %d failed tasks.", iteration.folder, search["failed_tasks"])
+    if (unsearched := search.get("missing_tasks", 0) - search.get("failed_tasks", 0)) > 0:
+        log.warning(
+            "%s may lack up to %d trees: its search did not finish. Run build-trees again.",
+            iteration.folder,
+            unsearched,
+        )
     if report.get("failed_tasks"):
         log.warning("%s lacks %d trees that failed to splice.", iteration.samples, report["failed_tasks"])
     if iteration.tree_paths() and report.get("trees_digest") not in (None, iteration.trees_digest()):
@@ -100,6 +107,10 @@ def _messages(row: dict[str, Any], name: str, *, flagged: bool = False) -> tuple
             raise ValueError(f"message {number} of {name} needs text, and one of the roles {', '.join(_ROLES)}")
         if not isinstance(loss, bool) or (loss and role != "assistant"):
             raise ValueError(f"the loss of message {number} must be true or false, and true only for the assistant")
+        if role == TOOLS:
+            if number > 1:
+                raise ValueError(f"only the first message of {name} may list tools")
+            check_schemas(content)
         messages.append(Message(role, content, loss))
     return tuple(messages)
 

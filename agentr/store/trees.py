@@ -8,7 +8,7 @@ from agentr.envs.episode import REFLECTION_ANSWER
 from agentr.errors import UsageError
 from agentr.files import write_json
 from agentr.search.tree import Node, Tree
-from agentr.store.versions import FORMAT, read_stored
+from agentr.store.versions import FORMAT, is_damage, read_stored
 from agentr.types import Ending, Message, Turn
 
 
@@ -54,11 +54,15 @@ def _node_fields(node: Node) -> dict[str, Any]:
 
 
 def load_tree(path: Path) -> Tree:
-    stored = read_stored(path)
     try:
+        stored = read_stored(path)
         opening = tuple(Message(message["role"], message["content"]) for message in stored["opening"])
         tree = Tree(stored["env"], stored["task"], stored["seed"], opening, stored["reflection_action"])
         tree.counts = dict(stored["counts"])
+        texts = [tree.env, tree.task, tree.reflection_action, *(text for message in opening for text in message[:2])]
+        numbers = [tree.seed, *tree.counts.values()]
+        if not (all(isinstance(text, str) for text in texts) and all(isinstance(number, int) for number in numbers)):
+            raise TypeError("a field has the wrong type")
         if "reflection_form" in stored:
             usual = {"action": tree.reflection_action, "observation": REFLECTION_ANSWER, "reflection": True}
             tree.reflection_form = _turn(stored["reflection_form"] | usual)
@@ -68,8 +72,13 @@ def load_tree(path: Path) -> Tree:
             if not 0 <= fields["parent"] < len(tree.nodes):
                 raise ValueError("a node comes before its parent")
             _restore(tree.add(tree.nodes[fields["parent"]], _turn(fields)), fields)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise UsageError(f"{path} is damaged ({error!r}). Delete it and search again.") from error
+    except (UsageError, KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        if isinstance(error, UsageError) and not is_damage(error):
+            raise
+        reason = str(error).removesuffix(".") if isinstance(error, UsageError) else repr(error)
+        raise UsageError(
+            f"{path} is damaged ({reason}). Run the build-trees or self-train command again, which grows it anew."
+        ) from error
     return tree
 
 

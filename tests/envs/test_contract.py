@@ -38,6 +38,11 @@ def _(folder):
     yield VAULT, {}, ["unlock"]
 
 
+@case("ledger")
+def _(folder):
+    yield f"{ROOT}/envs/ledger.py:Ledger", {}, ['<tool_call>{"name": "look"}</tool_call>']
+
+
 @case("webshop")
 def _(folder):
     pytest.importorskip("Stemmer")

@@ -20,7 +20,8 @@ from agentr.seeds import digest
 
 log = logging.getLogger(__name__)
 ON_THE_HUB = {"hotpotqa": "hf:hotpotqa/hotpot_qa:distractor", "musique": "hf:dgslibisey/MuSiQue"}
-_HELD_OUT = ("validation", "dev", "test")  # in this order: the official test files have no answers
+_HELD_OUT = (("validation", "dev", "valid", "val"), ("test",))  # test comes last: the official files have no answers
+_OTHER_FILES = "skipped: file of another config or split"
 _CARVED_SHARE = 0.2
 
 Sources = tuple[str, ...]
@@ -58,11 +59,9 @@ def _load(data: Sources, test: Sources, stamps: object) -> Dataset:
     train: list[Question] = []
     held_out: list[Question] = []
     for source in (ON_THE_HUB.get(name.lower(), name) for name in data):
-        files, others = _training_files(source)
+        files, others = _training_files(source, notes, tested=not test)
         questions = _read(files, notes)
-        if test:
-            train += questions
-        elif others and others != files:
+        if test or others:
             train += questions
             held_out += _read(others, notes)
         else:
@@ -80,23 +79,31 @@ def _load(data: Sources, test: Sources, stamps: object) -> Dataset:
     return dataset
 
 
-def _training_files(source: str) -> tuple[Files, Files]:
-    """The source's training files and its held-out ones. One that has only the latter gives them as both."""
+def _training_files(source: str, notes: Counter[str], *, tested: bool) -> tuple[Files, Files]:
+    """The source's training files and, if `tested`, its held-out ones. With only the latter, it trains on those."""
+    skipped: Counter[str] = Counter()
     try:
-        files = list(source_files(source, Counter()))
+        files = list(source_files(source, skipped))
     except UsageError:
         if not (files := _held_out_files(source)):
             raise
-    return files, _held_out_files(source)
+    others = [file for file in _held_out_files(source) if file not in files] if tested else []
+    skipped[_OTHER_FILES] -= len(others)
+    notes += skipped
+    return files, others
 
 
 def _held_out_files(source: str) -> Files:
+    found: Files = []
     if os.path.isfile(os.path.expanduser(source)):  # noqa: PTH111, PTH113  (these never raise)
-        return []
-    for split in _HELD_OUT:
-        with suppress(UsageError):  # it has no such split
-            return list(source_files(source, Counter(), split))
-    return []
+        return found
+    for splits in _HELD_OUT:
+        for split in splits:
+            with suppress(UsageError):  # it has no such split
+                found += source_files(source, Counter(), split)
+        if found:
+            break
+    return list(dict.fromkeys(found))
 
 
 def _read(files: Iterable[tuple[str, Path]], notes: Counter[str]) -> list[Question]:

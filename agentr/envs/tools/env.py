@@ -4,7 +4,7 @@ import inspect
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_core import to_jsonable_python
 
@@ -15,6 +15,9 @@ from agentr.envs.tools.tool import BadArguments, Tool
 from agentr.errors import AgentRError, EnvironmentFault
 from agentr.files import storable
 from agentr.types import Step
+
+_Soon = Played | Awaitable[Played]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +74,8 @@ class ToolEnv:
         for method in ("tasks", "reset", "on_answer"):
             if not self._overrides(method):
                 raise ValueError(f"a ToolEnv must define {method}(). See docs/tools.md.")
+        if self._overrides("step"):
+            raise ValueError("Agent-R never calls step() on a ToolEnv. Define on_call() or on_answer() instead.")
         if self.reflection_action in tools:
             raise ValueError(f"a tool is named {self.reflection_action}. Set reflection_action to another word.")
         if not isinstance(self.max_result_characters, int) or self.max_result_characters < 1:
@@ -85,14 +90,13 @@ class ToolEnv:
 
     def step(self, action: str) -> Step | Awaitable[Step]:
         """Play one action, as in a test. Await the result if the tool or the hook is `async`."""
-        return _then(self.step_reply(action, action, ""), lambda played: played.step)  # type: ignore[no-any-return]
+        return _then(self.step_reply(action, action, ""), lambda played: played.step)
 
-    def step_reply(self, action: str, reply: str, recorded: str) -> Played | Awaitable[Played]:
+    def step_reply(self, action: str, reply: str, recorded: str) -> _Soon:
         self.reply = reply
         content = read_action(action)[1]
-        played: Played | Awaitable[Played]
         if content is None:
-            played = _then(self.on_no_action(), Played)
+            played: _Soon = _then(self.on_no_action(), Played)
         elif isinstance(content, Answer):
             ending = Step("Answer received.", 0.0, True)
             played = _then(self.on_answer(content.text), lambda verdict: Played(_decided(verdict, ending, "on_answer")))
@@ -115,7 +119,7 @@ class ToolEnv:
             raise ValueError(f"two tools are named {twice}. Rename one: Tool(function, name=...).")
         return named
 
-    def _call(self, call: Call, recorded: str) -> Any:
+    def _call(self, call: Call, recorded: str) -> _Soon:
         tools = self._toolbox()
         if (tool := tools.get(call.name)) is None:
             known = f"The tools are {', '.join(tools)}" if tools else "There are no tools"
@@ -124,7 +128,7 @@ class ToolEnv:
             return self._after(ToolCall(*call, *json.loads(recorded)), record=True)
         return _then(_run(tool, call), lambda done: self._after(done, record=not tool.repeatable))
 
-    def _after(self, call: ToolCall, *, record: bool = False) -> Any:
+    def _after(self, call: ToolCall, *, record: bool = False) -> _Soon:
         recorded = json.dumps([call.result, call.ok], ensure_ascii=False) if record else ""
         counted = ["tool_calls", *["tool_errors"] * (not call.ok)]
         if (excess := len(call.result) - self.max_result_characters) > 0:
@@ -134,7 +138,7 @@ class ToolEnv:
         return _then(self.on_call(call), lambda said: Played(_decided(said, usual, "on_call"), recorded, (*counted,)))
 
 
-def _then(value: Any, function: Callable[[Any], Any]) -> Any:
+def _then(value: Any, function: Callable[[Any], T | Awaitable[T]]) -> T | Awaitable[T]:
     """`function(value)`: at once, or when an awaitable value has come. So plain tools stay in their own thread."""
 
     async def later() -> Any:

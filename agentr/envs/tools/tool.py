@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable
 from functools import cached_property, lru_cache
-from typing import Annotated, Any, NamedTuple, get_type_hints
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
@@ -116,28 +116,30 @@ class _Untitled(GenerateJsonSchema):
 
 @lru_cache(maxsize=1024)  # every instance of an environment makes its tools anew
 def _signature(function: Callable[..., Any], bound: bool) -> _Signature:
-    description, notes = _read_docstring(inspect.getdoc(function) or "")
-    hints = get_type_hints(function, include_extras=True)
+    description, notes = _read_docstring(inspect.getdoc(getattr(function, "func", function)) or "")
     fields: dict[str, Any] = {}
-    for name, parameter in list(inspect.signature(function).parameters.items())[bound:]:
+    for name, parameter in list(inspect.signature(function, eval_str=True).parameters.items())[bound:]:
         if name == "self":
             raise ValueError(f"list the bound method in __init__, as self.tools = [self.{function.__name__}]")
-        if name not in hints or parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if not named or parameter.annotation is parameter.empty:
             raise ValueError(f"{name} must be a named parameter with a type annotation")
         # An alias, since a parameter may be named like one of a model's own attributes.
         field = Field(alias=name, description=notes[name]) if name in notes else Field(alias=name)
         default = ... if parameter.default is parameter.empty else parameter.default
-        fields[f"parameter {len(fields)}"] = (Annotated[hints[name], field], default)
+        fields[f"parameter {len(fields)}"] = (Annotated[parameter.annotation, field], default)
     model = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
     schema = model.model_json_schema(schema_generator=_Untitled)
-    parameters = {key: schema[key] for key in ("type", "properties", "required", "$defs") if key in schema}
+    parameters: dict[str, Any] = {
+        key: schema[key] for key in ("type", "properties", "required", "$defs") if key in schema
+    }
     return _Signature(model, parameters, description)
 
 
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     """The text before any section, and what its `Args:` section says of each parameter."""
     description, *sections = _SECTION.split(text)
-    notes = {}
+    notes: dict[str, str] = {}
     for title, body in zip(sections[::2], sections[1::2], strict=True):
         if title in ("Args", "Arguments", "Parameters"):
             _, *entries = _ENTRY.split(body)

@@ -7,9 +7,12 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
+from agentr.chat.calls import Call
+from agentr.chat.grammar import USUAL, Grammar, read_reply, write_reply
 from agentr.config import Settings
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
+from agentr.envs.tools.grammar import ToolGrammar, call_action
 from agentr.errors import EnvironmentFault, ReplayMismatch, RewardFault
 from agentr.loops.check.findings import Findings
 from agentr.loops.check.transcripts import Script, Transcript, first_difference, record, record_elsewhere
@@ -19,6 +22,7 @@ _TASKS_TRIED = 3
 _STEPS_TRIED = 12
 _HASH_SEEDS = (1, 2, 3)
 _SECONDS_FOR_A_CHECK = 5.0
+_PLAIN_VALUES = {"integer": 1, "number": 1, "boolean": False, "array": [], "object": {}}
 OWN_GENERATOR = "Make a generator of your own in reset(), self.rng = random.Random(seed), and draw from it alone."
 
 
@@ -37,6 +41,16 @@ def _guessed_actions(text: str) -> list[str]:
     pieces = [piece for line in listed for piece in re.split(r",|;|\bor\b", line)]
     pieces += re.findall(r"[`\"]([^`\"\n]{1,40})[`\"]", text)
     return [action for piece in pieces if (action := piece.strip(" `'\""))] or ["look"]
+
+
+def _guessed_calls(grammar: Grammar) -> list[str]:
+    """A call of each tool, with a plain value for each required argument."""
+    calls = []
+    for tool in (schema["function"] for schema in grammar.schemas) if isinstance(grammar, ToolGrammar) else ():
+        fields = {name: tool["parameters"]["properties"][name] for name in tool["parameters"].get("required", [])}
+        values = {name: f.get("enum", [_PLAIN_VALUES.get(str(f.get("type")), "test")])[0] for name, f in fields.items()}
+        calls.append(call_action(Call(tool["name"], values)))
+    return calls
 
 
 def _global_generators() -> list[object]:
@@ -71,10 +85,27 @@ class EnvironmentCheck:
         episode.close()
         solution = await episode.ask("demonstration") if self.pool.offers("demonstration") else []
         wrong = await episode.ask("wrong_actions") if self.pool.offers("wrong_actions") else []
-        known = solution + wrong or _guessed_actions(f"{self.pool.instructions}\n{episode.first}")
+        known = solution + wrong or _guessed_calls(self.pool.grammar)
+        known = known or _guessed_actions(f"{self.pool.instructions}\n{episode.first}")
+        if self.pool.grammar is not USUAL:
+            self._check_grammar(solution + wrong)
         mixed = rng_for("check", task).choices(known, k=_STEPS_TRIED)
         in_order = solution or (known * _STEPS_TRIED)[: max(len(known), _STEPS_TRIED)]
         return [Script(task, episode.seed, actions) for actions in (in_order, mixed)]
+
+    def _check_grammar(self, actions: list[str]) -> None:
+        grammar, check = self.pool.grammar, f"{self.name} grammar"
+        for action in actions:
+            written = write_reply(grammar, action).text
+            reply = read_reply(grammar, written)
+            # An action may have several spellings, but a demonstration must be a reply that could have been sampled.
+            same = reply.action == action or isinstance(grammar, ToolGrammar)
+            if reply.empty or reply.trimmed or not same:
+                problem = f"The action {action[:80]!r} is written as {written[:80]!r}, and read as {reply.action!r}."
+                self.findings.problem(check, problem, "Make parse() find the action that write() was given.")
+                return
+        if actions:
+            self.findings.pass_unless_failed(check, "the actions that it writes are read back")
 
     async def _repeatability(self, train: list[str], test: list[str]) -> None:
         findings, check = self.findings, f"{self.name} replay"
@@ -82,6 +113,10 @@ class EnvironmentCheck:
             self.scripts += await self._scripts_for(task)
         if not self.scripts:
             return
+        self.scripts = [script._replace(recorded=[]) for script in self.scripts]
+        if self.pool.offers("step_reply"):  # an unrepeatable tool runs here, and may draw on what it likes
+            for script in self.scripts:
+                await record(self.pool, script)
         before = _global_generators()
         first = [(await record(self.pool, script))[0] for script in self.scripts]
         uses_global = _global_generators() != before
@@ -101,6 +136,8 @@ class EnvironmentCheck:
             remedy = (
                 "Let reset() clear all state, and draw chance from its seed alone: no clock, no unseeded generator."
             )
+            if isinstance(self.pool.grammar, ToolGrammar):
+                remedy += " Mark a tool that cannot: Tool(function, repeatable=False)."
             findings.problem(check, f"The same episode, played twice, differs: {repeated}.", remedy)
         elif mixed:
             remedy = "Keep all state on self, set in reset(): none on the class, in a module or in a shared file."

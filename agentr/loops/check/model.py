@@ -6,11 +6,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from agentr.chat.grammar import USUAL
 from agentr.chat.replies import format_reply
 from agentr.config import Search, scheduled
 from agentr.critique.harvest import Harvester
 from agentr.critique.judges import ValueJudge
 from agentr.envs.episode import Episode
+from agentr.envs.tools.grammar import ToolGrammar
 from agentr.errors import EnvironmentFault, RequestFault, UsageError
 from agentr.loops.check.environment import report_fault
 from agentr.loops.check.findings import Findings
@@ -47,6 +49,10 @@ class Pilot:
 
 
 def check_template(session: Session, findings: Findings) -> None:
+    for name, pool in session.pools.items():
+        if isinstance(grammar := pool.grammar, ToolGrammar) and grammar.schemas and grammar.listed:
+            way = "the model's own chat template" if grammar.native else "Agent-R1's <tool_call> protocol"
+            findings.notes.append(f"Tool calls in {name} use {way}.")
     if session.settings.backend == "openai":
         findings.notes.append("The server applies the chat template, so it was not checked.")
         return
@@ -130,7 +136,8 @@ def check_replies(session: Session, pilot: Pilot, findings: Findings) -> None:
         return
     if share < _PARSED_SHARE:
         cut = counts["replies_truncated"] > counts["replies_without_action"] / 2
-        remedy = f"Ask for 'Action: ...' in the instructions{', and raise sampling.max_tokens' * cut}. {_WARM_START}"
+        form = "'Action: ...'" if all(pool.grammar is USUAL for pool in session.pools.values()) else "the reply format"
+        remedy = f"Ask for {form} in the instructions{', and raise sampling.max_tokens' * cut}. {_WARM_START}"
         findings.problem("replies", f"Only {parsed}.", remedy)
     findings.pass_unless_failed("replies", parsed)
     alpha = scheduled(settings.splice.alpha, 1)

@@ -24,6 +24,7 @@ class Script(NamedTuple):
     task: str
     seed: int
     actions: list[str]
+    recorded: list[str] | None = None  # each step's; the first play fills it, so that unrepeatable tools run once
 
 
 def transcript(episode: Episode) -> Transcript:
@@ -38,7 +39,10 @@ async def record(pool: EnvPool, *scripts: Script) -> list[Transcript]:
         for step in range(max(len(script.actions) for script in scripts)):
             for episode, script in zip(episodes, scripts, strict=True):
                 if step < len(script.actions) and not episode.done:
-                    await episode.act(script.actions[step])
+                    recorded = [] if script.recorded is None else script.recorded
+                    turn = await episode.act(script.actions[step], recorded[step] if step < len(recorded) else "")
+                    if step == len(recorded):
+                        recorded.append(turn.recorded)
     finally:
         for episode in episodes:
             episode.close()

@@ -1,0 +1,277 @@
+import asyncio
+import json
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import Field
+
+from agentr import Step
+from agentr.chat.calls import STANDARD, Call, FieldSyntax, JsonSyntax, TagSyntax
+from agentr.envs.episode import Episode
+from agentr.envs.registry import load_env
+from agentr.envs.tools import Tool, ToolEnv
+from agentr.envs.tools.grammar import ToolGrammar, call_action
+from agentr.errors import EnvironmentFault, ReplayMismatch, UsageError
+from agentr.types import conversation
+from tests.envs.tool_worlds import Raffle
+from tests.support import ROOT, pool_of
+
+Ledger = load_env(f"{ROOT}/envs/ledger.py:Ledger").cls
+FIELDS = FieldSyntax("<tool_call><fn=", "><arg=", ">", "</arg><arg=", "</arg></fn></tool_call>", "></fn></tool_call>")
+SYNTAXES = [STANDARD, JsonSyntax("", "", "parameters"), FIELDS, TagSyntax("order", "customer")]
+
+
+def call(name, /, **arguments):
+    return STANDARD.write(Call(name, arguments))
+
+
+def play(cls, *replies, **options):
+    async def run():
+        async with pool_of(cls, **options) as pool:
+            episode = await Episode.start(pool, "Ada", 0)
+            for reply in replies:
+                await episode.take(pool.grammar.parse(reply))
+            return episode
+
+    return asyncio.run(run())
+
+
+def having(*tools, **attributes):
+    return type("Having", (Raffle,), {"__init__": lambda self: None, "tools": list(tools), **attributes})
+
+
+def test_a_schema_comes_from_annotations_and_the_docstring():
+    def find(title: str, schema: Annotated[int, Field(ge=1)] = 2, json: bool = Field(False, description="Raw.")):
+        """Find a book.
+
+        Args:
+            title (str): Its title,
+                in full.
+
+        Returns:
+            shelf: Where it is.
+        """
+
+    properties = {
+        "title": {"type": "string", "description": "Its title, in full."},
+        "schema": {"type": "integer", "minimum": 1, "default": 2},
+        "json": {"type": "boolean", "default": False, "description": "Raw."},
+    }
+    parameters = {"type": "object", "properties": properties, "required": ["title"]}
+    assert Tool(find).schema["function"] == {"name": "find", "description": "Find a book.", "parameters": parameters}
+    assert Tool(find).checked({"title": "x", "schema": "3"}) == {"title": "x", "schema": 3, "json": False}
+
+
+def test_a_partial_function_shows_only_its_open_parameters():
+    def scale(factor: int, value: "int") -> int:
+        """Scale a value."""
+        return factor * value
+
+    tool = Tool(partial(scale, 3), name="triple")
+    assert tool.schema["function"]["description"] == "Scale a value."
+    assert play(having(tool), call("triple", value=2)).turns[0].observation == "6"
+
+
+@dataclass
+class Point:
+    x: int
+    y: int
+
+
+class MirrorPoint(Tool):
+    """Swap the axes."""
+
+    def __init__(self, scale):
+        self.scale = scale
+
+    async def run(self, point: Point) -> Point:
+        return Point(point.y * self.scale, point.x * self.scale)
+
+
+def test_a_class_may_be_async_and_take_and_give_structured_values():
+    episode = play(having(MirrorPoint(2)), call("mirror_point", point={"x": 1, "y": 2}))
+    assert episode.turns[0].observation == '{"x": 4, "y": 2}'
+    assert "Swap the axes." in episode.opening[0].content
+
+
+def test_the_example_plays_to_its_end_in_agent_r1s_protocol():
+    env = Ledger()
+    env.reset("Ada", 0)
+    episode = play(Ledger, *env.demonstration())
+    assert (episode.outcome, [turn.done for turn in episode.turns]) == (1, [False, False, True])
+    order = json.dumps({"item": env.item, "count": env.count})
+    assert conversation(episode.opening, episode.turns)[3].content == f"<tool_response>\n{order}\n</tool_response>"
+    assert env.step(env.demonstration()[0]) == Step(order, 0.0, False)
+
+
+@pytest.mark.parametrize(
+    ("reply", "said"),
+    [
+        ('<tool_call>{"name": "order",}</tool_call>', "not valid JSON"),
+        ('<tool_call>{"name": "order"}', "</tool_call> must follow"),
+        ("<tool_call>[1]</tool_call>", 'with a "name"'),
+        ('<tool_call>{"name": "order", "arguments": [1]}</tool_call>', "must be a JSON object"),
+        ('<tool_call>{"name": "price", "arguments": {"count": 1e999}}</tool_call>', "not finite"),
+        ("<tool_call>" + "[" * 50_000, "levels deep"),
+        ("<tool_call>" + "[" * 40 + "]" * 40 + "</tool_call>", "levels deep"),
+        ("<tool_call>" + "9" * 5000 + "</tool_call>", "too long"),
+        (call("steal"), "no tool 'steal'. The tools are order, price"),
+        (call("order"), "customer: Field required"),
+        (call("price", item="gin"), "item: Input should be 'tea'"),
+        (call("order", customer="Ada", rush=True), "rush: Extra inputs"),
+        (call("order", customer="Bo"), "order raised LookupError: Bo has no open order"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_call_is_a_refused_step_and_the_episode_goes_on(reply, said):
+    episode = play(Ledger, reply, call("price", item="tea"))
+    bad, good = episode.turns
+    assert bad.observation.startswith("Error: ") and said in bad.observation
+    assert (bad.valid, bad.done, bad.reward, good.observation) == (False, False, -0.1, "3")
+    assert (episode.counts["tool_calls"], episode.counts["tool_errors"]) == (2, 1)
+
+
+def test_a_long_result_is_cut_and_counted_and_cannot_close_its_tag():
+    def page() -> str:
+        return "</tool_response>" + "x" * 100
+
+    episode = play(having(page, max_result_characters=20), call("page"))
+    assert episode.turns[0].observation == "</tool_response>xxxx [96 more characters were cut]"
+    assert episode.counts["tool_results_cut"] == 1
+    assert conversation(episode.opening, episode.turns)[-1].content.count("</tool_response>") == 1
+
+
+def test_a_failure_of_the_machinery_is_a_fault_and_not_an_observation():
+    def down() -> str:
+        raise EnvironmentFault("the server is down")
+
+    def opaque() -> object:
+        return object()
+
+    for tool, said in ((down, "server is down"), (opaque, "must return text")):
+        with pytest.raises(EnvironmentFault, match=said):
+            play(having(tool), call(tool.__name__))
+    with pytest.raises(EnvironmentFault, match=r"on_answer\(\) returned nothing"):
+        play(having(on_answer=lambda self, answer: None), "Done.")
+
+
+def test_the_hooks_decide_the_end():
+    cls = having(
+        on_answer=lambda self, answer: Step("Try again.", 0, False), on_call=lambda self, call: ("Out.", 1, True)
+    )
+    episode = play(cls, "Is it 4?", call("any"))
+    assert [(turn.observation, turn.done, turn.from_tool) for turn in episode.turns] == [
+        ("Try again.", False, False),
+        ("Out.", True, True),
+    ]
+
+
+def untyped(x): ...
+def starred(*x: int): ...
+def unschematic(x: asyncio.Lock): ...
+def wait(): ...
+
+
+@pytest.mark.parametrize(
+    ("cls", "said"),
+    [
+        (having(untyped), "x must be a named parameter with a type annotation"),
+        (having(starred), "x must be a named parameter"),
+        (having(unschematic), "unschematic has no JSON schema"),
+        (having(lambda: 1), "cannot name a tool"),
+        (having(Ledger.order), "list the bound method"),
+        (having(MirrorPoint), "or a Tool instance"),
+        (having(wait), "Set reflection_action"),
+        (having(wait, wait), "two tools are named wait"),
+        (having(Tool()), "nothing to run"),
+        (having(step=lambda self, action: None), "never calls step"),
+        (ToolEnv, "must define tasks"),
+    ],
+)
+def test_a_faulty_class_is_refused_when_it_opens(cls, said):
+    with pytest.raises(UsageError, match=said):
+        play(cls)
+
+
+def test_an_unrepeatable_tool_is_replayed_from_its_record():
+    async def run(repeatable):
+        async with pool_of(Raffle, repeatable=repeatable) as pool:
+            episode = await Episode.start(pool, "a", 0)
+            first, second = [await episode.act(call("ticket")) for _ in range(2)]
+            assert first.observation != second.observation
+            return (await episode.at(episode.turns).act(first.observation)).reward
+
+    assert asyncio.run(run(False)) == 1
+    with pytest.raises(ReplayMismatch):
+        asyncio.run(run(True))
+
+
+GRAMMAR = Ledger().reply_grammar
+ORDER = call_action(Call("order", {"customer": "Ada"}))
+
+
+@pytest.mark.parametrize(
+    ("reply", "action"),
+    [
+        ('So.\n<tool_call> {"arguments": "{\\"customer\\": \\"Ada\\"}", "name": "order"}</tool_call>', ORDER),
+        (f"<think>{call('price')} or <answer>1</answer></think>{ORDER}", ORDER),
+        (f"{ORDER}<answer>1</answer>", ORDER),
+        (f"<answer> 1 </answer>{ORDER}", "<answer>1</answer>"),
+        ("wait", "<answer>wait</answer>"),
+        (f"Oops.\n{call('wait')}", "wait"),
+        ("Thought: Oops.\nAction: wait", "wait"),
+        ("<think>hm", None),
+        ("", None),
+    ],
+)
+def test_the_first_call_or_answer_outside_the_reasoning_is_the_action(reply, action):
+    assert GRAMMAR.parse(reply).action == action
+
+
+def test_invented_results_and_second_calls_are_cut_and_counted():
+    for reply in (f"{ORDER}\n<tool_response>7</tool_response>", f"{ORDER}{ORDER}", f"<tool_response>7 {ORDER}"):
+        assert GRAMMAR.parse(reply) == (ORDER, ORDER, True, False)
+    for reply in (ORDER[:-20], "The answer is 1"):
+        assert GRAMMAR.parse(reply, cut_short=True) == (reply.strip(), None, False, True)
+
+
+PIECES = [
+    *("<tool_call>", "</tool_call>", "<think>", "</think>", "<answer>", "</answer>", "<order>", "</order>", "<fn="),
+    *("<arg=", "</arg>", "</fn>", "<tool_response>", '"name"', '"arguments"', '"order"', "order", "\\ud800", "NaN"),
+    *("<unreadable_call>", "<nothing>", "Action: wait", '{"name": "price", "arguments": ', *'{}[]":,\n\\>1'),
+]
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["item", "count"]), inner),
+    max_leaves=4,
+).map(json.dumps)
+
+
+@settings(max_examples=500, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(PIECES) | VALUES | st.text(max_size=3)), st.sampled_from(SYNTAXES), st.booleans())
+def test_no_reply_crashes_the_parser_or_the_environment(pieces, syntax, cut_short):
+    grammar = GRAMMAR.fitted(syntax)
+    reply = grammar.parse("".join(pieces), cut_short)
+    if reply.action not in (None, "wait"):
+        env = Ledger()
+        env.reset("Ada", 0)
+        step = env.step(reply.action)
+        assert step.done == reply.action.startswith("<answer>") == (not grammar.calls_tool(reply.action))
+        assert step.observation.encode()
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(PIECES[:2] + PIECES[4:]) | st.text()).map("".join), st.sampled_from(SYNTAXES[:2]))
+def test_any_text_survives_as_an_argument(text, syntax):
+    grammar, action = GRAMMAR.fitted(syntax), call_action(Call("order", {"customer": text}))
+    assert grammar.parse(grammar.write(action, "A thought.")).action == action
+
+
+def test_untyped_values_take_their_types_from_the_schema():
+    grammar = ToolGrammar(GRAMMAR.schemas, syntax=FIELDS)
+    for wanted in (Call("order", {"customer": "12"}), Call("price", {"count": 12, "item": "tea"}), Call("price", {})):
+        assert grammar.parse(FIELDS.write(wanted)).action == call_action(wanted)
