@@ -20,9 +20,11 @@ async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     tasks = [asyncio.create_task(coroutine) for coroutine in pending]
     try:
         return await asyncio.gather(*tasks)
-    except BaseException:
+    except BaseException as error:
         for task in tasks:
-            task.cancel()
+            # Our own cancellation has reached them already, and a second would cut their clearing up short.
+            if not (isinstance(error, asyncio.CancelledError) and task.cancelling()):
+                task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         raise
 

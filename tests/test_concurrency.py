@@ -1,6 +1,6 @@
 import asyncio
 
-from agentr.concurrency import PriorityGate
+from agentr.concurrency import PriorityGate, gather
 
 
 def test_the_lowest_rank_enters_first():
@@ -27,3 +27,23 @@ def test_the_last_tasks_of_a_stage_share_a_rank_and_the_next_stage_comes_after()
     gate.expect(3)
     second = {gate.next_rank() for _ in range(3)}
     assert len(second) == 1 and min(second) > first[-1]
+
+
+def test_a_cancelled_gather_lets_every_task_clear_up():
+    cleared = []
+
+    async def work(seconds):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(seconds)
+            cleared.append(seconds)
+
+    async def run():
+        task = asyncio.create_task(gather([work(0), gather([work(0.01), work(0.02)])]))
+        await asyncio.sleep(0.01)
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(run())
+    assert cleared == [0, 0.01, 0.02]

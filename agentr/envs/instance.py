@@ -65,6 +65,9 @@ class Instance:
             self._timeout = min(self._timeout, 1.0)
         try:
             await self._run("close", lambda: self.env.close() if self.has("close") else None)
+        except asyncio.CancelledError:
+            strays.expect(self._born)
+            raise
         finally:
             if self._worker:
                 self._worker.stop()

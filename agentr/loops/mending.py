@@ -48,7 +48,7 @@ def mend_samples(iteration: Iteration) -> None:
     if iteration.adapter.exists() or not iteration.splice_report.exists():
         return
     checks: dict[Path, Callable[[], object]] = {
-        iteration.splice_report: partial(read_stored, iteration.splice_report),
+        iteration.splice_report: partial(_read_report, iteration.splice_report, "settings"),
         iteration.samples: lambda: sum(1 for _ in read_samples(iteration.samples)),
         iteration.preferences: lambda: sum(1 for _ in read_preferences(iteration.preferences)),
     }
@@ -67,9 +67,14 @@ def mend_samples(iteration: Iteration) -> None:
 
 
 def mend_evaluation(iteration: Iteration) -> None:
-    if iteration.evaluation.exists() and _is_damaged(partial(read_stored, iteration.evaluation)):
+    if iteration.evaluation.exists() and _is_damaged(partial(_read_report, iteration.evaluation, "score")):
         log.warning("%s is damaged, so the evaluation is made again.", iteration.evaluation)
         iteration.evaluation.unlink()
+
+
+def _read_report(path: Path, key: str) -> None:
+    if not {key, "failed_tasks"} <= read_stored(path).keys():
+        raise UsageError(f"{path} is no report.")
 
 
 def _rows_in(path: Path) -> int:

@@ -56,7 +56,8 @@ async def grow_on_ray(session: Session, grower: Grower, tasks: list[Task], total
         from ray.util.queue import Queue
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        workers = plan_workers(settings, [node["Resources"] for node in ray.nodes() if node["Alive"]], len(tasks))
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        workers = plan_workers(settings, [node["Resources"] for node in nodes if node["Alive"]], len(tasks))
         log.info("Searching on %d Ray workers, with %g GPUs each.", workers.number, workers.gpus)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         news = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
@@ -78,8 +79,8 @@ async def grow_on_ray(session: Session, grower: Grower, tasks: list[Task], total
                 await watch.follow(running)
         except ray.exceptions.RayError as error:
             raise BackendError(
-                f"A Ray worker failed for good: {str(error).strip().splitlines()[-1][:500]} Every node needs this "
-                "Agent-R installed. If workers are often lost, raise cluster.retries. The same command resumes the run."
+                f"A Ray worker failed for good: {str(error).strip().splitlines()[-1][:500]}\nCheck that every "
+                "node has this Agent-R, or raise cluster.retries. The same command resumes the run."
             ) from error
         finally:
             _stop(running, news)

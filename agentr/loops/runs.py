@@ -181,7 +181,8 @@ def fork_run(source: Run, iteration: Iteration, out: str | None, *, samples: boo
             write_record(target, record)
         for path in lasting + renewed:
             copy = target.folder / path.relative_to(source.folder)
-            if path.exists() and (path in renewed or not copy.exists()):
+            usable = whole_tree(copy) if path.parent == iteration.trees else copy.exists()
+            if path.exists() and (path in renewed or not usable):
                 with staged(copy) as temporary:
                     (shutil.copytree if path.is_dir() else shutil.copyfile)(path, temporary)
     return target

@@ -29,6 +29,7 @@ from agentr.store.run import Run
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 TASK_FAULTS = (EnvironmentFault, RequestFault)  # these fail one task, not the command
+_bars: list["tqdm[Any]"] = []  # the latest that was shown
 _FAILURES_SHOWN = 3
 _FEW_FAILURES = 10  # whatever their share, so few do not stop a stage before its end
 
@@ -39,9 +40,13 @@ class Task(NamedTuple):
 
 
 def progress(label: str, total: int | None, unit: str) -> "tqdm[Any]":
-    """A bar on standard error, unless the `agentr` logger is quieter than INFO."""
+    """A bar on standard error, unless another is open or the `agentr` logger is quieter than INFO."""
     interval = 0.2 if sys.stderr.isatty() else 15
-    return tqdm(desc=label, total=total, unit=unit, mininterval=interval, disable=not log.isEnabledFor(logging.INFO))
+    hidden = not log.isEnabledFor(logging.INFO) or any(not bar.disable for bar in _bars)  # closing disables a bar
+    bar: tqdm[Any] = tqdm(desc=label, total=total, unit=unit, mininterval=interval, disable=hidden)
+    if not hidden:
+        _bars[:] = [bar]
+    return bar
 
 
 def given_adapter(settings: Settings) -> Path | None:
@@ -71,6 +76,8 @@ class Stage:
             self.bar.update()
 
     def failed(self, task: Task, fault: Exception) -> None:
+        if len(self.failures) > self.allowed:  # the stage is stopping, and this one was just as far
+            return
         self.done(task)
         self.failures[task] = f"{task.env} task {task.id!r}: {fault}"
         if len(self.failures) <= _FAILURES_SHOWN:

@@ -162,8 +162,11 @@ class VllmServerSampler(TokenSampler):
             if adapter.name not in models:
                 await insist(partial(self._load, url, adapter))
             self._loaded[url] = adapter.name
-            base, adapted = [await insist(partial(self._probe, url, name)) for name in (self._model, adapter.name)]
-            adapter.require_effect(base, adapted)
+            base = await insist(partial(self._probe, url, self._model))
+            try:
+                adapter.require_effect(base, await insist(partial(self._probe, url, adapter.name)))
+            except NotFound:  # it has restarted since, or the answer to the load was not its own
+                raise Transient(f"{url} has lost the adapter {adapter.name}", status=404) from None
 
     async def _models(self, url: str) -> dict[str, Any]:
         models = await self._servers.fetch(url, "/models", None, lambda reply: {m["id"]: m for m in reply["data"]})

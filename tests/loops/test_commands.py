@@ -351,7 +351,7 @@ def test_train_on_a_file_with_general_data(tmp_path, tiny_model):
     agent, general = chat_file(tmp_path / "agent.jsonl", 40), chat_file(tmp_path / "chat.jsonl", 100)
     arguments = ("train", agent, "--model", tiny_model, "--out", tmp_path / "run", "--json", *TRAINING)
     result = agentr(*arguments, *sets(train__general_data=general))
-    assert result.json["sources"] == {"agent": 40, "general": 160, "general_distinct": 100}
+    assert result.json["sources"] == {"agent": 40, "agent_distinct": 40, "general": 160, "general_distinct": 100}
     assert result.json["rows"] == 200 and result.json["loss"] > 0 and result.json["trained_tokens"] > 400
     assert "20% agent rows" in " ".join(agentr("train", "--help").stdout.split())
 

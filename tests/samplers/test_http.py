@@ -77,7 +77,7 @@ def test_the_key_comes_from_the_named_variable(monkeypatch):
 
 def test_retry_after_is_obeyed():
     began = time.monotonic()
-    run(post, FakeServer(refuse(429, "slow down", {"Retry-After": "0.3"}), chat("fine")))
+    run(post, FakeServer(refuse(429, "slow down", {"Retry-After": "0.3"}), chat("fine")), timeout=0.2, retries=20)
     assert time.monotonic() - began >= 0.3
     assert 50 < http._retry_after(formatdate(time.time() + 60, usegmt=True)) <= 60
     assert http._retry_after("soon") == 0
@@ -127,6 +127,34 @@ def test_groups_stay_on_one_replica_until_it_dies(caplog):
 
     run(steps, *servers, retries=0)
     assert caplog.text.count(servers[0].url) == 1
+
+
+@pytest.mark.parametrize("fault", [refuse(429), refuse(500), "drop", page])
+def test_a_passing_fault_does_not_move_a_group_but_a_lasting_one_does(fault):
+    servers = [FakeServer(chat("0")), FakeServer(chat("1"))]
+
+    async def steps(client):
+        home = await post(client, "tree")
+        servers[int(home)].script = [fault, fault, chat(home)]
+        assert await post(client, "tree") == home and not servers[1 - int(home)].bodies
+        servers[int(home)].script = [fault]
+        assert {await post(client, "tree") for _ in range(5)} == {str(1 - int(home))}
+        assert len(servers[int(home)].bodies) == 1 + 3 + 3
+
+    run(steps, *servers)
+
+
+def test_an_unlucky_request_gets_more_retries_while_others_succeed():
+    server = FakeServer(*[refuse(500)] * 4, chat("fine"))
+
+    async def steps(client):
+        async def attempt(url):
+            await client.call(lambda url: asyncio.sleep(0))
+            return await client.send(url, "/chat/completions", {})
+
+        return await client.call(attempt)
+
+    assert b"fine" in run(steps, server, retries=2)
 
 
 def test_connections_are_not_capped():

@@ -2,12 +2,13 @@ import asyncio
 from contextlib import AsyncExitStack
 
 import pytest
+from aiohttp import web
 
 from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow, RequestFault
 from agentr.samplers import http
 from agentr.samplers.vllm_server import VllmServerSampler
-from tests.samplers.fake_server import closing
+from tests.samplers.fake_server import closing, error
 from tests.samplers.fake_vllm import BOS, END, TODAY, FakeVllmServer, ask, make_adapter, make_model
 
 
@@ -109,9 +110,38 @@ def test_an_adapter_that_cannot_be_served_is_never_sampled(run, model, tmp_path,
     assert not server.sampled and not server.adapters and server.load_calls <= 1
 
 
+@pytest.mark.parametrize("answer", [lambda: error(500, "busy"), web.Response], ids=["a passing 500", "a false 200"])
+def test_a_load_that_did_not_happen_is_made_again(run, model, tmp_path, answer):
+    class Unsteady(FakeVllmServer):
+        faults = 3
+
+        async def load(self, request):
+            self.faults -= 1
+            return answer() if self.faults >= 0 else await super().load(request)
+
+    async def steps(sampler):
+        await sampler.use(make_adapter(tmp_path, "one"))
+        return await replies(sampler)
+
+    assert run(steps, Unsteady(model)) == {"one"}
+
+
+def test_a_shard_leaves_the_adapter_to_its_fellows(run, model, tmp_path):
+    server = FakeVllmServer(model)
+
+    async def steps(sampler):
+        settings = load_settings(overrides={"model": model, "server": server.url, "cluster.shard": "0/2"})
+        async with closing(VllmServerSampler(settings, TODAY)) as shard:
+            await shard.use(make_adapter(tmp_path, "one"))
+            assert await replies(shard) == {"one"}
+
+    run(steps, server)
+    assert len(server.adapters) == 1
+
+
 def test_check(run, model):
     run(lambda sampler: sampler.check(adapters=True), FakeVllmServer(model))
-    run(lambda sampler: sampler.check(), FakeVllmServer(model, loads=False))
+    run(lambda sampler: sampler.check(adapters=False), FakeVllmServer(model, loads=False))
     with pytest.raises(BackendError, match="--enable-lora"):
         run(lambda sampler: sampler.check(adapters=True), FakeVllmServer(model, loads=False))
     with pytest.raises(BackendError, match="but: other"):

@@ -1,0 +1,95 @@
+"""Estimate the tokens of one round of configs/paper.toml, from token counts measured on the environments' own text.
+
+Each sampled task's demonstration is played, and every prompt is rendered by the model's chat template. No model runs,
+so the length of a thought and of an episode are assumptions.
+"""
+
+import argparse
+import asyncio
+from datetime import date
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from agentr.config import Settings, load_settings
+from agentr.envs.episode import Episode
+from agentr.loops.session import open_session
+from agentr.model.source import load_text
+from agentr.types import conversation
+
+PAPER = Path(__file__).parents[1] / "configs/paper.toml"
+
+
+class Measured(NamedTuple):
+    opening: float  # tokens of the first prompt
+    action: float  # of a reply that holds only its action
+    observation: float  # of an observation, with the template's marks around the turn
+    turns: float  # of a demonstration
+
+
+async def measure(settings: Settings, env: str) -> Measured:
+    template = load_text(settings, date.today()).template
+    openings, actions, observations, turns = [], [], [], []
+    async with open_session(settings.model_copy(update={"env": [env], "envs": _options(settings, env)})) as session:
+        for task in await session.train_tasks(1):
+            episode = await Episode.start(session.pools[env], task.id, 0)
+            openings.append(size := len(template.prompt(episode.opening)))
+            for action in (await episode.ask("demonstration"))[: settings.search.depth]:
+                turn = await episode.act(action)
+                actions.append(len(template.tokenizer.encode(turn.reply, add_special_tokens=False)) + 1)
+                if turn.done:
+                    break
+                before, size = size, len(template.prompt(conversation(episode.opening, episode.turns)))
+                observations.append(size - before - actions[-1])
+            turns.append(len(episode.turns))
+            episode.close()
+    return Measured(*map(fmean, (openings, actions, observations, turns)))
+
+
+def _options(settings: Settings, env: str) -> dict[str, dict[str, object]]:
+    return {name: options for name, options in settings.envs.items() if name == env}
+
+
+def tree_cost(settings: Settings, text: Measured, turns: float, thought: int) -> list[float]:
+    """Requests, and generated, new prompt and all prompt tokens of a tree in which no two actions merge."""
+    search, reply = settings.search, text.action + thought
+    requests = search.simulations * search.width * (1 + search.rollouts * (turns - 1))
+    mean_prompt = text.opening + (reply + text.observation) * turns / 2
+    return [requests, requests * reply, text.opening + requests * text.observation, requests * mean_prompt]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--webshop", required=True, help="WebShop's data folder")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="only its tokenizer is used")
+    parser.add_argument("--tasks", type=int, default=30, help="sampled from each environment")
+    parser.add_argument("--thought", type=int, default=40, help="tokens before each action")
+    options = parser.parse_args()
+    paper = load_settings(PAPER)
+    assert isinstance(paper.tasks, dict)
+    given = {"model": options.model, "tasks": options.tasks, "envs.webshop.data": options.webshop}
+    settings = load_settings(PAPER, given | {"envs.sciworld.jvms": 1, "concurrency": 1})
+    texts = {env: asyncio.run(measure(settings, env)) for env in paper.env}
+    for env, text in texts.items():
+        print(env, ", ".join(f"{name} {value:.1f}" for name, value in text._asdict().items()))
+    for case in ("demonstration", "turn cap"):
+        turns = {env: text.turns if case == "demonstration" else paper.search.depth for env, text in texts.items()}
+        costs = [
+            [int(paper.tasks[env]) * part for part in tree_cost(paper, text, turns[env], options.thought)]
+            for env, text in texts.items()
+        ]
+        names = ("requests", "generated", "new prompt tokens", "all prompt tokens")
+        figures = [
+            f"{sum(parts) / 1e6:,.2f}M {name}" for name, parts in zip(names, zip(*costs, strict=True), strict=True)
+        ]
+        rows = {env: int(paper.tasks[env]) * (paper.splice.max_pairs + paper.splice.max_good) for env in texts}
+        row_tokens = sum(
+            rows[env] * (text.opening + turns[env] * (text.action + options.thought + text.observation))
+            for env, text in texts.items()
+        )
+        print(f"Episodes as long as the {case}: {', '.join(figures)}; ", end="")
+        print(f"{sum(rows.values()):,} rows of {row_tokens / 1e6:.1f}M tokens")
+
+
+if __name__ == "__main__":
+    main()

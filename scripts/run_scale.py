@@ -1,0 +1,67 @@
+"""Peak memory and time of search, splice and export for many tasks. Fails if a command reaches 1 GB.
+
+The sampler is instant, and the environment is TextCraft with its goals repeated under new ids.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+LIMIT_MB = 1000
+SMALL_TREES = ["search.simulations=2", "search.rollouts=3", "search.depth=8"]
+COMMAND_LINE = """
+from unittest.mock import patch
+from agentr.cli.main import main
+from benchmarks.overhead import Instant
+with patch("agentr.loops.session.make_sampler", lambda *_: Instant()):
+    main()
+"""
+
+
+def measure(*arguments: object) -> tuple[dict[str, Any], float, float]:
+    """The result, peak resident megabytes and seconds, of a command in a process of its own."""
+    command, start = [sys.executable, "-c", COMMAND_LINE, *map(str, arguments), "--json"], time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parent) as child:
+        assert child.stdout is not None
+        printed = child.stdout.read()
+        _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"{arguments[0]} failed.")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return json.loads(printed), peak, time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", type=int, default=2000)
+    parser.add_argument("--paper-trees", action="store_true", help="the default search, which takes far longer")
+    options = parser.parse_args()
+    settings = ["envs.endless.depth=[1,2]", *([] if options.paper_trees else SMALL_TREES)]
+    search = ["--env", "benchmarks.overhead:Endless", "--model", "instant", "--tasks", options.tasks]
+    search += [part for setting in settings for part in ("--set", setting)]
+    peaks = []
+    with TemporaryDirectory() as folder:
+        run = Path(folder, "run")
+        for arguments, shown in (
+            (["build-trees", *search, "--out", run], ("trees", "nodes", "model_calls")),
+            (["splice", run], ("revision", "good")),
+            (["export", run, "--to", Path(folder, "data")], ("rows",)),
+        ):
+            result, peak, seconds = measure(*arguments)
+            if result.get("trees", options.tasks) != options.tasks:
+                sys.exit(f"{arguments[0]} covered {result['trees']} tasks.")
+            peaks.append(peak)
+            figures = ", ".join(f"{result[key]:,} {key}" for key in shown)
+            print(f"{arguments[0]}: {figures}; {peak:.0f} MB, {seconds:.0f} s", flush=True)
+    if max(peaks) >= LIMIT_MB:
+        sys.exit(f"The peak was {max(peaks):.0f} MB.")
+
+
+if __name__ == "__main__":
+    main()
