@@ -20,8 +20,10 @@ from agentr.cli.importing import import_command
 from agentr.cli.options import emit, keep_stdout
 from agentr.cli.playing import play_command
 from agentr.errors import AgentRError
+from agentr.training.launch import launched
 
 INTERRUPTED = 130
+_TRAINING = ("train", "self-train", "compare", "rl")
 
 
 class _Handler(logging.Handler):
@@ -50,6 +52,10 @@ def _results_only() -> Iterator[TextIO]:
 
 
 class _Commands(click.Group):
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        context.meta["agentr.trains"] = bool(args) and args[0] in _TRAINING
+        return super().parse_args(context, args)
+
     def invoke(self, context: click.Context) -> Any:
         log, handler = logging.getLogger("agentr"), _Handler()
         log.addHandler(handler)
@@ -63,7 +69,7 @@ class _Commands(click.Group):
         try:
             if {"--help", "-h"} & set(context.args):
                 return super().invoke(context)
-            with _results_only() as results:
+            with _results_only() as results, launched(context.meta["agentr.trains"]):
                 keep_stdout(context, results)
                 return self._invoke_with_partial_result(context)
         except AgentRError as error:

@@ -1,6 +1,7 @@
 """Pack sequences that share prefixes into one tree, laid out depth first, so that each token is computed once."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ from agentr.model.attention import Indices, Segment, shared_length
 from agentr.training.examples import Tokens
 
 Unit = tuple[Tokens, ...]  # sequences that an objective needs in one pass
+Batch = list[Unit]
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,9 @@ def pack_tree(sequences: Sequence[Tokens]) -> Pack:
     return Pack(np.concatenate(tokens).astype(np.int64), np.concatenate(depths), segments, paths)
 
 
-def split_packed(units: Sequence[Unit], budget: int) -> list[list[Unit]]:
+def split_packed(units: Sequence[Unit], budget: int) -> list[Batch]:
     """Batches whose trees hold at most `budget` tokens. A unit that is larger goes alone."""
-    batches: list[list[Unit]] = []
+    batches: list[Batch] = []
     last, size = np.empty(0, dtype=np.int32), 0
     for unit in sorted(units, key=lambda unit: unit[0].ids.tobytes()):
         first = unit[0].ids
@@ -53,9 +55,9 @@ def split_packed(units: Sequence[Unit], budget: int) -> list[list[Unit]]:
     return batches
 
 
-def split_padded(units: Sequence[Unit], budget: int) -> list[list[Unit]]:
+def split_padded(units: Sequence[Unit], budget: int) -> list[Batch]:
     """Batches of separate rows that hold at most `budget` tokens, padding included."""
-    batches: list[list[Unit]] = []
+    batches: list[Batch] = []
     rows = 0
     for width, unit in sorted(((max(len(s.ids) for s in unit), unit) for unit in units), key=lambda entry: entry[0]):
         if not batches or (rows + len(unit)) * width > budget:
@@ -64,3 +66,16 @@ def split_padded(units: Sequence[Unit], budget: int) -> list[list[Unit]]:
         batches[-1].append(unit)
         rows += len(unit)
     return batches
+
+
+def deal(
+    units: Sequence[Unit], split: Callable[[Sequence[Unit], int], list[Batch]], budget: int, hands: int
+) -> list[list[Batch]]:
+    """Batches for each of several processes: as few rounds as the budget allows, made as even as it can.
+
+    No hand has more batches than the first.
+    """
+    room = -(-len(split(units, budget)) // hands) * hands
+    least = bisect_left(range(budget), True, lo=1, key=lambda smaller: len(split(units, smaller)) <= room)
+    batches = split(units, least)
+    return [batches[hand::hands] for hand in range(hands)]

@@ -14,7 +14,7 @@ from agentr.model.attention import BlockLayout, Indices, tree_logits
 from agentr.model.probe import LayoutMaker, enable_tree_attention
 from agentr.training.examples import Tokens
 from agentr.training.logprobs import token_logprobs
-from agentr.training.packing import Unit, pack_tree, split_packed, split_padded
+from agentr.training.packing import Batch, Unit, pack_tree, split_packed, split_padded
 
 log = logging.getLogger(__name__)
 
@@ -64,15 +64,21 @@ class Scorer(torch.nn.Module):
         if self.model.device.type == "cuda":
             from agentr.training.flex import FlexLayout
 
-            if (reason := enable_tree_attention(self.model, FlexLayout)) is None:
+            if (reason := self._enable(FlexLayout)) is None:
                 return FlexLayout
             log.info("FlexAttention is not used, because %s.", reason)
-        if (reason := enable_tree_attention(self.model)) is None:
+        if (reason := self._enable(BlockLayout)) is None:
             return BlockLayout
         log.warning("Rows are trained separately, not packed into trees, because %s.", reason)
         return None
 
-    def batches(self, units: Sequence[Unit], budget: int) -> list[list[Unit]]:
+    def _enable(self, make_layout: LayoutMaker) -> str | None:
+        reason = enable_tree_attention(self.model, make_layout)
+        if reason and hasattr(self.model, "reset_iter_state"):  # FSDP, perhaps left in the middle of a pass
+            self.model.reset_iter_state()
+        return reason
+
+    def batches(self, units: Sequence[Unit], budget: int) -> list[Batch]:
         return split_packed(units, budget) if self.packed else split_padded(units, budget)
 
     def forward(self, sequences: Sequence[Tokens], reading: Reading = Reading()) -> list[Scores]:  # noqa: B008

@@ -8,30 +8,36 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import Accelerator
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftConfig, get_peft_model
 from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 
 from agentr.config import Settings, Train
-from agentr.errors import UsageError
-from agentr.model.loading import attach_adapter, choose_device, free_memory, load_base
+from agentr.model.loading import attach_adapter, choose_device, choose_dtype, free_memory, load_base
 from agentr.training.examples import Example, Floats, Tokens
+from agentr.training.launch import leader
 from agentr.training.objectives import Objective
+from agentr.training.packing import Batch, Unit
 from agentr.training.scoring import Reading, Scorer, Scores
 
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
-def load_trainable(settings: Settings, start: Path | None, seed: int) -> Any:
-    """The model with a LoRA adapter on every linear layer: `start`, or a new one."""
+def load_trainable(settings: Settings, start: Path | PeftConfig | None, seed: int, *, on_host: bool = False) -> Any:
+    """The model with a LoRA adapter: the one in `start`, a new one of that shape, or one on every linear layer.
+
+    With `on_host`, it stays in host memory, in the dtype that suits its device.
+    """
     engine, train = settings.engine, settings.train
     if engine.dtype == "float16":  # its gradients underflow
         engine = engine.model_copy(update={"dtype": "auto"})
-    model = load_base(settings.require_model(), engine, choose_device(engine))
-    if start is not None:
+    device = choose_device(engine)
+    if on_host:
+        engine = engine.model_copy(update={"dtype": str(choose_dtype(engine, device)).removeprefix("torch.")})
+    model = load_base(settings.require_model(), engine, torch.device("cpu") if on_host else device)
+    if isinstance(start, Path):
         return attach_adapter(model, start, trainable=True)
-    lora = LoraConfig(
+    lora = start or LoraConfig(
         r=train.rank, lora_alpha=train.lora_alpha or 2 * train.rank, target_modules="all-linear", task_type="CAUSAL_LM"
     )
     with torch.random.fork_rng(devices=[]):
@@ -41,6 +47,12 @@ def load_trainable(settings: Settings, start: Path | None, seed: int) -> Any:
 
 @contextmanager
 def open_trainer(settings: Settings, start: Path | None, seed: int, *, critic: bool = False) -> Iterator["Trainer"]:
+    if (team := leader()) is not None:
+        from agentr.training.parallel import open_leading
+
+        with open_leading(team, settings, start, seed, critic) as leading:
+            yield leading
+        return
     trainer = Trainer(load_trainable(settings, start, seed), settings.train, critic=critic)
     try:
         yield trainer
@@ -54,13 +66,18 @@ class Scored(NamedTuple):
     values: Floats | None
 
 
+def _sequences(batch: Batch) -> list[Tokens]:
+    return [sequence for unit in batch for sequence in unit]
+
+
+def by_sequence(batches: Sequence[Batch], scored: Sequence[Scored]) -> dict[Tokens, Scored]:
+    return dict(zip((sequence for batch in batches for sequence in _sequences(batch)), scored, strict=True))
+
+
 class Trainer:
     def __init__(self, adapted: Any, settings: Train, *, critic: bool = False) -> None:
         self.adapted = adapted
         self.settings = settings
-        self._accelerator = Accelerator(device_placement=False, mixed_precision="no")
-        if self._accelerator.num_processes > 1:
-            raise UsageError("Training runs in one process. Start agentr without a launcher.")
         model = adapted.get_base_model()
         self.scorer = Scorer(model, settings.packing, critic=critic)
         if settings.gradient_checkpointing and model.supports_gradient_checkpointing:
@@ -83,10 +100,10 @@ class Trainer:
         )
         return uncast
 
-    def _forward(self, sequences: Sequence[Tokens], reading: Reading) -> list[Scores]:
+    def _forward(self, batch: Batch, reading: Reading) -> list[Scores]:
         model = self.scorer.model
         with torch.autocast(model.device.type, model.dtype, enabled=model.dtype == torch.bfloat16):
-            scores: list[Scores] = self.scorer(sequences, reading)
+            scores: list[Scores] = self.scorer(_sequences(batch), reading)
         return scores
 
     @contextmanager
@@ -100,24 +117,38 @@ class Trainer:
 
     def score(self, sequences: Sequence[Tokens], temperature: float = 1.0, *, starting: bool = False) -> list[Scored]:
         """Without gradients. With `starting`, by the adapter as it was loaded, whatever has been restored since."""
-        found: dict[Tokens, Scored] = {}
-        with torch.no_grad(), self._computing(), self._holding(self._starting) if starting else nullcontext():
-            for batch in self.scorer.batches([(sequence,) for sequence in sequences], self.settings.batch_tokens):
-                flat = [sequence for (sequence,) in batch]
-                for sequence, each in zip(flat, self._forward(flat, Reading(temperature)), strict=True):
-                    values = None if each.values is None else each.values.float().cpu().numpy()
-                    found[sequence] = Scored(each.logprobs.cpu().numpy(), values)
+        with self._holding(self._starting) if starting else nullcontext():
+            found = self._score([(sequence,) for sequence in sequences], temperature)
         return [found[sequence] for sequence in sequences]
 
+    def _score(self, units: Sequence[Unit], temperature: float) -> dict[Tokens, Scored]:
+        batches = self.scorer.batches(units, self.settings.batch_tokens)
+        return by_sequence(batches, self.score_batches(batches, temperature))
+
+    def score_batches(self, batches: Sequence[Batch], temperature: float) -> list[Scored]:
+        """In this process, and in the batches' order."""
+        scored = []
+        with torch.no_grad(), self._computing():
+            for batch in batches:
+                for each in self._forward(batch, Reading(temperature)):
+                    values = None if each.values is None else each.values.float().cpu().numpy()
+                    scored.append(Scored(each.logprobs.cpu().numpy(), values))
+        return scored
+
     def backward(self, examples: Sequence[Example], objective: Objective) -> dict[str, float]:
-        """Add one step's gradients, and return its means. Neither depends on how the step is split into batches."""
-        count = objective.count(examples)
+        """Add one step's gradients, and return its means. Neither depends on the batches or the processes."""
+        return self._backward(list(objective.units(examples)), objective, objective.count(examples))
+
+    def _backward(self, units: Sequence[Unit], objective: Objective, count: float) -> dict[str, float]:
+        return self.backward_batches(self.scorer.batches(units, self.settings.batch_tokens), objective, count)
+
+    def backward_batches(self, batches: Sequence[Batch], objective: Objective, count: float) -> dict[str, float]:
+        """In this process. `count` is the whole step's."""
         means: dict[str, float] = defaultdict(float)
         with self._computing():
-            for batch in self.scorer.batches(list(objective.units(examples)), self.settings.batch_tokens):
-                scores = self._forward([sequence for unit in batch for sequence in unit], objective.reading)
-                sums = objective.sums(batch, scores)
-                self._accelerator.backward(sums["loss"] / count)
+            for batch in batches:
+                sums = objective.sums(batch, self._forward(batch, objective.reading))
+                (sums["loss"] / count).backward()
                 for name, total in sums.items():
                     means[name] += total.item() / count
         return dict(means)

@@ -1,0 +1,391 @@
+"""Several real processes on a CPU must train as one does, and must end together."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file, save_file
+from torch.distributed.tensor import DTensor
+
+from agentr.config import Engine, Settings, Train
+from agentr.errors import UsageError
+from agentr.training import part, team
+from agentr.training.examples import Example
+from agentr.training.fitting import Checkpoint, fit, with_reference
+from agentr.training.launch import launched, read_seat
+from agentr.training.objectives import Clipped, Dpo, Sft
+from agentr.training.packing import deal, pack_tree, split_packed, split_padded
+from agentr.training.sampled import with_values
+from agentr.training.trainer import Trainer, open_trainer
+from tests import tiny
+from tests.support import ROOT, agentr, rows_of, sets
+from tests.training.ranks import LOOPBACK, PATIENCE, ranks
+from tests.training.test_trainer import random_tree
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
+
+CPU = Engine(device="cpu", dtype="float32")
+# Gemma 2 ties its head, and its trial of tree attention fails in the middle of a pass.
+CASES = {
+    "packed": ("llama", Train(rank=4, batch_tokens=60, gradient_checkpointing=False)),
+    "checkpointed": ("llama", Train(rank=4)),
+    "unpacked": ("gemma2", Train(rank=4, batch_tokens=100)),
+}
+TEAMS = {"ddp": (2, False), "fsdp": (3, True)}  # thirds of these weights are uneven
+SEAT = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
+SEAT |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for kind in ("llama", "gemma2"):
+        tiny.model(kind).save_pretrained(folder / kind)
+    return folder
+
+
+def settings_of(models, case="packed"):
+    kind, train = CASES[case]
+    return Settings(model=str(models / kind), engine=CPU, train=train)
+
+
+def rows(seed=0):
+    return [Example((sequence,), str(index % 3)) for index, sequence in enumerate(random_tree(seed))]
+
+
+def flat(tensors):
+    return torch.cat([torch.as_tensor(tensor).flatten() for tensor in tensors])
+
+
+def rollouts(trainer):
+    rng, examples = np.random.default_rng(0), rows(1)
+    for example, scored in zip(examples, trainer.score([each.sequences[0] for each in examples], 0.7), strict=True):
+        now = scored.logprobs
+        noise = {name: now + rng.normal(0, 0.3, len(now)) for name in ("sampled", "before", "reference")}
+        yield with_values(example, weights=rng.normal(size=len(now)), returns=now / 9, **noise)
+
+
+def measure(models, folder):
+    """All that a trainer gives, as tensors by name. The same code runs alone and as process 0."""
+    found = {}
+    for case in CASES:
+        with open_trainer(settings_of(models, case), None, 0, critic=True) as trainer:
+            found |= {f"{case} {name}": torch.as_tensor(each) for name, each in measure_one(trainer, folder / case)}
+        with open_trainer(settings_of(models, case), folder / case, 1) as trainer:
+            found[f"{case} reloaded"] = flat(each.logprobs for each in trainer.score(random_tree(5)))
+    save_file(found, folder / "found.safetensors")
+
+
+def measure_one(trainer, folder):
+    generator, weights = torch.Generator().manual_seed(0), trainer.parameters
+    trainer.restore({name: torch.randn(each.shape, generator=generator) / 10 for name, each in weights.items()})
+    pairs = [Example(pair) for pair in zip(random_tree(2)[:7], random_tree(2)[7:], strict=False)]
+    steps = {
+        "sft": (rows(), Sft()),
+        "one row": (rows()[:1], Sft()),  # the others have nothing to do
+        "dpo": (with_reference(trainer, pairs), Dpo(0.1)),
+        "rl": (list(rollouts(trainer)), Clipped(0.7, 0.2, 0.28, kl=0.05, entropy=0.1)),
+    }
+    for name, (examples, objective) in steps.items():
+        means = trainer.backward(examples, objective)
+        yield from ((f"{name} mean {key}", value) for key, value in means.items())
+        if name == "one row":
+            trainer.backward(rows()[1:4], objective)  # gradients add up
+        critic = weights["critic.weight"].grad
+        assert (critic is not None) == (name == "rl")
+        yield f"{name} gradients", flat(each.grad for key, each in weights.items() if key != "critic.weight")
+        if critic is not None:
+            yield "critic gradients", critic.clone()
+        yield f"{name} norm", trainer.update(1e-3, 1e-2)
+    yield "state", flat(tensor for name, tensor in sorted(trainer.state().items()) if not name.endswith(":step"))
+    trainer.score(random_tree(4))
+    trainer.save(folder)  # by process 0 alone, between two passes
+    yield "adapter", flat(tensor for _, tensor in sorted(load_file(folder / "adapter_model.safetensors").items()))
+    scored = trainer.score(random_tree(5))
+    yield "logprobs", flat(each.logprobs for each in scored)
+    yield "values", flat(each.values for each in scored)
+    yield "packed", float(trainer.scorer.packed)
+    assert trainer.score([]) == []
+
+
+def measure_together(models, folder, size, fsdp):
+    assert not [name for name in os.environ if name in SEAT or name.startswith(("TORCHELASTIC_", "ACCELERATE_"))]
+    measure(models, folder)
+    assert not dist.is_initialized()
+    with open_trainer(settings_of(models, "checkpointed"), None, 0) as trainer:
+        here, forward = [], trainer.scorer.forward
+        trainer.scorer.forward = lambda sequences, reading: here.extend(sequences) or forward(sequences, reading)
+        trainer.backward(rows(), Sft())
+        assert 0 < len(here) < 0.8 * len(rows())
+        assert trainer.scorer.computed_tokens >= len(pack_tree(random_tree(0)).tokens)
+        base = [each for each in trainer.adapted.parameters() if not each.requires_grad]
+        held = sum((each.to_local() if isinstance(each, DTensor) else each).numel() for each in base)
+        assert held / sum(each.numel() for each in base) == pytest.approx(1 / size if fsdp else 1, abs=0.02)
+
+
+@pytest.fixture(scope="module")
+def alone(models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    measure(models, folder)
+    return load_file(folder / "found.safetensors")
+
+
+@pytest.mark.parametrize("name", TEAMS)
+def test_several_processes_give_the_gradients_of_one(name, models, alone, tmp_path):  # SFT, DPO, RL and the critic
+    size, fsdp = TEAMS[name]
+    with ranks(tmp_path, partial(measure_together, models, tmp_path, size, fsdp), size, fsdp=fsdp) as running:
+        running.succeed()
+    found = load_file(tmp_path / "found.safetensors")
+    assert found.keys() == alone.keys()
+    assert [alone[f"{case} packed"] for case in CASES] == [1, 1, 0]
+    assert all(tensor.norm() > 0 for key, tensor in alone.items() if key.endswith("gradients"))
+    errors = {key: float((found[key] - each).norm() / each.norm().clamp(min=1e-3)) for key, each in alone.items()}
+    print("Largest relative error of a gradient:", max(e for key, e in errors.items() if key.endswith("gradients")))
+    assert {key: error for key, error in errors.items() if not error < 1e-4} == {}
+    assert running.text(1) == running.text(1, "out") == ""
+
+
+def fit_until(models, folder, last_step):
+    def on_step(done, steps, loss):
+        if done == last_step:
+            raise KeyboardInterrupt
+
+    settings = settings_of(models).model_copy(update={"train": Train(rank=4, batch_rows=5, learning_rate=1e-2)})
+    with open_trainer(settings, None, 0) as trainer:
+        asyncio.run(fit(trainer, rows(), 2, 0, on_step, Checkpoint(folder / "checkpoint.safetensors", 0)))
+        return flat(each.detach() for each in trainer.parameters.values())
+
+
+def test_a_checkpoint_resumes_with_another_number_of_processes(models, tmp_path, caplog):
+    (unbroken := tmp_path / "unbroken").mkdir()
+    with pytest.raises(KeyboardInterrupt):
+        fit_until(models, tmp_path, 2)
+    with ranks(tmp_path, partial(fit_until, models, tmp_path, 4), fsdp=True) as running:
+        assert running.statuses() == [130, 1]
+    assert "goes on after step 2" in running.text() and running.text(1) == ""
+    with caplog.at_level("INFO", "agentr"):
+        resumed, expected = fit_until(models, tmp_path, None), fit_until(models, unbroken, None)
+    assert "goes on after step 4" in caplog.text
+    assert (resumed - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_train_in_bfloat16_prints_one_result(tiny_model, tmp_path):
+    turns = ([("user", f"key {number}"), ("assistant", "Action: take " * (number + 1))] for number in range(6))
+    lines = [json.dumps({"messages": [{"role": role, "content": text} for role, text in row]}) for row in turns]
+    (tmp_path / "rows.jsonl").write_text("\n".join(lines))
+    command = ["train", tmp_path / "rows.jsonl", "--model", tiny_model, "--json"]
+    command += sets(engine__dtype="bfloat16", engine__device="cpu", train__learning_rate=1e-2)
+    with ranks(tmp_path, [*command, "--out", tmp_path / "two"], fsdp=True) as running:
+        one = agentr(*command, "--out", tmp_path / "one").json
+        running.succeed()
+    two = json.loads(running.text(0, "out"))
+    assert two["loss"] == pytest.approx(one["loss"], rel=0.03) and two["loss"] < 0.9 * two["first_loss"]
+
+
+def one_step(models):
+    with open_trainer(settings_of(models), None, 0) as trainer:
+        trainer.backward(rows(), Sft())
+
+
+def run_out_of_memory(*_):
+    raise torch.OutOfMemoryError("no room for 3 GiB")
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def break_pass(victim, fault, rank):
+    if rank == victim:
+        Trainer.backward_batches = fault
+
+
+@pytest.mark.parametrize(
+    ("victim", "fault", "statuses", "teller", "told"),
+    [
+        (2, run_out_of_memory, [1, 1, 1], 0, "Error: Process 2 failed: OutOfMemoryError: no room for 3 GiB."),
+        (1, die, [1, -9, 1], 0, "Error: Process 1 was killed"),
+        (0, run_out_of_memory, [1, 1], 0, "no room for 3 GiB"),
+        (0, die, [-9, 1], 1, "Error: Process 1 stops, since process 0"),
+    ],
+)
+def test_a_failure_in_the_middle_of_a_pass_ends_every_process(victim, fault, statuses, teller, told, models, tmp_path):
+    broken = partial(break_pass, victim, fault)
+    with ranks(tmp_path, partial(one_step, models), len(statuses), fsdp=True, prepare=broken) as running:
+        assert running.statuses() == statuses
+    assert told in running.text(teller)
+    assert victim == teller or "Traceback" not in running.text(teller)
+
+
+def search_for_ever(folder, then=lambda: None):
+    async def search():
+        try:
+            (folder / "searching").touch()
+            await asyncio.sleep(10 * PATIENCE)
+        finally:
+            then()
+            await asyncio.sleep(0.2)
+            (folder / "cleared up").touch()
+
+    asyncio.run(search())
+
+
+def wait_for(path):
+    deadline = time.monotonic() + PATIENCE
+    while not path.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_a_process_that_dies_while_it_waits_stops_the_search(tmp_path):
+    with ranks(tmp_path, partial(search_for_ever, tmp_path, partial(signal.raise_signal, signal.SIGTERM))) as running:
+        wait_for(tmp_path / "searching")
+        running.processes[1].kill()  # the SIGTERM above is the launcher's
+        assert running.statuses() == [1, -9]
+    assert running.text().startswith("Error: Process 1 was killed") and (tmp_path / "cleared up").exists()
+
+
+def test_a_signal_to_every_process_is_an_interruption(models, tmp_path):
+    with ranks(tmp_path, partial(search_for_ever, tmp_path, partial(one_step, models))) as running:
+        wait_for(tmp_path / "searching")
+        time.sleep(0.5)
+        for process in reversed(running.processes):
+            process.terminate()
+        assert running.statuses() == [130, 1]
+    assert "Interrupted." in running.text() and (tmp_path / "cleared up").exists()
+
+
+def stall_and_die(rank):
+    """Process 0 never returns, as in a collective on a GPU."""
+    team._CLOSING_SECONDS = 1
+    part.Part.load = die if rank else lambda *_: time.sleep(10 * PATIENCE)
+
+
+def another_model(rank):
+    if rank:
+        part.load_trainable = partial(changed, part.load_trainable)
+
+
+def changed(load, *arguments, **options):
+    model = load(*arguments, **options)
+    model.get_output_embeddings().weight.data *= 1.01
+    return model
+
+
+@pytest.mark.parametrize(
+    ("prepare", "statuses", "told"),
+    [(stall_and_die, [1, -9], "Process 1 was killed"), (another_model, [2, 1], "0 and 1 loaded different weights")],
+)
+def test_trouble_while_loading_is_named(prepare, statuses, told, models, tmp_path):
+    with ranks(tmp_path, partial(one_step, models), prepare=prepare) as running:
+        assert running.statuses() == statuses
+    assert told in running.text()
+
+
+class Lever:
+    """Any reply earns something of its own, so even an untrained model has advantages."""
+
+    instructions = ""
+    blocking = False
+    max_turns = 2
+
+    def tasks(self, split):
+        return [f"{split}{number}" for number in range(4)]
+
+    def reset(self, task, seed):
+        self.luck = seed % 7 / 7
+        return "key"
+
+    def step(self, action):
+        return "note", self.luck, True
+
+    def demonstration(self):
+        return ["take"]
+
+
+def test_accelerate_launches_a_whole_command(tiny_model, tmp_path):
+    """The warm start, evaluation and PPO: two trainers, with a sampler in process 0."""
+    given = sets(warm_start__demonstrations=4, warm_start__epochs=20, train__learning_rate=1e-2, rl__validate_every=0)
+    given += sets(rl__groups=2, rl__group_size=4, sampling__max_tokens=6, engine__cache_gb=0.01, eval__tasks=2)
+    given += sets(eval__recovery="false", eval__from_failure="false", engine__dtype="float32", engine__device="cpu")
+    given += sets(train__gradient_checkpointing="false")
+    command = ["rl", "--algorithm", "ppo", "--steps", "2", "--env", f"{__name__}:Lever", "--model", tiny_model]
+    command += ["--backend", "transformers", "--json", *given, "--out"]
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--use_fsdp", "--num_processes", "2"]
+    launcher += ["--main_process_port", str(port), "-m", "agentr"]
+    variables = os.environ | LOOPBACK | {"HF_HOME": str(tmp_path), "OMP_NUM_THREADS": "1"}  # no user's launcher config
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*launcher, *command, tmp_path / "two"], cwd=ROOT, env=variables, **pipes) as launching:
+        try:
+            one = agentr(*command, tmp_path / "one")
+            output, errors = launching.communicate(timeout=2 * PATIENCE)
+        finally:
+            launching.terminate()
+    assert (launching.returncode, one.exit_code) == (0, 0), errors + one.stderr
+    assert errors.count("2 processes train, by FSDP.") == 2
+    assert json.loads(output)["after"]["score"] == one.json["after"]["score"]
+    norms = [
+        [line["grad_norm"] for line in rows_of(tmp_path / run / "metrics.jsonl") if line["stage"] == "rl"]
+        for run in ("one", "two")
+    ]
+    assert len(norms[0]) == 2 and min(norms[0]) > 0 and norms[1] == pytest.approx(norms[0], rel=1e-2)
+
+
+@pytest.mark.parametrize("split", [split_packed, split_padded])
+@pytest.mark.parametrize(("hands", "budget"), [(2, 4096), (3, 100), (8, 4096), (4, 1), (64, 100)])
+def test_batches_go_round_in_no_more_rounds_than_the_budget_needs(split, hands, budget):
+    units = [(sequence,) for sequence in random_tree(0, rows=40)]
+    dealt = deal(units, split, budget, hands)
+    assert sorted(id(unit) for hand in dealt for batch in hand for unit in batch) == sorted(map(id, units))
+    assert max(map(len, dealt)) == len(dealt[0]) <= -(-len(split(units, budget)) // hands)
+    assert sum(map(bool, dealt)) >= min(hands, len(units)) - 1
+    assert all(len(split(batch, budget)) == 1 for hand in dealt for batch in hand)
+
+
+@pytest.mark.parametrize(("device", "index"), [("cuda", 1), ("cuda:2", 3), ("auto", 1)])
+def test_each_process_takes_its_own_gpu(device, index, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert part.device_of(Engine(device=device), read_seat(SEAT)) == torch.device("cuda", index)
+    for unusable, told in (("cuda:3", "up to cuda:4, and it shows 4"), ("mps", "not on mps")):
+        with pytest.raises(UsageError, match=told):
+            part.device_of(Engine(device=unusable), read_seat(SEAT))
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        ({"ACCELERATE_USE_DEEPSPEED": "true"}, "DeepSpeed"),
+        ({"FSDP_OFFLOAD_PARAMS": "True"}, "fsdp_offload_params"),
+        ({"MASTER_PORT": "http"}, "MASTER_PORT"),
+        ({"MASTER_ADDR": ""}, "MASTER_ADDR"),
+        ({"RANK": "4"}, "below WORLD_SIZE"),
+    ],
+)
+def test_a_launch_that_cannot_work_is_refused(change, told):
+    with pytest.raises(UsageError, match=told):
+        read_seat(SEAT | change)
+
+
+def test_a_launcher_that_gives_no_help_is_reported(monkeypatch, caplog):
+    assert read_seat({"RANK": "3", "WORLD_SIZE": "4"}) is None  # a job array
+    monkeypatch.setattr(os, "environ", SEAT | {"HOME": "kept"})
+    with pytest.raises(UsageError, match="-m agentr"), open_trainer(Settings(), None, 0):
+        pass
+    with launched(trains=False):
+        assert os.environ == {"HOME": "kept"} and "trains nothing" in caplog.text
+    os.environ.update(ACCELERATE_USE_CPU="True", MASTER_ADDR="127.0.0.1")  # what --cpu --num_processes 2 gives
+    with launched(trains=True):
+        assert "trains alone" in caplog.text
