@@ -137,6 +137,8 @@ class ChatTemplate:
 
     def turn(self, history: Sequence[Message], content: str) -> tuple[list[int], list[int]]:
         """The ids of the prompt, and of the assistant's turn after it, through its terminator."""
+        if split_tools(history)[0] is not None and self.call_syntax is None:  # a row that another model wrote
+            *history, (_, content, _) = spelled_out([*history, Message("assistant", content)])
         before = self._render(history, generate=True)
         whole = self._render([*history, Message("assistant", content)], generate=False)
         content = self._defuse(content)

@@ -16,6 +16,7 @@ An environment is a plain class. Beyond `Environment`, it may define any of:
 - `resolve_task(task) -> str`: a task's own id for any accepted spelling; `ValueError` if there is no such task.
 - `close()`: release what the instance holds.
 - `blocking = False`: its methods are quick and never wait, so they need no thread.
+- `slow_start = True`: its first instance loads what later ones share, so making that one may take an hour.
 - `max_instances`: the most instances that may be alive at once.
 - `max_turns`: its default turn cap in evaluation.
 - `credit`: a sentence on its origin and terms, for dataset cards.

@@ -15,6 +15,7 @@ from agentr.errors import AgentRError, EnvironmentFault, UsageError
 from agentr.types import THOUGHT
 
 log = logging.getLogger(__name__)
+_SLOW_START_SECONDS = 3600.0
 _OPTIONAL_METHODS = (
     "demonstration",
     "demonstration_tasks",
@@ -52,6 +53,8 @@ class EnvPool:
         self._parked: dict[object, Instance] = {}
 
     async def __aenter__(self) -> Self:
+        if getattr(self.spec.cls, "slow_start", False):
+            await self._close(await self._open(_SLOW_START_SECONDS))
         instance = await self._open()
         try:
             self._describe(instance.env)
@@ -181,8 +184,8 @@ class EnvPool:
                 reason = fault.__cause__
         raise UsageError(f"{self.name}: {reason}")
 
-    async def _open(self) -> Instance:
-        instance = Instance(self.spec, self._timeout)
+    async def _open(self, seconds: float = 0) -> Instance:
+        instance = Instance(self.spec, max(self._timeout, seconds))
         self._live.add(instance)
         try:
             await instance.open()

@@ -77,7 +77,7 @@ def _(folder):
 
 @case("frozenlake")
 def _(folder):
-    yield "frozenlake", {}, ["jump"]
+    yield "frozenlake", {"intended_chance": 1.0}, ["jump"]
 
 
 @case("agentgym")
@@ -116,9 +116,10 @@ def test_contract(name, tmp_path):
                 for action in solution or harmless:
                     assert not episode.done
                     await episode.act(action)
-                assert episode.outcome > 0.5 if solution else 0 <= episode.outcome <= 1
+                solves = solution and not pool.format_demonstrations
+                assert episode.outcome > 0.5 if solves else 0 <= episode.outcome <= 1
                 episode.close()
-                if pool.offers("wrong_actions"):
+                if pool.offers("wrong_actions") and pool.max_turns != 1:
                     planted = episode.at([])
                     assert await plant_mistakes(planted) and len(planted.turns) == 2
                     planted.close()

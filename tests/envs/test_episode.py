@@ -1,6 +1,8 @@
 import asyncio
 import itertools
 import threading
+import time
+from functools import cache
 
 import pytest
 
@@ -195,3 +197,16 @@ def test_measures_are_the_environments_latest_and_exist_before_any_step():
 def test_bad_measures_are_a_fault(value):
     with pytest.raises(RewardFault, match="measures"):
         play(paying(0, measures=lambda self: value))
+
+
+def test_only_a_slow_start_may_outlast_the_timeout():
+    load = cache(lambda slow_start: time.sleep(0.6))
+
+    async def start(slow_start):
+        cls = type("Slow", (Lamp,), {"slow_start": slow_start, "__init__": lambda self: load(slow_start)})
+        async with pool_of(cls, timeout=0.2) as pool:
+            return await pool.tasks("train")
+
+    assert asyncio.run(start(True))
+    with pytest.raises(EnvironmentFault, match="no answer"):
+        asyncio.run(start(False))

@@ -17,9 +17,12 @@ from agentr.chat.template import ChatTemplate
 from agentr.config import Settings
 from agentr.envs.episode import Episode
 from agentr.errors import UsageError
+from agentr.loops.check.environment import EnvironmentCheck
+from agentr.loops.check.findings import Findings
 from agentr.model.source import ModelText
 from agentr.readers.conversations import read_conversations, read_preferences
 from agentr.samplers.base import Request
+from agentr.samplers.openai import _completion
 from agentr.samplers.tokens import Generated, TokenSampler
 from agentr.types import Message, conversation
 from tests import tiny
@@ -149,6 +152,39 @@ def test_real_templates_give_their_own_syntax_or_get_the_protocol(name, syntax):
     prompt = template.tokenizer.decode(template.prompt(conversation(episode.opening, episode.turns[:2])))
     assert episode.outcome == 1 and "A customer's open order." in prompt
     assert ("Your tools:" in prompt) == (syntax is None)
+
+
+def test_another_models_row_is_trained_in_the_protocol_that_its_prompt_states():
+    wanted, template = Call("order", {"customer": "Ada"}), ChatTemplate(tiny.tokenizer(), date.today())
+    opening = [*Ledger().reply_grammar.fitted(BARE).preamble("Go."), Message("user", "Ada?")]
+    replies = [Message("assistant", BARE.write(wanted), True), Message("tool", "tea"), Message("assistant", "3", True)]
+    (row,) = template.rows(opening + replies)
+    trained = template.decode([id for id, loss in zip(row.ids, row.trained, strict=True) if loss])
+    assert trained == f"{STANDARD.write(wanted)}3" and "<tools>" in template.decode(row.ids)
+
+
+def test_a_chat_servers_parsed_calls_and_reasoning_reach_the_parser():
+    def read(**message):
+        return _completion(("</tool_call>",), {"choices": [{"message": message}]})
+
+    function = {"name": "order", "arguments": '{"customer": "Ada"}'}
+    written = STANDARD.write(Call("order", {"customer": "Ada"}))
+    assert read(content=None, tool_calls=[{"function": function}]).text == written
+    thinking = read(content=f"<think>{written}</think>{written} and so")
+    assert thinking.text == f"<think>{written}</think>{written}" and thinking.stop_in_reasoning
+    with pytest.raises(ValueError, match="no content"):
+        read()
+
+
+def test_check_names_a_grammar_that_misreads_its_demonstration():
+    findings = Findings()
+
+    async def run():
+        async with pool_of(type("Odd", (Door,), {"demonstration": lambda self: ["open wide"]})) as pool:
+            await EnvironmentCheck(pool, Settings(), findings, [])._scripts_for("front")
+
+    asyncio.run(run())
+    assert findings.failed("odd grammar")
 
 
 def test_an_environments_own_grammar_serves_every_command(actor, tmp_path):

@@ -45,6 +45,7 @@ class MultiHopQA(ToolEnv):
 
     answer_tags = True
     blocking = False
+    slow_start = True  # the download and the index
     credit = "Questions and paragraphs come from envs.qa.data. HotpotQA is under CC BY-SA 4.0, MuSiQue under CC BY 4.0."
 
     def __init__(

@@ -69,8 +69,8 @@ def _musique(row: dict[str, Any]) -> tuple[list[Passage], list[Hop]]:
     hops = []
     for step in steps:
         asked = re.sub(r"#\d+", lambda found: answers.get(found[0], ""), _text(step.get("question", ""), "a question"))
-        if (title := titles.get(_text(step.get("paragraph_support_idx", ""), "paragraph_support_idx"))) is not None:
-            hops.append(Hop(title, asked))
+        if idx := _text(step.get("paragraph_support_idx", ""), "paragraph_support_idx"):
+            hops.append(Hop(titles.get(idx, f"paragraph {idx}"), asked))  # one that is absent is counted as such
     marks = (weight_of(item.get("is_supporting", False), "is_supporting") for item in paragraphs)
     return passages, hops or [Hop(passage.title) for passage, marked in zip(passages, marks, strict=True) if marked]
 

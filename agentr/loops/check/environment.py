@@ -68,6 +68,7 @@ class EnvironmentCheck:
         self.settings = settings
         self.findings = findings
         self.scripts = list(played)
+        self._actions_read_back = 0
 
     async def run(self) -> None:
         train, test = await self.pool.tasks("train"), await self.pool.tasks("test")
@@ -79,6 +80,8 @@ class EnvironmentCheck:
                 await check(train, test)
             except EnvironmentFault as fault:
                 report_fault(self.findings, self.name, fault)
+        if count := self._actions_read_back:
+            self.findings.pass_unless_failed(f"{self.name} grammar", f"{count} actions are written and read back")
 
     async def _scripts_for(self, task: str) -> list[Script]:
         episode = await Episode.start(self.pool, task, derive_seed("check", task))
@@ -104,8 +107,7 @@ class EnvironmentCheck:
                 problem = f"The action {action[:80]!r} is written as {written[:80]!r}, and read as {reply.action!r}."
                 self.findings.problem(check, problem, "Make parse() find the action that write() was given.")
                 return
-        if actions:
-            self.findings.pass_unless_failed(check, "the actions that it writes are read back")
+        self._actions_read_back += len(actions)
 
     async def _repeatability(self, train: list[str], test: list[str]) -> None:
         findings, check = self.findings, f"{self.name} replay"
