@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from peft import PeftConfig
 from torch import Tensor
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from agentr.config import Engine, Settings, Train
 from agentr.errors import UsageError
@@ -68,7 +69,7 @@ def _fingerprint(adapted: Any) -> str:
 class Part:
     trainer: Trainer
 
-    def __init__(self, seat: Seat, store: dist.Store) -> None:
+    def __init__(self, seat: Seat, store: Store) -> None:
         self._seat, self._store = seat, store
         self._adapted: Any = None
         self._device = torch.device("cpu")
@@ -88,7 +89,7 @@ class Part:
         seat, on_gpu, hook = self._seat, self._device.type == "cuda", sys.excepthook
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
-            store=dist.PrefixStore(group, self._store),
+            store=PrefixStore(group, self._store),
             rank=seat.rank,
             world_size=seat.size,
             timeout=_COLLECTIVE_TIMEOUT,

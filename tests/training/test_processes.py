@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from agentr.config import Engine, Settings, Train
 from agentr.errors import UsageError
+from agentr.loops import session
 from agentr.training import part, team
 from agentr.training.examples import Example
 from agentr.training.fitting import Checkpoint, fit, with_reference
@@ -28,7 +29,8 @@ from agentr.training.packing import deal, pack_tree, split_packed, split_padded
 from agentr.training.sampled import with_values
 from agentr.training.trainer import Trainer, open_trainer
 from tests import tiny
-from tests.support import ROOT, agentr, rows_of, sets
+from tests.loops.test_commands import SMALL, TRAINING
+from tests.support import ROOT, VAULT, Scripted, agentr, rows_of, sets, vault_player
 from tests.training.ranks import LOOPBACK, PATIENCE, ranks
 from tests.training.test_trainer import random_tree
 
@@ -190,6 +192,24 @@ def test_train_in_bfloat16_prints_one_result(tiny_model, tmp_path):
         running.succeed()
     two = json.loads(running.text(0, "out"))
     assert two["loss"] == pytest.approx(one["loss"], rel=0.03) and two["loss"] < 0.9 * two["first_loss"]
+
+
+def script_the_sampler(rank):
+    session.make_sampler = lambda settings, today: Scripted(vault_player)
+
+
+@pytest.mark.parametrize("command", [("self-train",), ("compare", "--arms", "start,dpo", "--seeds", 1)])
+def test_the_loops_store_the_losses_of_one_process(command, scripted, tiny_model, tmp_path):
+    command = [*command, "--iters", 2, "--env", VAULT, "--model", tiny_model, "--tasks", 3, *SMALL, *TRAINING]
+    command += sets(engine__dtype="float32", engine__device="cpu")
+    with ranks(tmp_path, [*command, "--out", tmp_path / "two"], prepare=script_the_sampler) as running:
+        assert agentr(*command, "--out", tmp_path / "one").exit_code == 0
+        running.succeed()
+    one, two = (
+        [json.loads(path.read_text())["loss"] for path in sorted((tmp_path / run).rglob("train.json"))]
+        for run in ("one", "two")
+    )
+    assert len(one) == running.text().count("2 processes train, by DDP.") == 2 and two == pytest.approx(one, rel=1e-4)
 
 
 def one_step(models):
