@@ -59,3 +59,13 @@ def test_the_bundled_sample_splices_and_exports_without_a_model(tmp_path, monkey
     loaded = load_dataset(str(tmp_path / "data"), "revision", cache_dir=str(tmp_path / "cache"))
     assert len(loaded["train"]) == spliced["revision"] > 0
     assert sum(path.stat().st_size for path in (ROOT / "data").rglob("*")) < 1_000_000
+
+
+def test_a_format_1_rl_run_reports_and_trains_on_from_its_state(tiny_model, tmp_path):
+    run = Run(shutil.copytree(ROOT / "tests/fixtures/rl-format-1", tmp_path / "run"))
+    run.config.write_text(run.config.read_text().replace('"tiny"', json.dumps(tiny_model)))
+    assert agentr("report", run.folder).exit_code == 0
+    given = ("--config", ROOT / "tests/fixtures/rl-format-1.toml", "--model", tiny_model, "--out", run.folder)
+    result = agentr("rl", *given, "--steps", 2, "--json")
+    assert "goes on after step 1" in result.stderr and result.json["steps"] == 2
+    assert result.json["after"]["revision_from_failure_tasks"] == 1

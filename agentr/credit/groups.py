@@ -22,7 +22,7 @@ def relative(values: ArrayLike, divide: bool = True) -> Vector:
     array = np.asarray(values, dtype=np.float64)
     if not (deviation := spread(array)):
         return np.zeros_like(array)
-    return (array - array.mean()) / (deviation + EPSILON if divide else 1.0)
+    return (array - float(array.mean())) / (deviation + EPSILON if divide else 1.0)
 
 
 def leave_one_out(values: ArrayLike) -> Vector:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agentr.loops.arms import REFERENCE
-from agentr.loops.measures import mean_or_none
+from agentr.loops.measures import mean_or_none, wilson_interval
 
 _DRAWS = 4000
 _KINDS = {"score": "plain", "recovery": "planted", "revision_from_failure": "from_failure"}
@@ -33,6 +33,15 @@ def _estimate(table: Table) -> tuple[float | None, list[float] | None]:
     return (None, None) if np.isnan(table).all() else (float(np.nanmean(table)), bootstrap_interval(table))
 
 
+def _level(table: Table) -> tuple[float | None, list[float] | None]:
+    """Never narrower than Wilson's interval: drawn again, outcomes that are all alike would show no noise."""
+    mean, interval = _estimate(table)
+    if mean is None or interval is None:
+        return None, None
+    low, high = wilson_interval(mean, int((~np.isnan(table)).sum()))
+    return mean, [min(low, interval[0]), max(high, interval[1])]
+
+
 def _mean(row: Table) -> float | None:
     return mean_or_none(row[~np.isnan(row)].tolist())
 
@@ -45,7 +54,7 @@ def compare_arms(played: Mapping[str, Seeds]) -> dict[str, Any]:
     for name, seeds in played.items():
         arm = arms[name] = {key: mean_or_none(seed[key] for seed in seeds) for key in ("rows", "steps")}
         for measure, table in tables[name].items():
-            arm[measure], arm[_INTERVALS.get(measure, f"{measure}_interval")] = _estimate(table)
+            arm[measure], arm[_INTERVALS.get(measure, f"{measure}_interval")] = _level(table)
         arm["seeds"] = [
             {key: seed[key] for key in ("seed", "rows", "run")} | {m: _mean(t[row]) for m, t in tables[name].items()}
             for row, seed in enumerate(seeds)

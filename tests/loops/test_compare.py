@@ -84,6 +84,10 @@ def test_pairing_finds_a_small_steady_lead_but_not_one_lucky_seed():
     assert found["summary"] == ["In score, agent-r is within the noise of good-only (+8 points)."]
 
 
+def test_three_wins_are_no_certainty():
+    assert compare_arms({"start": seeds_of([[1, 1, 1]])})["arms"]["start"]["interval"][0] < 0.5
+
+
 def test_the_interval_covers_the_truth():
     rng = np.random.default_rng(1)
     tables = (rng.normal(size=(1, 40)) + rng.normal(size=(3, 40)) for _ in range(60))

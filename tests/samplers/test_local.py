@@ -8,6 +8,7 @@ import torch
 
 from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow, UsageError
+from agentr.model import prepacked
 from agentr.model.probe import enable_tree_attention
 from agentr.samplers.base import Request
 from agentr.samplers.local.drawing import Job, draw_tokens
@@ -162,3 +163,16 @@ def test_an_adapter_whose_names_do_not_fit_is_refused(tiny_model, tmp_path):  # 
     with pytest.warns(UserWarning, match="missing adapter keys"):
         (result,) = sample(tiny_model, ask(), adapter=tmp_path)
     assert isinstance(result, UsageError) and "does not fit" in str(result)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_prepacked_layers_give_the_plain_output_and_are_undone_if_they_do_not(monkeypatch):
+    ids = torch.arange(3, 40)[None]
+    plain, packed, undone = (tiny.model("llama", tie_word_embeddings=True).requires_grad_(False) for _ in range(3))
+    prepacked.prepack(packed)
+    assert not any(isinstance(layer, torch.nn.Linear) for layer in packed.modules())
+    assert torch.allclose(packed(ids).logits, plain(ids).logits, atol=1e-4)
+    right = prepacked._PrepackedLinear.forward
+    monkeypatch.setattr(prepacked._PrepackedLinear, "forward", lambda self, inputs: right(self, inputs) * 2)
+    prepacked.prepack(undone)
+    assert torch.equal(undone(ids).logits, plain(ids).logits)

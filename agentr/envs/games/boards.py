@@ -8,6 +8,8 @@ MOVES = {"Up": (-1, 0), "Down": (1, 0), "Left": (0, -1), "Right": (0, 1)}
 
 
 class Board(Protocol):
+    def __hash__(self) -> int: ...
+
     @property
     def size(self) -> int: ...
 

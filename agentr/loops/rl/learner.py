@@ -129,7 +129,8 @@ class _Learner:
         rl, trainer, started = self._rl, self._trainer, time.monotonic()
         dropped: Counter[str] = Counter()
         groups = await self._sample(step, tasks, dropped)
-        figures = rollout_signals(groups) | {"sampling_seconds": round(time.monotonic() - started, 1)}
+        figures = rollout_signals(groups)
+        figures["sampling_seconds"] = round(time.monotonic() - started, 1)
         if rl.probe_every and (step - 1) % rl.probe_every == 0:
             figures |= probe_reasoning(trainer, self._template, groups)
         kept = [groups[i] for i in kept_groups(list(map(reward_spread, groups)), method_of(rl).keep, rl.keep_top_p)]
