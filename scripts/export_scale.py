@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from agentr.config import load_settings
 from agentr.critique.samples import Sample
@@ -39,18 +40,17 @@ def write_run(run: Run, rows: int, model: str) -> None:
             stream.write(json_line({"format": 1, **sample.as_row()}))
 
 
-def measure(run: Run, folder: Path, format_name: str) -> tuple[int, float, float]:
-    """Rows written, peak resident megabytes and seconds, of an export in a process of its own."""
-    options = ["--to", str(folder), "--format", format_name, "--validation", "0.05", "--json"]
-    start = time.perf_counter()
-    with subprocess.Popen([sys.executable, "-c", EXPORT, str(run.folder), *options], stdout=subprocess.PIPE) as child:
+def measure(code: str, *arguments: object) -> tuple[dict[str, Any], float, float]:
+    """The result, peak resident megabytes and seconds, of a command in a process of its own."""
+    command, start = [sys.executable, "-c", code, *map(str, arguments), "--json"], time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
         assert child.stdout is not None
         printed = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
     if status:
-        sys.exit(f"The {format_name} export failed.")
+        sys.exit(f"Failed: {' '.join(command[3:])}")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    return json.loads(printed)["rows"], peak, time.perf_counter() - start
+    return json.loads(printed), peak, time.perf_counter() - start
 
 
 def main() -> None:
@@ -66,7 +66,9 @@ def main() -> None:
             write_run(run, rows, options.model)
             size = run.iteration(1).samples.stat().st_size / 1e6
             for name in options.formats:
-                written, peak, seconds = measure(run, Path(folder, name), name)
+                given = ["--to", Path(folder, name), "--format", name, "--validation", 0.05]
+                result, peak, seconds = measure(EXPORT, run.folder, *given)
+                written = result["rows"]
                 peaks[name].append(peak)
                 print(f"{name}: {rows:,} samples ({size:.0f} MB) to {written:,} rows, {peak:.0f} MB, {seconds:.0f} s")
     for name, found in peaks.items():

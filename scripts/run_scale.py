@@ -4,37 +4,22 @@ The sampler is instant, and the environment is TextCraft with its goals repeated
 """
 
 import argparse
-import json
-import os
-import subprocess
 import sys
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-LIMIT_MB = 1000
+from export_scale import LIMIT_MB, measure
+
 SMALL_TREES = ["search.simulations=2", "search.rollouts=3", "search.depth=8"]
-COMMAND_LINE = """
+COMMAND_LINE = f"""
+import sys
+sys.path.append({str(Path(__file__).resolve().parent)!r})
 from unittest.mock import patch
 from agentr.cli.main import main
 from benchmarks.overhead import Instant
 with patch("agentr.loops.session.make_sampler", lambda *_: Instant()):
     main()
 """
-
-
-def measure(*arguments: object) -> tuple[dict[str, Any], float, float]:
-    """The result, peak resident megabytes and seconds, of a command in a process of its own."""
-    command, start = [sys.executable, "-c", COMMAND_LINE, *map(str, arguments), "--json"], time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parent) as child:
-        assert child.stdout is not None
-        printed = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"{arguments[0]} failed.")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    return json.loads(printed), peak, time.perf_counter() - start
 
 
 def main() -> None:
@@ -53,7 +38,7 @@ def main() -> None:
             (["splice", run], ("revision", "good")),
             (["export", run, "--to", Path(folder, "data")], ("rows",)),
         ):
-            result, peak, seconds = measure(*arguments)
+            result, peak, seconds = measure(COMMAND_LINE, *arguments)
             if result.get("trees", options.tasks) != options.tasks:
                 sys.exit(f"{arguments[0]} covered {result['trees']} tasks.")
             peaks.append(peak)

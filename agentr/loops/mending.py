@@ -1,9 +1,8 @@
 """Damaged files in a run. What can be made again is reported and cleared away, so that the command makes it."""
 
 import logging
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from agentr.errors import UsageError
 from agentr.loops.session import Task
@@ -39,54 +38,53 @@ def stored_tree(iteration: Iteration, task: Task) -> Tree | None:
             "match. Restore the file, or delete it to grow the tree again all the same."
         )
     log.warning("%s is damaged, so its tree is grown again.", path)
-    path.replace(path.with_name(f".{path.name}.damaged"))
+    _set_aside(path)
     return None
 
 
 def mend_samples(iteration: Iteration) -> None:
-    """Without their report, samples are spliced again. Those that an adapter was trained on stay as they are."""
+    """Damaged samples lose their report, and so are spliced again, unless an adapter was trained on them."""
     if iteration.adapter.exists() or not iteration.splice_report.exists():
         return
-    checks: dict[Path, Callable[[], object]] = {
-        iteration.splice_report: partial(_read_report, iteration.splice_report, "settings"),
-        iteration.samples: lambda: sum(1 for _ in read_samples(iteration.samples)),
-        iteration.preferences: lambda: sum(1 for _ in read_preferences(iteration.preferences)),
-    }
-    for path, check in checks.items():
-        if path.exists() and _is_damaged(check):
-            log.warning("%s is damaged, so the trees are spliced again.", path)
-            iteration.splice_report.unlink()
-            return
-    report = read_stored(iteration.splice_report)
+    rows, path = 0, iteration.splice_report
+    try:
+        report = _read_report(path, "settings")
+        if (path := iteration.samples).exists():
+            rows = sum(1 for _ in read_samples(path))
+        if (path := iteration.preferences).exists():
+            sum(1 for _ in read_preferences(path))
+    except UsageError as error:
+        _discard(path, error, "the trees are spliced again")
+        iteration.splice_report.unlink(missing_ok=True)
+        return
     written = sum(report.get(kind, 0) for kind in ("revision", "good", "verdict"))
-    if iteration.samples.exists() and (found := _rows_in(iteration.samples)) != written:
+    if iteration.samples.exists() and rows != written:
         log.warning(
             "%s holds %d rows, though %d were spliced. Unless you edited it, delete it and splice again.",
-            *(iteration.samples, found, written),
+            *(iteration.samples, rows, written),
         )
 
 
 def mend_evaluation(iteration: Iteration) -> None:
-    if iteration.evaluation.exists() and _is_damaged(partial(_read_report, iteration.evaluation, "score")):
-        log.warning("%s is damaged, so the evaluation is made again.", iteration.evaluation)
-        iteration.evaluation.unlink()
-
-
-def _read_report(path: Path, key: str) -> None:
-    if not {key, "failed_tasks"} <= read_stored(path).keys():
-        raise UsageError(f"{path} is no report.")
-
-
-def _rows_in(path: Path) -> int:
-    with path.open("rb") as stream:
-        return sum(bool(line.strip()) for line in stream)
-
-
-def _is_damaged(read: Callable[[], object]) -> bool:
     try:
-        read()
+        if (path := iteration.evaluation).exists():
+            _read_report(path, "score")
     except UsageError as error:
-        if not is_damage(error):
-            raise
-        return True
-    return False
+        _discard(path, error, "the evaluation is made again")
+
+
+def _read_report(path: Path, key: str) -> dict[str, Any]:
+    if not {key, "failed_tasks"} <= (report := read_stored(path)).keys():
+        raise UsageError(f"{path} is no report.")
+    return report
+
+
+def _discard(path: Path, error: UsageError, remedy: str) -> None:
+    if not is_damage(error):
+        raise error
+    log.warning("%s is damaged, so %s. The file is kept as %s.", path, remedy, _set_aside(path).name)
+
+
+def _set_aside(path: Path) -> Path:
+    """It may hold a user's edits."""
+    return path.replace(path.with_name(f".{path.name}.damaged"))

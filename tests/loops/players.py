@@ -28,8 +28,7 @@ class Player(FakeServer):
         self.faulty, self.lifetime, self.rng = faulty, lifetime, random.Random(seed)
         self.counts = Counter()
         self.tasks = Counter()  # answers, by first observation
-        self.hold_after = None  # from this many answers on, requests wait until it is None again
-        self.held = []
+        self.quota = None  # like `tasks`: a task's further requests wait until this is None again
 
     def routes(self):
         return [web.post("/v1/chat/completions", self.unreliable(self.answer))]
@@ -37,10 +36,6 @@ class Player(FakeServer):
     def unreliable(self, handler):
         async def handle(request):
             await request.read()
-            self.held.append(ticket := object())
-            while self.hold_after is not None and self.counts["answered"] >= self.hold_after:
-                await asyncio.sleep(0.02)
-            self.held.remove(ticket)
             self.counts["requests"] += 1
             if self.counts["requests"] == self.lifetime:
                 self._dying = asyncio.create_task(self.stop())
@@ -59,7 +54,7 @@ class Player(FakeServer):
 
     async def __aexit__(self, *_):
         await self.stop()
-        self.hold_after = None
+        self.quota = None
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
 
     def play(self, messages, seed):
@@ -69,6 +64,9 @@ class Player(FakeServer):
 
     async def answer(self, request):
         body = await request.json()
+        task = body["messages"][1]["content"]
+        while self.quota and self.tasks[task] >= self.quota[task]:
+            await asyncio.sleep(0.02)
         return web.json_response(chat(self.play([Message(**message) for message in body["messages"]], body["seed"])))
 
 

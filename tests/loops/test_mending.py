@@ -75,7 +75,8 @@ def test_damaged_samples_and_verdicts_are_made_again(name, damage, run):
         (run / "iter-01/splice.json").unlink()  # as after a kill in mid-splice
     result = agentr("splice", run)
     assert result.exit_code == 0 and f"{path} is damaged" in result.stderr and stored(run) == expected
-    assert "damaged" not in agentr("splice", run).stderr
+    assert "is damaged" not in agentr("splice", run).stderr
+    assert name.startswith("verdicts") or path.with_name(f".{name}.damaged").exists()
 
 
 def test_samples_that_lost_whole_rows_are_pointed_out(run):

@@ -43,10 +43,12 @@ def nodes():
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    """A run without Ray: its figures and its files."""
+    """A run without Ray: its figures, its files, and two thirds of each task's requests."""
     run = tmp_path_factory.mktemp("alone")
     with in_background(Player()) as server:
-        return agentr(*searching(run, server), "--concurrency", 1).json | {"run": ""}, spliced(run)
+        figures = agentr(*searching(run, server), "--concurrency", 1).json | {"run": ""}
+        part = {task: count * 2 // 3 for task, count in server.tasks.items()}
+        return figures, spliced(run), part
 
 
 class TestOnTwoNodes:
@@ -88,15 +90,13 @@ class TestOnTwoNodes:
     def test_the_samples_are_the_same_when_a_node_is_killed_half_way(self, nodes, tmp_path, alone):
         (cluster, second), calls = nodes, alone[0]["model_calls"]
         with in_background(Player()) as server:
-            server.hold_after = 1
+            server.quota = alone[2]
             given = [*searching(tmp_path, server), "--ray", cluster.address, *sets(checkpoint_seconds=0)]
             with launched(*given) as process:
-                wait_until(lambda: len(server.held) == 8 * 4 - 1, process)  # both workers are at their roots
-                server.hold_after = calls * 2 // 3
-                wait_until(lambda: server.counts["answered"] >= server.hold_after, process)
+                wait_until(lambda: server.tasks == server.quota, process)
                 assert list(tmp_path.glob("iter-01/growing/*/*.json"))
                 cluster.remove_node(second, allow_graceful=False)
-                server.hold_after = None
+                server.quota = None
                 result, messages = process.communicate()
             assert process.returncode == 0 and "was lost" in messages, messages
             assert json.loads(result) | {"run": ""} == alone[0]
@@ -106,9 +106,9 @@ class TestOnTwoNodes:
 
 def test_a_local_cluster_ends_with_the_command_and_its_workers_keep_their_work(tmp_path, alone):
     with in_background(Player()) as server:
-        server.hold_after = alone[0]["model_calls"] * 2 // 3
+        server.quota = alone[2]
         with launched(*searching(tmp_path, server), "--ray", "local") as process:
-            wait_until(lambda: server.counts["answered"] >= server.hold_after, process)
+            wait_until(lambda: server.tasks == server.quota, process)
             family = family_of(process)
             assert len(family) > 3 and not any("dashboard.py" in " ".join(child.cmdline()) for child in family)
             process.send_signal(signal.SIGTERM)
@@ -116,7 +116,7 @@ def test_a_local_cluster_ends_with_the_command_and_its_workers_keep_their_work(t
         assert process.returncode == 130 and "Traceback" not in messages, messages
         wait_until(lambda: not survivors(family), seconds=10)
         assert list(tmp_path.glob("iter-01/growing/*/*.json"))
-        server.hold_after = None
+        server.quota = None
         assert agentr(*searching(tmp_path, server)).exit_code == 0 and spliced(tmp_path) == alone[1]
 
 
