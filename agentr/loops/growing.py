@@ -15,7 +15,7 @@ from agentr.search.mcts import grow_tree
 from agentr.search.tree import Tree
 from agentr.seeds import derive_seed, digest
 from agentr.store.growing import TreeCheckpoint
-from agentr.store.record import _PLACEMENT_OPTIONS, public_settings
+from agentr.store.record import PLACEMENT_OPTIONS, public_settings
 from agentr.store.run import Iteration
 from agentr.store.trees import save_tree
 
@@ -38,7 +38,7 @@ class Grower:
     def prepare(cls, session: Session, iteration: Iteration) -> Self:
         adapter, settings = session.actor_before(iteration.number), public_settings(session.settings)
         weights = adapter and content_digest(adapter / ADAPTER_WEIGHTS)
-        options = sorted(item for item in flatten(settings["envs"]) if item[0][-1] not in _PLACEMENT_OPTIONS)
+        options = sorted(item for item in flatten(settings["envs"]) if item[0][-1] not in PLACEMENT_OPTIONS)
         checkpoints = iteration.growing / digest(weights, options, [settings[key] for key in _SHAPING])
         for folder in set(iteration.growing.glob("*/")) - {checkpoints}:
             if count := len(list(folder.glob("*.json"))):

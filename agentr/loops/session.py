@@ -18,7 +18,7 @@ from agentr.envs.pool import EnvPool
 from agentr.envs.registry import env_name, load_env
 from agentr.envs.splits import choose_tasks
 from agentr.errors import EnvironmentFault, RequestFault, TooManyFailures, UsageError
-from agentr.loops.fitting import fit_to_model
+from agentr.loops.tool_syntax import fit_to_model
 from agentr.model.source import adapter_config
 from agentr.rollout import Actor
 from agentr.samplers.backends import Served, make_sampler

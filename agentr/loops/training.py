@@ -85,7 +85,7 @@ async def train_adapter(
     from agentr.training.trainer import open_trainer
 
     start = session.actor_before(iteration.number)
-    checkpoint = Checkpoint(iteration.folder / "checkpoint.safetensors", settings.checkpoint_seconds)
+    checkpoint = Checkpoint(iteration.checkpoint, settings.checkpoint_seconds)
     with (
         open_trainer(settings.model_copy(update={"train": train}), start, seed) as trainer,
         progress(f"train {iteration.number}", None, "step") as bar,

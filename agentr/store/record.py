@@ -18,7 +18,7 @@ _SECRET_WORDS = {"apikey", "password", "passwd", "secret", "authorization", "cre
 _SECRET_ENDINGS = ("api_key", "_token", "access_key", "private_key")
 HIDDEN = "<not stored>"
 # Environment options that say where or how fast it runs, not what it does.
-_PLACEMENT_OPTIONS = {"url", "timeout", "jvms", "handles"}
+PLACEMENT_OPTIONS = {"url", "timeout", "jvms", "handles"}
 _FREE = {
     *(("rl", key) for key in ("steps", "max_logprob_gap", "stop_on_collapse", "probe_every")),
     *(("train", key) for key in ("batch_tokens", "gradient_checkpointing")),
@@ -137,7 +137,7 @@ def refuse_changes(run: Run, stored: Record, wanted: Record, sections: set[str])
     before, after = (dict(flatten(public_settings(r.settings) | {"inputs": r.inputs})) for r in (stored, wanted))
     for path in sorted(before.keys() | after.keys(), key=lambda path: (path[0] == "inputs", path)):
         old, new = before.get(path), after.get(path)
-        free = (path[0] == "envs" and path[-1] in _PLACEMENT_OPTIONS) or HIDDEN in (old, new) or path in _FREE
+        free = (path[0] == "envs" and path[-1] in PLACEMENT_OPTIONS) or HIDDEN in (old, new) or path in _FREE
         if path[0] == "env" or path[-1] == "use":  # a file may move; its instructions and openings are compared
             free = _without_folders(old) == _without_folders(new)
         if path[0] not in sections or old == new or free or (path[0] == "inputs" and old is None):
