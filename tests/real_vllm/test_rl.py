@@ -22,7 +22,7 @@ def rl(model, run, *backend):
     assert result.exit_code == 0, result.stderr  # so no step's gap passed rl.max_logprob_gap
     steps = [line for line in rows_of(run / "metrics.jsonl") if line["stage"] == "rl"]
     print([(round(step["outcome"], 2), round(step["logprob_gap"], 4)) for step in steps])
-    assert steps[-1]["outcome"] > steps[0]["outcome"] + 0.1
+    assert max(step["outcome"] for step in steps[2:]) > max(0.9, steps[0]["outcome"])
 
 
 def test_reward_rises_in_process(small_model, tmp_path):
