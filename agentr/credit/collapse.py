@@ -56,7 +56,8 @@ def alarms(steps: Steps, validations: Sequence[float]) -> Iterator[Alarm]:
             yield Alarm("groups_kept", "No group's rewards have differed for 5 steps.", True)
         if _has_fallen(_series(steps, "entropy"), _FIRST, 5):
             yield Alarm("entropy", "Entropy has been under a tenth of its early level for 5 steps.")
-        if len(steps) >= 5 and min(step["repeated_share"] for step in steps[-5:]) > _REPEATED:
+        # Where there are few possible replies, as in a bandit, nearly all are copies from the start.
+        if steps[0]["repeated_share"] <= _REPEATED < min(step["repeated_share"] for step in steps[-5:]):
             yield Alarm("repeated_share", "Nearly every rollout has copied another of its group for 5 steps.")
     if len(validations) >= 5 and max(validations[-5:]) < 0.01:
         yield Alarm("validation", "The validation score has been under 1% for 5 checks.", True)

@@ -144,4 +144,5 @@ def test_each_alarm_rings_when_its_rule_is_met_and_not_before(change, steps, sig
 def test_a_policy_that_always_wins_has_not_collapsed():
     solved = HEALTHY | {"outcome": 1.0, "reward_std": 0.0, "entropy": 0.0, "repeated_share": 1.0}
     assert not list(alarms([HEALTHY] * 10 + [solved] * 10, [1.0]))
+    assert not list(alarms([HEALTHY | {"repeated_share": 0.99}] * 10, [0.3]))  # a bandit has just two replies
     assert [alarm.signal for alarm in alarms([HEALTHY], [0.0] * 5)] == ["validation"]
