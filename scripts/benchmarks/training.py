@@ -22,6 +22,7 @@ from agentr.training.examples import Example, tokenise
 from benchmarks.generation import settings_for
 
 LEAST_ROWS = 20
+SPARE_TREES = 8  # a 135M actor leaves most trees with fewer rows, and which ones depends on the CPU's rounding
 
 
 def peak_megabytes() -> float:
@@ -34,7 +35,7 @@ def peak_megabytes() -> float:
 def choose_rows(work: Path, tasks: int) -> dict[str, float]:
     """Search and splice with the real actor, and keep the revisions of the first tasks that have enough."""
     changes = {"envs.textcraft.depth": 1, "search.simulations": 3, "out": work / f"rows-{tasks}"}
-    settings = settings_for(work, tasks + 2, splice={"judge": "value"}, **changes)
+    settings = settings_for(work, tasks + SPARE_TREES, splice={"judge": "value"}, **changes)
 
     async def grow() -> Iteration:
         async with searching_run(settings, evaluates=False) as (session, run):
