@@ -75,7 +75,8 @@ def _trl(model: Any, examples: list[Example], settings: Any) -> dict[str, float]
     from trl import SFTConfig, SFTTrainer
 
     rows = []
-    for ids, trained in (sequence for example in examples for sequence in example.sequences):
+    for sequence in (sequence for example in examples for sequence in example.sequences):
+        ids, trained = sequence.ids, sequence.trained
         labels = ids.copy()
         labels[:] = -100
         labels[trained] = ids[trained]
