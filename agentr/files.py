@@ -107,6 +107,12 @@ def staged(path: Path, *, contested: bool = False) -> Iterator[Path]:
             _remove(temporary)
 
 
+def copy_whole(source: Path, target: Path) -> None:
+    """Copy a file or a folder, so that `target` is whole or absent."""
+    with staged(target) as temporary:
+        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, temporary)
+
+
 def remove_partials(folder: Path) -> None:
     """Remove what killed writers left in a folder, where nobody is writing now."""
     for path in folder.glob(".*.partial"):

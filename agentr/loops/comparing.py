@@ -1,16 +1,13 @@
 """`agentr compare`: the method beside its baselines. Each arm of each seed is an ordinary run in one folder."""
 
 import logging
-import shutil
-from collections.abc import Iterable
-from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from agentr.config import QUICKSTART, Settings, load_settings
 from agentr.errors import AgentRError, NothingToTrain, UsageError
-from agentr.files import staged, write_json
+from agentr.files import copy_whole, write_json
 from agentr.loops.arms import REFERENCE, START, arm_settings
 from agentr.loops.commands import Config, Overrides, Result
 from agentr.loops.differences import compare_arms
@@ -79,8 +76,8 @@ async def _play_seed(home: Path, seed: int, settings: dict[str, Settings]) -> di
         log.info("Seed %d, arm %s.", seed, name)
         out = home / f"seed-{seed}" / name
         own = settings[name].model_copy(update={"seed": seed, "out": str(out)})
-        async with AsyncExitStack() as stack:
-            arm = _Arm(name, *await stack.enter_async_context(searching_run(own, evaluates=True)))
+        async with searching_run(own, evaluates=True) as (session, run):
+            arm = _Arm(name, session, run)
             last = await (_begin(arm) if name == START else _improve(arm, Run(out.with_name(START)), budgets))
         trained = [read_stored(it.train_report) for it in arm.run.iterations() if 0 < it.number <= last.number]
         evaluation = read_stored(last.evaluation)
@@ -108,12 +105,11 @@ async def _begin(arm: _Arm) -> Iteration:
 
 def _share(start: Run, run: Run) -> None:
     zero, first = start.iteration(0), start.iteration(1)
-    paths: Iterable[Path] = (zero.adapter, zero.train_report, zero.evaluation, start.folder / FAILURES)
+    paths = (zero.adapter, zero.train_report, zero.evaluation, start.folder / FAILURES)
     for path in (*paths, *first.tree_paths()):
         copy = run.folder / path.relative_to(start.folder)
         if path.exists() and not copy.exists():
-            with staged(copy) as temporary:
-                (shutil.copytree if path.is_dir() else shutil.copyfile)(path, temporary)
+            copy_whole(path, copy)
     for line in read_log(start.metrics):
         values = {key: value for key, value in line.items() if key not in ("format", "iteration", "stage")}
         run.record_metrics(line["iteration"], line["stage"], values)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -46,6 +46,15 @@ def mean_or_none(values: Iterable[float]) -> float | None:
     return fmean(listed) if listed else None
 
 
+def means_by_name(measures: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Each name's mean, over the episodes that have it."""
+    values: dict[str, list[float]] = defaultdict(list)
+    for own in measures:
+        for name, value in own.items():
+            values[name].append(value)
+    return {name: fmean(listed) for name, listed in values.items()}
+
+
 def estimate(outcomes: Sequence[float]) -> tuple[float | None, list[float] | None]:
     return (fmean(outcomes), wilson_interval(fmean(outcomes), len(outcomes))) if outcomes else (None, None)
 
@@ -79,13 +88,9 @@ def behaviour(plain: Sequence[Played]) -> dict[str, Any]:
     """Of episodes played from the start."""
     failed = [episode for episode in plain if episode.outcome < 1]
     solved = len(plain) - len(failed)
-    own: dict[str, list[float]] = defaultdict(list)
-    for episode in plain:
-        for name, value in episode.measures.items():
-            own[name].append(value)
     return {
         "invalid_share": mean_or_none(kind == "refused" for episode in plain for kind in episode.kinds),
         "loops": [fmean(longest_loop(each.actions, n) for each in failed) for n in LOOP_LENGTHS] if failed else None,
         "tokens_per_solved": sum(episode.tokens for episode in plain) / solved if solved else None,
-        "measures": {name: fmean(values) for name, values in own.items()},
+        "measures": means_by_name(episode.measures for episode in plain),
     }

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import shutil
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from hashlib import blake2b, file_digest
@@ -14,7 +13,7 @@ from agentr.envs.episode import Episode
 from agentr.envs.registry import env_name
 from agentr.envs.splits import split_tasks
 from agentr.errors import AgentRError, EnvironmentFault, UsageError
-from agentr.files import staged
+from agentr.files import copy_whole
 from agentr.loops.mending import mend_evaluation, mend_samples, whole_tree
 from agentr.loops.ray_cluster import check_ray
 from agentr.loops.session import Session, Task, given_adapter, open_session
@@ -183,8 +182,7 @@ def fork_run(source: Run, iteration: Iteration, out: str | None, *, samples: boo
             copy = target.folder / path.relative_to(source.folder)
             usable = whole_tree(copy) if path.parent == iteration.trees else copy.exists()
             if path.exists() and (path in renewed or not usable):
-                with staged(copy) as temporary:
-                    (shutil.copytree if path.is_dir() else shutil.copyfile)(path, temporary)
+                copy_whole(path, copy)
     return target
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from agentr.chat.template import ChatTemplate
 from agentr.credit.collapse import input_dependence, repeated_share
 from agentr.credit.groups import spread
+from agentr.loops.measures import means_by_name
 from agentr.loops.rl.rollouts import Group
 from agentr.training.examples import Tokens
 from agentr.training.trainer import Trainer
@@ -28,10 +29,6 @@ def rollout_signals(groups: Sequence[Group]) -> dict[str, Any]:
     """Over all groups, those that a filter will drop included. The mean surprise of samples estimates the entropy."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     samples = [sample for rollout in rollouts for sample in rollout.samples]
-    measures: dict[str, list[float]] = defaultdict(list)
-    for rollout in rollouts:
-        for name, value in rollout.measures.items():
-            measures[name].append(value)
     replies = [[tuple(s.token_ids for s in rollout.samples) for rollout in group.rollouts] for group in groups]
     return {
         "reward": fmean(rollout.reward for rollout in rollouts),
@@ -43,7 +40,7 @@ def rollout_signals(groups: Sequence[Group]) -> dict[str, Any]:
         "replies_cut_short": sum(sample.cut_short for sample in samples),
         "turns": len(samples) / len(rollouts),
         "rollouts": len(rollouts),
-        "measures": {name: fmean(values) for name, values in measures.items()},
+        "measures": means_by_name(rollout.measures for rollout in rollouts),
     }
 
 
