@@ -16,7 +16,7 @@ from agentr.export.schemas import card_features
 from agentr.export.selection import Source, Stored
 from agentr.export.tally import Tally, listing
 from agentr.store.run import Iteration
-from agentr.store.versions import read_stored
+from agentr.versions import read_stored
 
 STAND_IN_PLACE = "path/to/this/folder"
 _EXAMPLE_MESSAGES = 16

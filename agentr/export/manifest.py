@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from agentr.errors import UsageError
 from agentr.files import read_json, write_json
-from agentr.store.versions import FORMAT, current
+from agentr.versions import FORMAT, current
 
 MANIFEST = ".agentr-export.json"
 MAX_MANIFEST_BYTES = 200_000_000

@@ -14,7 +14,7 @@ from agentr.store.record import read_record
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import read_samples, read_splice_report, read_verdict_texts, warn_if_incomplete
 from agentr.store.trees import load_tree
-from agentr.store.versions import FORMAT, read_stored
+from agentr.versions import FORMAT, read_stored
 
 log = logging.getLogger(__name__)
 

@@ -36,7 +36,7 @@ from agentr.store.failures import FAILURES
 from agentr.store.record import read_record
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import warn_if_incomplete
-from agentr.store.versions import FORMAT, read_stored
+from agentr.versions import FORMAT, read_stored
 
 log = logging.getLogger(__name__)
 Config = str | Path | None

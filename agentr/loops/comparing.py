@@ -22,7 +22,7 @@ from agentr.loops.warm_start import wants_warm_start, warm_start
 from agentr.samplers.backends import check_backend
 from agentr.store.failures import FAILURES
 from agentr.store.run import Iteration, Run, read_log
-from agentr.store.versions import FORMAT, read_stored
+from agentr.versions import FORMAT, read_stored
 
 log = logging.getLogger(__name__)
 

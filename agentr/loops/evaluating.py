@@ -21,8 +21,8 @@ from agentr.search.mcts import grow_tree
 from agentr.seeds import derive_seed
 from agentr.store.failures import FAILURES, GivenTurn, Prefixes, load_failures, save_failures
 from agentr.store.run import Iteration, Run
-from agentr.store.versions import FORMAT, read_stored
 from agentr.types import Ending
+from agentr.versions import FORMAT, read_stored
 
 log = logging.getLogger(__name__)
 DEFAULT_MAX_TURNS = 100

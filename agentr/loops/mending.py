@@ -10,7 +10,7 @@ from agentr.search.tree import Tree
 from agentr.store.run import Iteration
 from agentr.store.samples import read_preferences, read_samples
 from agentr.store.trees import load_tree
-from agentr.store.versions import is_damage, read_stored
+from agentr.versions import is_damage, read_stored
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from agentr.seeds import digest
 from agentr.store.run import Iteration
 from agentr.store.trees import load_tree
 from agentr.store.verdicts import load_verdicts, save_verdicts
-from agentr.store.versions import FORMAT, read_stored
+from agentr.versions import FORMAT, read_stored
 
 log = logging.getLogger(__name__)
 _ALWAYS_REPORTED = ("revision", "good", "verdict", "preference", "pairs", "cuts_found", "cuts_by_value", "judge_calls")

@@ -15,9 +15,9 @@ from agentr.model.source import ModelText, load_text
 from agentr.readers.conversations import Conversation, PreferenceRow, read_conversations, read_preferences
 from agentr.seeds import derive_seed
 from agentr.store.run import Iteration
-from agentr.store.versions import FORMAT, read_stored
 from agentr.training.examples import Example, resized, tokenise
 from agentr.training.mixing import draw, general_rows_needed
+from agentr.versions import FORMAT, read_stored
 
 log = logging.getLogger(__name__)
 Item = Conversation | PreferenceRow

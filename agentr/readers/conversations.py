@@ -23,8 +23,8 @@ from agentr.readers.messages import (
 )
 from agentr.readers.sources import source_rows
 from agentr.types import Message
+from agentr.versions import FORMAT
 
-NEWEST_FORMAT = 1  # of our own rows; a test holds it equal to the store's, which this layer cannot import
 _LISTS = ("revise_log", "messages", "conversations", "conversation")
 _TASK_KEYS = ("task", "task_id", "task_num", "item_id")
 _VERDICT_KEYS = ("label", "kto_tag")  # unpaired preference data marks a bad reply on the row
@@ -65,8 +65,8 @@ def _read(source: str, counts: Counter[str], convert: Callable[[Fields, Counter[
         notes: Counter[str] = Counter()
         try:
             row = fields_of(value, "a row")
-            if isinstance(version := row.get("format"), int | float) and version > NEWEST_FORMAT:
-                raise BadRow(f"the row has format {version}, and this Agent-R reads up to {NEWEST_FORMAT}. Upgrade it")
+            if isinstance(version := row.get("format"), int | float) and version > FORMAT:
+                raise BadRow(f"the row has format {version}, and this Agent-R reads up to {FORMAT}. Upgrade it")
             result = convert(_from_export(row) if exported else row, notes)
         except BadRow as problem:
             raise UsageError(f"{place}: {problem}.") from None

@@ -9,7 +9,7 @@ import orjson
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from agentr.errors import UsageError
-from agentr.store.versions import current, read_stored
+from agentr.versions import current, read_stored
 
 Interval = tuple[float, float]
 

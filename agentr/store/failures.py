@@ -7,7 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from agentr.errors import UsageError
 from agentr.files import read_json, write_json
-from agentr.store.versions import FORMAT, current
+from agentr.versions import FORMAT, current
 
 FAILURES = "failures.json"
 MAX_BYTES = 1_000_000_000

@@ -7,8 +7,8 @@ from pathlib import Path
 from agentr.errors import DiskFull, ReplayMismatch, RewardFault, UsageError
 from agentr.search.tree import Tree
 from agentr.store.trees import load_tree, save_tree
-from agentr.store.versions import is_damage
 from agentr.types import Message
+from agentr.versions import is_damage
 
 log = logging.getLogger(__name__)
 

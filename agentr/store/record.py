@@ -12,7 +12,7 @@ from agentr.errors import UsageError
 from agentr.files import write_json
 from agentr.store.rl import RlFolder
 from agentr.store.run import Run
-from agentr.store.versions import FORMAT, read_stored
+from agentr.versions import FORMAT, read_stored
 
 _SECRET_WORDS = {"apikey", "password", "passwd", "secret", "authorization", "credentials", "headers"}
 _SECRET_ENDINGS = ("api_key", "_token", "access_key", "private_key")

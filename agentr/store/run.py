@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from agentr.errors import AgentRError, NewerFormat, UsageError
 from agentr.files import json_line, needing_room, remove_partials, staged, storable
 from agentr.seeds import digest
-from agentr.store.versions import FORMAT, current
+from agentr.versions import FORMAT, current
 
 log = logging.getLogger(__name__)
 

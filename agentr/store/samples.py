@@ -13,8 +13,8 @@ from agentr.critique.samples import Preference, Sample
 from agentr.errors import UsageError
 from agentr.files import open_text
 from agentr.store.run import Iteration, Run
-from agentr.store.versions import current, read_stored
 from agentr.types import TOOLS, Message
+from agentr.versions import current, read_stored
 
 MAX_ROW_CHARACTERS = 64_000_000
 _ROLES = ("system", "user", "assistant", "tool", TOOLS)

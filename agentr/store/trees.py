@@ -8,8 +8,8 @@ from agentr.envs.episode import REFLECTION_ANSWER
 from agentr.errors import UsageError
 from agentr.files import write_json
 from agentr.search.tree import Node, Tree
-from agentr.store.versions import FORMAT, is_damage, read_stored
 from agentr.types import Ending, Message, Turn
+from agentr.versions import FORMAT, is_damage, read_stored
 
 
 def save_tree(tree: Tree, path: Path) -> None:

@@ -7,7 +7,7 @@ from typing import get_args
 from agentr.chat.verdicts import Label, Verdict
 from agentr.errors import UsageError
 from agentr.files import write_json
-from agentr.store.versions import FORMAT, is_damage, read_stored
+from agentr.versions import FORMAT, is_damage, read_stored
 
 log = logging.getLogger(__name__)
 

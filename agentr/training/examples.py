@@ -11,9 +11,10 @@ from agentr.chat.template import ChatTemplate, Row
 from agentr.envs.episode import REFLECTION_ANSWER
 from agentr.readers.conversations import Conversation, PreferenceRow
 from agentr.seeds import shuffled
-from agentr.types import Message
+from agentr.types import Message, tool_result
 
 Floats = NDArray[np.float32]
+_REFLECTION_ANSWERS = (REFLECTION_ANSWER, tool_result(REFLECTION_ANSWER, native=False).content)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +57,7 @@ def _weighted(sequences: Iterable[Tokens], messages: Sequence[Message], weight: 
     """Each unbroken run of trained tokens is one trained turn. A reflection is known by its answer."""
     answers = [*(message.content for message in messages[1:]), None]
     turns = (
-        weight if answer == REFLECTION_ANSWER else 1.0
+        weight if answer in _REFLECTION_ANSWERS else 1.0
         for message, answer in zip(messages, answers, strict=True)
         if message.loss
     )

@@ -10,14 +10,13 @@ from hypothesis import strategies as st
 from agentr.critique.samples import Preference, Sample
 from agentr.errors import UsageError
 from agentr.readers.conversations import (
-    NEWEST_FORMAT,
     Conversation,
     PreferenceRow,
     read_conversations,
     read_preferences,
 )
-from agentr.store.versions import FORMAT
 from agentr.types import Message
+from agentr.versions import FORMAT
 from tests.readers.saving import SAVED_AS
 
 TASK, DOWN, CELLAR, UP = "Reach the café's roof.", "Action: go down", "A cellar.", "Wrong way.\nAction: go up"
@@ -196,7 +195,7 @@ def test_no_order_of_turns_trains_a_mistake_or_an_observation(turns, tmp_path_fa
         ({"messages": story({"masked": True}, {})}, "looks like a mask"),
         ({"messages": story({"train": True, "train_detail": [{"train": False}]}, {})}, "part of a turn"),
         ({"kind": "revision", "messages": story({}, {})}, "mistake would be trained"),
-        ({"format": NEWEST_FORMAT + 1, **SHAPES["loss"]}, "Upgrade"),
+        ({"format": FORMAT + 1, **SHAPES["loss"]}, "Upgrade"),
     ],
 )
 def test_a_bad_row_names_its_file_line_and_cause(row, cause, read):
@@ -205,7 +204,6 @@ def test_a_bad_row_names_its_file_line_and_cause(row, cause, read):
 
 
 def test_our_own_rows_come_back_whole(read):
-    assert NEWEST_FORMAT == FORMAT
     sample = Sample("revision", "roof", "r 1", 0, 1, REVISION).as_row() | {"format": FORMAT}
     pair = Preference("roof", "r 1", 0, 1, REVISION[:1], UP, DOWN, 0, 1.0, 0.0).as_row() | {"format": FORMAT}
     assert read(sample, pair) == ([Conversation(REVISION, "roof/r 1", "revision")], {"skipped: preference row": 1})

@@ -11,8 +11,8 @@ from agentr.loops.exporting import export
 from agentr.loops.importing import import_trees
 from agentr.readers.conversations import PreferenceRow, read_conversations, read_preferences
 from agentr.store.run import Run
-from agentr.store.versions import FORMAT
 from agentr.types import Message
+from agentr.versions import FORMAT
 from tests.store.test_authors_trees import roof
 
 TASK = Message("user", "Reach the roof.")

@@ -187,9 +187,10 @@ def test_training_resumed_from_a_checkpoint_ends_where_an_unbroken_one_does(obje
     assert train(checkpoint, rows=3)[0][0] == 1 and "damaged" in caplog.text
 
 
-def test_the_reflection_weight_falls_on_the_reflection_alone():
+@pytest.mark.parametrize("ok", ["ok.", "<tool_response>\nok.\n</tool_response>"])
+def test_the_reflection_weight_falls_on_the_reflection_alone(ok):
     template = ChatTemplate(tiny.tokenizer(), date(2025, 1, 1))
-    turns = [("take", "no", False), ("wait", "ok.", True), ("unlock", "", True)]
+    turns = [("take", "no", False), ("wait", ok, True), ("unlock", "", True)]
     messages = [Message("user", "go")]
     for action, answer, loss in turns:
         messages += [Message("assistant", f"Action: {action}", loss), Message("user", answer)]

@@ -16,7 +16,7 @@ from agentr.loops.warm_start import wants_warm_start, warm_start
 from agentr.samplers.backends import check_backend
 from agentr.store.rl import RlFolder, copy_adapter, discard
 from agentr.store.run import Run
-from agentr.store.versions import FORMAT, read_stored
+from agentr.versions import FORMAT, read_stored
 
 
 def _check(settings: Settings) -> None:
