@@ -29,7 +29,8 @@ def _start(name: str, settings: Settings, run: Run) -> Any:
         return tracker
     folder = run.folder.resolve()
     place = {"name": folder.name, "id": digest(str(folder)), "resume": "allow", "dir": str(folder)}
-    tracker = WandBTracker("agent-r", config=public_settings(settings), **place)
+    private = {"x_disable_meta": True}  # its metadata holds the command line, which may hold a key
+    tracker = WandBTracker("agent-r", config=public_settings(settings), settings=private, **place)
     try:
         tracker.start()
     except Exception as error:  # wandb has many error classes, and each means the same here

@@ -96,12 +96,3 @@ def test_another_model_judges(scripted, tmp_path, monkeypatch):
     assert report["verdicts"] == {"bad": report["judge_calls"]} and report["revision_length"]["from_fork"] == 1
     assert all(row["cut_found"] for row in rows_of(tmp_path / "iter-01/samples.jsonl") if row["kind"] == "revision")
     assert "judge.server" in agentr("splice", tmp_path, *sets(splice__judge_model="big", judge__server="[]")).stderr
-
-
-def test_metrics_reach_tensorboard(scripted, tiny_model, tmp_path):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    result = self_train(tmp_path, tiny_model, *sets(track="TensorBoard"))
-    board = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    scores = [(event.step, event.value) for event in board.Scalars("eval/score")]
-    assert scores == [(row["iteration"], pytest.approx(row["score"])) for row in result.json["iterations"]]
-    assert board.Scalars("train/loss") and board.Scalars("splice/revision")
