@@ -32,7 +32,7 @@ def _behaviour(result: Result) -> list[str]:
     shares = {
         "invalid actions": result.get("invalid_share"),
         "reflects after a wrong step": result.get("reflects_after_wrong"),
-        "after a right one": result.get("reflects_after_right"),
+        "reflects after a right step": result.get("reflects_after_right"),
     }
     lines = ["; ".join(f"{name} {share:.0%}" for name, share in shares.items() if share is not None).capitalize()]
     if result.get("tokens_per_solved"):

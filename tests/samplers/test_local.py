@@ -133,6 +133,28 @@ def ask(text="Hello", **fields):
     return Request([Message("user", text)], **{"seed": 0, "max_tokens": 12, "logprobs": True} | fields)
 
 
+def test_episodes_that_outgrow_the_cache_do_not_evict_each_other(tiny_model):
+    def computed(cache_tokens):
+        given = {"model": tiny_model, "engine.cache_gb": 256 * cache_tokens / 2**30, "engine.dtype": "float32"}
+        sampler = TransformersSampler(load_settings(overrides=given), date(2026, 1, 1))
+
+        async def play(number):
+            rng, prompt = random.Random(number), []
+            for turn in range(6):
+                prompt = prompt + rng.choices(range(200), k=5 if turn else 40)
+                prompt += (await sampler.generate(prompt, ask(), 3)).ids
+
+        async def run():
+            await asyncio.gather(*map(play, range(40)))
+            tokens = sampler.engine.computed_tokens
+            await sampler.close()
+            return tokens
+
+        return asyncio.run(run())
+
+    assert computed(10_000) < computed(1_200) < 2 * computed(10_000)  # oldest first: 4.5 times
+
+
 def test_a_stop_string_stays_in_the_text_and_no_token_is_appended(tiny_model):  # pitfall 29
     (free,) = sample(tiny_model, ask(max_tokens=40))
     stop = next(character for character in free.text[3:] if character.isascii() and character.isalpha())

@@ -83,10 +83,12 @@ class TransformersSampler(TokenSampler):
         """Let callers act on their answers first: batches are fuller, and the same from run to run."""
         quiet = 0
         while quiet < _QUIET_ROUNDS:
+            known = len(self._arrivals)
             await asyncio.sleep(0)
-            quiet = 0 if self._arrivals else quiet + 1
-            engine.waiting.extend(self._arrivals)
-            self._arrivals.clear()
+            quiet = 0 if len(self._arrivals) > known else quiet + 1
+        # The newest go first: their last turn is still cached. Taken in order, each would evict the next one's prefix.
+        engine.waiting.extendleft(reversed(self._arrivals))
+        self._arrivals.clear()
         return engine.busy
 
     def _load(self) -> TreeEngine | PlainEngine:
