@@ -275,3 +275,18 @@ def test_untyped_values_take_their_types_from_the_schema():
     grammar = ToolGrammar(GRAMMAR.schemas, syntax=FIELDS)
     for wanted in (Call("order", {"customer": "12"}), Call("price", {"count": 12, "item": "tea"}), Call("price", {})):
         assert grammar.parse(FIELDS.write(wanted)).action == call_action(wanted)
+
+
+def test_what_a_partial_binds_is_hidden_from_the_model_and_cannot_be_changed():
+    def fetch(page: str, api_key: str = "") -> str:
+        """Fetch a page."""
+        return f"{page} with {len(api_key)}"
+
+    class Keyed(Ledger):
+        def __init__(self):
+            super().__init__()
+            self.tools = [partial(fetch, api_key="sk-123")]
+
+    episode = play(Keyed, call("fetch", page="a"), call("fetch", page="a", api_key=""))
+    assert "Fetch a page." in str(episode.opening) and "api_key" not in str(episode.opening)
+    assert episode.turns[0].observation == "a with 6" and not episode.turns[1].valid

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
@@ -48,7 +48,7 @@ class Tool:
             if not callable(function) or isinstance(function, type):
                 raise ValueError(f"A tool must be a function, a bound method or a Tool instance, not {function!r}.")
             self.run = function  # type: ignore[method-assign]
-            self.name = self.name or getattr(function, "__name__", "")
+            self.name = self.name or getattr(_unwrapped(function), "__name__", "")
         self.name = name or self.name
         self.description = description or self.description
         self.repeatable = self.repeatable if repeatable is None else repeatable
@@ -114,11 +114,17 @@ class _Untitled(GenerateJsonSchema):
         return False
 
 
+def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _unwrapped(function.func) if isinstance(function, partial) else function
+
+
 @lru_cache(maxsize=1024)  # every instance of an environment makes its tools anew
 def _signature(function: Callable[..., Any], bound: bool) -> _Signature:
-    description, notes = _read_docstring(inspect.getdoc(getattr(function, "func", function)) or "")
+    description, notes = _read_docstring(inspect.getdoc(_unwrapped(function)) or "")
     fields: dict[str, Any] = {}
     for name, parameter in list(inspect.signature(function, eval_str=True).parameters.items())[bound:]:
+        if isinstance(function, partial) and name in function.keywords:
+            continue  # the author's choice, and often a key: the model may neither see nor change it
         if name == "self":
             raise ValueError(f"list the bound method in __init__, as self.tools = [self.{function.__name__}]")
         named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
