@@ -1,5 +1,6 @@
 """config.json: how a run was made. Settings that shaped stored work may not change."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import date
@@ -16,6 +17,9 @@ from agentr.versions import FORMAT, read_stored
 
 _SECRET_WORDS = {"apikey", "password", "passwd", "secret", "authorization", "credentials", "headers"}
 _SECRET_ENDINGS = ("api_key", "_token", "access_key", "private_key")
+# These also name harmless options, such as sort_key, so the value decides: 16 characters or more, with a digit.
+_DOUBTFUL_WORDS = {"key", "keys", "auth", "bearer", "tokens"}
+_CREDENTIAL = re.compile(r"(?<!\S)(?=\S*\d)\S{16}")
 HIDDEN = "<not stored>"
 # Environment options that say where or how fast it runs, not what it does.
 PLACEMENT_OPTIONS = {"url", "timeout", "jvms", "handles"}
@@ -46,14 +50,22 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def _is_secret(key: str) -> bool:
-    name = key.lower().replace("-", "_")
-    return name == "token" or name.endswith(_SECRET_ENDINGS) or bool(_SECRET_WORDS & set(name.split("_")))
+def _is_secret(key: str, value: Any) -> bool:
+    """A list is hidden whole: one with a hole in it would reach the environment as if it were complete."""
+    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", key).lower().replace("-", "_")
+    words = name.split("_")
+    if name == "token" or name.endswith(_SECRET_ENDINGS) or _SECRET_WORDS.intersection(words):
+        return True
+    if isinstance(value, list):
+        return any(
+            _is_secret(key, item) or (isinstance(item, Mapping) and _without_secrets(item) != item) for item in value
+        )
+    return words[-1] in _DOUBTFUL_WORDS and isinstance(value, str) and bool(_CREDENTIAL.search(value))
 
 
 def _without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: HIDDEN if _is_secret(key) else _without_secrets(value) if isinstance(value, Mapping) else value
+        key: HIDDEN if _is_secret(key, value) else _without_secrets(value) if isinstance(value, Mapping) else value
         for key, value in values.items()
     }
 
