@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agentr.loops.arms import REFERENCE
-from agentr.loops.measures import mean_or_none, wilson_interval
+from agentr.loops.measures import Z_95, mean_or_none, wilson_interval
 
 _DRAWS = 4000
 _KINDS = {"score": "plain", "recovery": "planted", "revision_from_failure": "from_failure"}
@@ -38,8 +38,26 @@ def _level(table: Table) -> tuple[float | None, list[float] | None]:
     mean, interval = _estimate(table)
     if mean is None or interval is None:
         return None, None
-    low, high = wilson_interval(mean, int((~np.isnan(table)).sum()))
+    low, high = wilson_interval(mean, len(_task_means(table)))
     return mean, [min(low, interval[0]), max(high, interval[1])]
+
+
+def _difference(table: Table) -> tuple[float | None, list[float] | None]:
+    """Never narrower than Bonett and Price's interval, which adds a task won and a task lost.
+
+    Drawn again, the few tasks on which two arms differ would look like proof whenever they agree in sign.
+    """
+    mean, interval = _estimate(table)
+    if mean is None or interval is None:
+        return None, None
+    padded = np.append(_task_means(table), [1.0, -1.0])
+    centre, half = float(padded.mean()), float(Z_95 * padded.std() / np.sqrt(len(padded)))
+    return mean, [max(-1.0, min(centre - half, interval[0])), min(1.0, max(centre + half, interval[1]))]
+
+
+def _task_means(table: Table) -> Table:
+    """Seeds play the same tasks, so a task counts once however many seeds there are."""
+    return np.nanmean(table[:, ~np.isnan(table).all(axis=0)], axis=0)
 
 
 def _mean(row: Table) -> float | None:
@@ -63,7 +81,7 @@ def compare_arms(played: Mapping[str, Seeds]) -> dict[str, Any]:
     differences = []
     for measure in _KINDS:
         for other in (name for name in played if name != lead):
-            mean, interval = _estimate(tables[lead][measure] - tables[other][measure])
+            mean, interval = _difference(tables[lead][measure] - tables[other][measure])
             if interval is not None:
                 clear = interval[0] > 0 or interval[1] < 0
                 pair = {"arm": lead, "baseline": other, "measure": measure}

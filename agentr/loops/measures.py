@@ -10,7 +10,7 @@ from typing import Any
 from agentr.types import Ending, Turn
 
 LOOP_LENGTHS = range(1, 6)
-_Z = 1.959964
+Z_95 = 1.959964
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ def kind_of(turn: Turn, useless: bool = False) -> str:
 
 def wilson_interval(mean: float, count: int) -> list[float]:
     """95%. It is conservative for partial outcomes, whose variance is below that of wins and losses."""
-    shrink = 1 + _Z**2 / count
-    centre = (mean + _Z**2 / (2 * count)) / shrink
-    half = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2)) / shrink
+    shrink = 1 + Z_95**2 / count
+    centre = (mean + Z_95**2 / (2 * count)) / shrink
+    half = Z_95 * math.sqrt(mean * (1 - mean) / count + Z_95**2 / (4 * count**2)) / shrink
     return [min(mean, max(0.0, centre - half)), max(mean, min(1.0, centre + half))]
 
 

@@ -88,6 +88,13 @@ def test_three_wins_are_no_certainty():
     assert compare_arms({"start": seeds_of([[1, 1, 1]])})["arms"]["start"]["interval"][0] < 0.5
 
 
+def test_four_tasks_are_no_proof_and_more_seeds_are_no_more_tasks():
+    base, better = [np.arange(24) < 4], [np.arange(24) < 8]
+    once = compare_arms({"good-only": seeds_of(base), "agent-r": seeds_of(better)})
+    assert not once["differences"][0]["exceeds_noise"]  # a sign test gives p = 0.125
+    assert compare_arms({"start": seeds_of([[1, 1, 1]] * 9)})["arms"]["start"]["interval"][0] < 0.5
+
+
 def test_the_interval_covers_the_truth():
     rng = np.random.default_rng(1)
     tables = (rng.normal(size=(1, 40)) + rng.normal(size=(3, 40)) for _ in range(60))
