@@ -5,6 +5,7 @@ An environment is a plain class. Beyond `Environment`, it may define any of:
 - `reward_range = (low, high)`: scales the summed rewards to an outcome (default 0 to 1).
 - `outcome() -> float`: the outcome so far, from 0 to 1, in place of that sum.
 - `measures() -> dict[str, float]`: named figures of the episode so far, which evaluation averages.
+- `out_of_turns() -> float`: in RL, a reward for an episode that the turn cap ended.
 - `reflection_action`: the action of a reflection turn (default "wait").
 - `reply_grammar`: a `chat.grammar.Grammar` that reads and writes its replies, in place of `Action: ...`.
 - `step_reply(action, reply, recorded) -> Played`: called in place of `step`, by an environment that scores a reply's
@@ -95,6 +96,10 @@ def checked_outcome(value: Any) -> float:
     if not -_ROUNDING <= outcome <= 1 + _ROUNDING:
         raise RewardFault(f"outcome() gave {outcome:g}; it must lie between 0 and 1.")
     return _clamped(outcome)
+
+
+def checked_reward(value: Any, method: str) -> float:
+    return _finite(value, f"{method}() gave")
 
 
 def checked_measures(value: Any) -> dict[str, float]:

@@ -13,6 +13,7 @@ from agentr.envs.contract import (
     checked_observation,
     checked_outcome,
     checked_played,
+    checked_reward,
     checked_step,
     scaled_outcome,
 )
@@ -122,6 +123,20 @@ class Episode:
         if not isinstance(actions, list | tuple) or not all(isinstance(action, str) for action in actions):
             raise EnvironmentFault(f"{self.pool.name}.{method}() must return a list of action strings.")
         return list(actions)
+
+    async def out_of_turns(self) -> float:
+        """The environment's reward for an episode that stops here, unfinished. Nothing may be played after it."""
+        if self.done or not self.pool.offers("out_of_turns"):
+            return 0.0
+        instance, ours = await self.pool.take(self)
+        try:
+            await self._catch_up(instance, ours)
+            reward = checked_reward(await instance.call("out_of_turns"), "out_of_turns")
+        except BaseException:
+            await self.pool.discard(instance)
+            raise
+        self.pool.put(instance)
+        return reward
 
     async def _step(self, reply: Reply, recorded: str) -> tuple[Played, float]:
         for attempt in range(1, _ATTEMPTS + 1):

@@ -23,6 +23,7 @@ _OPTIONAL_METHODS = (
     "resolve_task",
     "outcome",
     "measures",
+    "out_of_turns",
     "step_reply",
 )
 

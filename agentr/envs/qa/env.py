@@ -41,7 +41,7 @@ class Options(Section):
 
 
 class MultiHopQA(ToolEnv):
-    """Every way of using up the turns ends the episode here, so its last reward is always the outcome reward."""
+    """However an episode ends, its last turn earns the outcome reward."""
 
     answer_tags = True
     blocking = False
@@ -142,6 +142,11 @@ class MultiHopQA(ToolEnv):
         if self.options.baseline and (start := answer_start(self.reply)) is not None:
             self._progress.answer = self.reply[start:]  # an untrained model is scored on its answer, not on its tags
         return self._end("The reply held neither a search nor an answer.", valid=False)
+
+    def out_of_turns(self) -> float:
+        """Reflections never reach `step`, so without this a policy could stall its way past a penalty."""
+        self._note_form(None)
+        return round(self._reward.outcome(self._progress), 9)
 
     def _call_tag(self) -> str:
         return "search" if "<search>" in self.reply else "tool_call"

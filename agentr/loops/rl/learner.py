@@ -122,7 +122,10 @@ class _Learner:
                 dropped["alone_in_group"] += len(kept)
         if not usable:
             reasons = ", ".join(f"{count} {reason}" for reason, count in (+dropped).items())
-            raise NothingToTrain(f"No rollout is left ({reasons}). Raise sampling.context or train.max_length.")
+            raise NothingToTrain(
+                f"No rollout is left ({reasons}). With a new --out, lower rl.max_turns or sampling.max_tokens, or "
+                "raise sampling.context and train.max_length if the model's window allows."
+            )
         return usable
 
     async def _step(self, step: int, tasks: list[Task], history: History) -> dict[str, Any]:
