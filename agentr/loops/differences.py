@@ -57,7 +57,7 @@ def _difference(table: Table) -> tuple[float | None, list[float] | None]:
 
 def _task_means(table: Table) -> Table:
     """Seeds play the same tasks, so a task counts once however many seeds there are."""
-    return np.nanmean(table[:, ~np.isnan(table).all(axis=0)], axis=0)
+    return np.asarray(np.nanmean(table[:, ~np.isnan(table).all(axis=0)], axis=0))
 
 
 def _mean(row: Table) -> float | None:

@@ -278,14 +278,14 @@ def test_a_failing_server_is_a_fault_and_never_a_reward(data, answer):
 
 
 @pytest.mark.parametrize("reward", ["agent-r1", "mt-grpo", "mt-ppo"])
-@pytest.mark.parametrize("searches", [[], [HIT]])
+@pytest.mark.parametrize("searches", [[], [f"<think>Look.</think>{HIT}"]])
 def test_stalling_until_the_cap_earns_what_giving_no_answer_earns(data, reward, searches):
     async def stalled():
-        async with pool_of(MultiHopQA, data=data, passages=1, reward=reward) as pool:
+        async with pool_of(MultiHopQA, data=data, passages=1, reward=reward, reasoning=True) as pool:
             episode = await Episode.start(pool, "q0", 0)
             for reply in [*searches, call("wait")]:
                 await episode.take(pool.grammar.parse(reply))
             assert episode.turns[-1].reflection
             return await episode.out_of_turns()
 
-    assert asyncio.run(stalled()) == play(data, *searches, "Hm.", reward=reward).turns[-1].reward
+    assert asyncio.run(stalled()) == play(data, *searches, "Hm.", reward=reward, reasoning=True).turns[-1].reward

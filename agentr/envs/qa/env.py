@@ -145,7 +145,7 @@ class MultiHopQA(ToolEnv):
 
     def out_of_turns(self) -> float:
         """Reflections never reach `step`, so without this a policy could stall its way past a penalty."""
-        self._note_form(None)
+        self._progress.forms.append(form_of("", None, reasoning=self.options.reasoning))
         return round(self._reward.outcome(self._progress), 9)
 
     def _call_tag(self) -> str:
