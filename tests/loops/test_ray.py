@@ -65,12 +65,12 @@ class TestOnTwoNodes:
 
     def test_a_workers_failed_tasks_are_recorded_and_too_many_stop_the_search(self, nodes, tmp_path):
         with in_background(Player()) as server:
-            given = searching(tmp_path, server, tasks=200, env="tests.loops.worlds:Broken")
+            given = searching(tmp_path, server, tasks=2000, env="tests.loops.worlds:Broken")
             with launched(*given, "--ray", nodes[0].address, "--concurrency", 2, *sets(max_failed=0)) as process:
                 result, messages = process.communicate()
         assert process.returncode == 1 and "Stopped the search stage" in messages, messages
         assert json.loads(result)["failed_tasks"] == len(rows_of(tmp_path / "errors.jsonl")) == 11
-        assert server.counts["answered"] < 200 * 4
+        assert server.counts["answered"] < 2000 * 4  # with room for workers that are slow to hear the stop
 
     def test_a_worker_that_is_lost_too_often_stops_the_run(self, nodes, tmp_path):
         with in_background(Player()) as server:
