@@ -6,6 +6,7 @@ Trees and checkpoints go straight to the run folder, so a rerun goes on where th
 import asyncio
 import logging
 import os
+import signal
 import time
 from collections import Counter
 from contextlib import suppress
@@ -159,6 +160,9 @@ async def _await_files(iteration: Iteration, grown: set[Task]) -> None:
 
 def _work(job: _Job) -> Counter[str] | Exception:
     """Runs on the worker. An expected failure is returned, so that it arrives as itself and not as Ray's wrapper."""
+    # Ray cancels by SIGINT, which a worker ignores if its cluster was started as a shell's background job.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         if not job.grower.checkpoints.is_dir():
             raise UsageError(

@@ -65,12 +65,12 @@ class TestOnTwoNodes:
 
     def test_a_workers_failed_tasks_are_recorded_and_too_many_stop_the_search(self, nodes, tmp_path):
         with in_background(Player()) as server:
-            given = searching(tmp_path, server, tasks=2000, env="tests.loops.worlds:Broken")
+            given = searching(tmp_path, server, tasks=200, env="tests.loops.worlds:Broken")
             with launched(*given, "--ray", nodes[0].address, "--concurrency", 2, *sets(max_failed=0)) as process:
                 result, messages = process.communicate()
         assert process.returncode == 1 and "Stopped the search stage" in messages, messages
         assert json.loads(result)["failed_tasks"] == len(rows_of(tmp_path / "errors.jsonl")) == 11
-        assert server.counts["answered"] < 2000 * 4  # with room for workers that are slow to hear the stop
+        assert server.counts["answered"] < 200 * 4
 
     def test_a_worker_that_is_lost_too_often_stops_the_run(self, nodes, tmp_path):
         with in_background(Player()) as server:
@@ -104,7 +104,15 @@ class TestOnTwoNodes:
             assert spliced(tmp_path) == alone[1]
 
 
-def test_a_local_cluster_ends_with_the_command_and_its_workers_keep_their_work(tmp_path, alone):
+@pytest.fixture
+def as_a_background_job():
+    """A shell starts those with SIGINT ignored, and their children inherit that."""
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+def test_a_local_cluster_ends_with_the_command_and_its_workers_keep_their_work(tmp_path, alone, as_a_background_job):
     with in_background(Player()) as server:
         server.quota = alone[2]
         with launched(*searching(tmp_path, server), "--ray", "local") as process:

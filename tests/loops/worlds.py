@@ -13,7 +13,7 @@ from tests.worlds import Lamp
 
 class Broken(Lamp):
     def tasks(self, split):
-        return [f"{split}-{number}" for number in range(2000)]
+        return [f"{split}-{number}" for number in range(200)]
 
     def step(self, action):
         time.sleep(0.002)
