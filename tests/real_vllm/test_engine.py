@@ -96,7 +96,7 @@ def test_adapters_are_swapped_in_one_engine(small_model, tmp_path):
 
 
 OWNER = """
-import asyncio, sys
+import asyncio, signal, sys
 from datetime import date
 from agentr.config import load_settings
 from agentr.samplers.base import Request
@@ -113,6 +113,7 @@ async def main():
     finally:
         await sampler.close()
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
 asyncio.run(main())
 """
 
