@@ -78,7 +78,8 @@ class Servers:
         While other requests succeed the faults are chance, so this one gets twice the retries: among a run's millions
         of requests, some would use up the usual number.
         """
-        began = time.monotonic()
+        began = watched_from = time.monotonic()
+        retries = self._engine.retries
         for rounds in itertools.count(1):
             try:
                 stay = rounds <= min(ROUNDS_AT_HOME, self._engine.retries)
@@ -86,8 +87,11 @@ class Servers:
                 break
             except Transient as failure:
                 never_reached = failure.down and self._answered.isdisjoint([only] if only else self.urls)
-                alive = any(self._last_success[url] > began for url in ([only] if only else self.urls))
-                if rounds > self._engine.retries * (1 + alive) or (never_reached and rounds > 1):
+                alive = any(self._last_success[url] > watched_from for url in ([only] if only else self.urls))
+                if alive and retries < rounds <= 2 * self._engine.retries:
+                    retries *= 2
+                    watched_from = time.monotonic()  # that success may have been a dying server's last
+                elif rounds > retries or (never_reached and rounds > 1):
                     raise self._give_up(
                         failure, group, rounds, stop=bool(only) or (failure.down and not alive)
                     ) from None

@@ -157,6 +157,38 @@ def test_an_unlucky_request_gets_more_retries_while_others_succeed():
     assert b"fine" in run(steps, server, retries=2)
 
 
+def test_a_request_under_way_when_the_server_dies_does_not_blame_its_task():
+    server = FakeServer(chat("the last reply"))
+
+    async def steps(client):
+        dead = asyncio.Event()
+
+        async def attempt(url):
+            await dead.wait()
+            return await client.send(url, "/chat/completions", {})
+
+        under_way = asyncio.create_task(client.call(attempt))
+        await post(client)
+        await server.stop()
+        dead.set()
+        await under_way
+
+    with pytest.raises(BackendError, match=r"Cannot connect.*same command resumes"):
+        run(steps, server, retries=2)
+
+
+def test_a_request_that_a_working_server_keeps_refusing_fails_alone():
+    async def steps(client):
+        async def attempt(url):
+            await client.call(lambda url: asyncio.sleep(0))
+            return await client.send(url, "/chat/completions", {})
+
+        await client.call(attempt)
+
+    with pytest.raises(RequestFault, match=r"failed 5 times.*502"):
+        run(steps, FakeServer(refuse(502)), retries=2)
+
+
 def test_connections_are_not_capped():
     barrier = asyncio.Barrier(150)
 
