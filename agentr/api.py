@@ -44,20 +44,20 @@ def evaluate(config: str | Path | None = None, **settings: Any) -> Result:
 
 def compare(config: str | Path | None = None, **settings: Any) -> Result:
     """Run the method beside its baselines, on one budget."""
-    from agentr.loops import comparing
+    from agentr.commands import compare as comparing
 
     return run_blocking(comparing.compare(config, settings))
 
 
 def rl(config: str | Path | None = None, **settings: Any) -> Result:
     """Train online by multi-turn reinforcement learning."""
-    from agentr.loops.rl import command
+    from agentr.commands import rl as command
 
     return run_blocking(command.rl(config, settings))
 
 
 def _commands() -> Any:
-    from agentr.loops import commands  # late, so that `import agentr` stays quick
+    from agentr.commands import method as commands  # late, so that `import agentr` stays quick
 
     return commands
 

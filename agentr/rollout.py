@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from agentr.chat.grammar import USUAL, Grammar, read_reply
+from agentr.chat.grammar import DEFAULT_GRAMMAR, Grammar, read_reply
 from agentr.chat.replies import Reply
 from agentr.concurrency import PriorityGate
 from agentr.config import Sampling
@@ -58,7 +58,7 @@ class Actor:
             self.counts["stops_passed_in_reasoning"] += 1
         return completion
 
-    async def propose(self, messages: Sequence[Message], seed: int, grammar: Grammar = USUAL) -> Reply | None:
+    async def propose(self, messages: Sequence[Message], seed: int, grammar: Grammar = DEFAULT_GRAMMAR) -> Reply | None:
         sampling = self.sampling
         stop = tuple(dict.fromkeys([*sampling.stop, *grammar.stop]))
         completion = await self.complete(

@@ -20,6 +20,11 @@ class Step(NamedTuple):
     valid: bool = True
 
 
+class Task(NamedTuple):
+    env: str
+    id: str
+
+
 class Message(NamedTuple):
     role: str
     content: str

@@ -6,10 +6,10 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from agentr.envs.games.boards import MOVES
-from agentr.envs.games.frozenlake import FrozenLake
-from agentr.envs.games.grid import GridGame
-from agentr.envs.games.sokoban import Sokoban
+from agentr.envs.builtin.games.boards import MOVES
+from agentr.envs.builtin.games.frozenlake import FrozenLake
+from agentr.envs.builtin.games.grid import GridGame
+from agentr.envs.builtin.games.sokoban import Sokoban
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES: list[tuple[type[Sokoban | FrozenLake], dict[str, Any], int]] = [  # the last is the moves in a turn

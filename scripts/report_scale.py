@@ -11,12 +11,12 @@ from tempfile import TemporaryDirectory
 
 from playwright.sync_api import Page, sync_playwright
 
+from agentr.commands.report import write_report
 from agentr.config import load_settings
 from agentr.critique.pairs import find_pairs
 from agentr.critique.samples import Sample
 from agentr.critique.splice import Cut, revision_messages, splice
 from agentr.files import json_line
-from agentr.loops.reporting import write_report
 from agentr.search.mcts import back_up
 from agentr.search.tree import Tree
 from agentr.store.record import Record, write_record

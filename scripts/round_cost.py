@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from agentr.config import Settings, load_settings
 from agentr.envs.episode import Episode
-from agentr.loops.session import open_session
 from agentr.model.source import load_text
+from agentr.runtime.session import open_session
 from agentr.types import conversation
 
 PAPER = Path(__file__).parents[1] / "configs/paper.toml"

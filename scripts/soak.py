@@ -26,13 +26,13 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import transformers.models.llama.modeling_llama  # noqa: F401
 from safetensors.numpy import load_file
 
-import agentr.loops.commands
+import agentr.commands.method
 import agentr.training.trainer  # noqa: F401
 from agentr.cli.main import main as command_line
 from agentr.samplers.base import Completion, Request
 from agentr.store.run import Run
 from tests import tiny
-from tests.loops.support import stored
+from tests.commands.support import stored
 from tests.support import VAULT, sets, vault_player
 
 STAGES = ("search", "splice", "train", "eval")
@@ -77,7 +77,7 @@ def self_train(run: Run, model: Path, iterations: int) -> None:
             os.dup2(log.fileno(), descriptor)
     flat = {f"{section}.{key}": value for section, values in SETTINGS.items() for key, value in values.items()}
     given = ["--iters", iterations, "--env", VAULT, "--model", model, "--tasks", TASKS, "--out", run.folder]
-    with patch("agentr.loops.session.make_sampler", lambda *_: Player()):
+    with patch("agentr.runtime.session.make_sampler", lambda *_: Player()):
         command_line(["self-train", *map(str, given), "--concurrency", "8", *sets(**flat, checkpoint_seconds=0)])
 
 

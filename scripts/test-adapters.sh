@@ -17,4 +17,4 @@ fi
 # A package that is absent would only make its tests skip.
 "$venv/bin/python" -W ignore -c "import gem, openenv.core.env_server"
 # pytest finds agentr through `pythonpath` in pyproject.toml.
-exec "$venv/bin/python" -m pytest --noconftest -k real tests/envs/test_gym.py tests/envs/test_openenv_real.py "$@"
+exec "$venv/bin/python" -m pytest --noconftest -k real tests/envs/adapters/test_gym.py tests/envs/adapters/test_openenv_real.py "$@"

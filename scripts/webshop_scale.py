@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from agentr.envs.webshop.env import WebShop
+from agentr.envs.builtin.webshop.env import WebShop
 from agentr.files import write_json
 
 VOCABULARY = 50_000

@@ -9,12 +9,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from agentr.chat.calls import STANDARD, FieldSyntax, JsonSyntax, TagSyntax
-from agentr.chat.grammar import USUAL, read_reply
+from agentr.chat.grammar import DEFAULT_GRAMMAR, read_reply
 from agentr.chat.verdicts import parse_verdict
 from agentr.envs.tools.grammar import ToolGrammar, read_action
 from agentr.errors import UsageError
 from agentr.files import json_line
-from agentr.loops.growing import figures_of
+from agentr.stages.tree_job import figures_of
 from agentr.store.trees import load_tree, save_tree
 from agentr.store.verdicts import load_verdicts
 from agentr.types import conversation
@@ -55,7 +55,10 @@ FIELDS = FieldSyntax(
     "\n</parameter>\n</function>\n</tool_call>", ">\n</function>\n</tool_call>",
 )  # fmt: skip
 SYNTAXES = (STANDARD, JsonSyntax("", "", "parameters"), FIELDS, TagSyntax("find", "q"))
-GRAMMARS = [USUAL, *(ToolGrammar((SCHEMA,), answer_tags=tags, syntax=s) for s in SYNTAXES for tags in (False, True))]
+GRAMMARS = [
+    DEFAULT_GRAMMAR,
+    *(ToolGrammar((SCHEMA,), answer_tags=tags, syntax=s) for s in SYNTAXES for tags in (False, True)),
+]
 
 
 @seeded

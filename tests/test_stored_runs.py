@@ -51,7 +51,7 @@ def test_a_newer_format_is_refused(run):
 def test_the_bundled_sample_splices_and_exports_without_a_model(tmp_path, monkeypatch):  # pitfall 2
     from datasets import load_dataset
 
-    monkeypatch.setattr("agentr.loops.session.make_sampler", lambda *_: pytest.fail("a model was wanted"))
+    monkeypatch.setattr("agentr.runtime.session.make_sampler", lambda *_: pytest.fail("a model was wanted"))
     sample = shutil.copytree(ROOT / "data/sample-run", tmp_path / "sample")
     spliced = agentr("splice", sample, "--out", tmp_path / "run", "--json").json
     assert rows_of(tmp_path / "run/iter-01/samples.jsonl") == rows_of(sample / "iter-01/samples.jsonl")

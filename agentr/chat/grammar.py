@@ -30,7 +30,7 @@ class Grammar:
         return False
 
 
-USUAL = Grammar()
+DEFAULT_GRAMMAR = Grammar()
 
 
 def read_reply(grammar: Grammar, text: str, cut_short: bool = False) -> Reply:

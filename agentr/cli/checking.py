@@ -15,8 +15,8 @@ def check_command(as_json: bool, **given: Any) -> None:
 
     Without --model, only the environment is checked. The exit status is 1 if there is a problem.
     """
+    from agentr.commands.check.command import check
     from agentr.config import load_settings
-    from agentr.loops.check.command import check
 
     result = asyncio.run(check(load_settings(given["config"], overrides(given))))
     lines = [f"ok       {line}" for line in result["passed"]] + [f"note     {line}" for line in result["notes"]]

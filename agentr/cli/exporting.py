@@ -56,7 +56,7 @@ def export_command(
     overrides |= {key: value for key, value in flags.items() if value is not None}
     request = Request(overrides=overrides, **options)
 
-    from agentr.loops.exporting import export
+    from agentr.commands.export import export
 
     exported = export(request)
     emit(exported.result, as_json, exported.text)

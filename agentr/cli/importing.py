@@ -17,7 +17,7 @@ def import_command(path: str, out: str, env: str | None, as_json: bool) -> None:
 
     PATH is one search_results_N.json, or a folder of them.
     """
-    from agentr.loops.importing import import_trees
+    from agentr.commands.import_trees import import_trees
 
     result = import_trees(path, out, env)
     lines = [

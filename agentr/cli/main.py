@@ -20,7 +20,7 @@ from agentr.cli.importing import import_command
 from agentr.cli.options import emit, keep_stdout
 from agentr.cli.playing import play_command
 from agentr.errors import AgentRError
-from agentr.training.launch import launched
+from agentr.training.distributed.launch import launched
 
 INTERRUPTED = 130
 _TRAINING = ("train", "self-train", "compare", "rl")

@@ -27,7 +27,7 @@ _STYLES: dict[str, dict[str, Any]] = {"heading": {"bold": True}, "trained": {"fg
 @json_option
 def report_command(run: Path, to: Path | None, max_megabytes: int, as_json: bool) -> None:
     """Write one HTML file, which works offline, about a run or a comparison."""
-    from agentr.loops.reporting import write_report
+    from agentr.commands.report import write_report
 
     result = write_report(run, to, max_megabytes)
     emit(result, as_json, f"Report: {result['path']} ({result['bytes'] / 1e6:.1f} MB, {result['trees']:,} trees)")
@@ -57,7 +57,7 @@ def show_command(run: Path, id: str | None, task: str | None, iteration: int | N
 @json_option
 def audit_command(run: Path, iteration: int | None, as_json: bool) -> None:
     """Check the judge's verdicts and cuts against the trees' values and TextCraft's solver. Needs no model."""
-    from agentr.loops.auditing import audit_run
+    from agentr.stages.audit import audit_run
 
     result = audit_run(run, iteration)
     emit(result, as_json, "\n\n".join(map(_audit_text, result["iterations"])))

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Self
 
+from agentr.chat.grammar import DEFAULT_GRAMMAR, write_reply
 from agentr.chat.grammar import NO_ACTION as NO_ACTION
-from agentr.chat.grammar import USUAL, write_reply
 from agentr.chat.replies import Reply
 from agentr.envs.contract import (
     Played,
@@ -67,7 +67,7 @@ class Episode:
     def reflection_form(self) -> Turn | None:
         """A reflection in the environment's own grammar, if it has one, with `THOUGHT` in the thought's place."""
         grammar, action = self.pool.grammar, self.pool.reflection_action
-        if grammar is USUAL:
+        if grammar is DEFAULT_GRAMMAR:
             return None
         reply = write_reply(grammar, action, THOUGHT).text
         return Turn(reply, action, REFLECTION_ANSWER, reflection=True, from_tool=grammar.calls_tool(action))

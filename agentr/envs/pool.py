@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from types import TracebackType
 from typing import Any, Self
 
-from agentr.chat.grammar import USUAL, Grammar, read_reply, write_reply
+from agentr.chat.grammar import DEFAULT_GRAMMAR, Grammar, read_reply, write_reply
 from agentr.envs.instance import Instance
 from agentr.envs.registry import EnvSpec
 from agentr.errors import AgentRError, EnvironmentFault, UsageError
@@ -91,11 +91,11 @@ class EnvPool:
 
     def _grammar(self, env: Any) -> Grammar:
         try:
-            grammar = getattr(env, "reply_grammar", USUAL)
+            grammar = getattr(env, "reply_grammar", DEFAULT_GRAMMAR)
         except ValueError as error:
             raise UsageError(f"{self.name}: {error}") from error
-        if grammar is USUAL:
-            return USUAL
+        if grammar is DEFAULT_GRAMMAR:
+            return DEFAULT_GRAMMAR
         if not isinstance(grammar, Grammar):
             raise UsageError(f"{self.name}.reply_grammar must be an instance of agentr.chat.grammar.Grammar.")
         stop = grammar.stop

@@ -16,16 +16,16 @@ from agentr.seeds import digest
 
 ENTRY_POINT_GROUP = "agentr.envs"
 BUILT_IN = {
-    "textcraft": "agentr.envs.textcraft.env:TextCraft",
-    "sciworld": "agentr.envs.sciworld.env:ScienceWorld",
-    "webshop": "agentr.envs.webshop.env:WebShop",
-    "qa": "agentr.envs.qa.env:MultiHopQA",
-    "bandit": "agentr.envs.games.bandit:Bandit",
-    "sokoban": "agentr.envs.games.sokoban:Sokoban",
-    "frozenlake": "agentr.envs.games.frozenlake:FrozenLake",
-    "agentgym": "agentr.envs.agentgym.env:AgentGym",
-    "gym": "agentr.envs.gym:GymText",
-    "openenv": "agentr.envs.openenv:OpenEnv",
+    "textcraft": "agentr.envs.builtin.textcraft.env:TextCraft",
+    "sciworld": "agentr.envs.builtin.sciworld.env:ScienceWorld",
+    "webshop": "agentr.envs.builtin.webshop.env:WebShop",
+    "qa": "agentr.envs.builtin.qa.env:MultiHopQA",
+    "bandit": "agentr.envs.builtin.games.bandit:Bandit",
+    "sokoban": "agentr.envs.builtin.games.sokoban:Sokoban",
+    "frozenlake": "agentr.envs.builtin.games.frozenlake:FrozenLake",
+    "agentgym": "agentr.envs.adapters.agentgym.env:AgentGym",
+    "gym": "agentr.envs.adapters.gym:GymText",
+    "openenv": "agentr.envs.adapters.openenv:OpenEnv",
 }
 
 

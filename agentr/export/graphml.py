@@ -8,10 +8,10 @@ from typing import Any
 
 import networkx as nx
 
-from agentr.export.keyset import KeySet
 from agentr.export.manifest import file_digest
 from agentr.export.request import Request
 from agentr.export.selection import Source, refuse_unknown_envs
+from agentr.export.sorted_set import SortedSet
 from agentr.export.tally import Tally
 from agentr.search.tree import Tree
 from agentr.store.samples import read_verdict_texts
@@ -28,7 +28,7 @@ def write_trees(folder: Path, sources: Sequence[Source], request: Request, tally
         for iteration in source.iterations
         for path in iteration.tree_paths()
     )
-    with closing(KeySet()) as seen:
+    with closing(SortedSet()) as seen:
         for number, iteration, path in stored:
             tree = load_tree(path)
             envs.add(tree.env)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from agentr.critique.samples import Preference, Sample
 from agentr.errors import UsageError
-from agentr.export.keyset import KeySet
 from agentr.export.request import Request
+from agentr.export.sorted_set import SortedSet
 from agentr.export.tally import Tally
 from agentr.files import open_text
 from agentr.seeds import digest
@@ -64,7 +64,7 @@ def refuse_unknown_envs(request: Request, present: set[str]) -> None:
 def selected_rows(sources: Sequence[Source], request: Request, tally: Tally) -> Iterator[tuple[Iteration, Stored]]:
     kinds = set(request.wanted_kinds)
     envs = set()
-    with closing(KeySet()) as seen:
+    with closing(SortedSet()) as seen:
         for iteration, row in _stored(sources, samples=kinds != {"preference"}, pairs="preference" in kinds):
             envs.add(row.env)
             if option := _excluded_by(row, request):
@@ -109,7 +109,7 @@ def split_by_task(sources: Sequence[Source], request: Request, seed: int) -> Cal
     def key(row: Stored) -> str:
         return digest("validation", seed, row.env, row.task)
 
-    with closing(KeySet()) as tasks:
+    with closing(SortedSet()) as tasks:
         for _, row in _stored(sources, samples=True, pairs=True):
             if not request.envs or row.env in request.envs:
                 tasks.add(key(row))

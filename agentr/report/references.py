@@ -6,8 +6,8 @@ from pydantic import ValidationError
 
 from agentr.config import Splice
 from agentr.critique.audit import Solver
+from agentr.envs.builtin.textcraft.labels import step_labeller
 from agentr.envs.registry import BUILT_IN, env_name, load_env
-from agentr.envs.textcraft.labels import step_labeller
 from agentr.errors import UsageError
 from agentr.store.record import Record, read_record
 from agentr.store.run import Iteration, Run

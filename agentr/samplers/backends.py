@@ -49,11 +49,11 @@ def make_sampler(settings: Settings, today: date) -> Sampler:
 
         return OpenAISampler(settings)
     if backend == "vllm-server":
-        from agentr.samplers.vllm_server import VllmServerSampler
+        from agentr.samplers.vllm.server import VllmServerSampler
 
         return VllmServerSampler(settings, today)
     if backend == "vllm" or (backend == "auto" and _vllm_has_gpu(settings)):
-        from agentr.samplers.vllm_engine import VllmSampler
+        from agentr.samplers.vllm.engine import VllmSampler
 
         return VllmSampler(settings, today)
     from agentr.samplers.local.sampler import TransformersSampler

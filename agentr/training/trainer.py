@@ -14,8 +14,8 @@ from torch import Tensor
 
 from agentr.config import Settings, Train
 from agentr.model.loading import attach_adapter, choose_device, choose_dtype, free_memory, load_base
+from agentr.training.distributed.launch import leader
 from agentr.training.examples import Example, Floats, Tokens
-from agentr.training.launch import leader
 from agentr.training.objectives import Objective
 from agentr.training.packing import Batch, Unit
 from agentr.training.scoring import Reading, Scorer, Scores
@@ -48,7 +48,7 @@ def load_trainable(settings: Settings, start: Path | PeftConfig | None, seed: in
 @contextmanager
 def open_trainer(settings: Settings, start: Path | None, seed: int, *, critic: bool = False) -> Iterator["Trainer"]:
     if (team := leader()) is not None:
-        from agentr.training.parallel import open_leading
+        from agentr.training.distributed.parallel import open_leading
 
         with open_leading(team, settings, start, seed, critic) as leading:
             yield leading

@@ -9,14 +9,13 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from agentr.commands.runs import searching_run
 from agentr.config import Settings, load_settings
-from agentr.loops.runs import searching_run
-from agentr.loops.searching import search_iteration
-from agentr.loops.session import Task
-from agentr.loops.warm_start import warm_start
 from agentr.model.source import load_text
 from agentr.samplers.base import Completion, Request
-from agentr.types import Message
+from agentr.stages.search import search_iteration
+from agentr.stages.warm_start import warm_start
+from agentr.types import Message, Task
 
 MAX_TOKENS = 40
 

@@ -16,12 +16,12 @@ import orjson
 
 import agentr
 from agentr.chat.verdicts import QUESTION
+from agentr.commands.runs import searching_run
 from agentr.config import load_settings
-from agentr.envs.textcraft.env import TextCraft
-from agentr.loops.runs import searching_run
-from agentr.loops.searching import search_iteration
-from agentr.loops.splicing import splice_iteration
+from agentr.envs.builtin.textcraft.env import TextCraft
 from agentr.samplers.base import Completion, Request
+from agentr.stages.search import search_iteration
+from agentr.stages.splice import splice_iteration
 from agentr.store.run import Run
 from benchmarks.training import peak_megabytes
 

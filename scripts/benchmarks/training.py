@@ -11,11 +11,11 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from agentr.loops.runs import searching_run
-from agentr.loops.searching import search_iteration
-from agentr.loops.splicing import splice_iteration
+from agentr.commands.runs import searching_run
 from agentr.model.source import load_text
 from agentr.readers.conversations import read_conversations
+from agentr.stages.search import search_iteration
+from agentr.stages.splice import splice_iteration
 from agentr.store.run import Iteration
 from agentr.store.trees import load_tree
 from agentr.training.examples import Example, tokenise

@@ -7,13 +7,13 @@ from importlib.util import find_spec
 
 import pytest
 
+from agentr.commands.check.transcripts import Script, record, record_elsewhere
 from agentr.config import load_settings
 from agentr.envs.episode import Episode
 from agentr.envs.registry import BUILT_IN
-from agentr.loops.check.transcripts import Script, record, record_elsewhere
-from agentr.loops.evaluating import plant_mistakes
-from agentr.loops.session import open_session
-from tests.envs import agentgym_servers, test_openenv
+from agentr.runtime.session import open_session
+from agentr.stages.evaluate import plant_mistakes
+from tests.envs.adapters import agentgym_servers, test_openenv
 from tests.support import ROOT, VAULT, in_background
 
 CASES = {}
@@ -46,7 +46,7 @@ def _(folder):
 @case("webshop")
 def _(folder):
     pytest.importorskip("Stemmer")
-    from tests.envs.webshop_catalogue import write_catalogue
+    from tests.envs.builtin.webshop_catalogue import write_catalogue
 
     yield "webshop", {"data": str(write_catalogue(folder))}, ["search[mug]"]
 
@@ -60,7 +60,7 @@ def _(folder):
 
 @case("qa")
 def _(folder):
-    from tests.envs.qa_questions import write_questions
+    from tests.envs.builtin.qa_questions import write_questions
 
     yield "qa", {"data": str(write_questions(folder))}, ['<tool_call>{"name": "look"}</tool_call>']
 
@@ -88,7 +88,7 @@ def _(folder):
 
 @case("gym")
 def _(folder):
-    yield "gym", {"make": f"{ROOT}/tests/envs/gym_games.py:Dice"}, ["roll", "roll"]
+    yield "gym", {"make": f"{ROOT}/tests/envs/adapters/gym_games.py:Dice"}, ["roll", "roll"]
 
 
 @case("openenv")

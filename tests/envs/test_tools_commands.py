@@ -14,11 +14,11 @@ import pytest
 
 from agentr.chat.calls import STANDARD, Call, FieldSyntax, JsonSyntax
 from agentr.chat.template import ChatTemplate
+from agentr.commands.check.environment import EnvironmentCheck
+from agentr.commands.check.findings import Findings
 from agentr.config import Settings
 from agentr.envs.episode import Episode
 from agentr.errors import UsageError
-from agentr.loops.check.environment import EnvironmentCheck
-from agentr.loops.check.findings import Findings
 from agentr.model.source import ModelText
 from agentr.readers.conversations import read_conversations, read_preferences
 from agentr.samplers.base import Request
@@ -41,7 +41,7 @@ SEARCH = sets(search__simulations=3, search__width=4, search__rollouts=2, search
 def actor(monkeypatch):
     def install(policy):
         sampler = Scripted(policy)
-        monkeypatch.setattr("agentr.loops.session.make_sampler", lambda *arguments, **options: sampler)
+        monkeypatch.setattr("agentr.runtime.session.make_sampler", lambda *arguments, **options: sampler)
         return sampler
 
     return install

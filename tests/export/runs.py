@@ -4,11 +4,11 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from agentr.commands.export import export
 from agentr.config import load_settings
 from agentr.critique.samples import Preference, Sample
 from agentr.export.request import Request
 from agentr.files import json_line, write_json
-from agentr.loops.exporting import export
 from agentr.search.tree import Tree
 from agentr.store.record import Record, write_record
 from agentr.store.run import Run

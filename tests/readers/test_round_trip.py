@@ -4,11 +4,11 @@ from collections import Counter
 
 import pytest
 
+from agentr.commands.export import export
+from agentr.commands.import_trees import import_trees
 from agentr.critique.samples import Preference, Sample
 from agentr.export.request import Request
 from agentr.files import json_line
-from agentr.loops.exporting import export
-from agentr.loops.importing import import_trees
 from agentr.readers.conversations import PreferenceRow, read_conversations, read_preferences
 from agentr.store.run import Run
 from agentr.types import Message

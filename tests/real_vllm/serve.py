@@ -9,8 +9,8 @@ import time
 from contextlib import contextmanager
 from http.client import HTTPConnection
 
-from agentr.samplers.vllm_process import ENVIRONMENT
-from agentr.samplers.vllm_reaper import Reaper
+from agentr.samplers.vllm.process import ENVIRONMENT
+from agentr.samplers.vllm.reaper import Reaper
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -11,7 +11,7 @@ import pytest
 
 from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow
-from agentr.samplers.vllm_engine import VllmSampler
+from agentr.samplers.vllm.engine import VllmSampler
 from agentr.types import Message
 from tests.real_vllm.models import TODAY, ask, assert_sampled_from, make_adapter, misname
 from tests.samplers.fake_server import closing
@@ -100,7 +100,7 @@ import asyncio, signal, sys
 from datetime import date
 from agentr.config import load_settings
 from agentr.samplers.base import Request
-from agentr.samplers.vllm_engine import VllmSampler
+from agentr.samplers.vllm.engine import VllmSampler
 from agentr.types import Message
 
 async def main():

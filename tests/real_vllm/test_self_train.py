@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from agentr.loops import self_training
+from agentr.commands import self_train as self_training
 from tests.real_vllm.models import ask, assert_sampled_from, gap
 from tests.real_vllm.serve import vllm_serve
 from tests.support import agentr, sets

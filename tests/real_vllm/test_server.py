@@ -6,7 +6,7 @@ import pytest
 from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow
 from agentr.samplers.openai import OpenAISampler
-from agentr.samplers.vllm_server import VllmServerSampler
+from agentr.samplers.vllm.server import VllmServerSampler
 from agentr.types import Message
 from tests.real_vllm.models import TODAY, ask, assert_sampled_from, make_adapter, misname
 from tests.real_vllm.serve import vllm_serve

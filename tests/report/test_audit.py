@@ -5,11 +5,11 @@ import pytest
 
 from agentr.chat.verdicts import QUESTION
 from agentr.config import load_settings
+from agentr.envs.builtin.textcraft.env import TextCraft
 from agentr.envs.episode import Episode
-from agentr.envs.textcraft.env import TextCraft
-from agentr.loops.auditing import current_audit
 from agentr.search.mcts import back_up
 from agentr.search.tree import Tree
+from agentr.stages.audit import current_audit
 from agentr.store.record import Record, write_record
 from agentr.store.run import Run
 from agentr.store.trees import save_tree

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from agentr.envs.builtin.textcraft.env import TextCraft
+from agentr.envs.builtin.textcraft.labels import step_labeller
 from agentr.envs.registry import EnvSpec, load_env
-from agentr.envs.textcraft.env import TextCraft
-from agentr.envs.textcraft.labels import step_labeller
 from agentr.errors import ReplayMismatch
 from agentr.types import Turn
 from tests.worlds import Lamp

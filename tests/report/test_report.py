@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentr.errors import EnvironmentFault, RequestFault
-from agentr.loops.auditing import current_audit
 from agentr.report import charts
 from agentr.report.contents import gather
 from agentr.report.curves import iteration_charts, rl_alarms, rl_charts
+from agentr.stages.audit import current_audit
 from tests.report import runs
 from tests.store.test_authors_trees import roof
 from tests.support import agentr

@@ -17,11 +17,11 @@ from agentr.config import QUICKSTART, load_settings
 from agentr.samplers import backends
 from agentr.samplers.base import Request
 from agentr.samplers.local.sampler import TransformersSampler
-from agentr.samplers.vllm_engine import VllmSampler
+from agentr.samplers.vllm.engine import VllmSampler
 from agentr.training import trainer
 from tests import tiny
-from tests.loops.players import turns_of
-from tests.loops.support import SEARCH, survivors
+from tests.commands.players import turns_of
+from tests.commands.support import SEARCH, survivors
 from tests.samplers import fake_vllm
 from tests.samplers.fake_server import closing
 from tests.support import ROOT, VAULT, agentr, sets, vault_player
@@ -137,7 +137,7 @@ def test_the_readme_needs_neither_vllm_nor_cuda(tmp_path, tiny_model, scripted, 
 
     monkeypatch.setitem(sys.modules, "vllm", None)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
-    monkeypatch.setattr("agentr.loops.session.make_sampler", make_sampler)
+    monkeypatch.setattr("agentr.runtime.session.make_sampler", make_sampler)
     make_sampler(load_settings(QUICKSTART), fake_vllm.TODAY)
     readme = (ROOT / "README.md").read_text()
     monkeypatch.chdir(tmp_path)

@@ -8,8 +8,8 @@ import pytest
 
 from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow, UsageError
-from agentr.samplers import vllm_engine
-from agentr.samplers.vllm_engine import VllmSampler
+from agentr.samplers.vllm import engine as vllm_engine
+from agentr.samplers.vllm.engine import VllmSampler
 from tests.samplers import fake_vllm
 from tests.samplers.fake_server import closing
 from tests.samplers.fake_vllm import BOS, END, TODAY, ask, make_adapter, make_model
@@ -195,7 +195,7 @@ def test_a_missing_vllm_is_explained(run, monkeypatch):
 def test_the_reaper_ends_an_engine_whose_owner_was_killed():
     owner = """
 import os, subprocess, sys
-from agentr.samplers.vllm_reaper import Reaper
+from agentr.samplers.vllm.reaper import Reaper
 reaper = Reaper()
 reaper.adopt(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"]).pid)
 print(reaper.scratch, flush=True)

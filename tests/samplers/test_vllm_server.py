@@ -7,7 +7,7 @@ from aiohttp import web
 from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow, RequestFault
 from agentr.samplers import http
-from agentr.samplers.vllm_server import VllmServerSampler
+from agentr.samplers.vllm.server import VllmServerSampler
 from tests.samplers.fake_server import closing, error
 from tests.samplers.fake_vllm import BOS, END, TODAY, FakeVllmServer, ask, make_adapter, make_model
 

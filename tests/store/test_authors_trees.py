@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from agentr.commands.import_trees import import_trees
 from agentr.errors import AgentRError, UsageError
-from agentr.loops.importing import import_trees
 from agentr.store.authors_trees import MAX_DEPTH
 from agentr.store.record import read_record, write_record
 from agentr.store.run import Run

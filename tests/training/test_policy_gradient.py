@@ -6,13 +6,13 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agentr.config import Train
-from agentr.credit.groups import relative
 from agentr.errors import BackendError
+from agentr.online_rl.credit.groups import relative
+from agentr.online_rl.sampled import sampled_example, with_values
 from agentr.samplers.base import Completion
 from agentr.training.examples import Example
 from agentr.training.fitting import with_reference
 from agentr.training.objectives import Clipped
-from agentr.training.sampled import sampled_example, with_values
 from agentr.training.trainer import Trainer
 from tests.training.test_trainer import adapted, gradients, random_tree
 

@@ -19,17 +19,18 @@ from torch.distributed.tensor import DTensor
 
 from agentr.config import Engine, Settings, Train
 from agentr.errors import UsageError
-from agentr.loops import session
-from agentr.training import part, team
+from agentr.online_rl.sampled import with_values
+from agentr.runtime import session
+from agentr.training.distributed import process_group as team
+from agentr.training.distributed import rank as part
+from agentr.training.distributed.launch import launched, read_seat
 from agentr.training.examples import Example
 from agentr.training.fitting import Checkpoint, fit, with_reference
-from agentr.training.launch import launched, read_seat
 from agentr.training.objectives import Clipped, Dpo, Sft
 from agentr.training.packing import deal, pack_tree, split_packed, split_padded
-from agentr.training.sampled import with_values
 from agentr.training.trainer import Trainer, open_trainer
 from tests import tiny
-from tests.loops.test_commands import SMALL, TRAINING
+from tests.commands.test_commands import SMALL, TRAINING
 from tests.support import ROOT, VAULT, Scripted, agentr, rows_of, sets, vault_player
 from tests.training.ranks import LOOPBACK, PATIENCE, ranks
 from tests.training.test_trainer import random_tree

@@ -1,0 +1,212 @@
+"""Is an environment repeatable, are its rewards in range, and are its test tasks really held out?"""
+
+import random
+import re
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from agentr.chat.calls import Call
+from agentr.chat.grammar import DEFAULT_GRAMMAR, Grammar, read_reply, write_reply
+from agentr.commands.check.findings import Findings
+from agentr.commands.check.transcripts import Script, Transcript, first_difference, record, record_elsewhere
+from agentr.config import Settings
+from agentr.envs.episode import Episode
+from agentr.envs.pool import EnvPool
+from agentr.envs.tools.grammar import ToolGrammar, call_action
+from agentr.errors import EnvironmentFault, ReplayMismatch, RewardFault
+from agentr.seeds import derive_seed, digest, rng_for, shuffled
+
+_TASKS_TRIED = 3
+_STEPS_TRIED = 12
+_HASH_SEEDS = (1, 2, 3)
+_SECONDS_FOR_A_CHECK = 5.0
+_PLAIN_VALUES = {"integer": 1, "number": 1, "boolean": False, "array": [], "object": {}}
+OWN_GENERATOR = "Make a generator of your own in reset(), self.rng = random.Random(seed), and draw from it alone."
+
+
+def report_fault(findings: Findings, name: str, fault: EnvironmentFault) -> None:
+    if isinstance(fault, RewardFault):
+        findings.problem(f"{name} rewards", str(fault), "Set reward_range = (low, high), or define outcome().")
+    elif isinstance(fault, ReplayMismatch):
+        findings.problem(f"{name} replay", str(fault), OWN_GENERATOR)
+    else:
+        findings.problem(f"{name} faults", str(fault), "Answer a bad action with an observation, never an exception.")
+
+
+def _guessed_actions(text: str) -> list[str]:
+    """Actions that the instructions list or quote, for an environment that offers none."""
+    listed = re.findall(r"(?:actions?|commands?)[^:\n]{0,20}:([^.\n]+)", text, re.IGNORECASE)
+    pieces = [piece for line in listed for piece in re.split(r",|;|\bor\b", line)]
+    pieces += re.findall(r"[`\"]([^`\"\n]{1,40})[`\"]", text)
+    return [action for piece in pieces if (action := piece.strip(" `'\""))] or ["look"]
+
+
+def _guessed_calls(grammar: Grammar) -> list[str]:
+    """A call of each tool, with a plain value for each required argument."""
+    calls = []
+    for tool in (schema["function"] for schema in grammar.schemas) if isinstance(grammar, ToolGrammar) else ():
+        fields = {name: tool["parameters"]["properties"][name] for name in tool["parameters"].get("required", [])}
+        values = {name: f.get("enum", [_PLAIN_VALUES.get(str(f.get("type")), "test")])[0] for name, f in fields.items()}
+        calls.append(call_action(Call(tool["name"], values)))
+    return calls
+
+
+def _global_generators() -> list[object]:
+    numpy_random = sys.modules.get("numpy.random")
+    state = numpy_random.get_state() if numpy_random else None
+    return [random.getstate(), state and (state[1].tobytes(), state[2])]
+
+
+class EnvironmentCheck:
+    """`played` are scripts from the pilot trees, if there were any."""
+
+    def __init__(self, pool: EnvPool, settings: Settings, findings: Findings, played: Sequence[Script]) -> None:
+        self.pool = pool
+        self.name = pool.name
+        self.settings = settings
+        self.findings = findings
+        self.scripts = list(played)
+        self._actions_read_back = 0
+
+    async def run(self) -> None:
+        train, test = await self.pool.tasks("train"), await self.pool.tasks("test")
+        for split, tasks in (("train", train), ("test", test)):
+            if not tasks:
+                self.findings.problem(f"{self.name} splits", f"It has no {split} tasks.", "Return some from tasks().")
+        for check in (self._repeatability, self._overlap):
+            try:
+                await check(train, test)
+            except EnvironmentFault as fault:
+                report_fault(self.findings, self.name, fault)
+        if count := self._actions_read_back:
+            self.findings.pass_unless_failed(f"{self.name} grammar", f"{count} actions are written and read back")
+
+    async def _scripts_for(self, task: str) -> list[Script]:
+        episode = await Episode.start(self.pool, task, derive_seed("check", task))
+        episode.close()
+        solution = await episode.ask("demonstration") if self.pool.offers("demonstration") else []
+        wrong = await episode.ask("wrong_actions") if self.pool.offers("wrong_actions") else []
+        known = solution + wrong or _guessed_calls(self.pool.grammar)
+        known = known or _guessed_actions(f"{self.pool.instructions}\n{episode.first}")
+        if self.pool.grammar is not DEFAULT_GRAMMAR:
+            self._check_grammar(solution + wrong)
+        mixed = rng_for("check", task).choices(known, k=_STEPS_TRIED)
+        in_order = solution or (known * _STEPS_TRIED)[: max(len(known), _STEPS_TRIED)]
+        return [Script(task, episode.seed, actions) for actions in (in_order, mixed)]
+
+    def _check_grammar(self, actions: list[str]) -> None:
+        grammar, check = self.pool.grammar, f"{self.name} grammar"
+        for action in actions:
+            written = write_reply(grammar, action).text
+            reply = read_reply(grammar, written)
+            # An action may have several spellings, but a demonstration must be a reply that could have been sampled.
+            same = reply.action == action or isinstance(grammar, ToolGrammar)
+            if reply.empty or reply.trimmed or not same:
+                problem = f"The action {action[:80]!r} is written as {written[:80]!r}, and read as {reply.action!r}."
+                self.findings.problem(check, problem, "Make parse() find the action that write() was given.")
+                return
+        self._actions_read_back += len(actions)
+
+    async def _repeatability(self, train: list[str], test: list[str]) -> None:
+        findings, check = self.findings, f"{self.name} replay"
+        for task in shuffled(train + test, "check")[:_TASKS_TRIED]:
+            self.scripts += await self._scripts_for(task)
+        if not self.scripts:
+            return
+        self.scripts = [script._replace(recorded=[]) for script in self.scripts]
+        if self.pool.offers("step_reply"):  # an unrepeatable tool runs here, and may draw on what it likes
+            for script in self.scripts:
+                await record(self.pool, script)
+        before = _global_generators()
+        first = [(await record(self.pool, script))[0] for script in self.scripts]
+        uses_global = _global_generators() != before
+        again = [(await record(self.pool, script))[0] for script in self.scripts]
+        if not uses_global:  # one that reseeds it alike each time leaves it where it was
+            random.random()
+            before = _global_generators()
+            await record(self.pool, self.scripts[-1])
+            uses_global = _global_generators() != before
+        steps = sum(len(transcript) - 1 for transcript in first)
+        findings.pass_unless_failed(f"{self.name} rewards", f"in range over {steps} steps")
+        repeated, mixed = first_difference(self.scripts, first, again), await self._interleaved(first)
+        if uses_global and (repeated or mixed or self.pool.spec.cls.__module__.split(".")[0] != "agentr"):
+            shown = f": {repeated or mixed}" if repeated or mixed else ", which episodes in flight would share"
+            findings.problem(check, f"It uses the global random generator{shown}.", OWN_GENERATOR)
+        elif repeated:
+            remedy = (
+                "Let reset() clear all state, and draw chance from its seed alone: no clock, no unseeded generator."
+            )
+            if isinstance(self.pool.grammar, ToolGrammar):
+                remedy += " Mark a tool that cannot: Tool(function, repeatable=False)."
+            findings.problem(check, f"The same episode, played twice, differs: {repeated}.", remedy)
+        elif mixed:
+            remedy = "Keep all state on self, set in reset(): none on the class, in a module or in a shared file."
+            findings.problem(check, f"Two interleaved episodes affect each other: {mixed}.", remedy)
+        else:
+            await self._other_processes(first)
+        findings.pass_unless_failed(
+            check, f"{len(first)} episodes are the same again, interleaved and in a new process"
+        )
+
+    async def _interleaved(self, alone: list[Transcript]) -> str | None:
+        for index, script in enumerate(self.scripts):
+            pair = [script, self.scripts[index - 2]]
+            if found := first_difference(pair, [alone[index], alone[index - 2]], await record(self.pool, *pair)):
+                return found
+        return None
+
+    async def _other_processes(self, ours: list[Transcript]) -> None:
+        started = time.monotonic()
+        for hash_seed in _HASH_SEEDS:
+            theirs = await record_elsewhere(self.settings, self.name, self.scripts, hash_seed)
+            if found := first_difference(self.scripts, ours, theirs):
+                by_hashing = theirs == await record_elsewhere(self.settings, self.name, self.scripts, hash_seed)
+                cause, remedy = (
+                    ("It iterates over a set, or calls hash(), whose order", "Use sorted(...) on sets, and no hash().")
+                    if by_hashing
+                    else ("Something that it draws or reads when it starts", OWN_GENERATOR)
+                )
+                self.findings.problem(f"{self.name} replay", f"{cause} differs in a second process: {found}.", remedy)
+            if found or time.monotonic() - started > _SECONDS_FOR_A_CHECK:
+                return
+
+    async def _openings(self, tasks: list[str]) -> dict[str, list[str]]:
+        """Tasks by their first observation, for as many as the time allows."""
+        found: dict[str, list[str]] = defaultdict(list)
+        deadline = time.monotonic() + _SECONDS_FOR_A_CHECK
+        for task in shuffled(tasks, "check"):
+            found[digest(await record(self.pool, Script(task, 0, [])))].append(task)
+            if time.monotonic() > deadline:
+                break
+        return found
+
+    async def _overlap(self, train: list[str], test: list[str]) -> None:
+        findings, check = self.findings, f"{self.name} splits"
+        remedy = "Remove the overlap from one split, or the score will not be held out."
+        if both := sorted(set(train) & set(test)):
+            findings.problem(check, f"{len(both)} task ids are in both train and test, such as {both[0]!r}.", remedy)
+            return
+        known, held_out = await self._openings(train), await self._openings(test)
+        compared = [sum(map(len, openings.values())) for openings in (known, held_out)]
+        deadline = time.monotonic() + _SECONDS_FOR_A_CHECK
+        for opening in (opening for opening in held_out if opening in known):
+            twin, task = known[opening][0], held_out[opening][0]
+            if len(known[opening]) > max(2, compared[0] / 2) and not self.pool.offers("demonstration"):
+                findings.notes.append(f"Most {self.name} tasks open alike, so their content was not compared.")
+                return
+            if time.monotonic() > deadline:
+                findings.notes.append(f"Some {self.name} test tasks open like training tasks; not all were compared.")
+                break
+            # Alike at the start is not yet the same task: the two must also answer the same actions alike.
+            scripts = await self._scripts_for(task)
+            plays = [await record(self.pool, *(s._replace(task=name) for s in scripts)) for name in (task, twin)]
+            if plays[0] == plays[1]:
+                problem = f"The same task is in both splits: test task {task!r} plays just like train task {twin!r}."
+                findings.problem(check, problem, remedy)
+                break
+        detail = (
+            f"no task is in both ({compared[0]} of {len(train)} train and {compared[1]} of {len(test)} test compared)"
+        )
+        findings.pass_unless_failed(check, detail)

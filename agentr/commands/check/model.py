@@ -1,0 +1,175 @@
+"""Does the chat template work, do replies parse, and what will the full run cost?"""
+
+import asyncio
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentr.chat.grammar import DEFAULT_GRAMMAR
+from agentr.chat.replies import format_reply
+from agentr.commands.check.environment import report_fault
+from agentr.commands.check.findings import Findings
+from agentr.commands.check.transcripts import Script
+from agentr.config import Search, scheduled
+from agentr.critique.judges import ValueJudge
+from agentr.critique.tree_rows import TreeSplicer
+from agentr.envs.episode import Episode
+from agentr.envs.tools.grammar import ToolGrammar
+from agentr.errors import EnvironmentFault, RequestFault, UsageError
+from agentr.model.source import load_text
+from agentr.runtime.session import Session, given_adapter
+from agentr.search.mcts import grow_tree
+from agentr.search.tree import Tree
+from agentr.seeds import derive_seed
+from agentr.types import Message, Task
+
+_PILOT_TREES = 3  # for each environment
+_PILOT_SECONDS = 40.0
+_PARSED_SHARE = 0.8
+_WARM_START = "Use a stronger model, or a warm start: --set warm_start.demonstrations=10"
+
+
+@dataclass
+class Pilot:
+    search: Search
+    started: int
+    trees: list[Tree] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)  # of trees that ran out of time too
+    seconds: float = 0.0
+
+    def scripts(self, env: str) -> list[Script]:
+        """The best episode of each tree, for the environment's own checks."""
+        ends = ((tree, max(tree.nodes, key=lambda n: (n.turn.outcome, n.depth))) for tree in self.trees)
+        return [
+            Script(tree.task, tree.seed, [turn.action for turn in end.turns() if turn.action])
+            for tree, end in ends
+            if tree.env == env
+        ]
+
+
+def check_template(session: Session, findings: Findings) -> None:
+    for name, pool in session.pools.items():
+        if isinstance(grammar := pool.grammar, ToolGrammar) and grammar.schemas and grammar.listed:
+            way = "the model's own chat template" if grammar.native else "Agent-R1's <tool_call> protocol"
+            findings.notes.append(f"Tool calls in {name} use {way}.")
+    if session.settings.backend == "openai":
+        findings.notes.append("The server applies the chat template, so it was not checked.")
+        return
+    remedy = "Use an instruction-tuned model, or give its tokenizer a chat template."
+    replies = [format_reply("north"), format_reply("south", "That was wrong."), format_reply("east")]
+    messages = [Message("system", "Find the exit."), Message("user", "A hall.")]
+    for index, reply in enumerate(replies):
+        messages += (Message("assistant", reply, index > 0), Message("user", f"Room {index}."))
+    try:
+        template = load_text(session.settings, session.today).template
+        rows = template.rows(messages[:-1])
+    except UsageError as error:
+        findings.problem("chat template", str(error), remedy)
+        return
+    trained = template.decode([id for row in rows for id, loss in zip(row.ids, row.trained, strict=True) if loss])
+    if "north" in trained or "Room" in trained or not all(reply in trained for reply in replies[1:]):
+        findings.problem("chat template", f"It would train {trained!r}, not the marked replies alone.", remedy)
+    if len(rows) > 1:
+        findings.notes.append("The chat template rewrites history, so each trained turn is a sequence of its own.")
+    findings.pass_unless_failed("chat template", "loss falls on the marked replies alone")
+
+
+async def fly_pilot(session: Session, tasks: list[Task], findings: Findings) -> Pilot:
+    """A few small trees; then the same at full size, if that fits in the time left."""
+    chosen = [task for name in session.pools for task in [t for t in tasks if t.env == name][:_PILOT_TREES]]
+    await session.use(given_adapter(session.settings))
+    await session.actor(chosen[0]).complete([Message("user", "Hello.")], 0, 1, 0.0)  # so that loading is not timed
+    full = session.settings.search
+    small = full.model_copy(update={"simulations": 1, "rollouts": min(full.rollouts, 2)})
+    pilot = await _grow(session, chosen, small, findings, _PILOT_SECONDS)
+    left = _PILOT_SECONDS - pilot.seconds
+    if small != full and len(pilot.trees) == len(chosen) and pilot.seconds * _scale(small, full) < left:
+        larger = await _grow(session, chosen, full, findings, left)
+        return larger if len(larger.trees) == len(chosen) else pilot
+    return pilot
+
+
+def _scale(pilot: Search, full: Search) -> float:
+    return full.simulations * full.rollouts / (pilot.simulations * pilot.rollouts)
+
+
+async def _grow(session: Session, tasks: list[Task], search: Search, findings: Findings, seconds: float) -> Pilot:
+    pilot, started = Pilot(search, len(tasks)), time.monotonic()
+
+    async def grow(task: Task) -> None:
+        actor = session.actor(task)
+        try:
+            start = await Episode.start(session.pools[task.env], task.id, session.env_seed(1, task))
+            pilot.trees.append(await grow_tree(actor, start, search, derive_seed(session.settings.seed, *task)))
+        except EnvironmentFault as fault:
+            report_fault(findings, task.env, fault)
+        except RequestFault as fault:
+            findings.problem("requests", str(fault), "See the server's log.")
+        finally:
+            pilot.counts.update(actor.counts)
+
+    running = [asyncio.create_task(grow(task)) for task in tasks]
+    try:
+        done, _ = await asyncio.wait(running, timeout=seconds)
+    finally:
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+    for task in done:
+        task.result()
+    pilot.seconds = time.monotonic() - started
+    return pilot
+
+
+def check_replies(session: Session, pilot: Pilot, findings: Findings) -> None:
+    settings, counts = session.settings, pilot.counts
+    if overflows := counts["context_overflows"]:
+        problem = f"{overflows} pilot rollouts overflowed the context."
+        findings.problem("context", problem, "Raise sampling.context, or lower search.depth.")
+    if not (calls := counts["model_calls"]):
+        return
+    share = 1 - counts["replies_without_action"] / calls
+    parsed = f"{share:.0%} of {calls} replies hold an action"
+    if settings.warm_start.demonstrations or settings.warm_start.data:
+        findings.notes.append(f"The pilot ran before the warm start, so its figures are rough; {parsed}.")
+        return
+    if share < _PARSED_SHARE:
+        cut = counts["replies_truncated"] > counts["replies_without_action"] / 2
+        form = (
+            "'Action: ...'"
+            if all(pool.grammar is DEFAULT_GRAMMAR for pool in session.pools.values())
+            else "the reply format"
+        )
+        remedy = f"Ask for {form} in the instructions{', and raise sampling.max_tokens' * cut}. {_WARM_START}"
+        findings.problem("replies", f"Only {parsed}.", remedy)
+    findings.pass_unless_failed("replies", parsed)
+    alpha = scheduled(settings.splice.alpha, 1)
+    if pilot.trees and (best := max(tree.best_outcome for tree in pilot.trees)) < alpha:
+        findings.notes.append(
+            f"No pilot tree reached alpha {alpha} (best {best:.2f}): expect few samples. {_WARM_START}"
+        )
+
+
+async def forecast(session: Session, pilot: Pilot, tasks: int, findings: Findings) -> dict[str, Any]:
+    """The pilot's means, scaled to the full search. Judging and training come on top."""
+    settings, search = session.settings, session.settings.search
+    per_tree = _scale(pilot.search, search) / pilot.started
+    if search.max_calls and pilot.counts["model_calls"]:
+        per_tree = min(per_tree, search.max_calls / pilot.counts["model_calls"])
+    samples = 0.0
+    for tree in pilot.trees:
+        rows = await TreeSplicer(
+            tree, settings, 1, ValueJudge(settings.splice), None, lambda: session.actor(Task("", ""))
+        ).run()
+        kinds = Counter[str](row.kind for row in rows.samples)
+        for kind, cap in (("revision", settings.splice.max_pairs), ("good", settings.splice.max_good)):
+            samples += min(cap, kinds[kind] * _scale(pilot.search, search)) / len(pilot.trees)
+    if len(pilot.trees) < pilot.started:
+        findings.notes.append(
+            f"Only {len(pilot.trees)} of {pilot.started} pilot trees finished: the forecast is a floor."
+        )
+    trees = tasks * max(1, settings.iters)
+    figures = {key: pilot.counts[key] for key in ("model_calls", "prompt_tokens", "completion_tokens")}
+    scaled = {key: round(value * per_tree * trees) for key, value in (figures | {"seconds": pilot.seconds}).items()}
+    return {"iterations": max(1, settings.iters), "trees": trees, **scaled, "samples": round(samples * trees)}

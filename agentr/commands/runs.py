@@ -1,0 +1,194 @@
+"""Opening a run: every check that can be made before a model loads, then the lock and the record."""
+
+import logging
+import re
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+from hashlib import blake2b, file_digest
+from pathlib import Path
+from typing import Any
+
+from agentr.cluster.ray_cluster import check_ray
+from agentr.cluster.shards import in_turn, shard_of
+from agentr.config import Cluster, Settings
+from agentr.envs.episode import Episode
+from agentr.envs.registry import env_name
+from agentr.envs.splits import split_tasks
+from agentr.errors import AgentRError, EnvironmentFault, UsageError
+from agentr.files import copy_whole
+from agentr.model.source import ADAPTER_WEIGHTS
+from agentr.runtime.session import Session, given_adapter, open_session
+from agentr.runtime.tracking import check_trackers, tracking
+from agentr.seeds import digest
+from agentr.stages.train import check_training_inputs
+from agentr.store.record import Record, read_record, refuse_changes, update_record, write_record
+from agentr.store.repair import repair_evaluation, repair_samples, whole_tree
+from agentr.store.run import Iteration, Run
+from agentr.types import Task
+
+log = logging.getLogger(__name__)
+_TREES_RECHECKED = 3
+_SHARDS_AGREE_ON = {"model", "adapter", "seed", "env", "envs", "sampling", "inputs", "tasks", "search", "warm_start"}
+
+
+def run_for(settings: Settings, name: str | None = None) -> Run:
+    """`--out`, or a folder named after the work, so that the same command finds it again."""
+    stem = re.sub(r"[^\w.+-]+", "-", name or "+".join(map(env_name, settings.env)))
+    return Run(settings.out or f"runs/{stem}{f'-seed{settings.seed}' if settings.seed else ''}")
+
+
+def portable(settings: Settings) -> Settings:
+    """Name files by absolute paths, so that later commands find them from any folder."""
+
+    def absolute(reference: str) -> str:
+        source, colon, cls = reference.rpartition(":")
+        return f"{Path(source).expanduser().resolve()}{colon}{cls}" if source.endswith(".py") else reference
+
+    changes: dict[str, Any] = {"env": [absolute(reference) for reference in settings.env]}
+    changes["envs"] = {
+        name: options | {"use": absolute(str(options["use"]))} if "use" in options else options
+        for name, options in settings.envs.items()
+    }
+    for key in ("model", "adapter"):
+        if (value := getattr(settings, key)) and (folder := Path(value).expanduser()).is_dir():
+            changes[key] = str(folder.resolve())
+    return settings.model_copy(update=changes)
+
+
+def content_digest(source: str | Path) -> str:
+    """Of a file's bytes; for a folder or a Hub id, of its name."""
+    if not Path(source).is_file():
+        return digest(str(source))
+    with Path(source).open("rb") as stream:
+        return file_digest(stream, lambda: blake2b(digest_size=8)).hexdigest()
+
+
+def attach_run(session: Session, run: Run, inputs: dict[str, str], free: str | None = None, **kept: Any) -> None:
+    """Record the session's settings in a run that it has locked, refusing a change that would mix two runs.
+
+    The section `free` may change. Sections in `kept` are recorded in place of the session's. Where the search
+    runs is not recorded, since later commands start from the record.
+    """
+    if adapter := given_adapter(session.settings):
+        inputs = inputs | {"starting adapter": content_digest(adapter / ADAPTER_WEIGHTS)}
+    inputs = inputs | {f"instructions of {name}": digest(pool.instructions) for name, pool in session.pools.items()}
+    credits = {name: pool.credit for name, pool in session.pools.items() if pool.credit}
+    wanted = Record(session.settings.model_copy(update=kept | {"cluster": Cluster()}), inputs=inputs, credits=credits)
+    if shard_of(session.settings) and run.config.exists() and len(run.working_shards()) > 1:
+        stored = read_record(run)  # the others may have stored no tree yet
+        refuse_changes(run, stored, Record(wanted.settings, inputs=stored.inputs | inputs), _SHARDS_AGREE_ON)
+    record = update_record(run, wanted, free)
+    session.run, session.today = run, record.today
+
+
+@asynccontextmanager
+async def searching_run(settings: Settings, *, evaluates: bool) -> AsyncIterator[tuple[Session, Run]]:
+    """Only a command that does not evaluate may be a shard."""
+    settings, shard = portable(settings), shard_of(settings)
+    if shard and evaluates:
+        raise UsageError("cluster.shard is for build-trees alone. To spread this command's search, use --ray.")
+    check_trackers(settings)
+    check_ray(settings)
+    check_training_inputs(settings)
+    given_adapter(settings)
+    async with open_session(settings) as session:
+        tasks = await session.train_tasks(1)
+        inputs = {"list of training tasks": digest(sorted(map(tuple, tasks)))}
+        if evaluates:
+            inputs["list of evaluation tasks"] = digest(sorted(map(tuple, await session.eval_tasks())))
+        await warn_of_leaks(session, evaluates=evaluates)
+        if settings.warm_start.data:
+            inputs["content of warm_start.data"] = content_digest(settings.warm_start.data)
+        run = run_for(settings)
+        with ExitStack() as held:
+            if shard:
+                async with in_turn(run):
+                    held.enter_context(run.locked_for_shard(*shard))
+                    _attach_for_search(session, run, inputs)
+            else:
+                held.enter_context(run.locked())
+                _attach_for_search(session, run, inputs)
+                held.enter_context(tracking(settings, run))
+            await _recheck_openings(session, run)
+            for iteration in run.iterations() if evaluates else ():
+                repair_samples(iteration)
+                repair_evaluation(iteration)
+            yield session, run
+
+
+def _attach_for_search(session: Session, run: Run, inputs: dict[str, str]) -> None:
+    if run.config.exists() and read_record(run).imported:
+        raise UsageError(f"{run.folder} holds imported trees, so it cannot search. Choose another --out.")
+    attach_run(session, run, inputs)
+
+
+async def warn_of_leaks(session: Session, *, evaluates: bool, searches: bool = True) -> None:
+    """Compare the tasks that are, or could be, trained on with those that are, or could be, evaluated."""
+    settings = session.settings
+    trained = set(await session.train_tasks(1) if searches else [])
+    held_out = set(await session.eval_tasks() if evaluates else [])
+    for name, pool in session.pools.items():
+        with suppress(EnvironmentFault):  # an environment may have only the split that this command uses
+            if not searches or settings.search.new_tasks or settings.warm_start.demonstrations:
+                ids = await split_tasks(pool, "train", validating=settings.eval.split == "validation")
+                trained.update(Task(name, id) for id in ids)
+            if not evaluates:
+                held_out.update(Task(name, id) for id in await pool.tasks("test"))
+    if settings.eval.split != "train" and (leaked := trained & held_out):
+        log.warning(
+            "%d evaluation tasks, such as %s's %r, are also training tasks, so a score on them is not held out. "
+            "Make the splits or task files disjoint.",
+            *(len(leaked), *min(leaked)),
+        )
+
+
+async def _recheck_openings(session: Session, run: Run) -> None:
+    """An environment that has renumbered or reworded its tasks would mix two worlds in one run."""
+    checked = dict.fromkeys(session.pools, 0)
+    for path in run.iteration(1).tree_paths():
+        if min(checked.values()) >= _TREES_RECHECKED:
+            return
+        if (tree := whole_tree(path)) is None or tree.env not in checked:
+            continue  # the search reports it
+        checked[tree.env] += 1
+        if checked[tree.env] <= _TREES_RECHECKED:
+            episode = await Episode.start(session.pools[tree.env], tree.task, tree.seed)
+            episode.close()
+            if episode.opening != tree.opening:
+                raise UsageError(
+                    f"Cannot resume: the first observation of {tree.env} task {tree.task!r} changed since "
+                    f"{run.folder} was made. Restore the environment, or start a new run with another --out."
+                )
+
+
+def fork_run(source: Run, iteration: Iteration, out: str | None, *, samples: bool) -> Run:
+    """The run to write to: `source`, or a new one that starts from a copy of an iteration's trees and its actor."""
+    target = Run(out) if out else source
+    if target.folder.resolve() == source.folder.resolve():
+        return source
+    record, origin = read_record(source), digest(str(source.folder.resolve()), iteration.number)
+    if target.config.exists() and read_record(target).inputs.get("source run") != origin:
+        raise UsageError(f"--out {target.folder} already holds another run. Choose a new folder.")
+    if target.iteration(iteration.number).adapter.exists():
+        return target
+    lasting = [*iteration.tree_paths(), *iteration.verdicts.glob("[!.]*.json")]
+    earlier = [it for it in source.iterations() if it.number < iteration.number and it.adapter.exists()]
+    lasting += [path for it in earlier[-1:] for path in (it.adapter, it.train_report)]
+    renewed = [iteration.samples, iteration.preferences, iteration.splice_report] if samples else []
+    with target.locked():
+        if not target.config.exists():
+            record.inputs["source run"] = origin
+            write_record(target, record)
+        for path in lasting + renewed:
+            copy = target.folder / path.relative_to(source.folder)
+            usable = whole_tree(copy) if path.parent == iteration.trees else copy.exists()
+            if path.exists() and (path in renewed or not usable):
+                copy_whole(path, copy)
+    return target
+
+
+def require_no_failures(result: dict[str, Any], run: Run | None, remedy: str = "Run it again to retry them.") -> None:
+    if count := result["failed_tasks"]:
+        where = f" All are listed in {run.errors}." if run else ""
+        tasks = "1 task" if count == 1 else f"{count} tasks"
+        raise AgentRError(f"{tasks} failed, such as {result['failures'][0]}{where} {remedy}", result)

@@ -1,0 +1,1 @@
+"""Environments that run elsewhere: AgentGym and OpenEnv servers, and Gymnasium-style games."""

@@ -1,0 +1,159 @@
+"""A Gymnasium-style text environment, such as one of GEM's games.
+
+Many of these draw from the global generators of `random` and numpy, which every thread of a process shares. So each
+instance plays in a process of its own, where nothing else can draw, and where a hung game can be killed.
+"""
+
+import asyncio
+import json
+import os
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from agentr.envs.adapters.options import MAX_REPLY_BYTES, Ids, Splits, checked_count, checked_range, seed_task
+from agentr.envs.contract import checked_step, scaled_outcome
+from agentr.errors import EnvironmentFault, UsageError
+from agentr.types import Step
+
+INSTRUCTIONS = "Do the task, one action a turn. Reply in this form:\nThought: <your reasoning>\nAction: <one action>"
+_GEM = "gem:make"
+_GEM_FORMAT_PENALTY = -0.1
+_WORKER = Path(__file__).with_name("gym_worker.py")
+# Run as a script, the worker would find this file when a game imports `gym`.
+_RUN_WORKER = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
+
+
+class GymText:
+    blocking = False
+
+    def __init__(
+        self,
+        id: str | None = None,
+        make: str = _GEM,
+        arguments: Mapping[str, Any] | None = None,
+        python: str | None = None,
+        processes: int = 4,
+        instructions: str = INSTRUCTIONS,
+        reward_range: Sequence[float] | None = None,
+        train: Ids | None = None,
+        test: Ids | None = None,
+    ) -> None:
+        source, _, name = str(make).rpartition(":")
+        if not source or not name.isidentifier():
+            raise ValueError(f"make must be module:name or file.py:name, such as gymnasium:make, not {make!r}.")
+        if source.endswith(".py"):
+            source = str(Path(source).expanduser().absolute())
+        self._is_gem = make == _GEM
+        if self._is_gem and id is None:
+            raise ValueError("set id to a GEM game, such as game:Sokoban-v0-easy, or make to your own class.")
+        if not isinstance(arguments, Mapping | None):
+            raise ValueError("arguments must be a table, such as arguments.max_turns=10.")
+        interpreter = sys.executable if python is None else shutil.which(Path(str(python)).expanduser())
+        if interpreter is None:
+            raise ValueError(f"python: there is no program {python}. Name a virtual environment's bin/python.")
+        self._python = str(interpreter)
+        search_path = sys.path if python is None else []
+        self._recipe = (search_path, f"{source}:{name}", [] if id is None else [id], dict(arguments or {}))
+        self._label = str(id or make)
+        self._range = None if reward_range is None else checked_range(reward_range)
+        self._splits = Splits(train, test)
+        self.instructions = instructions
+        self.max_instances = checked_count("processes", processes)
+        self.credit = f"{id} from GEM (Liu et al., 2025), Apache-2.0." if self._is_gem else ""
+        self._process: asyncio.subprocess.Process | None = None
+        self._awaiting_reply = False
+        self._total = 0.0
+        self._success: bool | None = None
+
+    async def tasks(self, split: str) -> list[str]:
+        await self._start()  # so that a wrong id or a missing package shows before a model loads
+        return self._splits.tasks(split)
+
+    def resolve_task(self, task: str) -> str:
+        return seed_task(task)
+
+    async def reset(self, task: str, seed: int) -> str:
+        """Gymnasium has one seed for the layout and the noise. The task is that seed, so `seed` is not used."""
+        await self._start()
+        self._total, self._success = 0.0, None
+        return str((await self._ask("reset", int(seed_task(task))))["observation"])
+
+    async def step(self, action: str) -> Step:
+        if self._is_gem and "\\boxed{" not in action:
+            action = f"\\boxed{{{action}}}"
+        reply = await self._ask("step", action)
+        malformed = self._is_gem and reply["reward"] == _GEM_FORMAT_PENALTY
+        step = checked_step(
+            Step(reply["observation"], reply["reward"], reply["done"], reply["valid"] and not malformed)
+        )
+        self._total += step.reward
+        self._success = reply["success"]
+        return step
+
+    def outcome(self) -> float:
+        if self._range is not None:
+            return scaled_outcome(self._total, self._range)
+        if self._success is not None:
+            return float(self._success)
+        if self._is_gem:  # a win adds up to 1; a game lost at its turn limit may still earn nearly as much
+            return float(self._total >= 1 - 1e-6)
+        return scaled_outcome(self._total, (0.0, 1.0))
+
+    async def close(self) -> None:
+        process = self._process
+        if process is None:
+            return
+        try:
+            if not self._awaiting_reply:
+                with suppress(EnvironmentFault, TimeoutError):
+                    await asyncio.wait_for(self._ask("close"), 5)
+        finally:
+            self._process = None
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+
+    async def _start(self) -> None:
+        if self._process is not None and self._process.returncode is None:
+            return
+        self._process = await asyncio.create_subprocess_exec(
+            *(self._python, "-c", _RUN_WORKER, _WORKER),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            env=os.environ | {"PYTHONHASHSEED": "0"},  # so that sets of strings have one order in every process
+            limit=MAX_REPLY_BYTES,
+            start_new_session=True,  # Ctrl-C is for the run; the worker ends when its input does
+        )
+        reply = await self._exchange("make", *self._recipe)
+        if "error" in reply:
+            await self.close()
+            remedy = "Check id, make and arguments."
+            if reply["error"].startswith("ModuleNotFoundError"):
+                package = "gem-llm" if self._is_gem else "its package"
+                remedy = f"Install {package}, or set envs.gym.python to a Python that has it."
+            raise UsageError(f"Cannot make {self._label}: {reply['error'].rstrip('.')}. {remedy}")
+
+    async def _ask(self, method: str, *arguments: Any) -> dict[str, Any]:
+        reply = await self._exchange(method, *arguments)
+        if "error" in reply:
+            raise EnvironmentFault(f"{self._label}: {method}() raised {reply['error']}")
+        return reply
+
+    async def _exchange(self, *request: Any) -> dict[str, Any]:
+        process = self._process
+        if process is None or process.stdin is None or process.stdout is None:
+            raise EnvironmentFault(f"{self._label} has no episode. Call reset() first.")
+        self._awaiting_reply = True
+        line = b""
+        with suppress(ConnectionError):
+            process.stdin.write(json.dumps(request).encode() + b"\n")
+            await process.stdin.drain()
+            line = await process.stdout.readline()
+        if not line:
+            raise EnvironmentFault(f"The process of {self._label} ended during {request[0]}().")
+        self._awaiting_reply = False
+        return dict(json.loads(line))

@@ -1,0 +1,75 @@
+"""FrozenLake: cross slippery ice to the goal without falling into a hole."""
+
+import math
+from typing import Any
+
+from agentr.envs.builtin.games.game import RAGEN, Effect
+from agentr.envs.builtin.games.grid import GridGame, settled
+from agentr.envs.builtin.games.lakes import Lake, Lakes, best_moves, slips
+from agentr.envs.builtin.games.options import number, symbol_set, whole
+
+LEVELS: dict[str, dict[str, Any]] = {
+    "standard": {"intended_chance": 1 / 3},
+    "easy": {"intended_chance": 1.0, "max_solution": 2, "view": "words", "actions_per_turn": 1, "max_turns": 3},
+}
+SYMBOLS = {"standard": "_OGPX√"}
+_MEANINGS = ("ice", "hole", "goal", "you", "you in a hole", "you on the goal")
+_SEEN_IN_PLAY = 4
+
+
+class FrozenLake(GridGame[Lake]):
+    credit = f"FrozenLake is a task of OpenAI Gym and Gymnasium. {RAGEN}"
+
+    def __init__(
+        self,
+        level: str = "standard",
+        size: int = 4,
+        ice: float = 0.8,
+        intended_chance: float | None = None,
+        min_solution: int | None = None,
+        max_solution: int | None = None,
+        view: str | list[str] | None = None,
+        symbols: str = "standard",
+        actions_per_turn: int | None = None,
+        max_actions: int | None = None,
+        max_turns: int | None = None,
+        format_penalty: float = 0.1,
+        demonstrate: str = "solution",
+    ) -> None:
+        caps = {"actions_per_turn": actions_per_turn, "max_actions": max_actions, "max_turns": max_turns}
+        lengths = {"min_solution": min_solution, "max_solution": max_solution}
+        settings = settled(level, LEVELS, intended_chance=intended_chance, view=view, **caps, **lengths)
+        super().__init__(settings, demonstrate, format_penalty)
+        self._intended_chance = number("intended_chance", settings["intended_chance"], 0.1, 1)
+        self._slippery = self._intended_chance < 1
+        self._symbols = symbol_set(symbols, SYMBOLS, _MEANINGS)
+        legend = [f"{self._symbols[kind]} {_MEANINGS[kind]}" for kind in range(_SEEN_IN_PLAY)]
+        self._set_up(
+            Lakes(whole("size", size, 3, 10), number("ice", ice, 0.3, 1), self._min_solution, self._max_solution),
+            aim="Walk to the goal and avoid the holes." + " A move may slip sideways." * self._slippery,
+            legend=f"Map: {', '.join(legend)}.",
+            coordinates=f"The lake is {size} by {size}.",
+        )
+
+    def measures(self) -> dict[str, float]:
+        return super().measures() | {"slips": float(self._counts["slips"]), "fell": float(self._board.lost)}
+
+    def _play(self, action: str) -> Effect:
+        chances = slips(action, self._intended_chance)
+        [move] = self._noise.choices(list(chances), list(chances.values()))
+        self._counts["slips"] += move != action
+        before, self._board = self._board, self._board.moved(move)
+        # On slippery ice, pushing against the edge is often the safest move.
+        return Effect(float(self._board.solved), self._slippery or self._board != before)
+
+    def _ending(self) -> str | None:
+        return "You reached the goal." if self._board.solved else "You fell into a hole." if self._board.lost else None
+
+    def _best_turn(self, turns_left: int) -> list[str]:
+        left = min(self._moves_left(), turns_left * self._actions_per_turn)
+        # Where moves slip, look again as often as the turns allow.
+        count = math.ceil(left / turns_left) if self._slippery else min(left, self._actions_per_turn)
+        return best_moves(self._board, self._intended_chance, count, left)
+
+    def _risk(self, board: Lake, move: str) -> bool:
+        return any((after := board.moved(slip)).lost or after.solved for slip in slips(move, self._intended_chance))

@@ -1,0 +1,142 @@
+"""What Sokoban and FrozenLake share: their settings, views, instructions, demonstrations and planted mistakes."""
+
+import copy
+import functools
+import itertools
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeVar, cast
+
+from agentr.envs.builtin.games.boards import MOVES, Board, shortest_solution
+from agentr.envs.builtin.games.game import SEPARATOR, Game, either
+from agentr.envs.builtin.games.layouts import Generator, Layouts, board_of, distinct_tasks, fills_every_split
+from agentr.envs.builtin.games.options import one_of, whole
+from agentr.seeds import rng_for, shuffled
+
+B = TypeVar("B", bound=Board)
+VIEWS = ("grid", "compact", "coordinates", "words")
+LONGEST_SOLUTION = 20  # bounds the searches, which run on the event loop
+_PAPER = {"view": "grid", "actions_per_turn": 5, "max_actions": 10, "max_turns": 5, "min_solution": 1}
+_MAX_ACTIONS = 200
+
+
+def settled(level: str, levels: Mapping[str, Mapping[str, Any]], **given: Any) -> dict[str, Any]:
+    """The paper's settings, then the level's, then those that the user gave."""
+    own = {name: value for name, value in given.items() if value is not None}
+    return {**_PAPER, **levels[one_of("level", level, levels)], **own}
+
+
+class GridGame(Game, Generic[B]):
+    _board: B
+    _symbols: str
+    _layouts: Layouts
+
+    def __init__(self, settings: Mapping[str, Any], demonstrate: str, format_penalty: float) -> None:
+        per_turn, per_episode, self.max_turns = (
+            whole(name, settings[name], 1, _MAX_ACTIONS) for name in ("actions_per_turn", "max_actions", "max_turns")
+        )
+        super().__init__(per_turn, per_episode, format_penalty)
+        self.format_demonstrations = one_of("demonstrate", demonstrate, ("solution", "format")) == "format"
+        views = settings["view"] if isinstance(settings["view"], list | tuple) else [settings["view"]]
+        self._views = list(dict.fromkeys(one_of("view", view, VIEWS) for view in views or [views]))
+        self._horizon = min(per_episode, per_turn * self.max_turns)
+        longest = settings.get("max_solution", min(self._horizon, LONGEST_SOLUTION))
+        self._max_solution = whole("max_solution", longest, 1, LONGEST_SOLUTION)
+        if self._max_solution > self._horizon:
+            raise ValueError(
+                f"max_solution is {self._max_solution}, but max_actions, max_turns and actions_per_turn allow only "
+                f"{self._horizon} moves. Lower it, or raise those."
+            )
+        self._min_solution = whole("min_solution", settings["min_solution"], 1, self._max_solution)
+
+    @abstractmethod
+    def _best_turn(self, turns_left: int) -> list[str]:
+        """The moves that a demonstration makes from here."""
+
+    def _risk(self, board: B, move: str) -> bool:
+        """Whether chance could make this move end the game."""
+        return False
+
+    def _set_up(self, generator: Generator, aim: str, legend: str, coordinates: str) -> None:
+        self._layouts = Layouts(generator, by_words=self._views == ["words"])
+        if not fills_every_split(self._layouts):
+            raise ValueError(
+                "these settings give too few different boards to fill three splits. Change size or view, or widen "
+                f"the range from min_solution ({self._min_solution}) to max_solution ({self._max_solution})."
+            )
+        parts = [aim]
+        if {"grid", "compact"} & set(self._views):
+            parts.append(legend)
+        if "coordinates" in self._views:
+            parts.append(f"Places are (row,column), from (0,0) at the top left. {coordinates}")
+        parts.append(f"Reply with Action: {either(list(MOVES))}.")
+        if self._actions_per_turn > 1:
+            parts.append(f"Join up to {self._actions_per_turn} with {SEPARATOR}. You have {self._max_actions} moves.")
+        self.instructions = " ".join(parts)
+
+    def tasks(self, split: str) -> list[str]:
+        listed = super().tasks(split)
+        return listed if split == "train" else list(distinct_tasks(self._layouts, split))
+
+    def outcome(self) -> float:
+        return float(self._board.solved)
+
+    def demonstration(self) -> list[str]:
+        """Played out on a copy, which meets the same noise. Each turn is chosen before its noise is drawn."""
+        game = copy.copy(self)
+        game._noise, game._counts = copy.copy(self._noise), self._counts.copy()
+        rng = rng_for("format", str(self._task))
+        turns = []
+        for turns_left in range(self.max_turns, 0, -1):
+            if self.format_demonstrations:
+                moves = rng.choices(list(MOVES), k=rng.randint(1, min(self._actions_per_turn, game._moves_left())))
+            else:
+                moves = game._best_turn(turns_left)
+            turns.append(f" {SEPARATOR} ".join(moves))
+            if game.step(turns[-1]).done:
+                break
+        return turns
+
+    def wrong_actions(self) -> list[str]:
+        """Two moves that bring a solution no nearer, and leave one within the moves that remain. Or none."""
+        start = self._board
+        nearest = len(shortest_solution(start, self._max_solution) or [])
+        limit = min(self._horizon, self._max_actions - 2, nearest + 2)
+        solve = functools.cache(shortest_solution)  # many pairs pass through the same boards
+        harm: dict[tuple[str, ...], tuple[int, int]] = {}
+        for pair in shuffled(itertools.product(MOVES, repeat=2), "wrong", str(self._task)):
+            board, distance, risks = start, nearest, 0
+            for move in pair:
+                risks += self._risk(board, move)
+                board = board.moved(move)
+                solution = None if board.lost else solve(board, limit)
+                if solution is None or len(solution) < distance:
+                    break
+                distance = len(solution)
+            else:
+                harm[pair] = (-risks, distance)
+                if not risks and distance == limit:
+                    break  # no pair does better
+        return list(max(harm, key=harm.__getitem__, default=()))
+
+    def _moves_left(self) -> int:
+        return self._max_actions - self._counts["actions"]
+
+    def _start(self) -> None:
+        self._board = cast(B, board_of(self._layouts, self._task))
+
+    def _actions(self) -> Sequence[str]:
+        return list(MOVES)
+
+    def _view(self) -> str:
+        return "\n".join(map(self._shown_as, self._views))
+
+    def _shown_as(self, view: str) -> str:
+        board = self._board
+        if view == "words":
+            return board.words()
+        if view == "coordinates":
+            return board.coordinates()
+        gap = " " if view == "grid" else ""  # without it, a tokenizer merges neighbouring cells
+        span = range(board.size)
+        return "\n".join(gap.join(self._symbols[board.kind((row, column))] for column in span) for row in span)

@@ -1,0 +1,72 @@
+"""Sokoban: push each box onto a target."""
+
+from typing import Any
+
+from agentr.envs.builtin.games.boards import shortest_solution
+from agentr.envs.builtin.games.game import RAGEN, Effect
+from agentr.envs.builtin.games.grid import GridGame, settled
+from agentr.envs.builtin.games.options import symbol_set, whole
+from agentr.envs.builtin.games.rooms import Room, Rooms
+
+LEVELS: dict[str, dict[str, Any]] = {
+    "standard": {"size": 6, "boxes": 1},
+    "large": {"size": 8, "boxes": 2},
+    "easy": {"size": 6, "boxes": 1, "max_solution": 2, "view": "words", "actions_per_turn": 1, "max_turns": 3},
+}
+SYMBOLS = {"standard": "#_OX√PS", "new": "W.GBCA@"}
+_MEANINGS = ("wall", "floor", "target", "box", "box on target", "you", "you on target")
+_MOVE_REWARD = -0.1
+_SOLVED_REWARD = 10
+
+
+class Sokoban(GridGame[Room]):
+    credit = f"Sokoban is Hiroyuki Imabayashi's puzzle. {RAGEN}"
+
+    def __init__(
+        self,
+        level: str = "standard",
+        size: int | None = None,
+        boxes: int | None = None,
+        min_solution: int | None = None,
+        max_solution: int | None = None,
+        view: str | list[str] | None = None,
+        symbols: str = "standard",
+        actions_per_turn: int | None = None,
+        max_actions: int | None = None,
+        max_turns: int | None = None,
+        format_penalty: float = 0.1,
+        demonstrate: str = "solution",
+    ) -> None:
+        caps = {"actions_per_turn": actions_per_turn, "max_actions": max_actions, "max_turns": max_turns}
+        lengths = {"min_solution": min_solution, "max_solution": max_solution}
+        settings = settled(level, LEVELS, size=size, boxes=boxes, view=view, **caps, **lengths)
+        super().__init__(settings, demonstrate, format_penalty)
+        size, boxes = whole("size", settings["size"], 5, 10), whole("boxes", settings["boxes"], 1, 3)
+        self._symbols = symbol_set(symbols, SYMBOLS, _MEANINGS)
+        legend = [f"{symbol} {meaning}" for symbol, meaning in zip(self._symbols, _MEANINGS, strict=True)]
+        if boxes == 1:
+            legend.pop(_MEANINGS.index("box on target"))  # the game is over by the time it shows
+        self._set_up(
+            Rooms(size, boxes, self._min_solution, self._max_solution),
+            aim="Push the box onto the target." if boxes == 1 else "Push each box onto a target.",
+            legend=f"Map: {', '.join(legend)}.",
+            coordinates=f"Rows and columns 0 and {size - 1} are walls.",
+        )
+
+    def measures(self) -> dict[str, float]:
+        return super().measures() | {"boxes_placed": self._placed() / len(self._board.boxes)}
+
+    def _placed(self) -> int:
+        return len(self._board.boxes & self._board.targets)
+
+    def _play(self, action: str) -> Effect:
+        before, placed = self._board, self._placed()
+        self._board = before.moved(action)
+        reward = _MOVE_REWARD + self._placed() - placed + _SOLVED_REWARD * self._board.solved
+        return Effect(reward, self._board != before)
+
+    def _ending(self) -> str | None:
+        return "Solved." if self._board.solved else None
+
+    def _best_turn(self, turns_left: int) -> list[str]:
+        return (shortest_solution(self._board, self._max_solution) or [])[: self._actions_per_turn]

@@ -1,0 +1,205 @@
+"""A question, a search tool, and an answer in tags."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationError
+
+from agentr.chat.calls import TagSyntax
+from agentr.chat.replies import answer_start
+from agentr.config import AnyCase, Count, OneOrMore, Section
+from agentr.envs.builtin.qa.dataset import load_dataset
+from agentr.envs.builtin.qa.metrics import f1, holds_answer
+from agentr.envs.builtin.qa.plans import plan_queries
+from agentr.envs.builtin.qa.questions import Passage
+from agentr.envs.builtin.qa.retrieval import Retriever, Server
+from agentr.envs.builtin.qa.rewards import REWARDS, Progress, Search, form_of, tool_execution
+from agentr.envs.tools import Tool, ToolCall, ToolEnv
+from agentr.envs.tools.grammar import ToolGrammar, answer_action
+from agentr.seeds import rng_for
+from agentr.types import Step
+
+Sources = str | Sequence[str]
+_PLANTED = 2
+_NOTHING_FOUND = "Nothing found."
+
+
+class Options(Section):
+    data: Annotated[tuple[str, ...], OneOrMore, Field(min_length=1)]
+    test: Annotated[tuple[str, ...], OneOrMore]
+    url: str | None
+    api_key: str | None
+    reward: Annotated[Literal["agent-r1", "mt-grpo", "mt-ppo", "exact-match"], AnyCase]
+    baseline: Annotated[Literal["naive-rag", "base-tool-call"] | None, AnyCase]
+    protocol: Annotated[Literal["auto", "agent-r1", "tags"], AnyCase]
+    searches: Annotated[int, Field(ge=1, le=100)]
+    passages: Annotated[int, Field(ge=1, le=100)]
+    passage_characters: Count
+    reasoning: bool
+    terse: bool
+
+
+class MultiHopQA(ToolEnv):
+    """However an episode ends, its last turn earns the outcome reward."""
+
+    answer_tags = True
+    blocking = False
+    slow_start = True  # the download and the index
+    credit = "Questions and paragraphs come from envs.qa.data. HotpotQA is under CC BY-SA 4.0, MuSiQue under CC BY 4.0."
+
+    def __init__(
+        self,
+        data: Sources = "hotpotqa",
+        test: Sources = (),
+        url: str | None = None,
+        api_key: str | None = None,
+        reward: str = "agent-r1",
+        baseline: str | None = None,
+        protocol: str = "auto",
+        searches: int = 4,
+        passages: int = 3,
+        passage_characters: int = 600,
+        reasoning: bool = False,
+        terse: bool = False,
+    ) -> None:
+        self.options = options = _checked({name: value for name, value in locals().items() if name != "self"})
+        server = Server(options.url, options.api_key) if options.url else None
+        self._dataset = load_dataset(options.data, options.test)
+        self._retriever: Retriever = server or self._dataset.index
+        self._reward = REWARDS[options.reward]
+        self._searches = 0 if options.baseline == "naive-rag" else options.searches
+        self._tool = Tool(self.search, repeatable=server is None)
+        self.tools = [self._tool] if self._searches else []
+        self.model_template = options.protocol == "auto"
+        self.max_turns = self._searches + 1
+        self.max_result_characters = options.passages * (options.passage_characters + 1000)
+        self.instructions = self._instructions()
+
+    @property
+    def reply_grammar(self) -> ToolGrammar:
+        grammar = super().reply_grammar
+        if self.options.protocol == "tags":
+            return replace(grammar, syntax=TagSyntax("search", "query"), listed=False)
+        return grammar
+
+    def _instructions(self) -> str:
+        options, count = self.options, self._searches
+        how = " with <search>words</search>" if options.protocol == "tags" else ""
+        times = "once" if count == 1 else f"up to {count} times"
+        if options.terse:
+            lines = [f"Search {times}{how}. Then reply" if count else "Reply", "<answer>a few words</answer>."]
+        else:
+            lines = [
+                f"Answer the question. Search for the facts that you need{how}, one query a turn, {times}."
+                if count
+                else "Answer the question from the passages.",
+                "Give the final answer as briefly as you can, in tags: <answer>Lisbon</answer>.",
+            ]
+        return " ".join(lines + ["Begin every reply with your reasoning, in <think></think>."] * options.reasoning)
+
+    def tasks(self, split: str) -> list[str]:
+        return list(self._dataset.splits.get(split, []))
+
+    async def reset(self, task: str, seed: int) -> str:  # type: ignore[override]
+        self._question = question = self._dataset.questions[task]
+        self._progress = Progress(question.answers)
+        if self._searches:
+            return f"Question: {question.text}"
+        found = await self._find(question.text)
+        shown = _shown(found)
+        self._progress.searches.append(Search(True, bool(found) and holds_answer(shown, question.answers)))
+        return f"{shown}\n\nQuestion: {question.text}"
+
+    async def search(self, query: str) -> str:
+        """Search Wikipedia."""
+        if not query.strip():
+            raise ValueError("the query is empty")
+        return _shown(await self._find(query))
+
+    async def _find(self, query: str) -> list[Passage]:
+        limit = self.options.passage_characters
+        found = await self._retriever.search(query, self.options.passages)
+        return [Passage(title, _cut(text, limit)) for title, text in found]
+
+    def on_call(self, call: ToolCall) -> Step:
+        progress = self._progress
+        self._note_form(self._call_tag() if call.name else None)
+        if len(progress.searches) >= self._searches:
+            return self._end("No searches were left, and no answer was given.", valid=False)
+        found = call.ok and call.result != _NOTHING_FOUND
+        progress.searches.append(Search(call.ok, found and holds_answer(call.result, progress.accepted)))
+        warn = len(progress.searches) == self._searches and not self.options.terse
+        observation = call.result + "\nNo searches are left: answer now." * warn
+        return Step(observation, round(self._reward.turn(progress), 9), False, call.ok)
+
+    def on_answer(self, answer: str) -> Step:
+        self._progress.answer, self._progress.answer_form = answer, self._note_form("answer")
+        return self._end("Answer received.")
+
+    def on_no_action(self) -> Step:
+        self._note_form(None)
+        if self.options.baseline and (start := answer_start(self.reply)) is not None:
+            self._progress.answer = self.reply[start:]  # an untrained model is scored on its answer, not on its tags
+        return self._end("The reply held neither a search nor an answer.", valid=False)
+
+    def out_of_turns(self) -> float:
+        """Reflections never reach `step`, so without this a policy could stall its way past a penalty."""
+        self._progress.forms.append(form_of("", None, reasoning=self.options.reasoning))
+        return round(self._reward.outcome(self._progress), 9)
+
+    def _call_tag(self) -> str:
+        return "search" if "<search>" in self.reply else "tool_call"
+
+    def _note_form(self, tag: str | None) -> bool:
+        self._progress.forms.append(form := form_of(self.reply, tag, reasoning=self.options.reasoning))
+        return form.right
+
+    def _end(self, observation: str, *, valid: bool = True) -> Step:
+        return Step(observation, round(self._reward.outcome(self._progress), 9), True, valid)
+
+    def outcome(self) -> float:
+        return self._progress.exact_match
+
+    def measures(self) -> dict[str, float]:
+        progress = self._progress
+        return {
+            "tool_execution": tool_execution(progress.searches),
+            "answer_retrieved": float(any(search.retrieved for search in progress.searches)),
+            "exact_match": progress.exact_match,
+            "f1": 0.0 if progress.answer is None else f1(progress.answer, progress.accepted),
+        }
+
+    async def demonstration(self) -> list[str]:
+        queries = await plan_queries(self._question, self._find, self._searches)
+        actions = [self._thinking(f"I need to look up: {query}") + self._tool.action(query=query) for query in queries]
+        return [*actions, self._thinking("I can answer now.") + answer_action(self._question.answers[0])]
+
+    def wrong_actions(self) -> list[str]:
+        """Searches for other questions' subjects. None if they would leave no search to recover with."""
+        if self._searches <= _PLANTED:
+            return []
+        ids = self._dataset.splits["train"] or self._dataset.splits["test"]
+        drawn = rng_for("qa", self._question.id).sample(ids, min(len(ids), _PLANTED + 1))
+        others = [self._dataset.questions[id] for id in drawn if id != self._question.id]
+        queries = [other.hops[0].title if other.hops else other.text for other in others]
+        return [self._thinking(f"I need to look up: {query}") + self._tool.action(query=query) for query in queries]
+
+    def _thinking(self, thought: str) -> str:
+        return f"<think>{thought.replace('</think>', '')}</think>" if self.options.reasoning else ""
+
+
+def _shown(passages: Sequence[Passage]) -> str:
+    return "\n".join(f"{title}: {text}" if title else text for title, text in passages) or _NOTHING_FOUND
+
+
+def _cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit + 1].rpartition(' ')[0] or text[:limit]} ..."
+
+
+def _checked(values: dict[str, Any]) -> Options:
+    try:
+        return Options(**values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ValueError(f"bad {problem['loc'][0]}: {problem['msg'][0].lower()}{problem['msg'][1:]}.") from None

@@ -1,0 +1,103 @@
+"""Where passages come from: BM25 over the pooled paragraphs, or the user's retrieval server."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, Protocol
+from urllib.parse import urlsplit
+
+import numpy as np
+import orjson
+
+from agentr.envs.builtin.qa.metrics import words
+from agentr.envs.builtin.qa.questions import Passage
+from agentr.errors import EnvironmentFault
+
+MAX_REPLY_BYTES = 16_000_000
+
+
+class Retriever(Protocol):
+    async def search(self, query: str, count: int) -> Sequence[Passage]: ...
+
+
+class Bm25:
+    def __init__(self, passages: Sequence[Passage]) -> None:
+        import bm25s
+        from bm25s.stopwords import STOPWORDS_EN
+
+        self._passages = passages
+        self._stop_words = frozenset(STOPWORDS_EN)
+        self._numbers: dict[str, int] = {}
+        documents = [
+            [self._numbers.setdefault(term, len(self._numbers)) for term in self._terms(f"{title} {title} {text}")]
+            for title, text in passages  # the title counts twice, since queries mostly name things
+        ]
+        self._index = bm25s.BM25(k1=0.9, b=0.4)
+        self._index.index((documents, dict(self._numbers)), show_progress=False)
+        self._best = lru_cache(maxsize=16_384)(self._rank)  # replay repeats its searches
+
+    async def search(self, query: str, count: int) -> Sequence[Passage]:
+        return self._best(query, count)
+
+    def _terms(self, text: str) -> list[str]:
+        return [word for word in words(text) if word not in self._stop_words]
+
+    def _rank(self, query: str, count: int) -> tuple[Passage, ...]:
+        if not (known := [self._numbers[term] for term in self._terms(query) if term in self._numbers]):
+            return ()
+        scores = self._index.get_scores_from_ids(known)
+        hits = np.flatnonzero(scores)
+        if len(hits) > count:
+            hits = hits[scores[hits] >= np.partition(scores[hits], -count)[-count]]
+        # Not the library's own top-k, which leaves the order of ties open.
+        return tuple(self._passages[hit] for hit in hits[np.argsort(-scores[hits], kind="stable")[:count]])
+
+
+class Server:
+    """Speaks Search-R1's `/retrieve`. Its failures are faults, never an observation that the model is blamed for."""
+
+    def __init__(self, url: str, api_key: str | None) -> None:
+        parts = urlsplit(url)
+        if parts.username or parts.password or parts.query:
+            raise ValueError("url may hold no key or query. Put the key in api_key, which is never stored.")
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("url must look like http://HOST:PORT/retrieve.")
+        self._url = url
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+    async def search(self, query: str, count: int) -> Sequence[Passage]:
+        import aiohttp
+
+        body = {"queries": [query], "topk": count, "return_scores": True}
+        received = bytearray()
+        try:
+            async with aiohttp.request(
+                "POST", self._url, json=body, headers=self._headers, allow_redirects=False
+            ) as response:
+                if response.status != 200:
+                    raise self._fault(f"answered with status {response.status}")
+                async for chunk in response.content.iter_any():
+                    received += chunk
+                    if len(received) > MAX_REPLY_BYTES:
+                        raise self._fault(f"sent more than {MAX_REPLY_BYTES:,} bytes")
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise self._fault(f"cannot be reached ({type(error).__name__})") from error
+        try:
+            (hits,) = orjson.loads(received)["result"]
+            if not isinstance(hits, list):
+                raise TypeError
+            return [_passage(hit.get("document", hit)) for hit in hits[:count]]
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise self._fault('did not answer with {"result": [[passages]]}') from error
+
+    def _fault(self, what: str) -> EnvironmentFault:
+        return EnvironmentFault(f"The retrieval server at {self._url} {what}. Check envs.qa.url; see docs/qa.md.")
+
+
+def _passage(document: Any) -> Passage:
+    if "text" in document:
+        title, text = document.get("title") or "", document["text"]
+    else:  # the title in quotes, then the text
+        title, text = (
+            document["contents"].split("\n", 1) if "\n" in document["contents"] else ("", document["contents"])
+        )
+    return Passage(title.strip().strip('"'), " ".join(text.split()))

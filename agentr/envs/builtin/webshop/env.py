@@ -1,0 +1,91 @@
+"""The WebShop environment. Its state is a goal and a page; the catalogue is shared."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+from agentr.envs.builtin.webshop.goals import Goal
+from agentr.envs.builtin.webshop.pages import Page, Receipt, Results, Start
+from agentr.envs.builtin.webshop.plans import detour, purchase
+from agentr.envs.builtin.webshop.products import WHERE
+from agentr.errors import UsageError
+from agentr.types import Step
+
+_ACTION = re.compile(r"(search|click)\[([^\[\n]+)\]")
+_TASK = re.compile(r"(?:webshop_)?([0-9]{1,12})")
+_SPLIT_KINDS = ("goal", "product")
+
+
+class WebShop:
+    blocking = False
+    max_turns = 100
+    instructions = (
+        "You are in an online shop. Buy the product that best fits the instruction. A page's parts are separated "
+        "by [SEP]. Your actions:\n"
+        "search[words]: search the shop.\n"
+        "click[label]: press a product's code, an option's value or a button on the page.\n"
+        "Choose the options that the instruction names, then click[Buy Now], which ends the task. "
+        "The page does not show what you chose. An invalid action changes nothing.\n"
+        "Reply with:\nThought: <your reasoning>\nAction: <one action>"
+    )
+    credit = (
+        "WebShop is by Yao et al. (2022), with the goals and pages of AgentGym's version (both MIT). "
+        "Its product text was collected from Amazon listings and has no licence of its own."
+    )
+    _goal: Goal
+
+    def __init__(self, data: str | Path | None = None, split: str = "goal") -> None:
+        self._split_by = str(split).strip().lower()
+        if self._split_by not in _SPLIT_KINDS:
+            raise ValueError(f"split must be {' or '.join(_SPLIT_KINDS)}, not {split!r}.")
+        if not (find_spec("Stemmer") and find_spec("rapidfuzz")):
+            raise UsageError(
+                'WebShop needs the extra `webshop`. In a checkout of Agent-R, run: pip install ".[webshop]" '
+                "(or anywhere: pip install PyStemmer rapidfuzz)"
+            )
+        if not data:
+            raise UsageError(f"WebShop needs its product files. {WHERE}")
+        from agentr.envs.builtin.webshop.catalogue import load_catalogue  # imports the extra
+
+        self._catalogue = load_catalogue(Path(str(data)))
+        self._page: Page = Start()
+
+    def tasks(self, split: str) -> list[str]:
+        splits = self._catalogue.splits(self._split_by)
+        if split not in splits:
+            raise ValueError(f"there is no split {split!r}. Choose from {', '.join(splits)}.")
+        return list(map(str, splits[split]))
+
+    def resolve_task(self, task: str) -> str:
+        found, count = _TASK.fullmatch(task.strip().lower()), len(self._catalogue.goals)
+        if not found or int(found[1]) >= count:
+            raise ValueError(f"there is no task {task[:80]!r}. A task is a number from 0 to {count - 1}.")
+        return str(int(found[1]))
+
+    def reset(self, task: str, seed: int) -> str:
+        self._goal = self._catalogue.goals[int(self.resolve_task(task))]
+        self._page = Start()
+        return self._page.text(self._goal.text)
+
+    def step(self, action: str) -> Step:
+        page = self._page_after(action)
+        if page is None:  # the shop says nothing about an action that it cannot take
+            return Step(self._page.text(self._goal.text), 0.0, False, valid=False)
+        self._page = page
+        if isinstance(page, Receipt):
+            reward = self._catalogue.scorer.reward(self._goal, page.product, page.chosen.values())
+            return Step(page.text(self._goal.text), reward, True)
+        return Step(page.text(self._goal.text), 0.0, False)
+
+    def demonstration(self) -> list[str]:
+        return purchase(self._catalogue, self._goal)
+
+    def wrong_actions(self) -> list[str]:
+        return detour(self._catalogue, self._goal)
+
+    def _page_after(self, action: str) -> Page | None:
+        found = _ACTION.match(action)
+        if not found or isinstance(self._page, Receipt):
+            return None
+        verb, argument = found[1], found[2].lower()
+        return Results(self._catalogue.index.search(argument)) if verb == "search" else self._page.click(argument)

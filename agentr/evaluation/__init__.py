@@ -1,0 +1,1 @@
+"""What is measured on an actor: measures, planted mistakes, intervals and paired differences."""

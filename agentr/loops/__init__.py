@@ -1,1 +1,0 @@
-"""The commands' work, without their parsing and printing."""

@@ -1,0 +1,1 @@
+"""Opens and closes what the stages work with: the actor, the judge and the environments."""

@@ -1,0 +1,1 @@
+"""The two vLLM backends: the engine in this process, and `vllm serve`."""

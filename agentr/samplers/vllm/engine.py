@@ -1,0 +1,229 @@
+"""vLLM's async engine in this process: adapters are swapped in on a GPU, and merged on a CPU."""
+
+import asyncio
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import date
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from agentr.concurrency import in_passing_thread
+from agentr.config import Settings
+from agentr.errors import AgentRError, BackendError, RequestFault, UsageError
+from agentr.model.loading import choose_dtype, free_memory, save_merged
+from agentr.samplers.base import Completion, Once, Request
+from agentr.samplers.tokens import Generated, TokenSampler
+from agentr.samplers.vllm.adapter import PROBE_TOKENS, Adapter, lora_rank, probe_prompt, read_adapter
+from agentr.samplers.vllm.process import EngineProcess, engine_arguments, load_platform
+
+# Engine arguments that the trainer must share, and the settings that give them to both.
+SHARED_ARGUMENTS = {
+    "model": "--model",
+    "tokenizer": "engine.tokenizer",
+    "trust_remote_code": "engine.trust_remote_code",
+}
+
+
+class VllmSampler(TokenSampler):
+    def __init__(self, settings: Settings, today: date) -> None:
+        super().__init__(settings, today)
+        for key, setting in SHARED_ARGUMENTS.items():
+            if key in settings.engine.vllm:
+                raise UsageError(f"engine.vllm.{key} would reach vLLM alone. Set {setting} instead.")
+        self._ready = Once(self._prepare)
+        self._numbers = itertools.count(1)  # for requests and adapters: vLLM never reads a known LoRA id again
+        self._wanted: Adapter | None = None
+        self._engine: EngineProcess | None = None
+        self._arguments: dict[str, Any] = {}  # of the running engine
+        self._serving: Adapter | None = None
+        self._lora: Any = None
+        self._before_sleep: Generated | None = None  # set while the engine sleeps
+
+    async def use(self, adapter: Path | None) -> None:
+        await self._ready.reset()
+        self._wanted = await asyncio.to_thread(read_adapter, adapter) if adapter is not None else None
+
+    async def sample(self, request: Request) -> Completion:
+        await self._ready()
+        return await super().sample(request)
+
+    async def generate(self, prompt: list[int], request: Request, max_tokens: int) -> Generated:
+        return await self._generate(
+            prompt,
+            self._lora,
+            max_tokens=max_tokens,
+            seed=request.seed,
+            temperature=request.temperature,
+            top_p=request.top_p,
+            stop=list(request.stop),
+            stop_token_ids=sorted(self.text.stop_ids),
+            detokenize=bool(request.stop),
+            skip_special_tokens=False,
+            logprobs=0 if request.logprobs else None,
+        )
+
+    async def release(self) -> None:
+        await self._ready.reset()
+        if self._engine is None or self._before_sleep is not None:
+            return
+        if not self._arguments["enable_sleep_mode"] or self._llm.errored:
+            await self._stop()
+            return
+        with _step("go to sleep"):
+            before = await self._probe(self._lora)
+            await self._llm.sleep(level=1)  # level 2 would drop the weights
+        self._before_sleep = before
+
+    async def close(self) -> None:
+        await self._ready.reset()
+        await self._stop()
+
+    @property
+    def _llm(self) -> Any:
+        if self._engine is None:
+            raise BackendError("vLLM was stopped while a request was in flight.")
+        return self._engine.llm
+
+    async def _prepare(self) -> None:
+        try:
+            if self._engine is not None and not self._can_serve(self._wanted):
+                await self._stop()
+            if self._engine is None:
+                await self._start(self._wanted)
+            if self._before_sleep is not None:
+                await self._wake(self._before_sleep)
+            if self._serving != self._wanted:
+                await self._swap(self._wanted)
+        except BaseException:
+            await self._stop()
+            raise
+
+    def _can_serve(self, adapter: Adapter | None) -> bool:
+        if self._llm.errored:
+            return False
+        if not self._arguments["enable_lora"]:
+            return adapter == self._serving
+        return adapter is None or adapter.rank <= self._arguments["max_lora_rank"]
+
+    async def _start(self, adapter: Adapter | None) -> None:
+        arguments = self._arguments = self._choose_arguments(await asyncio.to_thread(load_platform), adapter)
+        engine_arguments(arguments)  # refuse a bad key before the slow work
+        engine = self._engine = EngineProcess()
+        if adapter is not None and not arguments["enable_lora"]:
+            # Merging refuses an adapter whose weights do not all find their place, so it needs no probe.
+            merge = partial(save_merged, arguments["model"], self.settings.engine, adapter.folder, engine.scratch)
+            await engine.run(partial(in_passing_thread, merge))
+            arguments["model"], self._serving = str(engine.scratch), adapter
+        free_memory()
+        await engine.start(arguments)
+        self.text = replace(self.text, context=min(self.text.context, engine.llm.model_config.max_model_len))
+
+    def _choose_arguments(self, platform: Any, adapter: Adapter | None) -> dict[str, Any]:
+        engine, model = self.settings.engine, self.settings.require_model()
+        arguments = {
+            "model": model,
+            "tokenizer": engine.tokenizer or model,
+            "trust_remote_code": engine.trust_remote_code,
+            "load_format": "safetensors",
+            "dtype": engine.dtype,
+            "max_model_len": self.text.context,
+            "generation_config": "vllm",
+            "logprobs_mode": "processed_logprobs",
+            "enable_prefix_caching": True,
+            "enable_lora": not platform.is_cpu(),  # the CPU's LoRA kernels are several times slower than merging
+            "enable_sleep_mode": platform.is_sleep_mode_available(),
+            "disable_log_stats": True,
+            "use_tqdm_on_load": False,
+        }
+        if platform.is_cpu():
+            arguments["dtype"] = str(choose_dtype(engine, torch.device("cpu"))).removeprefix("torch.")
+            arguments["kv_cache_memory_bytes"] = int(engine.cache_gb * 2**30)
+            arguments["enforce_eager"] = True
+            # On a CPU, a seeded request whose prompt is split across steps kills the engine.
+            arguments |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(self.text.context, 4096)}
+        else:
+            arguments["gpu_memory_utilization"] = engine.gpu_memory
+        arguments |= engine.vllm
+        if arguments["enable_lora"]:
+            asked = arguments.get("max_lora_rank", 1)
+            if not isinstance(asked, int):
+                raise UsageError(f"Bad setting engine.vllm.max_lora_rank = {asked}: it must be a whole number.")
+            arguments["max_lora_rank"] = lora_rank(max(asked, self.settings.train.rank, adapter.rank if adapter else 1))
+        return arguments
+
+    async def _wake(self, before: Generated) -> None:
+        free_memory()  # what the trainer left in torch's cache
+        with _step("wake up"):
+            if await self._llm.wake_up() is False:  # a request would wait for ever
+                raise RuntimeError("it is still asleep")
+            after = await self._probe(self._lora)
+        self._before_sleep = None
+        if after.ids != before.ids:
+            raise BackendError(
+                "vLLM answers a fixed probe differently after sleeping, so its weights may be damaged. Run again "
+                "with --set engine.vllm.enable_sleep_mode=false, which restarts it after each training."
+            )
+
+    async def _swap(self, adapter: Adapter | None) -> None:
+        from vllm.lora.request import LoRARequest
+
+        if self._lora is not None:
+            with _step("unload an adapter"):
+                await self._llm.remove_lora(self._lora.lora_int_id)
+        self._lora = self._serving = None
+        if adapter is None:
+            return
+        lora = LoRARequest(adapter.name, next(self._numbers), str(adapter.folder))
+        with _step(f"load the adapter {adapter.folder}"):
+            await self._llm.add_lora(lora)  # loaded by a request instead, a bad adapter would kill the engine
+            adapter.require_effect(await self._probe(None), await self._probe(lora))
+        self._lora, self._serving = lora, adapter
+
+    async def _stop(self) -> None:
+        engine, self._engine = self._engine, None
+        self._lora = self._serving = self._before_sleep = None
+        if engine is not None:
+            await engine.stop()
+
+    async def _probe(self, lora: Any) -> Generated:
+        prompt = probe_prompt(self.text)
+        return await self._generate(prompt, lora, max_tokens=PROBE_TOKENS, temperature=0.0, logprobs=0, ignore_eos=True)
+
+    async def _generate(self, prompt: list[int], lora: Any, **fields: Any) -> Generated:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        llm = self._llm
+        try:
+            params = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, **fields)
+            stream = llm.generate({"prompt_token_ids": prompt}, params, str(next(self._numbers)), lora_request=lora)
+            results = [result async for result in stream]
+        except Exception as error:
+            if llm.errored:
+                raise BackendError(
+                    "vLLM's engine died; its log is above. If memory ran out, lower engine.gpu_memory or "
+                    "--concurrency. The same command resumes the run."
+                ) from error
+            raise RequestFault(f"vLLM failed a request: {error.__cause__ or error}") from error
+        output = results[-1].outputs[0]
+        if output.finish_reason not in ("stop", "length"):
+            raise RequestFault(f"vLLM ended a request early: {output.finish_reason}.")
+        ids = list(output.token_ids)
+        if fields["logprobs"] is None:
+            return Generated(ids)
+        return Generated(ids, [step[token].logprob for token, step in zip(ids, output.logprobs, strict=True)])
+
+
+@contextmanager
+def _step(what: str) -> Iterator[None]:
+    """Errors from the engine's process arrive as plain exceptions."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, AgentRError) and not isinstance(error, RequestFault):
+            raise
+        raise BackendError(f"vLLM could not {what}: {str(error)[:500]}") from error

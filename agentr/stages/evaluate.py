@@ -1,0 +1,217 @@
+"""Score an actor on held-out tasks: from the start, after planted mistakes, and from the starting actor's failures."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from agentr.commands.runs import require_no_failures
+from agentr.concurrency import gather
+from agentr.envs.builtin.textcraft.labels import step_labeller
+from agentr.envs.episode import Episode
+from agentr.evaluation.measures import Played, behaviour, estimate, kind_of, reflection_rates
+from agentr.evaluation.mistakes import cut_failure, plant_mistakes, replay_failure
+from agentr.files import write_json
+from agentr.rollout import play_out
+from agentr.runtime.session import Session
+from agentr.search.mcts import grow_tree
+from agentr.seeds import derive_seed
+from agentr.store.failures import FAILURES, GivenTurn, Prefixes, load_failures, save_failures
+from agentr.store.run import Iteration, Run
+from agentr.types import Ending, Task
+from agentr.versions import FORMAT, read_stored
+
+log = logging.getLogger(__name__)
+DEFAULT_MAX_TURNS = 100
+TURNS_AFTER_FAILURE = 50  # the paper's
+_MEASURES = (
+    ("plain", "score", "interval"),
+    ("planted", "recovery", "recovery_interval"),
+    ("from_failure", "revision_from_failure", "revision_from_failure_interval"),
+)
+Prepare = Callable[[Episode], Coroutine[Any, Any, bool]]
+
+
+@dataclass
+class _Result:
+    task: Task
+    plain: Played
+    planted: Played | None = None
+    from_failure: Played | None = None
+    searched: float | None = None
+
+    def as_row(self) -> dict[str, Any]:
+        kinds = {kind: played and played.as_row() for kind, _, _ in _MEASURES for played in [getattr(self, kind)]}
+        return {"env": self.task.env, "task": self.task.id, **kinds}
+
+
+def turn_cap(session: Session, env: str) -> int:
+    return session.settings.eval.max_turns or session.pools[env].max_turns or DEFAULT_MAX_TURNS
+
+
+class _Evaluation:
+    def __init__(self, session: Session, prefixes: Prefixes) -> None:
+        self.session = session
+        self.prefixes = prefixes
+        self.keeps_failures = session.settings.eval.from_failure
+        self.counts: Counter[str] = Counter()
+        self.search_counts: Counter[str] = Counter()
+        self._labellers = {name: step_labeller(pool.spec) for name, pool in session.pools.items()}
+        settings = session.settings
+        self._sampling = settings.sampling.model_copy(update={"temperature": settings.eval.temperature})
+
+    async def _start(self, task: Task) -> Episode:
+        return await Episode.start(self.session.pools[task.env], task.id, derive_seed("evaluation", *task))
+
+    async def _play(self, task: Task, episode: Episode, kind: object, max_turns: int) -> Played:
+        actor, given = self.session.actor(task, self._sampling), len(episode.turns)
+        seed = derive_seed(self.session.settings.seed, "evaluation", kind, *task)
+        ending = await play_out(actor, episode, max_turns, seed)
+        self.counts.update(actor.counts)
+        useless = [kind is True and index < given for index in range(len(episode.turns))]  # the planted steps
+        if labeller := self._labellers[task.env]:
+            useless = [label == "useless" for label in labeller(task.id, episode.turns)]
+        kinds = list(map(kind_of, episode.turns, useless))
+        actions, tokens = [turn.action for turn in episode.turns], actor.counts["completion_tokens"]
+        return Played(actions, kinds, given, episode.outcome, ending, tokens, dict(episode.measures))
+
+    async def from_start(self, task: Task) -> Played:
+        episode = await self._start(task)
+        try:
+            played = await self._play(task, episode, False, turn_cap(self.session, task.env))
+        finally:
+            episode.close()
+        if self.keeps_failures and self.prefix(task) is None:
+            self.prefixes.setdefault(task.env, {})[task.id] = cut_failure(episode)
+        return played
+
+    async def _after(self, task: Task, prepare: Prepare, kind: object, max_turns: int) -> Played | None:
+        episode = await self._start(task)
+        try:
+            return await self._play(task, episode, kind, max_turns) if await prepare(episode) else None
+        finally:
+            episode.close()
+
+    def prefix(self, task: Task) -> list[GivenTurn] | None:
+        return self.prefixes.get(task.env, {}).get(task.id)
+
+    async def play_all(self, task: Task) -> _Result:
+        settings, cap = self.session.settings, turn_cap(self.session, task.env)
+
+        async def plain_then_from_failure() -> list[Played | None]:
+            plain = await self.from_start(task)
+            if not (prefix := self.prefix(task)):
+                return [plain, None]
+            turns = min(cap, TURNS_AFTER_FAILURE)
+            played = await self._after(task, lambda episode: replay_failure(episode, prefix), "from failure", turns)
+            self.counts["failures_not_repeatable"] += played is None
+            return [plain, played]
+
+        async def planted() -> list[Played | None]:
+            return [await self._after(task, plant_mistakes, True, cap) if settings.eval.recovery else None]
+
+        (plain, from_failure), (recovered,) = await gather([plain_then_from_failure(), planted()])
+        assert plain is not None
+        return _Result(task, plain, recovered, from_failure, await self._search(task) if settings.eval.search else None)
+
+    async def _search(self, task: Task) -> float:
+        settings, actor = self.session.settings, self.session.actor(task)
+        search = settings.search.model_copy(update={"depth": turn_cap(self.session, task.env)})
+        seed = derive_seed(settings.seed, "evaluation", "search", *task)
+        tree = await grow_tree(actor, await self._start(task), search, seed, enough=1.0)
+        self.search_counts.update(actor.counts)
+        return tree.best_outcome
+
+
+def _summary(results: Sequence[_Result]) -> dict[str, Any]:
+    summary: dict[str, Any] = {"tasks": len(results)}
+    played = {kind: [each for result in results if (each := getattr(result, kind))] for kind, _, _ in _MEASURES}
+    for kind, mean_key, interval_key in _MEASURES:
+        summary[mean_key], summary[interval_key] = estimate([episode.outcome for episode in played[kind]])
+    summary |= {"recovery_tasks": len(played["planted"]), "revision_from_failure_tasks": len(played["from_failure"])}
+    return summary | behaviour(played["plain"]) | reflection_rates(each for kind in played.values() for each in kind)
+
+
+async def evaluate_actor(
+    session: Session,
+    adapter: Path | None,
+    iteration: int = 0,
+    *,
+    starting: Path | None = None,
+    failures: Path | None = None,
+    tasks: Sequence[Task] | None = None,
+) -> dict[str, Any]:
+    """A task that hit a fault is left out of the means and counted, never scored as 0.
+
+    `failures` is the file for the failures of the actor `starting`, who plays any task that it lacks.
+    """
+    settings, started = session.settings, time.monotonic()
+    tasks = await session.eval_tasks() if tasks is None else tasks
+    source = Path(settings.eval.failures).expanduser() if settings.eval.failures else failures
+    known = source and settings.eval.from_failure and (settings.eval.failures or source.exists())
+    evaluation = _Evaluation(session, load_failures(source) if source and known else {})
+    unknown = [task for task in tasks if settings.eval.from_failure and evaluation.prefix(task) is None]
+    if unknown and settings.eval.failures:
+        log.warning("%s lacks %d of these tasks; revision_from_failure leaves them out.", source, len(unknown))
+    elif unknown and adapter != starting:
+        await session.use(starting)
+        first = _Evaluation(session, evaluation.prefixes)
+        await session.for_tasks("failures", iteration, unknown, first.from_start, lambda _: None)
+    if settings.eval.failures or adapter != starting:  # this actor's own failures must not fill the gaps
+        evaluation.keeps_failures = False
+    results: list[_Result] = []
+    await session.use(adapter)
+    faults = await session.for_tasks("eval", iteration, tasks, evaluation.play_all, results.append)
+    if unknown and failures and not settings.eval.failures:
+        save_failures(failures, evaluation.prefixes)
+    report = _summary(results)
+    _warn(report, evaluation.counts, recovery=settings.eval.recovery)
+    score, interval = estimate([result.searched for result in results if result.searched is not None])
+    searched = {"score": score, "interval": interval, "model_calls": evaluation.search_counts["model_calls"]}
+    return report | {
+        "search": searched if settings.eval.search else None,
+        "split": settings.eval.split,
+        "envs": {name: _summary([result for result in results if result.task.env == name]) for name in session.pools},
+        "endings": dict(Counter(result.plain.ending.value for result in results)),
+        **evaluation.counts,
+        "failed_tasks": len(faults),
+        "failures": faults[:1],
+        "seconds": round(time.monotonic() - started, 1),
+        "episodes": [result.as_row() for result in results],
+    }
+
+
+def _warn(report: dict[str, Any], counts: Counter[str], *, recovery: bool) -> None:
+    if overflows := counts["context_overflows"]:
+        log.warning("%d episodes ended as %r, and keep the outcome they had.", overflows, Ending.CONTEXT.value)
+    if recovery and (skipped := report["tasks"] - report["recovery_tasks"]):
+        log.warning(
+            "Recovery leaves out %d tasks where no two mistakes could be planted; see wrong_actions().", skipped
+        )
+    if changed := counts["failures_not_repeatable"]:
+        log.warning("%d stored failures now play out differently, and are left out.", changed)
+    if (mute := counts["replies_without_action"]) > counts["model_calls"] / 5:
+        log.warning("%d of %d replies held no action.", mute, counts["model_calls"])
+
+
+def limit_failures(session: Session, run: Run, report: dict[str, Any], tasks: int) -> None:
+    failed = report["failed_tasks"]
+    if failed == tasks or failed > session.settings.max_failed * tasks:
+        require_no_failures(report, run, "Run it again to retry them, or raise max_failed to go on without them.")
+
+
+async def evaluate_iteration(session: Session, run: Run, iteration: Iteration) -> dict[str, Any]:
+    """The stored evaluation of the run's actor after this iteration, made if it is missing or lacks tasks."""
+    if iteration.evaluation.exists() and not (stored := read_stored(iteration.evaluation))["failed_tasks"]:
+        return stored
+    adapter, starting = session.actor_before(iteration.number + 1), session.actor_before(1)
+    report = await evaluate_actor(session, adapter, iteration.number, starting=starting, failures=run.folder / FAILURES)
+    limit_failures(session, run, report, report["tasks"] + report["failed_tasks"])
+    run.record_metrics(iteration.number, "eval", {key: value for key, value in report.items() if key != "episodes"})
+    write_json(iteration.evaluation, {"format": FORMAT, **report})
+    recovery = "" if report["recovery"] is None else f", recovery {report['recovery']:.2f}"
+    log.info("Iteration %d: score %.2f%s.", iteration.number, report["score"], recovery)
+    return report

@@ -1,0 +1,74 @@
+"""Iteration 0: teach the reply format from a few demonstrations, so that the search has something to find."""
+
+from collections import Counter
+from typing import Any
+
+from agentr.critique.splice import losses, masked_messages
+from agentr.envs.episode import Episode
+from agentr.envs.pool import EnvPool
+from agentr.envs.splits import split_tasks
+from agentr.errors import UsageError
+from agentr.readers.conversations import Conversation, read_conversations
+from agentr.runtime.session import Session
+from agentr.seeds import shuffled
+from agentr.stages.train import train_adapter
+from agentr.store.run import Iteration
+from agentr.types import Task
+
+
+def wants_warm_start(session: Session) -> bool:
+    warm = session.settings.warm_start
+    if warm.demonstrations and not any(pool.offers("demonstration") for pool in session.pools.values()):
+        raise UsageError(
+            f"warm_start.demonstrations needs a demonstration() method, which {', '.join(session.pools)} lacks. "
+            "Add one, or give a file: --set warm_start.data=FILE"
+        )
+    return bool(warm.demonstrations or warm.data)
+
+
+async def warm_start(session: Session, iteration: Iteration) -> dict[str, Any]:
+    settings, warm = session.settings, session.settings.warm_start
+    rows: list[Conversation] = []
+    dropped: Counter[str] = Counter()
+    if not iteration.adapter.exists():
+        tasks = []
+        for name, pool in session.pools.items():
+            if pool.offers("demonstration"):
+                ids = await split_tasks(pool, "train", validating=settings.eval.split == "validation")
+                tasks += [Task(name, id) for id in (await _in_order(pool, ids, settings.seed))[: warm.demonstrations]]
+            else:
+                dropped[f"{name} has no demonstrations"] += warm.demonstrations
+        failures = await session.for_tasks("demonstrate", 0, tasks, lambda t: _rows(session, t, dropped), rows.extend)
+        dropped["demonstrations that hit a fault"] += len(failures)
+        rows += read_conversations(warm.data, dropped) if warm.data else []
+    changes = {"objective": "sft", "batch_rows": warm.batch_rows, "general_data": None}
+    return await train_adapter(
+        session, iteration, rows, settings.train.model_copy(update=changes), warm.epochs, dropped
+    )
+
+
+async def _in_order(pool: EnvPool, ids: list[str], seed: int) -> list[str]:
+    if not pool.offers("demonstration_tasks"):
+        return shuffled(ids, seed, "demonstrations")
+    async with pool.borrow() as instance:
+        wanted = await instance.call("demonstration_tasks")
+    if not isinstance(wanted, list | tuple) or not all(isinstance(id, str) for id in wanted):
+        raise UsageError(f"{pool.name}.demonstration_tasks() must return a list of task ids.")
+    allowed = set(ids)  # never a held-out task
+    return [id for id in wanted if id in allowed]
+
+
+async def _rows(session: Session, task: Task, dropped: Counter[str]) -> list[Conversation]:
+    """A demonstration as it really plays out, or nothing if it fails."""
+    episode = await Episode.start(session.pools[task.env], task.id, session.env_seed(0, task))
+    try:
+        for action in await episode.ask("demonstration"):
+            if (await episode.act(action)).done:
+                break
+    finally:
+        episode.close()
+    if not episode.turns or (episode.outcome == 0 and not episode.pool.format_demonstrations):
+        dropped["demonstrations that earned nothing"] += 1
+        return []
+    messages = masked_messages(episode.opening, episode.turns, losses(episode.turns))
+    return [Conversation(messages, f"{task.env}/{task.id}")]

@@ -1,0 +1,170 @@
+"""Online RL as a user runs it, with a tiny real model that both samples and learns."""
+
+import json
+import re
+from collections import Counter
+from typing import get_args
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from agentr.config import Algorithm
+from agentr.samplers.local.sampler import TransformersSampler
+from tests.support import agentr, rows_of, sets
+
+HERE = "tests.online_rl.test_rl"
+SEEN = []
+
+
+class Doors:
+    """Two turns, of which each should be `take`. Its demonstrations, half right, teach the format."""
+
+    instructions = ""
+    blocking = False
+    max_turns = 2
+
+    def tasks(self, split):
+        return [f"{split}{number}" for number in range(12)]
+
+    def reset(self, task, seed):
+        self.task, self.turns = task, 0
+        SEEN.append((task, seed))
+        return "key"
+
+    def step(self, action):
+        self.turns += 1
+        return "note", 0.5 if action == "take" else 0.01, self.turns == 2
+
+    def demonstration(self):
+        return [("take", "search")[bit] for bit in divmod(int(self.task.removeprefix("train")) % 4, 2)]
+
+
+class Hopeless(Doors):
+    def step(self, action):
+        return "note", 0.0, True
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("learner"), initializer_range=0.5, hidden_size=48)
+
+
+@pytest.fixture(scope="module")
+def warm(model, tmp_path_factory):
+    run = tmp_path_factory.mktemp("warm") / "run"
+    given = sets(warm_start__demonstrations=12, warm_start__epochs=60, warm_start__batch_rows=12, eval__tasks=1)
+    given += sets(train__learning_rate=1e-2, train__gradient_checkpointing="false", sampling__max_tokens=6)
+    result = agentr("self-train", "--iters", 0, "--env", f"{HERE}:Doors", "--model", model, "--out", run, *given)
+    assert result.exit_code == 0, result.stderr
+    return run
+
+
+@pytest.fixture
+def rl(model, warm, tmp_path):
+    def run(*more, out="run", env="Doors"):
+        given = sets(rl__groups=4, rl__group_size=8, rl__learning_rate=2e-3, rl__validate_every=0, eval__temperature=1)
+        given += sets(sampling__max_tokens=6, eval__recovery="false", eval__from_failure="false", engine__cache_gb=0.01)
+        given += sets(train__gradient_checkpointing="false", engine__dtype="float32")
+        place = ("--env", f"{HERE}:{env}", "--model", model, "--adapter", warm, "--out", tmp_path / out)
+        result = agentr("rl", *place, "--json", *given, *more)
+        result.steps = [line for line in lines(tmp_path / out) if line["stage"] == "rl"]
+        return result
+
+    return run
+
+
+def lines(run):
+    return rows_of(run / "metrics.jsonl") if (run / "metrics.jsonl").exists() else []
+
+
+@pytest.mark.parametrize("algorithm", get_args(Algorithm))
+def test_reward_rises_with_every_algorithm(algorithm, rl):
+    result = rl("--algorithm", algorithm, "--steps", 5, *sets(sampling__temperature=0.8))
+    assert result.exit_code == 0, result.stderr
+    assert result.steps[0]["outcome"] < 0.7 and result.steps[-1]["outcome"] > 0.8
+    assert result.json["after"]["score"] > result.json["before"]["score"]
+    # Pitfall 30; and a sampler that kept an old adapter would differ too.
+    assert max(step["logprob_gap"] for step in result.steps) < 1e-3
+
+
+def test_rollouts_share_a_task_and_each_has_its_own_noise(rl):
+    SEEN.clear()
+    rl("--steps", 1)
+    trained = {start for start in SEEN if start[0].startswith("train")}
+    assert list(Counter(task for task, _ in trained).values()) == [8] * 4
+    assert len({seed for _, seed in trained}) == 32
+
+
+def test_tree_grpo_samples_fewer_turns_than_it_trains(rl, monkeypatch):
+    asked, sample = [], TransformersSampler.sample
+    monkeypatch.setattr(TransformersSampler, "sample", lambda self, r: asked.append(r.logprobs) or sample(self, r))
+    (step,) = rl("--algorithm", "tree-grpo", "--steps", 1, *sets(rl__branch_rounds=2)).steps
+    assert (step["rollouts"], step["turns"]) == (32, 2) and 8 * 2 + 24 < sum(asked) < 32 * 2
+
+
+def test_a_resumed_run_has_the_optimiser_and_the_critic_of_an_unbroken_one(rl, tmp_path):
+    given = ("--algorithm", "ppo", *sets(rl__kl=0.01, rl__minibatches=2, rl__epochs=2, rl__validate_every=2))
+    whole = rl(*given, "--steps", 4, out="whole")
+    assert rl(*given, "--steps", 3).json["steps"] == 3
+    damaged = tmp_path / "run/rl/step-000003/state.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:100])
+    resumed = rl(*given, "--steps", 4)
+    assert "taken again" in resumed.stderr and "after step 2" in resumed.stderr
+    assert [step["reward"] for step in resumed.steps] == [step["reward"] for step in whole.steps]
+    for name in ("rl/step-000004/state.safetensors", "iter-01/adapter/adapter_model.safetensors"):
+        ours, theirs = (load_file(tmp_path / out / name) for out in ("run", "whole"))
+        assert all(torch.allclose(ours[key], theirs[key], atol=1e-6) for key in theirs)
+    assert load_file(tmp_path / "run/rl/step-000004/state.safetensors")["critic.weight:exp_avg"].any()
+    assert resumed.json["best"]["step"] == whole.json["best"]["step"] and whole.steps[-1]["kl"] > 0
+    refused = rl(*given, "--steps", 5, *sets(rl__learning_rate=1))
+    assert refused.exit_code == 2 and "rl.learning_rate" in refused.stderr
+    assert "past step 2" in rl(*given, "--steps", 2).stderr
+
+
+def test_a_finished_run_loads_no_model_and_reports(rl, tmp_path, monkeypatch):
+    first = rl("--steps", 1)
+    monkeypatch.setattr("agentr.runtime.session.make_sampler", lambda *_: pytest.fail("a sampler was made"))
+    assert rl("--steps", 1).json == first.json
+    assert agentr("report", tmp_path / "run").exit_code == 0
+
+
+def test_a_stale_sampler_stops_the_run(rl, warm, monkeypatch):
+    use = TransformersSampler.use
+    monkeypatch.setattr(TransformersSampler, "use", lambda self, _: use(self, warm / "iter-00/adapter"))
+    result = rl("--steps", 8, *sets(rl__max_logprob_gap=0.02))
+    assert result.exit_code == 1 and "not the same policy" in result.stderr and 0 < len(result.steps) < 8
+
+
+def test_a_collapse_warns_once_and_on_request_stops_with_the_best_adapter(rl, tmp_path):
+    given = sets(rl__keep_top_p=0.9, rl__validate_every=2, rl__validation_tasks=1)
+    result = rl("--steps", 9, *given, *sets(rl__stop_on_collapse="true"), env="Hopeless")
+    assert result.json["steps"] == 5 and "differed" in result.json["stopped"]
+    assert result.json["dropped"] == {"filtered": 5 * 32} and result.json["best"]["step"] == 4
+    assert json.loads((tmp_path / "run/iter-01/train.json").read_text())["step"] == 4
+    went_on = rl("--steps", 7, *given, env="Hopeless")
+    assert went_on.json["steps"] == 7 and sum("differed" in text for text in went_on.json["warnings"]) == 1
+
+
+def test_rollouts_without_an_outcome_are_counted_and_never_trained(rl):
+    result = rl("--steps", 1, *sets(train__max_length=8))
+    assert result.exit_code == 1 and "32 too_long" in result.stderr
+    result = rl("--steps", 1, *sets(sampling__context=24), out="short")
+    assert result.exit_code == 1 and re.search(r"32 context_overflow", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["--backend", "openai", "--server", "http://127.0.0.1:1/v1"], "cannot do RL"),
+        (["--algorithm", "sarsa"], "rl.algorithm"),
+        (["--set", "sampling.top_p=0.9"], "top_p"),
+        (["--set", "rl.group_size=1"], "rl.group_size"),
+        (["--set", "rl.estimator=ppo"], "rl.estimator"),
+    ],
+)
+def test_bad_settings_are_refused_at_once(arguments, named, tmp_path):
+    result = agentr("rl", "--env", "bandit", "--model", "m", "--out", tmp_path / "run", *arguments)
+    assert result.exit_code == 2 and named in result.stderr and not (tmp_path / "run").exists()
