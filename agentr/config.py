@@ -64,6 +64,7 @@ class Sampling(Section):
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMore] = []
     context: Annotated[int, Field(ge=2)] = 8192
     template: dict[str, Any] = {}
+    tools: Annotated[Literal["auto", "native", "text", "verbatim"], AnyCase] = "auto"
 
 
 class Engine(Section):
@@ -141,6 +142,7 @@ class Train(Section):
     general_data: str | None = None
     eta: Annotated[float, Field(ge=0.001, le=1)] = 0.2
     reflection_weight: Positive = 1.0
+    min_reward: float | None = None
 
 
 class WarmStart(Section):

@@ -20,7 +20,18 @@ class UsageError(AgentRError):
 
 
 class NewerFormat(UsageError):
-    """A later release stored this. It is not damaged, so nothing may mend it."""
+    """A later release stored this. It is not damaged, so nothing may repair it."""
+
+
+class TemplateRefusal(UsageError):
+    """A chat template raised on a conversation. `reason` is the template's own message."""
+
+    def __init__(self, model: str, reason: str) -> None:
+        super().__init__(f"The chat template of {model} failed: {reason}")
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[Any, ...]:  # so that it can come back from a Ray worker
+        return UsageError, self.args
 
 
 class DiskFull(AgentRError):

@@ -1,9 +1,9 @@
 """The agent loop: the actor proposes a reply, and the episode takes it. Search and evaluation both use it."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 from agentr.chat.grammar import DEFAULT_GRAMMAR, Grammar, read_reply
+from agentr.chat.messages import Conversation
 from agentr.chat.replies import Reply
 from agentr.concurrency import PriorityGate
 from agentr.config import Sampling
@@ -12,7 +12,7 @@ from agentr.errors import ContextOverflow
 from agentr.files import storable
 from agentr.samplers.base import Completion, Request, Sampler
 from agentr.seeds import derive_seed
-from agentr.types import Ending, Message, conversation
+from agentr.types import Ending
 
 
 class Actor:
@@ -26,6 +26,7 @@ class Actor:
         self.sampling = sampling
         self.counts: Counter[str] = Counter()
         self.sampled: list[Completion] | None = None  # if a list: each reply's ids and log-probabilities, for RL
+        self.tool_protocol = ""  # native or text, once a request with tools was answered
         self._sampler = sampler
         self._gate = gate
         self._rank = gate.next_rank()
@@ -33,16 +34,28 @@ class Actor:
 
     async def complete(
         self,
-        messages: Sequence[Message],
+        history: Conversation,
         seed: int,
         max_tokens: int,
         temperature: float,
         stop: tuple[str, ...] = (),
         *,
         logprobs: bool = False,
+        may_call: bool = True,
     ) -> Completion | None:
         """None if the conversation no longer fits the context."""
-        request = Request(messages, seed, max_tokens, temperature, self.sampling.top_p, stop, logprobs, self._group)
+        request = Request(
+            history.messages,
+            seed,
+            max_tokens,
+            temperature,
+            self.sampling.top_p,
+            stop,
+            logprobs,
+            self._group,
+            history.tools,
+            may_call,
+        )
         await self._gate.enter(self._rank)
         try:
             completion = await self._sampler.sample(request)
@@ -51,6 +64,7 @@ class Actor:
             return None
         finally:
             self._gate.leave()
+        self.tool_protocol = completion.protocol
         self.counts["model_calls"] += 1
         self.counts["prompt_tokens"] += completion.prompt_tokens
         self.counts["completion_tokens"] += completion.completion_tokens
@@ -58,19 +72,19 @@ class Actor:
             self.counts["stops_passed_in_reasoning"] += 1
         return completion
 
-    async def propose(self, messages: Sequence[Message], seed: int, grammar: Grammar = DEFAULT_GRAMMAR) -> Reply | None:
+    async def propose(self, history: Conversation, seed: int, grammar: Grammar = DEFAULT_GRAMMAR) -> Reply | None:
         sampling = self.sampling
         stop = tuple(dict.fromkeys([*sampling.stop, *grammar.stop]))
         completion = await self.complete(
-            messages, seed, sampling.max_tokens, sampling.temperature, stop, logprobs=self.sampled is not None
+            history, seed, sampling.max_tokens, sampling.temperature, stop, logprobs=self.sampled is not None
         )
         if completion is None:
             return None
         if self.sampled is not None:
             self.sampled.append(completion)
-        reply = read_reply(grammar, storable(completion.text), completion.cut_short)
+        reply = read_reply(grammar, completion.message.rewritten(storable), completion.cut_short, completion.syntax)
         self.counts["replies_without_action"] += reply.empty
-        self.counts["replies_trimmed"] += reply.trimmed
+        self.counts["replies_trimmed"] += reply.trimmed or completion.trimmed
         self.counts["replies_truncated"] += reply.truncated
         return reply
 
@@ -83,8 +97,7 @@ async def play_out(actor: Actor, episode: Episode, max_turns: int, seed: int) ->
     """Let the actor play up to `max_turns` more turns."""
     used = 0
     while (ending := ending_of(episode.done, used, max_turns)) is None:
-        messages = conversation(episode.opening, episode.turns)
-        reply = await actor.propose(messages, derive_seed(seed, used), episode.pool.grammar)
+        reply = await actor.propose(episode.conversation, derive_seed(seed, used), episode.grammar)
         if reply is None:
             return Ending.CONTEXT
         await episode.take(reply)

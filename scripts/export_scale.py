@@ -11,12 +11,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from agentr.chat.messages import Conversation, Message
 from agentr.config import load_settings
 from agentr.critique.samples import Sample
 from agentr.files import json_line
 from agentr.store.record import Record, write_record
 from agentr.store.run import Run
-from agentr.types import Message
 
 LIMIT_MB = 1000
 MAX_GROWTH = 1.15
@@ -36,7 +36,9 @@ def write_run(run: Run, rows: int, model: str) -> None:
                 Message(("user", "assistant")[turn % 2], f"{number} {text}", turn % 2 == 1 and turn > 5)
                 for turn, text in enumerate(rng.choices(texts, k=12))
             )
-            sample = Sample("revision" if number % 4 else "good", "scale", f"task-{number // 10}", 0, 1, messages)
+            sample = Sample(
+                "revision" if number % 4 else "good", "scale", f"task-{number // 10}", 0, 1, Conversation(messages)
+            )
             stream.write(json_line({"format": 1, **sample.as_row()}))
 
 

@@ -11,18 +11,20 @@ from tempfile import TemporaryDirectory
 
 from playwright.sync_api import Page, sync_playwright
 
+from agentr.chat.messages import Conversation, Message
+from agentr.chat.turns import Turn
 from agentr.commands.report import write_report
 from agentr.config import load_settings
 from agentr.critique.pairs import find_pairs
 from agentr.critique.samples import Sample
-from agentr.critique.splice import Cut, revision_messages, splice
+from agentr.critique.splice import Cut, revision_row, splice
 from agentr.files import json_line
 from agentr.search.mcts import back_up
 from agentr.search.tree import Tree
 from agentr.store.record import Record, write_record
 from agentr.store.run import Run
 from agentr.store.trees import save_tree
-from agentr.types import Ending, Message, Turn
+from agentr.types import Ending
 
 GOAL_SECONDS = 2.0
 DEPTH = 20
@@ -42,7 +44,7 @@ def grow(task: str, nodes: int, rng: random.Random, words: list[str]) -> Tree:
     def text(length: int) -> str:
         return " ".join(rng.choices(words, k=length))
 
-    tree = Tree("scale", task, 0, (Message("user", text(200)),))
+    tree = Tree("scale", task, 0, Conversation((Message("user", text(200)),)))
     while len(tree.nodes) < nodes:
         node = rng.choice([node for node in tree.nodes if not node.ending])
         steps, outcome = min(DEPTH - node.depth, rng.randint(1, 10), nodes - len(tree.nodes)), rng.random() < 0.3
@@ -66,7 +68,7 @@ def write_run(run: Run, trees: int, nodes: int) -> None:
             tree = grow(f"task {number}", nodes, rng, words)
             save_tree(tree, iteration.tree_path(tree.env, tree.task))
             for pair in find_pairs(tree, 0.5, 0.2, 0)[:REVISIONS]:
-                messages = revision_messages(tree.opening, splice(Cut(pair, pair.bad_start, True), REFLECTION))
+                messages = revision_row(tree.opening, splice(Cut(pair, pair.bad_start, True), REFLECTION))
                 cut = (pair.fork, pair.fork + 1, True, 1.0, 0.0, "value", "off", pair.good.id, pair.bad.id)
                 sample = Sample("revision", tree.env, tree.task, 0, 1, messages, *cut)
                 samples.write(json_line({"format": 1, **sample.as_row()}))

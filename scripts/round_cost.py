@@ -11,11 +11,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+from agentr.chat.turns import conversation
 from agentr.config import Settings, load_settings
 from agentr.envs.episode import Episode
 from agentr.model.source import load_text
 from agentr.runtime.session import open_session
-from agentr.types import conversation
 
 PAPER = Path(__file__).parents[1] / "configs/paper.toml"
 

@@ -17,7 +17,7 @@ sys.path.append({str(Path(__file__).resolve().parent)!r})
 from unittest.mock import patch
 from agentr.cli.main import main
 from benchmarks.overhead import Instant
-with patch("agentr.runtime.session.make_sampler", lambda *_: Instant()):
+with patch("agentr.samplers.backends.make_sampler", lambda *_: Instant()):
     main()
 """
 

@@ -77,7 +77,7 @@ def self_train(run: Run, model: Path, iterations: int) -> None:
             os.dup2(log.fileno(), descriptor)
     flat = {f"{section}.{key}": value for section, values in SETTINGS.items() for key, value in values.items()}
     given = ["--iters", iterations, "--env", VAULT, "--model", model, "--tasks", TASKS, "--out", run.folder]
-    with patch("agentr.runtime.session.make_sampler", lambda *_: Player()):
+    with patch("agentr.samplers.backends.make_sampler", lambda *_: Player()):
         command_line(["self-train", *map(str, given), "--concurrency", "8", *sets(**flat, checkpoint_seconds=0)])
 
 

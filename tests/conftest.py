@@ -19,5 +19,5 @@ def scripted(monkeypatch):
     from tests.support import Scripted, vault_player
 
     sampler = Scripted(vault_player)
-    monkeypatch.setattr("agentr.runtime.session.make_sampler", lambda settings, today: sampler)
+    monkeypatch.setattr("agentr.samplers.backends.make_sampler", lambda settings, today: sampler)
     return sampler

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from agentr.chat.calls import STANDARD, FieldSyntax, JsonSyntax, TagSyntax
 from agentr.chat.grammar import DEFAULT_GRAMMAR, read_reply
+from agentr.chat.turns import conversation
 from agentr.chat.verdicts import parse_verdict
 from agentr.envs.tools.grammar import ToolGrammar, read_action
 from agentr.errors import UsageError
@@ -17,7 +18,6 @@ from agentr.files import json_line
 from agentr.stages.tree_job import figures_of
 from agentr.store.trees import load_tree, save_tree
 from agentr.store.verdicts import load_verdicts
-from agentr.types import conversation
 from tests.support import Scripted, choosing, search
 from tests.worlds import Lamp
 
@@ -66,7 +66,9 @@ GRAMMARS = [
 def test_replies_tool_calls_and_verdicts(text, cut_short):
     for grammar in GRAMMARS:
         reply = read_reply(grammar, text, cut_short)
-        assert json.loads(json_line(list(reply)))[1] == reply.action  # it can be stored
+        assert (
+            json.loads(json_line([*reply[:-1], [call.as_dict() for call in reply.calls]]))[1] == reply.action
+        )  # it can be stored
         if reply.action is not None:
             read_action(reply.action)
     assert parse_verdict(text, cut_short=cut_short).label in ("good", "bad", "uncertain", "unparsed")
@@ -110,7 +112,7 @@ def test_trees(stored, data):
         assert path.name in str(error)
         return
     assert (Counter(figures_of(tree)) + Counter(trees=1))["trees"] == 2
-    messages = conversation(tree.opening, tree.nodes[-1].turns())
+    messages = conversation(tree.opening, tree.nodes[-1].turns()).messages
     assert all(isinstance(text, str) for text in (tree.env, tree.task, *(message.content for message in messages)))
 
 

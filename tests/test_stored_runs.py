@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from agentr.model.loading import attach_adapter
 from agentr.store.record import read_record
 from agentr.store.run import Run
+from agentr.store.samples import read_samples
 from agentr.store.trees import load_tree, save_tree
 from agentr.store.verdicts import load_verdicts
 from tests import tiny
@@ -17,6 +19,13 @@ from tests.support import ROOT, agentr, rows_of
 @pytest.fixture
 def run(tmp_path):
     return Run(shutil.copytree(ROOT / "tests/fixtures/run-format-1", tmp_path / "run"))
+
+
+def samples_of(folder):
+    """Whatever format they were stored in, with the id that they were stored under."""
+    path = Run(folder).iteration(1).samples
+    assert [sample.id for sample in read_samples(path)] == [row["id"] for row in rows_of(path)]
+    return [replace(sample, format=0) for sample in read_samples(path)]
 
 
 def test_format_1_opens_whole(run, tmp_path):
@@ -38,7 +47,7 @@ def test_format_1_resumes_as_finished_and_splices_to_the_same_rows(run, tmp_path
     resumed = agentr("self-train", "--config", ROOT / "tests/fixtures/run-format-1.toml", "--out", run.folder, "--json")
     assert [row["iteration"] for row in resumed.json["iterations"]] == [0, 1]
     assert agentr("splice", run.folder, "--out", tmp_path / "copy").exit_code == 0
-    assert rows_of(tmp_path / "copy/iter-01/samples.jsonl") == rows_of(run.iteration(1).samples)
+    assert samples_of(tmp_path / "copy") == samples_of(run.folder)
     assert scripted.requests == []
 
 
@@ -51,10 +60,10 @@ def test_a_newer_format_is_refused(run):
 def test_the_bundled_sample_splices_and_exports_without_a_model(tmp_path, monkeypatch):  # pitfall 2
     from datasets import load_dataset
 
-    monkeypatch.setattr("agentr.runtime.session.make_sampler", lambda *_: pytest.fail("a model was wanted"))
+    monkeypatch.setattr("agentr.samplers.backends.make_sampler", lambda *_: pytest.fail("a model was wanted"))
     sample = shutil.copytree(ROOT / "data/sample-run", tmp_path / "sample")
     spliced = agentr("splice", sample, "--out", tmp_path / "run", "--json").json
-    assert rows_of(tmp_path / "run/iter-01/samples.jsonl") == rows_of(sample / "iter-01/samples.jsonl")
+    assert samples_of(tmp_path / "run") == samples_of(sample)
     assert agentr("export", tmp_path / "run", "--to", tmp_path / "data").exit_code == 0
     loaded = load_dataset(str(tmp_path / "data"), "revision", cache_dir=str(tmp_path / "cache"))
     assert len(loaded["train"]) == spliced["revision"] > 0

@@ -3,10 +3,11 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from agentr.chat.messages import Call
 from agentr.files import storable
 
 MAX_DEPTH = 32
@@ -14,11 +15,6 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _BARE_CALL = re.compile(r'^[ \t]*\{\s*"(?:name|type)"\s*:', re.MULTILINE)
 _LAST_TAG = re.compile(r"<[^<>]+>$")
 _SPACE = re.compile(r"\s*")
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
 
 
 class Found(NamedTuple):
@@ -64,13 +60,17 @@ def json_or_text(text: str) -> Any:
     return value if end == len(text) else text
 
 
-def _call_of(value: Any) -> Call | str:
+def call_of(value: Any) -> Call | str:
+    """The call in an object with a name and arguments, or what is wrong with it."""
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         return 'the call must be a JSON object with a "name"'
     arguments: Any = next((value[key] for key in _ARGUMENT_KEYS if value.get(key) is not None), {})
-    if isinstance(arguments, str):  # as chat-completions servers write them
-        arguments = json_or_text(arguments.strip())
-    return Call(value["name"], arguments) if isinstance(arguments, dict) else "the arguments must be a JSON object"
+    for _ in range(2):  # chat servers write them as JSON text, and some encode that again
+        if isinstance(arguments, str):
+            arguments = json_or_text(arguments.strip() or "{}")
+    if not isinstance(arguments, dict):
+        return "the arguments must be a JSON object"
+    return Call(storable(value["name"]), arguments)
 
 
 def _loose(piece: str) -> str:
@@ -89,8 +89,17 @@ class CallSyntax(ABC):
     def stop(self) -> tuple[str, ...]:
         """The text that closes a call, if there is any."""
 
+    @property
+    def allows_several(self) -> bool:
+        """Whether a reply may hold more than one call."""
+        return True
+
     @abstractmethod
     def write(self, call: Call) -> str: ...
+
+    def appended(self, text: str, calls: Iterable[Call]) -> str:
+        """`text`, then each call on a line of its own."""
+        return "\n".join(filter(None, (text, *map(self.write, calls))))
 
     @abstractmethod
     def find(self, text: str, schemas: Mapping[str, Any]) -> Found | None:
@@ -109,6 +118,10 @@ class JsonSyntax(CallSyntax):
     def stop(self) -> tuple[str, ...]:
         return tuple(_LAST_TAG.findall(self.after))
 
+    @property
+    def allows_several(self) -> bool:
+        return bool(self.before)  # Llama's template refuses a second call
+
     def write(self, call: Call) -> str:
         return f"{self.before}{to_json({'name': call.name, self.key: call.arguments})}{self.after}"
 
@@ -119,7 +132,7 @@ class JsonSyntax(CallSyntax):
         end = position = _skip_space(text, opening.end() if self.before else opening.start())
         try:
             value, end = read_json_at(text, position)
-            call = _call_of(value)
+            call = call_of(value)
         except ValueError as error:
             call = f"the call is not valid JSON ({error})"
         if not self.after:
@@ -167,15 +180,26 @@ class FieldSyntax(CallSyntax):
         if whole is None:
             return None
         arguments = {}
-        properties = schemas.get(whole[1], {}).get("properties", {})
+        parameters = schemas.get(whole[1], {})
         for field in re.split(_loose(self.next_key), whole[2]):
-            key, *value = (part.strip() for part in re.split(_loose(self.value), field, maxsplit=1))
-            if not value:
+            key, *rest = re.split(_loose(self.value), field, maxsplit=1)
+            if not rest:
                 return None
-            schema = properties.get(key, {})
-            is_text = any(choice.get("type") == "string" for choice in schema.get("anyOf", [schema]))
-            arguments[key] = value[0] if is_text else json_or_text(value[0])
+            # Only the syntax's own line breaks go: the indent of a line of code is part of the value.
+            value = rest[0].removeprefix("\n").removesuffix("\n") if self.value.endswith("\n") else rest[0]
+            is_text = _takes_text(parameters.get("properties", {}).get(key.strip()), parameters)
+            arguments[key.strip()] = value if is_text else json_or_text(value.strip())
         return Call(whole[1], arguments)
+
+
+def _takes_text(schema: Any, root: Mapping[str, Any], depth: int = 0) -> bool:
+    if not isinstance(schema, dict) or depth > 4:  # a schema may refer to itself
+        return False
+    types = schema.get("type")
+    referred = root.get("$defs", {}).get(str(schema.get("$ref")).rpartition("/")[2])
+    choices = [referred, *schema.get("anyOf", ()), *schema.get("oneOf", ())]
+    is_text = "string" in (types if isinstance(types, list) else [types])
+    return is_text or any(_takes_text(choice, root, depth + 1) for choice in choices)
 
 
 @dataclass(frozen=True)
@@ -202,6 +226,7 @@ class TagSyntax(CallSyntax):
 
 
 STANDARD = JsonSyntax()  # Agent-R1's
+BARE = JsonSyntax("", "")
 PROBE_CALL = Call("probe_tool", {"probe_key1": "probe value 1", "probe_key2": "probe value 2"})
 
 

@@ -1,14 +1,16 @@
 """How replies are read and written. An environment with its own sets `reply_grammar` to a subclass's instance."""
 
-from agentr.chat.replies import Reply, format_reply, parse_reply
+from agentr.chat.calls import STANDARD, CallSyntax
+from agentr.chat.messages import Conversation, Message
+from agentr.chat.replies import Reply, format_reply, parse_reply, split_reasoning, with_reasoning
 from agentr.errors import EnvironmentFault
-from agentr.types import Message
 
+THOUGHT = "{thought}"  # marks the thought's place in a reflection that is yet to be written
 NO_ACTION = "No action found. End your reply with one line: Action: <your action>"
 
 
 class Grammar:
-    """The usual one: an optional `Thought: ...`, then `Action: ...`. All episodes share it, so it holds no state."""
+    """The default one: an optional `Thought: ...`, then `Action: ...`. All episodes share it, so it holds no state."""
 
     no_action = NO_ACTION  # the answer to a reply that holds no action
     stop: tuple[str, ...] = ()  # text that ends a reply, except inside its reasoning block
@@ -29,28 +31,53 @@ class Grammar:
         """Whether what follows this action is shown as a tool's result."""
         return False
 
+    # Agent-R calls the methods below. They build on those above, and only the grammar of a `ToolEnv` changes them.
+
+    def opening(self, instructions: str, observation: str) -> Conversation:
+        return Conversation((*self.preamble(instructions), Message("user", observation)))
+
+    def parse_message(self, message: Message, cut_short: bool = False, syntax: CallSyntax | None = None) -> Reply:
+        """`parse`, given the whole message as one text. `syntax` is how the model was asked to write calls."""
+        text = STANDARD.appended(message.content, message.tool_calls)
+        whole = with_reasoning(message.reasoning, text)
+        reply = self.parse(whole.removesuffix("</think>") if cut_short and not text else whole, cut_short)
+        if not (isinstance(reply, Reply) and isinstance(reply.text, str) and isinstance(reply.action, str | None)):
+            raise EnvironmentFault(f"{type(self).__name__}.parse() must return Reply(text, action), not {reply!s:.80}.")
+        if not message.reasoning:
+            return reply
+        return reply._replace(text=split_reasoning(reply.text)[1], reasoning=message.reasoning)
+
+    def reply_for(self, action: str, thought: str = "") -> Reply:
+        return Reply(self.write(action, thought), action)
+
+    def verbatim(self) -> "Grammar":
+        """This grammar with any calls kept as the text that was sampled."""
+        return self
+
 
 DEFAULT_GRAMMAR = Grammar()
 
 
-def read_reply(grammar: Grammar, text: str, cut_short: bool = False) -> Reply:
-    """`grammar.parse`, with a failure of a user's grammar turned into a fault."""
-    name = f"{type(grammar).__name__}.parse()"
+def read_reply(
+    grammar: Grammar, reply: str | Message, cut_short: bool = False, syntax: CallSyntax | None = None
+) -> Reply:
+    """`grammar.parse_message`, with a failure of a user's grammar turned into a fault."""
+    message = Message("assistant", reply) if isinstance(reply, str) else reply
     try:
-        reply = grammar.parse(text, cut_short)
+        return grammar.parse_message(message, cut_short, syntax)
+    except EnvironmentFault:
+        raise
     except Exception as error:
-        raise EnvironmentFault(f"{name} raised {type(error).__name__} on {text[:80]!r}: {error}") from error
-    if not (isinstance(reply, Reply) and isinstance(reply.text, str) and isinstance(reply.action, str | None)):
-        raise EnvironmentFault(f"{name} must return Reply(text, action), not {str(reply)[:80]}.")
-    return reply
+        name = f"{type(grammar).__name__}.parse()"
+        raise EnvironmentFault(f"{name} raised {type(error).__name__} on {message.content[:80]!r}: {error}") from error
 
 
 def write_reply(grammar: Grammar, action: str, thought: str = "") -> Reply:
     name = f"{type(grammar).__name__}.write()"
     try:
-        text = grammar.write(action, thought)
+        reply = grammar.reply_for(action, thought)
     except Exception as error:
         raise EnvironmentFault(f"{name} raised {type(error).__name__} on {action[:80]!r}: {error}") from error
-    if not isinstance(text, str):
-        raise EnvironmentFault(f"{name} must return a string, not {type(text).__name__}.")
-    return Reply(text, action)
+    if not isinstance(reply.text, str):
+        raise EnvironmentFault(f"{name} must return a string, not {type(reply.text).__name__}.")
+    return reply

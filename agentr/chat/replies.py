@@ -3,14 +3,17 @@
 import re
 from typing import NamedTuple
 
+from agentr.chat.calls import STANDARD
+from agentr.chat.messages import Call
+
 NOTHING = "<nothing>"  # the action of a reply that held none, for an environment that scores such replies
 _LABEL = re.compile(
     r"(?:(?<![^\n])[ \t>#-]{0,8}(?P<open>[*_`]{0,3})(?i:action)|(?<![\w*])(?P<inline>[*_`]{0,3})Action)"
-    r"(?: ?\d{1,4})?(?P<close>[*_`]{0,3})[ \t]{0,3}:"
+    r"(?: ?\d{1,4})?(?P<close>[*_`]{0,3})[ \t]{0,3}[:\uff1a]"
 )
-_OTHER_LABEL = re.compile(r"[*_#> ]{0,8}(?:observation|thought|action)(?: ?\d{1,4})?[*_]{0,3}:", re.IGNORECASE)
-_SAME_LINE_ROUND = re.compile(r"\s[*_]{0,3}(?:Observation|Thought|Action)(?: ?\d{1,4})?[*_]{0,3}:")
-_INVENTED = re.compile(r"^[*_#> ]{0,8}observation(?: ?\d{1,4})?[*_]{0,3}:.*\n", re.IGNORECASE | re.MULTILINE)
+_OTHER_LABEL = re.compile(r"[*_#> ]{0,8}(?:observation|thought|action)(?: ?\d{1,4})?[*_]{0,3}[:\uff1a]", re.IGNORECASE)
+_SAME_LINE_ROUND = re.compile(r"\s[*_]{0,3}(?:Observation|Thought|Action)(?: ?\d{1,4})?[*_]{0,3}[:\uff1a]")
+_INVENTED = re.compile(r"^[*_#> ]{0,8}observation(?: ?\d{1,4})?[*_]{0,3}[:\uff1a].*\n", re.IGNORECASE | re.MULTILINE)
 _FENCE = re.compile(r"```[\w-]*")
 
 
@@ -19,10 +22,30 @@ class Reply(NamedTuple):
     action: str | None
     trimmed: bool = False  # text after the action, or an invented observation, was removed
     truncated: bool = False  # the length limit cut the reply before it held a whole action
+    reasoning: str = ""  # from the model's reasoning channel; it is not in `text`
+    calls: tuple[Call, ...] = ()  # nor are these
+
+    @property
+    def whole(self) -> str:
+        """All of it as one text, for an environment that scores a reply's form and for a person to read."""
+        return with_reasoning(self.reasoning, STANDARD.appended(self.text, self.calls))
 
     @property
     def empty(self) -> bool:
         return self.action in (None, NOTHING)
+
+
+def with_reasoning(reasoning: str, text: str) -> str:
+    """`text` after a `<think>` block, if there is any reasoning. The reasoning cannot close that block itself."""
+    return "<think>{}</think>{}".format(reasoning.replace("</think>", "<\u200b/think>"), text) if reasoning else text
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """What an opening `<think>` block holds, and the text after it. A block that never closes holds all the rest."""
+    if not text.lstrip().startswith("<think>"):
+        return "", text
+    reasoning, _, rest = text.lstrip().removeprefix("<think>").partition("</think>")
+    return reasoning.strip("\n"), rest.lstrip("\n")
 
 
 def answer_start(text: str) -> int | None:

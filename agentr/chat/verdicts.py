@@ -1,11 +1,10 @@
 """The judge's question, and the verdict in its answer."""
 
 import re
-from collections.abc import Sequence
 from typing import Literal, NamedTuple, cast
 
+from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import answer_start
-from agentr.types import Message
 
 Label = Literal["good", "bad", "uncertain", "unparsed"]
 
@@ -22,10 +21,12 @@ class Verdict(NamedTuple):
     reason: str = ""
 
 
-def judge_request(history: Sequence[Message]) -> list[Message]:
+def judge_request(history: Conversation) -> Conversation:
     """The actor's own conversation, through the step's observation, plus the question: it shares their prefix."""
-    *earlier, observation = history
-    return [*earlier, Message("user", f"{observation.content}\n\n{QUESTION}")]
+    observation = history.messages[-1]
+    if observation.tool_call_id:  # a call must keep its result
+        return history.followed_by(Message("user", QUESTION))
+    return history.before(-1).followed_by(Message("user", f"{observation.content}\n\n{QUESTION}"))
 
 
 def parse_verdict(text: str, *, cut_short: bool = False) -> Verdict:

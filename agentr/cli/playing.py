@@ -10,6 +10,7 @@ import orjson
 
 from agentr.chat.grammar import Grammar, read_reply, write_reply
 from agentr.chat.replies import Reply
+from agentr.chat.text_protocol import spelled_out
 from agentr.cli.options import emit, flags, overrides, say
 from agentr.errors import UsageError
 
@@ -51,8 +52,12 @@ async def _start(stack: AsyncExitStack, settings: "Settings", task: str | None) 
 
 
 def _play(runner: asyncio.Runner, episode: "Episode", as_json: bool) -> None:
-    emit({"observation": episode.first}, as_json, "\n\n".join(message.content for message in episode.opening))
-    number, grammar = 0, episode.pool.grammar
+    emit(
+        {"observation": episode.first},
+        as_json,
+        "\n\n".join(message.content for message in spelled_out(episode.opening).messages),
+    )
+    number, grammar = 0, episode.grammar
     while not episode.done:
         if not as_json:
             click.echo("> ", nl=False, err=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from agentr.config import load_settings
+from agentr.critique.samples import identity
 from agentr.errors import UsageError
 from agentr.files import storable
 from agentr.search.tree import Tree
@@ -74,7 +75,7 @@ def _tree_files(path: Path, counts: Counter[str]) -> list[Path]:
 def _fingerprint(tree: Tree) -> str:
     steps = [(node.turn.reply, node.turn.action, node.turn.observation, node.turn.outcome) for node in tree.nodes]
     search = [(node.parent and node.parent.id, node.visits, node.total, node.finished) for node in tree.nodes]
-    return digest(tree.env, tree.task, [tuple(message) for message in tree.opening], steps, search)
+    return digest(tree.env, tree.task, identity(tree.opening), steps, search)
 
 
 def _claim(run: Run, fingerprint: str) -> None:

@@ -29,13 +29,15 @@ from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate_actor
 from agentr.stages.search import search_iteration
 from agentr.stages.splice import judge_settings, require_samples, splice_iteration
-from agentr.stages.train import check_training_inputs, read_items, train_iteration
+from agentr.stages.train import train_iteration
 from agentr.stages.warm_start import wants_warm_start, warm_start
 from agentr.store.failures import FAILURES
 from agentr.store.record import read_record
 from agentr.store.repair import repair_samples
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import warn_if_incomplete
+from agentr.store.tool_protocol import in_run_protocol
+from agentr.training.data import check_training_inputs, read_items
 from agentr.versions import FORMAT, read_stored
 
 log = logging.getLogger(__name__)
@@ -86,7 +88,8 @@ def _pick(run: Run, number: int | None, has: Callable[[Iteration], object], what
 
 async def splice(source: str | Path, number: int | None, config: Config, overrides: Overrides) -> Result:
     run = Run(source)
-    settings = _settings_of(run, config, overrides)
+    # A judge whose model takes no tools may read native calls as text.
+    settings = in_run_protocol(_settings_of(run, config, overrides), run, kept=("text", "verbatim"))
     iteration = _pick(run, number, Iteration.tree_paths, "trees", "build-trees")
     if read_record(run).imported and settings.splice.replay != "off":
         raise UsageError("Imported trees have no environment to replay in. Splice them with --replay off.")
@@ -170,6 +173,7 @@ async def evaluate(config: Config, overrides: Overrides) -> Result:
         if config is None and "env" not in overrides and home.config.exists():
             log.info("Using the settings of %s.", home.folder)
             settings = _with_failures_of(home, _settings_of(home, None, overrides))
+            settings = in_run_protocol(settings, home, kept=("verbatim",))
             warm = home.iteration(0).adapter
             starting = warm if warm.exists() else given_adapter(read_record(home).settings)
         elif not settings.model:

@@ -20,10 +20,11 @@ from agentr.model.source import ADAPTER_WEIGHTS
 from agentr.runtime.session import Session, given_adapter, open_session
 from agentr.runtime.tracking import check_trackers, tracking
 from agentr.seeds import digest
-from agentr.stages.train import check_training_inputs
 from agentr.store.record import Record, read_record, refuse_changes, update_record, write_record
 from agentr.store.repair import repair_evaluation, repair_samples, whole_tree
 from agentr.store.run import Iteration, Run
+from agentr.store.tool_protocol import in_run_protocol
+from agentr.training.data import check_training_inputs
 from agentr.types import Task
 
 log = logging.getLogger(__name__)
@@ -91,6 +92,8 @@ async def searching_run(settings: Settings, *, evaluates: bool) -> AsyncIterator
     check_ray(settings)
     check_training_inputs(settings)
     given_adapter(settings)
+    run = run_for(settings)
+    settings = in_run_protocol(settings, run)
     async with open_session(settings) as session:
         tasks = await session.train_tasks(1)
         inputs = {"list of training tasks": digest(sorted(map(tuple, tasks)))}
@@ -99,7 +102,6 @@ async def searching_run(settings: Settings, *, evaluates: bool) -> AsyncIterator
         await warn_of_leaks(session, evaluates=evaluates)
         if settings.warm_start.data:
             inputs["content of warm_start.data"] = content_digest(settings.warm_start.data)
-        run = run_for(settings)
         with ExitStack() as held:
             if shard:
                 async with in_turn(run):

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from agentr.chat.messages import Conversation
+from agentr.chat.turns import Turn, conversation
 from agentr.config import Splice
 from agentr.critique.judges import evidence_against
-from agentr.critique.samples import Sample
+from agentr.critique.samples import Sample, identity
 from agentr.errors import ReplayMismatch
 from agentr.search.tree import Node, Tree
 from agentr.seeds import digest
-from agentr.types import Message, Turn, conversation
 
 LABELS = ("good", "bad", "uncertain", "unparsed")
 # For each class of step, whether a judge should call it bad. None: the reference cannot tell.
@@ -32,7 +33,7 @@ class StoredCut(NamedTuple):
     def of(cls, sample: Sample) -> "StoredCut | None":
         if sample.kind != "revision" or sample.fork is None or sample.cut is None:
             return None
-        context = _replies_digest(sample.messages, sample.cut)
+        context = _replies_digest(sample.conversation, sample.cut)
         return cls(sample.fork, sample.cut, bool(sample.cut_found), sample.bad_node, context)
 
     def bad_path(self, tree: Tree) -> list[Node] | None:
@@ -45,8 +46,9 @@ class StoredCut(NamedTuple):
         return path if fits else None
 
 
-def _replies_digest(messages: Iterable[Message], count: int) -> str:
-    return digest([message.content for message in messages if message.role == "assistant"][:count])
+def _replies_digest(row: Conversation, count: int) -> str:
+    replies = [message._replace(loss=False) for message in row.messages if message.role == "assistant"]
+    return digest(identity(Conversation(tuple(replies[:count]))))
 
 
 def value_class(node: Node, settings: Splice) -> str:

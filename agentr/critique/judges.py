@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Protocol
 
+from agentr.chat.turns import conversation
 from agentr.chat.verdicts import Verdict, judge_request, parse_verdict
 from agentr.config import Splice
 from agentr.files import storable
 from agentr.rollout import Actor
 from agentr.search.tree import Node, Tree
 from agentr.seeds import derive_seed
-from agentr.types import conversation
 
 REFUSED = Verdict("bad", "It was refused.")
 SETBACK = Verdict("bad", "It led away from the goal.")
@@ -66,7 +66,9 @@ class ActorJudge:
     async def _ask(self, node: Node) -> Verdict:
         request = judge_request(conversation(self._tree.opening, node.turns()))
         seed = derive_seed(self._tree.seed, "verdict", node.id)
-        answer = await self._actor.complete(request, seed, self._settings.judge_max_tokens, temperature=0.0)
+        answer = await self._actor.complete(
+            request, seed, self._settings.judge_max_tokens, temperature=0.0, may_call=False
+        )
         if answer is None:
             return Verdict("unparsed", "The request does not fit the context.")
         return parse_verdict(storable(answer.text), cut_short=answer.cut_short)

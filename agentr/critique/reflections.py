@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from agentr.chat.grammar import THOUGHT
 from agentr.chat.replies import format_reply
-from agentr.envs.episode import REFLECTION_ANSWER
+from agentr.chat.turns import REFLECTION_ANSWER, Turn
 from agentr.seeds import derive_seed
-from agentr.types import THOUGHT, Turn
 
 SENTENCES = (
     "That was a mistake. I will go back to what the task asks for.",

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from agentr.chat.replies import Reply
 from agentr.config import Search
 from agentr.critique.pairs import good_leaves
 from agentr.critique.splice import Revision
@@ -13,7 +12,7 @@ from agentr.search.mcts import grow_tree
 
 async def _after_reflection(start: Episode, revision: Revision) -> Episode:
     episode = start.at(revision.context)
-    await episode.take(Reply(revision.reflection.reply, revision.reflection.action))
+    await episode.take(revision.reflection.as_reply())
     return episode
 
 
@@ -22,7 +21,7 @@ async def verify(start: Episode, revision: Revision, goal: float) -> tuple[Revis
     episode = await _after_reflection(start, revision)
     try:
         for turn in revision.recovery:
-            if (await episode.take(Reply(turn.reply, turn.action), turn.recorded)).done:
+            if (await episode.take(turn.as_reply(), turn.recorded)).done:
                 break
     finally:
         episode.close()

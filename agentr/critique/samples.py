@@ -1,14 +1,34 @@
 """What splicing yields: the rows of samples.jsonl and of preferences.jsonl."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from agentr.chat.calls import to_json
+from agentr.chat.messages import Conversation, Message, PreferencePair
 from agentr.seeds import digest
-from agentr.types import Message
+from agentr.versions import FORMAT
 
 
-def message_dicts(messages: tuple[Message, ...]) -> list[dict[str, Any]]:
-    return [message._asdict() for message in messages]
+def identity(conversation: Conversation) -> list[tuple[Any, ...]]:
+    """What a row's id is made from. A row of format 1 keeps the id that it was stored with."""
+    tools = [("tools", to_json(conversation.tools), False)] if conversation.tools else []
+    return [*tools, *((each.role, each.content, each.loss, *_extras(each)) for each in conversation.messages)]
+
+
+def _extras(message: Message) -> list[str]:
+    calls = [to_json([call.name, call.arguments]) for call in message.tool_calls]
+    return [message.reasoning, *calls] if message.reasoning or calls else []
+
+
+def _unflagged(messages: Iterable[Message]) -> list[dict[str, Any]]:
+    return [{name: value for name, value in message.as_dict().items() if name != "loss"} for message in messages]
+
+
+def _row(sample: "Sample | Preference", structured: str, conversation: Conversation) -> dict[str, Any]:
+    plain = {field.name: getattr(sample, field.name) for field in fields(sample) if field.name != structured}
+    tools = {"tools": list(conversation.tools)} if conversation.tools else {}
+    return {"format": sample.format, "id": sample.id} | plain | tools
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +38,7 @@ class Sample:
     task: str
     seed: int
     iteration: int
-    messages: tuple[Message, ...]
+    conversation: Conversation
     fork: int | None = None  # steps that both paths share
     cut: int | None = None  # steps kept of the bad path, the shared ones included
     cut_found: bool | None = None  # False where the cut fell back on the last step, or moved back from it
@@ -28,14 +48,15 @@ class Sample:
     replay: Literal["verified", "repaired", "off"] | None = None
     good_node: int | None = None  # ids in the tree
     bad_node: int | None = None
+    format: int = FORMAT  # that it was stored in
 
     @property
     def id(self) -> str:
-        return digest(self.kind, self.env, self.task, self.iteration, [tuple(m) for m in self.messages])
+        return digest(self.kind, self.env, self.task, self.iteration, identity(self.conversation))
 
     def as_row(self) -> dict[str, Any]:
-        row = {"id": self.id} | {field.name: getattr(self, field.name) for field in fields(self)}
-        return row | {"messages": message_dicts(self.messages)}
+        messages = [message.as_dict() for message in self.conversation.messages]
+        return _row(self, "conversation", self.conversation) | {"messages": messages}
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,21 +67,24 @@ class Preference:
     task: str
     seed: int
     iteration: int
-    prompt: tuple[Message, ...]
-    chosen: str
-    rejected: str
+    pair: PreferencePair
     fork: int
     good_reward: float
     bad_reward: float
+    format: int = FORMAT
 
     @property
     def id(self) -> str:
-        return digest(self.env, self.task, self.iteration, [tuple(m) for m in self.prompt], self.chosen, self.rejected)
+        replies = (
+            part for reply in (self.pair.chosen, self.pair.rejected) for part in (reply.content, *_extras(reply))
+        )
+        return digest(self.env, self.task, self.iteration, identity(self.pair.prompt), *replies)
 
     def as_row(self) -> dict[str, Any]:
-        row = {"id": self.id, "kind": "preference"} | {field.name: getattr(self, field.name) for field in fields(self)}
-        return row | {
-            "prompt": [{"role": message.role, "content": message.content} for message in self.prompt],
-            "chosen": [{"role": "assistant", "content": self.chosen}],
-            "rejected": [{"role": "assistant", "content": self.rejected}],
+        pair = self.pair
+        return _row(self, "pair", pair.prompt) | {
+            "kind": "preference",
+            "prompt": _unflagged(pair.prompt.messages),
+            "chosen": _unflagged([pair.chosen]),
+            "rejected": _unflagged([pair.rejected]),
         }

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from itertools import dropwhile
 from typing import NamedTuple
 
+from agentr.chat.messages import Conversation
+from agentr.chat.turns import Turn, conversation, through_last_reply
 from agentr.config import Splice
 from agentr.critique.judges import Judge, ValueJudge, first_error
 from agentr.critique.pairs import Pair
 from agentr.search.tree import Node
-from agentr.types import Message, Turn, conversation
 
 
 class Cut(NamedTuple):
@@ -55,14 +56,12 @@ def losses(turns: Sequence[Turn], errors: Sequence[bool] = ()) -> list[bool]:
     return [(i > 0 and wrong[i - 1]) if turn.reflection else turn.valid for i, turn in enumerate(turns)]
 
 
-def revision_messages(opening: Sequence[Message], revision: Revision) -> tuple[Message, ...]:
+def revision_row(opening: Conversation, revision: Revision) -> Conversation:
+    """Only the reflection and what follows it are trained."""
     turns = [*revision.context, revision.reflection, *revision.recovery]
-    return masked_messages(opening, turns, [False] * len(revision.context) + [True] + losses(revision.recovery))
+    return training_row(opening, turns, [False] * len(revision.context) + [True] + losses(revision.recovery))
 
 
-def masked_messages(opening: Sequence[Message], turns: Sequence[Turn], loss: Sequence[bool]) -> tuple[Message, ...]:
-    """The conversation, ending on the assistant's last turn."""
-    messages = conversation(opening, turns)[:-1]
-    for place, trained in zip(range(len(opening), len(messages), 2), loss, strict=True):
-        messages[place] = messages[place]._replace(loss=trained)
-    return tuple(messages)
+def training_row(opening: Conversation, turns: Sequence[Turn], loss: Sequence[bool]) -> Conversation:
+    assert len(loss) == len(turns)
+    return through_last_reply(conversation(opening, turns, loss))

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from agentr.chat.messages import Conversation, PreferencePair
+from agentr.chat.turns import conversation, through_last_reply
 from agentr.concurrency import gather
 from agentr.config import Settings, scheduled
 from agentr.critique.judges import Judge, evidence_against
@@ -12,13 +14,12 @@ from agentr.critique.pairs import Pair, find_pairs, good_leaves, interleave
 from agentr.critique.reflections import reflection_turn
 from agentr.critique.replay import repair, verify
 from agentr.critique.samples import Preference, Sample
-from agentr.critique.splice import Cut, choose_cut, losses, masked_messages, revision_messages, splice
+from agentr.critique.splice import Cut, choose_cut, losses, revision_row, splice, training_row
 from agentr.critique.verdict_rows import verdict_rows
 from agentr.envs.episode import Episode
 from agentr.rollout import Actor
 from agentr.search.tree import Node, Tree
 from agentr.seeds import derive_seed
-from agentr.types import Message, conversation
 
 
 @dataclass
@@ -57,7 +58,7 @@ class TreeSplicer:
         self._start = start
         self._new_actor = new_actor
         self._rows = TreeRows()
-        self._seen: set[tuple[Message, ...]] = set()
+        self._seen: set[Conversation] = set()
 
     async def run(self) -> TreeRows:
         tree, rows = self._tree, self._rows
@@ -72,10 +73,10 @@ class TreeSplicer:
         return rows
 
     def _keep(self, sample: Sample, duplicate: str) -> bool:
-        if sample.messages in self._seen:
+        if sample.conversation in self._seen:
             self._rows.dropped[duplicate] += 1
             return False
-        self._seen.add(sample.messages)
+        self._seen.add(sample.conversation)
         self._rows.samples.append(sample)
         return True
 
@@ -150,7 +151,7 @@ class TreeSplicer:
             tree.task,
             tree.seed,
             self._iteration,
-            revision_messages(tree.opening, revision),
+            revision_row(tree.opening, revision),
             fork=cut.pair.fork,
             cut=cut.node.depth,
             cut_found=cut.found,
@@ -175,9 +176,9 @@ class TreeSplicer:
             elif not any(loss := self._losses(leaf.path())):
                 dropped["good_without_loss"] += 1
             else:
-                messages = masked_messages(tree.opening, leaf.turns(), loss)
+                row = training_row(tree.opening, leaf.turns(), loss)
                 place = (tree.env, tree.task, tree.seed, self._iteration)
-                sample = Sample("good", *place, messages, good_reward=leaf.turn.outcome, good_node=leaf.id)
+                sample = Sample("good", *place, row, good_reward=leaf.turn.outcome, good_node=leaf.id)
                 kept += self._keep(sample, "good_duplicate")
 
     def _add_preferences(self, pairs: list[Pair]) -> None:
@@ -186,13 +187,13 @@ class TreeSplicer:
         for pair in {(pair.good_start, pair.bad_start): pair for pair in pairs}.values():
             chosen, rejected = pair.good_start, pair.bad_start
             better = chosen.value > rejected.value or not rejected.turn.valid
-            if not (better and self._losses(chosen.path())[-1]) or chosen.turn.reply == rejected.turn.reply:
+            good, bad = (through_last_reply(conversation(tree.opening, node.turns())) for node in (chosen, rejected))
+            if not (better and self._losses(chosen.path())[-1]) or good == bad:
                 rows.dropped["preference_unclear"] += 1
             elif len(rows.preferences) == self._settings.max_pairs:
                 rows.dropped["preference_over_cap"] += 1
             else:
                 place = (tree.env, tree.task, tree.seed, self._iteration)
-                prompt = tuple(conversation(tree.opening, chosen.turns()[:-1]))
                 rewards = (pair.good.turn.outcome, pair.bad.turn.outcome)
-                replies = (chosen.turn.reply, rejected.turn.reply)
-                rows.preferences.append(Preference(*place, prompt, *replies, pair.fork, *rewards))
+                replies = PreferencePair(good.before(-1), good.messages[-1], bad.messages[-1])
+                rows.preferences.append(Preference(*place, replies, pair.fork, *rewards))

@@ -1,5 +1,7 @@
 """Rows that teach the actor to judge, labelled from the tree's own evidence."""
 
+from agentr.chat.messages import Message
+from agentr.chat.turns import conversation
 from agentr.chat.verdicts import Verdict, format_verdict, judge_request
 from agentr.config import Splice
 from agentr.critique.judges import evidence_against
@@ -7,7 +9,6 @@ from agentr.critique.pairs import good_leaves, interleave
 from agentr.critique.samples import Sample
 from agentr.search.tree import Node, Tree
 from agentr.seeds import shuffled
-from agentr.types import Message, conversation
 
 PROGRESS = Verdict("good", "It brought the goal closer.")
 
@@ -34,5 +35,5 @@ def verdict_rows(tree: Tree, settings: Splice, alpha: float, iteration: int) -> 
 
 def _row(tree: Tree, node: Node, verdict: Verdict, iteration: int) -> Sample:
     request = judge_request(conversation(tree.opening, node.turns()))
-    messages = (*request, Message("assistant", format_verdict(verdict), True))
-    return Sample("verdict", tree.env, tree.task, tree.seed, iteration, messages)
+    row = request.followed_by(Message("assistant", format_verdict(verdict), True))
+    return Sample("verdict", tree.env, tree.task, tree.seed, iteration, row)

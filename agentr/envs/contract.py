@@ -1,6 +1,7 @@
 """What an environment must do, and the checks on what it returns.
 
-An environment is a plain class. Beyond `Environment`, it may define any of:
+An environment is a plain class. `reset` may set `instructions` and `reply_grammar` for its task.
+Beyond `Environment`, it may define any of:
 
 - `reward_range = (low, high)`: scales the summed rewards to an outcome (default 0 to 1).
 - `outcome() -> float`: the outcome so far, from 0 to 1, in place of that sum.
@@ -52,12 +53,15 @@ class Played(NamedTuple):
     step: Step
     recorded: str = ""
     counted: tuple[str, ...] = ()  # events that the search's figures count, such as a result that was cut
+    results: tuple[str, ...] = ()  # one for each call, where a reply made several
 
 
 def checked_played(value: Any) -> Played:
     if not isinstance(value, Played) or not isinstance(value.recorded, str):
         raise EnvironmentFault(f"step_reply() must return Played(step, recorded text), not {str(value)[:80]}.")
-    return Played(checked_step(value.step), storable(value.recorded), value.counted)
+    return Played(
+        checked_step(value.step), storable(value.recorded), value.counted, tuple(map(storable, value.results))
+    )
 
 
 def checked_observation(value: Any, method: str) -> str:

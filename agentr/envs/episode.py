@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from typing import Self
 
-from agentr.chat.grammar import DEFAULT_GRAMMAR, write_reply
-from agentr.chat.grammar import NO_ACTION as NO_ACTION
+from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, write_reply
+from agentr.chat.messages import Conversation
 from agentr.chat.replies import Reply
+from agentr.chat.turns import REFLECTION_ANSWER, Turn, conversation
 from agentr.envs.contract import (
     Played,
     checked_measures,
@@ -20,20 +22,21 @@ from agentr.envs.contract import (
 from agentr.envs.instance import Instance
 from agentr.envs.pool import EnvPool
 from agentr.errors import EnvironmentFault, ReplayMismatch, RewardFault
-from agentr.types import THOUGHT, Message, Turn
 
-REFLECTION_ANSWER = "ok."
 _ATTEMPTS = 2  # after a fault, one more try on a new instance
 
 
 class Episode:
     """Start one with `await Episode.start(...)`, and `close()` it so that its instance is reused."""
 
-    def __init__(self, pool: EnvPool, task: str, seed: int, first: str, turns: Iterable[Turn] = ()) -> None:
+    def __init__(
+        self, pool: EnvPool, task: str, seed: int, opening: Conversation, grammar: Grammar, turns: Iterable[Turn] = ()
+    ) -> None:
         self.pool = pool
         self.task = task
         self.seed = seed
-        self.first = first
+        self.opening = opening  # the task's instructions, tools and first observation
+        self.grammar = grammar
         self.turns = list(turns)
         self.counts: Counter[str] = Counter()  # shared with `at`; the same however crowded the pool is
         self._played = 0  # how many of the turns the parked instance has seen
@@ -46,13 +49,13 @@ class Episode:
         for attempt in range(1, _ATTEMPTS + 1):
             instance, _ = await pool.take()
             try:
-                first = checked_observation(await instance.call("reset", task, seed), "reset")
+                opening, grammar = await _reset(pool, instance, task, seed)
                 measures = await _measures(instance)
             except BaseException as error:
                 await _give_up_or_retry(pool, instance, error, attempt)
             else:
                 break
-        episode = cls(pool, task, seed, first)
+        episode = cls(pool, task, seed, opening, grammar)
         low, high = pool.reward_range
         episode._start_outcome = 0.0 if instance.has("outcome") else min(1.0, max(0.0, -low / (high - low)))
         episode.measures = episode._start_measures = measures
@@ -60,13 +63,18 @@ class Episode:
         return episode
 
     @property
-    def opening(self) -> tuple[Message, ...]:
-        return (*self.pool.grammar.preamble(self.pool.instructions), Message("user", self.first))
+    def first(self) -> str:
+        """The first observation."""
+        return self.opening.messages[-1].content
+
+    @property
+    def conversation(self) -> Conversation:
+        return conversation(self.opening, self.turns)
 
     @property
     def reflection_form(self) -> Turn | None:
         """A reflection in the environment's own grammar, if it has one, with `THOUGHT` in the thought's place."""
-        grammar, action = self.pool.grammar, self.pool.reflection_action
+        grammar, action = self.grammar, self.pool.reflection_action
         if grammar is DEFAULT_GRAMMAR:
             return None
         reply = write_reply(grammar, action, THOUGHT).text
@@ -82,7 +90,7 @@ class Episode:
 
     def at(self, turns: Iterable[Turn]) -> "Episode":
         """Another episode of this task and seed, after `turns`. It costs nothing until it steps."""
-        other = Episode(self.pool, self.task, self.seed, self.first, turns)
+        other = Episode(self.pool, self.task, self.seed, self.opening, self.grammar, turns)
         other.counts, other._start_outcome = self.counts, self._start_outcome
         other._start_measures = self._start_measures
         other.measures = self.measures if other.turns == self.turns else self._start_measures
@@ -99,21 +107,22 @@ class Episode:
 
         `recorded` comes from an earlier turn with this action, and stands in for whatever is unrepeatable in it.
         """
-        text, action, grammar = reply.text, reply.action, self.pool.grammar
-        from_tool = action is not None and grammar.calls_tool(action)
+        action = reply.action
+        from_tool = action is not None and not reply.calls and self.grammar.calls_tool(action)
+        said = partial(Turn, reply.text, action, from_tool=from_tool, reasoning=reply.reasoning, calls=reply.calls)
         if action is None:
-            turn = Turn(text, None, grammar.no_action, valid=False, outcome=self.outcome)
+            turn = said(self.grammar.no_action, valid=False, outcome=self.outcome)
         elif self.is_reflection(action):
-            turn = Turn(text, action, REFLECTION_ANSWER, reflection=True, outcome=self.outcome, from_tool=from_tool)
+            turn = said(REFLECTION_ANSWER, reflection=True, outcome=self.outcome)
         else:
             played, outcome = await self._step(reply, recorded)
-            turn = Turn(text, action, *played.step, False, outcome, from_tool, played.recorded)
+            turn = said(*played.step, outcome=outcome, recorded=played.recorded, results=played.results)
         self.turns.append(turn)
         return turn
 
     async def act(self, action: str, recorded: str = "") -> Turn:
         """Play an action as if the actor had written it."""
-        return await self.take(write_reply(self.pool.grammar, action), recorded)
+        return await self.take(write_reply(self.grammar, action), recorded)
 
     async def ask(self, method: str) -> list[str]:
         """Call `demonstration` or `wrong_actions` on a freshly reset instance."""
@@ -144,7 +153,7 @@ class Episode:
             try:
                 await self._catch_up(instance, ours)
                 self.pool.counts["env_steps"] += 1
-                played = await _play(instance, reply.action, reply.text, recorded)
+                played = await _play(instance, reply, recorded)
                 if instance.has("outcome"):
                     outcome = checked_outcome(await instance.call("outcome"))
                 else:
@@ -163,9 +172,11 @@ class Episode:
         return played, outcome
 
     async def _reset(self, instance: Instance) -> None:
-        first = checked_observation(await instance.call("reset", self.task, self.seed), "reset")
-        if first != self.first:
+        opening, _ = await _reset(self.pool, instance, self.task, self.seed)
+        if (first := opening.messages[-1].content) != self.first:
             raise self._mismatch("the first observation", self.first, first)
+        if opening != self.opening:
+            raise self._mismatch("the instructions and tools", self.opening, opening)
 
     async def _catch_up(self, instance: Instance, ours: bool) -> None:
         if not ours:
@@ -175,7 +186,7 @@ class Episode:
             if turn.reaches_environment:
                 self.pool.counts["env_steps"] += 1
                 self.pool.counts["repeated_steps"] += number <= self._played
-                step = (await _play(instance, turn.action, turn.reply, turn.recorded)).step
+                step = (await _play(instance, turn.as_reply(), turn.recorded)).step
                 stored = (turn.observation, turn.reward, turn.done)
                 if step[:3] != stored:
                     raise self._mismatch(f"step {number} ({turn.action!r})", stored, step[:3])
@@ -190,10 +201,17 @@ class Episode:
         )
 
 
-async def _play(instance: Instance, action: str | None, reply: str, recorded: str) -> Played:
+async def _reset(pool: EnvPool, instance: Instance, task: str, seed: int) -> tuple[Conversation, Grammar]:
+    """Instructions and tools are read after the reset, since they may differ by task."""
+    first = checked_observation(await instance.call("reset", task, seed), "reset")
+    grammar = pool.grammar_of(instance.env)
+    return grammar.opening(pool.instructions_of(instance.env), first), grammar
+
+
+async def _play(instance: Instance, reply: Reply, recorded: str) -> Played:
     if instance.has("step_reply"):
-        return checked_played(await instance.call("step_reply", action, reply, recorded))
-    return Played(checked_step(await instance.call("step", action)))
+        return checked_played(await instance.call("step_reply", reply.action, reply.whole, recorded))
+    return Played(checked_step(await instance.call("step", reply.action)))
 
 
 async def _measures(instance: Instance) -> dict[str, float]:

@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager
 from types import TracebackType
 from typing import Any, Self
 
-from agentr.chat.grammar import DEFAULT_GRAMMAR, Grammar, read_reply, write_reply
+from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, read_reply, write_reply
 from agentr.envs.instance import Instance
 from agentr.envs.registry import EnvSpec
 from agentr.errors import AgentRError, EnvironmentFault, UsageError
-from agentr.types import THOUGHT
+from agentr.files import storable
 
 log = logging.getLogger(__name__)
 _SLOW_START_SECONDS = 3600.0
@@ -35,7 +35,7 @@ class EnvPool:
     whoever needs one, and its episode later replays. Nobody holds one while waiting, so nothing can deadlock.
     """
 
-    instructions: str
+    instructions: str  # these two as they are before any reset; an episode has its task's own
     grammar: Grammar
     reflection_action: str
     reward_range: tuple[float, float]
@@ -43,7 +43,11 @@ class EnvPool:
     credit: str
     format_demonstrations: bool
 
-    def __init__(self, spec: EnvSpec, *, max_instances: int | None = None, timeout: float = 120.0) -> None:
+    def __init__(
+        self, spec: EnvSpec, *, max_instances: int | None = None, timeout: float = 120.0, verbatim: bool = False
+    ) -> None:
+        """With `verbatim`, tool calls stay the text that was sampled."""
+        self._verbatim = verbatim
         self.spec = spec
         self.name = spec.name
         self.counts: Counter[str] = Counter()
@@ -72,11 +76,9 @@ class EnvPool:
 
     def _describe(self, env: Any) -> None:
         self._methods = {name for name in _OPTIONAL_METHODS if callable(getattr(env, name, None))}
-        self.instructions = getattr(env, "instructions", None)  # type: ignore[assignment]
-        if not isinstance(self.instructions, str):
-            raise UsageError(f"{self.name} needs an `instructions` string that tells the actor what it can do.")
+        self.instructions = self.instructions_of(env) if hasattr(env, "instructions") else ""
         self.reflection_action = self._optional(env, "reflection_action", str) or "wait"
-        self.grammar = self._grammar(env)
+        self.grammar = self.grammar_of(env)
         self.max_turns = self._optional(env, "max_turns", int)
         self.credit = self._optional(env, "credit", str) or ""
         self.format_demonstrations = bool(getattr(env, "format_demonstrations", False))
@@ -89,7 +91,13 @@ class EnvPool:
         self._size = min(limits, default=256 if getattr(env, "blocking", True) else 8192)
         self._permits = asyncio.Semaphore(self._size)
 
-    def _grammar(self, env: Any) -> Grammar:
+    def instructions_of(self, env: Any) -> str:
+        instructions = getattr(env, "instructions", None)
+        if not isinstance(instructions, str):
+            raise UsageError(f"{self.name} needs an `instructions` string that tells the actor what it can do.")
+        return storable(instructions)
+
+    def grammar_of(self, env: Any) -> Grammar:
         try:
             grammar = getattr(env, "reply_grammar", DEFAULT_GRAMMAR)
         except ValueError as error:
@@ -98,6 +106,7 @@ class EnvPool:
             return DEFAULT_GRAMMAR
         if not isinstance(grammar, Grammar):
             raise UsageError(f"{self.name}.reply_grammar must be an instance of agentr.chat.grammar.Grammar.")
+        grammar = grammar.verbatim() if self._verbatim else grammar
         stop = grammar.stop
         if not isinstance(stop, tuple | list) or not all(mark and isinstance(mark, str) for mark in stop):
             raise UsageError(f"{self.name}.reply_grammar.stop must be a tuple of strings, none empty, not {stop!r}.")

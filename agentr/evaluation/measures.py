@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from agentr.types import Ending, Turn
+from agentr.chat.turns import Turn
+from agentr.types import Ending
 
 LOOP_LENGTHS = range(1, 6)
 Z_95 = 1.959964

@@ -34,13 +34,17 @@ def cut_failure(episode: Episode) -> list[GivenTurn]:
     if episode.outcome > 0 or not going_on:
         return []
     kept = rng_for("failure", episode.pool.name, episode.task).randint(1, going_on)
-    return [GivenTurn(turn.reply, turn.action, turn.observation, turn.recorded) for turn in episode.turns[:kept]]
+    return [
+        GivenTurn(turn.reply, turn.action, turn.observation, turn.recorded, turn.reasoning, turn.calls)
+        for turn in episode.turns[:kept]
+    ]
 
 
 async def replay_failure(episode: Episode, prefix: Sequence[GivenTurn]) -> bool:
     """False if the environment no longer answers as it did."""
     for given in prefix:
-        turn = await episode.take(Reply(given.reply, given.action), given.recorded)
+        reply = Reply(given.reply, given.action, reasoning=given.reasoning, calls=given.calls)
+        turn = await episode.take(reply, given.recorded)
         if turn.done or turn.observation != given.observation:
             return False
     return True

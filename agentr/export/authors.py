@@ -2,7 +2,8 @@
 
 from functools import lru_cache
 
-from agentr.chat.tooling import spelled_out
+from agentr.chat.text_protocol import spelled_out
+from agentr.chat.turns import conversation
 from agentr.critique.samples import Sample
 from agentr.errors import UsageError
 from agentr.export.controls import defuse, defused
@@ -12,7 +13,6 @@ from agentr.search.tree import Node, Tree
 from agentr.store.run import Iteration
 from agentr.store.samples import read_splice_report, read_verdict_texts
 from agentr.store.trees import load_tree
-from agentr.types import TOOLS, conversation
 
 
 class AuthorsRows:
@@ -40,7 +40,7 @@ class AuthorsRows:
         bad = tree.nodes[sample.bad_node or 0]
         verdicts = self._verdicts(iteration, path) if judge == "actor" else {}
         return row | {
-            "task_description": self._text(tree.opening[-1].content),
+            "task_description": self._text(tree.opening.messages[-1].content),
             "high_log": self._whole_path(tree, good),
             "low_log": self._whole_path(tree, bad),
             "revise_feedback": self._feedback(bad.path()[sample.fork :], verdicts),
@@ -50,19 +50,19 @@ class AuthorsRows:
         return defuse(text, self._tally.changed)
 
     def _whole_path(self, tree: Tree, leaf: Node) -> list[Row]:
-        return plain(defused(spelled_out(conversation(tree.opening, leaf.turns())), self._tally.changed))
+        return plain(defused(spelled_out(conversation(tree.opening, leaf.turns())).messages, self._tally.changed))
 
     def _training_log(self, sample: Sample, good: Node) -> list[Row]:
-        messages = list(sample.messages)
+        messages = list(spelled_out(sample.conversation).messages)
         if sample.replay != "repaired" and messages[-1].content == good.turn.reply:
-            messages.append(conversation(messages[:1], [good.turn])[-1])
+            messages.append(spelled_out(conversation(sample.conversation.before(1), [good.turn])).messages[-1])
         else:
             self._tally.changed["no last observation, as the row does not end where the good path does"] += 1
-        if messages[0].role == TOOLS:
+        if sample.conversation.tools:
             self._tally.changed[SPELLED_OUT] += 1
         return [
             {"role": role, "content": content} | ({"loss": loss} if role == "assistant" else {})
-            for role, content, loss in defused(spelled_out(messages), self._tally.changed)
+            for role, content, loss, *_ in defused(messages, self._tally.changed)
         ]
 
     def _feedback(self, steps: list[Node], verdicts: dict[int, tuple[str, str]]) -> list[Row]:

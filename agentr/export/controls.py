@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from agentr.types import Message
+from agentr.chat.messages import Message
 
 _CONTROL = re.compile(
     r"<[|\uff5c][\w\u2581.:/-]{1,64}[|\uff5c]?>|<\w{1,32}\|>"  # Qwen, Llama 3, Phi, gpt-oss, DeepSeek
@@ -22,4 +22,4 @@ def defuse(text: str, changed: Counter[str]) -> str:
 
 
 def defused(messages: Iterable[Message], changed: Counter[str]) -> tuple[Message, ...]:
-    return tuple(Message(role, defuse(content, changed), loss) for role, content, loss in messages)
+    return tuple(message.rewritten(lambda text: defuse(text, changed)) for message in messages)

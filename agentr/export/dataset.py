@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from agentr.chat.messages import Conversation, Message, PreferencePair
 from agentr.chat.template import ChatTemplate
-from agentr.chat.tooling import spelled_out, split_tools
+from agentr.chat.text_protocol import spelled_out
 from agentr.config import Settings
 from agentr.critique.samples import Preference
 from agentr.export.authors import AuthorsRows
-from agentr.export.controls import defuse, defused
+from agentr.export.controls import defused
 from agentr.export.layouts import NEED_ALTERNATION, SPELLED_OUT, TEXT_LAYOUTS, Row, alternates, token_layout
 from agentr.export.schemas import PARQUET_FORMATS, schema_of
 from agentr.export.selection import Stored, kind_of
@@ -18,7 +19,6 @@ from agentr.export.shards import JsonLines, ParquetShards
 from agentr.export.tally import Tally
 from agentr.seeds import digest
 from agentr.store.run import Iteration
-from agentr.types import Message
 
 DEFAULT_CONFIG = "default"
 _TEMPLATE_TOKENS = 32  # generous room for the header and the terminator of one message
@@ -62,7 +62,7 @@ class DatasetWriter:
         elif self._format == "agent-r":
             rows = filter(None, [self._authors.row(iteration, stored)])
         else:
-            rows = self._conversation(stored.messages, stored.as_row())
+            rows = self._conversation(self._as_text(stored.conversation), stored.as_row())
         if self._write(rows, kind_of(stored), split):
             self._tally.sources["agent"] += 1
             self._tally.envs[stored.env] += 1
@@ -72,7 +72,7 @@ class DatasetWriter:
                 self._tally.agent_train += 1
 
     def add_general(self, messages: Sequence[Message]) -> None:
-        origin = {"id": digest("general", [tuple(message) for message in messages]), "kind": "general"}
+        origin = {"id": digest("general", [message[:3] for message in messages]), "kind": "general"}
         if self._write(self._conversation(messages, origin), "general", "train"):
             self._tally.sources["general"] += 1
 
@@ -92,32 +92,26 @@ class DatasetWriter:
 
     def _pair(self, pair: Preference) -> Row:
         changed = self._tally.changed
-        chosen, rejected = defuse(pair.chosen, changed), defuse(pair.rejected, changed)
-        prompt, tools = self._without_tools(defused(pair.prompt, changed))
-        safe = replace(pair, prompt=tuple(prompt), chosen=chosen, rejected=rejected)
-        return safe.as_row() | {"id": pair.id} | tools
+        replies = (pair.pair.chosen, pair.pair.rejected)
+        good, bad = (defused(self._as_text(pair.pair.prompt.followed_by(reply)), changed) for reply in replies)
+        safe = replace(pair, pair=PreferencePair(Conversation(good[:-1]), good[-1], bad[-1]))
+        return safe.as_row() | {"id": pair.id}
 
-    def _without_tools(self, messages: Sequence[Message]) -> tuple[Sequence[Message], Row]:
-        """Move a list of tools to its column, which trainers hand to the chat template, or else spell it out."""
-        tools, rest = split_tools(messages)
-        if tools is None or self._tools_column:
-            return rest, {"tools": tools}
-        self._tally.changed[SPELLED_OUT] += 1
-        return spelled_out(messages), {}
+    def _as_text(self, conversation: Conversation) -> Sequence[Message]:
+        self._tally.changed[SPELLED_OUT] += conversation.uses_tools
+        return spelled_out(conversation).messages
 
     def _conversation(self, messages: Sequence[Message], origin: Row) -> Iterable[Row]:
         if not any(message.loss for message in messages):
             self._tally.dropped["no trained turn"] += 1
             return []
-        listed = len((split_tools(messages)[0] or "").encode()) * _TOOLS_GROWTH
-        if not self._tokenised:  # the template defuses exactly its own tokens, and lists the tools itself
-            messages, tools = self._without_tools(defused(messages, self._tally.changed))
-            origin = origin | tools
+        if not self._tokenised:  # the template defuses exactly its own tokens
+            messages = defused(messages, self._tally.changed)
         if self._format in NEED_ALTERNATION and not alternates(messages):
             self._tally.dropped["user and assistant turns do not alternate"] += 1
             return []
         bound = sum(len(message.content.encode()) + _TEMPLATE_TOKENS for message in messages) + _PREAMBLE_TOKENS
-        self._tally.token_bound = max(self._tally.token_bound, bound + listed)
+        self._tally.token_bound = max(self._tally.token_bound, bound)
         return (origin | row for row in self._layouts[self._format](messages))
 
     def _write(self, rows: Iterable[Row], kind: str, split: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import networkx as nx
 
+from agentr.chat.text_protocol import spelled_out
 from agentr.export.manifest import file_digest
 from agentr.export.request import Request
 from agentr.export.selection import Source, refuse_unknown_envs
@@ -62,11 +63,13 @@ def _graph(tree: Tree, verdicts: dict[int, tuple[str, str]], tally: Tally) -> "n
     for node in tree.nodes:
         turn = node.turn
         verdict, reason = verdicts.get(node.id, (None, None))
-        opening = None if node.parent else "\n\n".join(message.content for message in tree.opening)
+        opening = (
+            None if node.parent else "\n\n".join(message.content for message in spelled_out(tree.opening).messages)
+        )
         values = attributes(
             label=(turn.action or "(no action)") if node.parent else tree.task,
             action=turn.action,
-            reply=turn.reply,
+            reply=turn.as_reply().whole,
             observation=opening or turn.observation,
             depth=node.depth,
             visits=node.visits,

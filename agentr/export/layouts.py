@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from agentr.chat.messages import Conversation, Message
 from agentr.chat.template import ChatTemplate
-from agentr.types import Message
 
 Row = dict[str, Any]
 Layout = Callable[[Sequence[Message]], Iterator[Row]]
@@ -26,7 +26,9 @@ def alternates(messages: Sequence[Message]) -> bool:
 
 
 def _messages(messages: Sequence[Message]) -> Iterator[Row]:
-    yield {"messages": [message._asdict() for message in messages]}
+    yield {
+        "messages": [{"role": message.role, "content": message.content, "loss": message.loss} for message in messages]
+    }
 
 
 def _through_each_trained_turn(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
@@ -40,14 +42,14 @@ def _turns(messages: Sequence[Message]) -> Iterator[Row]:
 
 def _sharegpt(messages: Sequence[Message]) -> Iterator[Row]:
     for part in _through_each_trained_turn(messages):
-        yield {"conversations": [{"from": _SHAREGPT_ROLES[role], "value": content} for role, content, _ in part]}
+        yield {"conversations": [{"from": _SHAREGPT_ROLES[role], "value": content} for role, content, *_ in part]}
 
 
 def _openai(messages: Sequence[Message]) -> Iterator[Row]:
     yield {
         "messages": [
             {"role": role, "content": content} | ({"weight": int(loss)} if role == "assistant" else {})
-            for role, content, loss in messages
+            for role, content, loss, *_ in messages
         ]
     }
 
@@ -67,7 +69,7 @@ def token_layout(template: ChatTemplate, max_length: int, dropped: Counter[str])
     """Our trainer's own tokens. A long row is dropped: what it trains comes last, so a cut would lose just that."""
 
     def layout(messages: Sequence[Message]) -> Iterator[Row]:
-        rows = template.rows(messages)
+        rows = template.rows(Conversation(tuple(messages)))
         if any(len(row.ids) > max_length for row in rows):
             dropped[f"longer than train.max_length = {max_length}"] += 1
             return

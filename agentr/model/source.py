@@ -33,7 +33,7 @@ def load_text(settings: Settings, today: date) -> ModelText:
         config: Any = AutoConfig.from_pretrained(name, trust_remote_code=trusted).get_text_config()
     except (OSError, ValueError) as error:
         raise unloadable(name, error) from error
-    template = ChatTemplate(tokenizer, today, settings.sampling.template)
+    template = ChatTemplate(tokenizer, today, settings.sampling.template, settings.sampling.tools)
     try:
         ends = GenerationConfig.from_pretrained(name).eos_token_id
     except OSError:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from agentr.chat.messages import Conversation
 from agentr.chat.replies import NOTHING
+from agentr.chat.turns import Turn
 from agentr.concurrency import gather
 from agentr.envs.episode import Episode
 from agentr.online_rl.credit.algorithms import Trajectory, method_of
@@ -15,7 +17,7 @@ from agentr.samplers.base import Completion
 from agentr.search.tree import Node, Tree
 from agentr.seeds import derive_seed, rng_for
 from agentr.stages.evaluate import turn_cap
-from agentr.types import Ending, Task, Turn
+from agentr.types import Ending, Task
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class GroupSampler:
     async def sample(self) -> Group:
         rl = self._rl
         count = rl.trees if self._method.estimator == "tree-grpo" else rl.group_size
-        trees = [Tree(*self._task, self._seed, ()) for _ in range(count)]
+        trees = [Tree(*self._task, self._seed, Conversation(())) for _ in range(count)]
         rounds = [range(count), *(range(count + n, rl.group_size, rl.branch_rounds) for n in range(rl.branch_rounds))]
         rollouts = []
         for numbers in rounds:

@@ -52,7 +52,8 @@ def probe_reasoning(trainer: Trainer, template: ChatTemplate, groups: Sequence[G
 
     found: dict[tuple[int, ...], list[tuple[list[int], list[int]]]] = defaultdict(list)
     for first in (rollout.samples[0] for group in groups for rollout in group.rollouts):
-        if (match := _REASONING.match(first.text)) and match[2].strip():
+        sampled = template.tokenizer.decode(first.token_ids) if first.reasoning else first.text
+        if (match := _REASONING.match(sampled)) and match[2].strip():
             found[tuple(first.prompt_ids)].append((encode(match[1]), encode(match[2])))
     prompts = list(found)[:_PROBED_PROMPTS]
     if len(prompts) < 2:

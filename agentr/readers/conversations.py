@@ -2,11 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from agentr.chat.calls import to_json
-from agentr.chat.tooling import check_schemas, split_tools, tools_message
+from agentr.chat.calls import json_or_text
+from agentr.chat.messages import Conversation, Message, PreferencePair
 from agentr.errors import UsageError
 from agentr.files import storable
 from agentr.readers.messages import (
@@ -22,8 +21,7 @@ from agentr.readers.messages import (
     weight_of,
 )
 from agentr.readers.sources import source_rows
-from agentr.types import Message
-from agentr.versions import FORMAT
+from agentr.versions import FORMAT, current
 
 _LISTS = ("revise_log", "messages", "conversations", "conversation")
 _TASK_KEYS = ("task", "task_id", "task_num", "item_id")
@@ -33,29 +31,12 @@ T = TypeVar("T")
 Fields = dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Conversation:
-    """Only assistant turns have loss, and the last message is a trained one."""
-
-    messages: tuple[Message, ...]
-    group: str = ""  # the environment and task, where the row names a task
-    kind: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class PreferenceRow:
-    prompt: tuple[Message, ...]
-    chosen: str
-    rejected: str
-    group: str = ""
-
-
 def read_conversations(source: str, counts: Counter[str]) -> Iterator[Conversation]:
     """Stream a file, a folder or a Hub dataset. `counts` gains whatever is skipped, cut or changed, by reason."""
     return _read(source, counts, _conversation)
 
 
-def read_preferences(source: str, counts: Counter[str]) -> Iterator[PreferenceRow]:
+def read_preferences(source: str, counts: Counter[str]) -> Iterator[PreferencePair]:
     """Stream pairs of single replies to one prompt. `counts` is as in `read_conversations`."""
     return _read(source, counts, _preference)
 
@@ -67,6 +48,7 @@ def _read(source: str, counts: Counter[str], convert: Callable[[Fields, Counter[
             row = fields_of(value, "a row")
             if isinstance(version := row.get("format"), int | float) and version > FORMAT:
                 raise BadRow(f"the row has format {version}, and this Agent-R reads up to {FORMAT}. Upgrade it")
+            row = current(row, place) if row.get("format") == 1 else row
             result = convert(_from_export(row) if exported else row, notes)
         except BadRow as problem:
             raise UsageError(f"{place}: {problem}.") from None
@@ -93,14 +75,14 @@ def _conversation(row: Fields, notes: Counter[str]) -> Conversation:
         messages += masked(turns_of(row["completion"], "completion", "assistant"), notes)
     else:
         messages = _listed(row, notes)
-    messages = alternating(_opened(row, messages, notes), notes)
+    messages = alternating([*_system(row, messages), *messages], notes, tools=bool(_tools(row)))
     if not any(message.loss for message in messages):
         raise SkippedRow("nothing to train")
     while not messages[-1].loss:
         notes[
             "cut: trailing observation" if messages.pop().role != "assistant" else "cut: trailing untrained turn"
         ] += 1
-    return Conversation(tuple(messages), _group(row), _label(row.get("kind")))
+    return Conversation(tuple(messages), _tools(row), _group(row))
 
 
 def _listed(row: Fields, notes: Counter[str]) -> list[Message]:
@@ -134,7 +116,7 @@ def _from_xtuner(rounds: Any) -> Any:
     return messages
 
 
-def _preference(row: Fields, notes: Counter[str]) -> PreferenceRow:
+def _preference(row: Fields, notes: Counter[str]) -> PreferencePair:
     if "chosen" not in row or "rejected" not in row:
         if "chosen" not in row and "rejected" not in row and any(key in row for key in (*_LISTS, "completion")):
             raise SkippedRow("not a preference row")
@@ -151,7 +133,7 @@ def _preference(row: Fields, notes: Counter[str]) -> PreferenceRow:
     if fork is None:
         raise SkippedRow("no differing reply")
     prompt += chosen[:fork]
-    prompt = alternating(_opened(row, prompt, notes), notes)
+    prompt = alternating([*_system(row, prompt), *prompt], notes, tools=bool(_tools(row)))
     if (
         not prompt
         or prompt[-1].role not in ("user", "tool")
@@ -159,7 +141,7 @@ def _preference(row: Fields, notes: Counter[str]) -> PreferenceRow:
     ):
         raise SkippedRow("not two replies to one user turn")
     notes["cut: turns after the first differing reply"] += len(chosen) + len(rejected) - 2 * (fork + 1)
-    return PreferenceRow(tuple(prompt), chosen[fork].content, rejected[fork].content, _group(row))
+    return PreferencePair(Conversation(tuple(prompt), _tools(row), _group(row)), chosen[fork], rejected[fork])
 
 
 def _unknown_shape(row: Fields, expected: str) -> BadRow:
@@ -168,20 +150,9 @@ def _unknown_shape(row: Fields, expected: str) -> BadRow:
     return BadRow(f"expected {expected}, but the row has {', '.join(map(shown, list(row)[:8])) or 'no fields'}")
 
 
-def _opened(row: Fields, messages: list[Message], notes: Counter[str]) -> list[Message]:
-    """With the tools and the system message first. Our own rows list tools in a message, and others in a column."""
-    tools, rest = split_tools(messages)
-    listed = tools or row.get("tools")
-    opening = [*_system(row, list(rest)), *rest]
-    if not listed or (isinstance(listed, str) and listed.strip() in ("", "[]")):
-        return opening
-    try:
-        return [tools_message(check_schemas(listed if isinstance(listed, str) else to_json(listed))), *opening]
-    except (ValueError, TypeError, RecursionError):
-        if tools:
-            raise BadRow("tools must be a JSON list of tool schemas") from None
-        notes["changed: tools column left out, as it is no list of schemas"] += 1
-        return opening
+def _tools(row: Fields) -> tuple[Any, ...]:
+    listed = json_or_text(row["tools"]) if isinstance(row.get("tools"), str) else row.get("tools")
+    return tuple(listed) if isinstance(listed, list) else ()
 
 
 def _system(row: Fields, messages: list[Message]) -> list[Message]:

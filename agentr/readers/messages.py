@@ -5,15 +5,14 @@ import re
 from collections import Counter
 from typing import Any
 
+from agentr.chat.messages import Message
 from agentr.files import storable
-from agentr.types import TOOLS, Message
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "tool_response", "ipython"), "tool"),
-    TOOLS: TOOLS,
 }
 _SWITCHES = ("loss", "train", "training", "output_with_loss")
 _WEIGHTS = ("weight", "loss_weight", "loss_scale")
@@ -117,7 +116,7 @@ def masked(turns: list[dict[str, Any]], notes: Counter[str], *, opt_in: bool = F
             loss = False
         elif loss and any(weight != 1 for weight in weights):
             notes["changed: weight taken as 1"] += 1
-        messages.append(Message(turn["role"], turn["content"], loss))
+        messages.append(Message(turn["role"], turn["content"], loss, reflection=turn.get("reflection") is True))
     return messages
 
 
@@ -125,17 +124,14 @@ def untrained(turns: list[dict[str, Any]]) -> list[Message]:
     return [Message(turn["role"], turn["content"]) for turn in turns]
 
 
-def alternating(messages: list[Message], notes: Counter[str]) -> list[Message]:
+def alternating(messages: list[Message], notes: Counter[str], *, tools: bool) -> list[Message]:
     """What chat templates expect: a system message at most, then user and assistant in turn.
 
     After a list of tools, their results keep their own role.
     """
-    tools, messages = (messages[:1], messages[1:]) if messages and messages[0].role == TOOLS else ([], messages)
     runs: list[list[Message]] = []
     for message in messages:
         started = bool(runs) and runs[-1][0].role != "system"
-        if message.role == TOOLS:
-            raise BadRow("only the first message may list tools")
         if (message.role == "tool" and not (tools and started)) or (message.role == "system" and started):
             notes[f"changed: {message.role} turn given to the user"] += 1
             message = message._replace(role="user")
@@ -146,4 +142,4 @@ def alternating(messages: list[Message], notes: Counter[str]) -> list[Message]:
             runs[-1].append(message)
         else:  # replies whose flags differ stay apart: joined, one of them would get the wrong loss
             runs.append([message])
-    return tools + [run[0]._replace(content="\n\n".join(message.content for message in run)) for run in runs]
+    return [run[0]._replace(content="\n\n".join(message.content for message in run)) for run in runs]

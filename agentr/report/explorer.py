@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from agentr.chat.text_protocol import spelled_out
 from agentr.config import Splice
 from agentr.critique.audit import Solver, StoredCut, solver_labels, value_class
 from agentr.critique.samples import Sample
@@ -43,7 +44,9 @@ class _Rows:
 
     def add(self, sample: Sample) -> None:
         row = {name: getattr(sample, name) for name in (*_ROW_FIELDS, "good_node", "bad_node")}
-        row["messages"] = [(each.role, self.text(each.content), each.loss) for each in sample.messages]
+        row["messages"] = [
+            (each.role, self.text(each.content), each.loss) for each in spelled_out(sample.conversation).messages
+        ]
         self.rows.append((row, StoredCut.of(sample)))
         self.revisions += sample.kind == "revision"
 
@@ -79,7 +82,7 @@ def _pack(
 ) -> str:
     labels = solver_labels(tree, solver)
     packed = {
-        "opening": [(message.role, rows.text(message.content)) for message in tree.opening],
+        "opening": [(message.role, rows.text(message.content)) for message in spelled_out(tree.opening).messages],
         "nodes": [_node(node, rows, settings, verdicts.get(node.id), labels.get(node)) for node in tree.nodes],
         "rows": [row | {"fits": _fits(tree, row["good_node"], cut)} for row, cut in rows.rows],
         "texts": list(rows.texts),
@@ -99,7 +102,11 @@ def _node(
     fields: dict[str, Any] = {"visits": node.visits, "value": round(node.value, 4)}
     if node.parent is None:
         return fields
-    fields |= {"parent": node.parent.id, "reply": rows.text(turn.reply), "observation": rows.text(turn.observation)}
+    fields |= {
+        "parent": node.parent.id,
+        "reply": rows.text(turn.as_reply().whole),
+        "observation": rows.text(turn.observation),
+    }
     optional = {
         "action": None if turn.action is None else rows.text(turn.action),
         "kind": "reflection" if turn.reflection else value_class(node, settings),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from agentr.chat.text_protocol import spelled_out
 from agentr.critique.samples import Sample
 from agentr.errors import UsageError
 from agentr.report.references import open_run
@@ -68,7 +69,7 @@ def transcript(row: Sample) -> Iterator[Line]:
     yield Line("heading", "Lines marked TRAINED carry loss. The rest is context.")
     step = 0
     yield Line("heading", "")
-    for message in row.messages:
+    for message in spelled_out(row.conversation).messages:
         if message.role == "assistant":
             step += 1
             if part := _part(row, step):

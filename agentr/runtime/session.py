@@ -20,8 +20,7 @@ from agentr.envs.splits import choose_tasks
 from agentr.errors import EnvironmentFault, RequestFault, TooManyFailures, UsageError
 from agentr.model.source import adapter_config
 from agentr.rollout import Actor
-from agentr.runtime.tool_syntax import fit_to_model
-from agentr.samplers.backends import Served, make_sampler
+from agentr.samplers import backends
 from agentr.samplers.base import Sampler
 from agentr.seeds import derive_seed
 from agentr.store.run import Run
@@ -109,15 +108,15 @@ class Session:
         return next((folder for folder in reversed(earlier) if folder.exists()), None) or given_adapter(self.settings)
 
     async def use(self, adapter: Path | None) -> None:
-        self.sampler = self.sampler or make_sampler(self.settings, self.today)
+        self.sampler = self.sampler or backends.make_sampler(self.settings, self.today)
         if not self._in_use or adapter != self._adapter:
             await self.sampler.use(adapter)
         self._adapter, self._in_use = adapter, True
 
     async def check_servers(self) -> None:
         """Find out that a server is down, or cannot load adapters, before the training that would need it."""
-        self.sampler = self.sampler or make_sampler(self.settings, self.today)
-        if isinstance(self.sampler, Served):
+        self.sampler = self.sampler or backends.make_sampler(self.settings, self.today)
+        if isinstance(self.sampler, backends.Served):
             await self.sampler.check(adapters=True)
 
     async def release(self) -> None:
@@ -215,9 +214,13 @@ async def open_session(settings: Settings, *, envs: bool = True) -> AsyncIterato
     async with AsyncExitStack() as stack:
         pools = {}
         for spec in specs:
-            pool = EnvPool(spec, max_instances=settings.pool.max_instances, timeout=settings.pool.timeout)
+            pool = EnvPool(
+                spec,
+                max_instances=settings.pool.max_instances,
+                timeout=settings.pool.timeout,
+                verbatim=settings.sampling.tools == "verbatim",
+            )
             pools[spec.name] = await stack.enter_async_context(pool)
-            fit_to_model(pool, settings)
         session = Session(settings, pools)
         try:
             yield session

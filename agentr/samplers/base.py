@@ -1,13 +1,17 @@
 """The protocol of a generation backend. A sampler takes one request; batching is the engine's job."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from agentr.chat.calls import CallSyntax
+from agentr.chat.messages import Call, Conversation, Message, Schema
 from agentr.chat.replies import answer_start
-from agentr.types import Message
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,11 +24,17 @@ class Request:
     stop: tuple[str, ...] = ()
     logprobs: bool = False
     group: str = ""  # requests of one group share a prefix, so they should reach the same replica
+    tools: tuple[Schema, ...] = ()
+    may_call: bool = True  # False for the judge, who sees the tools and answers in words
+
+    @property
+    def conversation(self) -> Conversation:
+        return Conversation(tuple(self.messages), self.tools)
 
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    text: str  # without the end-of-turn token; through the first stop string, if one ended it
+    text: str  # without reasoning and the end-of-turn token; through the first stop string, if one ended it
     cut_short: bool = False  # ended by max_tokens or by the context
     prompt_tokens: int = 0
     completion_tokens: int = 0
@@ -32,6 +42,15 @@ class Completion:
     logprobs: tuple[float, ...] = ()  # if asked for: one for each id, at the request's temperature
     prompt_ids: Sequence[int] = ()  # with the log-probabilities: the ids that the reply was sampled after
     stop_in_reasoning: bool = False  # its reasoning block held a stop string, which did not end it
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()  # those that a server took out of the text
+    syntax: CallSyntax | None = None  # or the chat template's way to write them in it
+    protocol: str = ""  # how the request's tools were shown, if it had any: native or text
+    trimmed: bool = False  # the server wrote on after a stop string
+
+    @property
+    def message(self) -> Message:
+        return Message("assistant", self.text, reasoning=self.reasoning, tool_calls=self.calls)
 
 
 class Sampler(Protocol):
@@ -68,6 +87,11 @@ class Once:
         if task is not None and not task.done():
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
+
+
+def announce_protocol(model: str, *, native: bool) -> None:
+    way = "native, in the model's own form" if native else "text, in Agent-R1's <tool_call> protocol"
+    log.info("Tool calls for %s are %s.", model, way)
 
 
 def through_stop(text: str, stop: Sequence[str]) -> str | None:

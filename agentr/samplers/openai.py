@@ -5,15 +5,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from agentr.chat.calls import STANDARD, Call, json_or_text
-from agentr.chat.tooling import spelled_out
+from agentr.chat.calls import call_of, to_json
+from agentr.chat.messages import Call, Conversation, Message
+from agentr.chat.text_protocol import escaped_result, spelled_out
 from agentr.config import Settings
-from agentr.errors import RequestFault, UsageError
+from agentr.errors import BackendError, RequestFault, UsageError
 from agentr.files import storable
-from agentr.samplers.base import Completion, Request, stop_in_reasoning, through_answer_stop
+from agentr.samplers.base import Completion, Request, announce_protocol, stop_in_reasoning, through_answer_stop
 from agentr.samplers.http import Servers
 
-_NO_SYSTEM = re.compile(r"system (role|messages?) (is |are )?not supported|support 'system'|roles must alternate", re.I)
+# What a server may refuse, known by the words of its refusal. The request is then sent again without it.
+_REFUSALS = {
+    "max_tokens": re.compile(r"max_completion_tokens"),  # some hosted models take only that name
+    "user after tool": re.compile(r"role '?user'? after role '?tool", re.I),
+    "system": re.compile(
+        r"system (role|messages?) (is |are )?not supported|support 'system'|roles must alternate", re.I
+    ),
+    "reasoning": re.compile(r"reasoning_content"),
+}
+_NO_TOOLS = re.compile(
+    r"enable-auto-tool-choice|tool-call-parser|--jinja"  # vLLM, llama.cpp
+    r"|(not|n't|no|un) ?(support|recogni[sz]|known|expected|allow)\w*[^.]{0,60}\b(tools?|function.?call\w*)\b"
+    r"|\b(tools?|tool_choice|function.?call\w*)\b[^.]{0,60}(not |n't |un)(support|permit|allow|enable|available)",
+    re.I,
+)
 
 
 class OpenAISampler:
@@ -21,8 +36,10 @@ class OpenAISampler:
         self._model = settings.require_model()
         self._servers = Servers(settings)
         self._extra = {"chat_template_kwargs": settings.sampling.template} if settings.sampling.template else {}
-        self._limit_field = "max_tokens"
-        self._fold_system = False
+        self._refused: frozenset[str] = frozenset()
+        self._wanted_protocol = settings.sampling.tools
+        self._native = self._wanted_protocol in ("auto", "native")
+        self._settled = False  # a request with tools was answered, so the protocol can no longer change
 
     async def use(self, adapter: Path | None) -> None:
         if adapter is not None:
@@ -34,30 +51,57 @@ class OpenAISampler:
     async def sample(self, request: Request) -> Completion:
         if request.logprobs:
             raise UsageError("--backend openai gives no token ids or log-probabilities. Use --backend vllm-server.")
-        field, fold = self._limit_field, self._fold_system
+        refused, native = self._refused, self._native
+        body = self._body(request)
+        protocol = ("native" if native else "text") if request.tools else ""
+        read = partial(_completion, request.stop, protocol)
+        try:
+            completion = await self._servers.call(
+                lambda url: self._servers.fetch(url, "/chat/completions", body, read), request.group
+            )
+        except RequestFault as fault:
+            said = str(fault)
+            if part := next(
+                (part for part, words in _REFUSALS.items() if part not in refused and words.search(said)), ""
+            ):
+                self._refused |= {part}
+            elif "tools" in body and not (self._settled and self._native) and _NO_TOOLS.search(said):
+                self._fall_back_on_text(said)
+            else:
+                raise
+            return await self.sample(request)
+        if protocol and not self._settled:
+            self._settled = True
+            announce_protocol(self._model, native=native)
+        return completion
+
+    def _fall_back_on_text(self, refusal: str) -> None:
+        if self._wanted_protocol == "native":
+            raise BackendError(
+                f"{refusal} This work needs native tool calls. Enable them on the server, or use "
+                "--set sampling.tools=text in a new run."
+            )
+        self._native = False
+
+    def _body(self, request: Request) -> dict[str, Any]:
+        conversation = request.conversation
+        if not self._native or conversation.calls_are_text:
+            conversation = spelled_out(conversation)
         # `stop` is applied here: a server would cut the string off, and not say whether it had been written.
         body = {
             "model": self._model,
-            "messages": _messages(request, fold),
-            field: request.max_tokens,
+            "messages": _messages(conversation, self._refused),
+            "max_completion_tokens" if "max_tokens" in self._refused else "max_tokens": request.max_tokens,
             "temperature": request.temperature,
             "top_p": request.top_p,
             "seed": request.seed,
             **self._extra,
         }
-        read = partial(_completion, request.stop)
-        try:
-            return await self._servers.call(
-                lambda url: self._servers.fetch(url, "/chat/completions", body, read), request.group
-            )
-        except RequestFault as fault:
-            if field == "max_tokens" and "max_completion_tokens" in str(fault):
-                self._limit_field = "max_completion_tokens"  # some hosted models take only this name
-            elif not fold and _NO_SYSTEM.search(str(fault)):
-                self._fold_system = True
-            else:
-                raise
-        return await self.sample(request)
+        if conversation.tools:
+            body["tools"] = list(conversation.tools)
+            if not request.may_call:
+                body["tool_choice"] = "none"
+        return body
 
     async def release(self) -> None:
         await self._servers.close()
@@ -66,14 +110,35 @@ class OpenAISampler:
         await self._servers.close()
 
 
-def _messages(request: Request, fold_system: bool) -> list[dict[str, str]]:
-    turns = [{"role": role, "content": storable(content)} for role, content, _ in spelled_out(request.messages)]
-    if fold_system and len(turns) > 1 and turns[0]["role"] == "system":
-        turns[:2] = [{"role": "user", "content": f"{turns[0]['content']}\n\n{turns[1]['content']}"}]
+def _messages(conversation: Conversation, refused: frozenset[str]) -> list[dict[str, Any]]:
+    turns: list[dict[str, Any]] = []
+    for message in conversation.messages:
+        fields = _fields(message.rewritten(storable), reasoning="reasoning" not in refused)
+        previous = turns[-1]["role"] if turns else None
+        if previous == "system" and "system" in refused:
+            fields["content"] = f"{turns.pop()['content']}\n\n{fields['content']}"
+        elif (previous, message.role) == ("tool", "user") and "user after tool" in refused:
+            turns[-1]["content"] += f"\n\n{fields['content']}"
+            continue
+        turns.append(fields)
     return turns
 
 
-def _completion(stop: tuple[str, ...], reply: Any) -> Completion:
+def _fields(message: Message, *, reasoning: bool) -> dict[str, Any]:
+    fields: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.tool_call_id:
+        fields |= {"content": escaped_result(message.content), "tool_call_id": message.tool_call_id}
+    if message.tool_calls:
+        fields["tool_calls"] = [
+            call.as_dict() | {"function": {"name": call.name, "arguments": to_json(call.arguments)}}
+            for call in message.tool_calls
+        ]
+    if message.reasoning and reasoning:
+        fields["reasoning_content"] = message.reasoning
+    return fields
+
+
+def _completion(stop: tuple[str, ...], protocol: str, reply: Any) -> Completion:
     choice = reply["choices"][0]
     message, ending = choice["message"], choice.get("finish_reason")
     if ending in ("abort", "error"):
@@ -83,19 +148,34 @@ def _completion(stop: tuple[str, ...], reply: Any) -> Completion:
     others = any(message.get(key) for key in ("reasoning_content", "reasoning", "tool_calls"))
     if not others and ("content" not in message or (message["content"] is None and ending is None)):
         raise ValueError("the reply has no content")
-    text = _text(message.get("content"))
-    for call in message.get("tool_calls") or []:  # a server with a tool parser takes them out of the text
-        arguments = call["function"].get("arguments") or {}
-        arguments = json_or_text(arguments.strip()) if isinstance(arguments, str) else arguments
-        text = f"{text}\n{STANDARD.write(Call(call['function']['name'], arguments))}".lstrip()
-    stopped = through_answer_stop(text, stop)
-    text = stopped or text
-    cut_short = ending == "length" and stopped is None
-    if reasoning := _text(message.get("reasoning_content") or message.get("reasoning")):
-        text = f"<think>{reasoning}" if cut_short and not text else f"<think>{reasoning}</think>{text}"
+    whole = _text(message.get("content"))
+    reasoning = _text(message.get("reasoning_content") or message.get("reasoning"))
+    stopped = through_answer_stop(whole, stop)
+    text, calls = _with_calls(stopped or whole, [call["function"] for call in message.get("tool_calls") or []])
     usage = reply.get("usage") or {}
-    tokens = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
-    return Completion(text, cut_short, *tokens, stop_in_reasoning=stop_in_reasoning(text, stop))
+    return Completion(
+        text,
+        cut_short=ending == "length" and stopped is None,
+        prompt_tokens=int(usage.get("prompt_tokens") or 0),
+        completion_tokens=int(usage.get("completion_tokens") or 0),
+        stop_in_reasoning=stop_in_reasoning(text, stop),
+        reasoning=reasoning,
+        calls=calls,
+        protocol=protocol,
+        trimmed=bool(stopped and whole[len(stopped) :].strip()),
+    )
+
+
+def _with_calls(text: str, functions: list[dict[str, Any]]) -> tuple[str, tuple[Call, ...]]:
+    """If the arguments of any call are malformed, all stay text: a server would refuse them in later requests."""
+    calls = tuple(call for call in map(call_of, functions) if isinstance(call, Call))
+    if len(calls) == len(functions):
+        return text, calls
+    for function in functions:
+        arguments = function.get("arguments") or {}
+        written = storable(arguments) if isinstance(arguments, str) else to_json(arguments)
+        text += f'\n<tool_call>\n{{"name": {to_json(function.get("name"))}, "arguments": {written}}}\n</tool_call>'
+    return text.lstrip(), ()
 
 
 def _text(content: Any) -> str:

@@ -6,11 +6,19 @@ from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 
-from agentr.chat.replies import answer_start
+from agentr.chat.calls import CallSyntax
+from agentr.chat.replies import answer_start, split_reasoning
 from agentr.config import Settings
 from agentr.errors import ContextOverflow
 from agentr.model.source import ModelText, load_text
-from agentr.samplers.base import Completion, Request, stop_in_reasoning, through_answer_stop, through_stop
+from agentr.samplers.base import (
+    Completion,
+    Request,
+    announce_protocol,
+    stop_in_reasoning,
+    through_answer_stop,
+    through_stop,
+)
 from agentr.seeds import derive_seed
 
 
@@ -29,12 +37,19 @@ class TokenSampler(ABC):
     def text(self) -> ModelText:
         return load_text(self.settings, self._today)
 
+    @cached_property
+    def _call_syntax(self) -> CallSyntax | None:
+        syntax = self.text.template.native_syntax
+        announce_protocol(self.settings.model or "the model", native=syntax is not None)
+        return syntax
+
     @abstractmethod
     async def generate(self, prompt: list[int], request: Request, max_tokens: int) -> Generated:
         """Sample until one of `text.stop_ids`, one of the request's stop strings, or `max_tokens`."""
 
     async def sample(self, request: Request) -> Completion:
-        prompt = self.text.template.prompt(request.messages)
+        prompt = self.text.template.prompt(request.conversation)
+        syntax = self._call_syntax if request.tools else None
         room = self.text.context - len(prompt)
         if room < 1:
             raise ContextOverflow(f"The prompt has {len(prompt)} tokens; the context holds {self.text.context}.")
@@ -46,9 +61,20 @@ class TokenSampler(ABC):
         cut_short = not ended and stopped is None
         if cut_short and room < request.max_tokens:
             raise ContextOverflow(f"The reply reached the end of the context, at {self.text.context} tokens.")
-        logprobs, asked = (tuple(generated.logprobs), prompt) if request.logprobs else ((), [])
-        passed = stop_in_reasoning(text, request.stop)
-        return Completion(stopped or text, cut_short, len(prompt), len(ids), ids, logprobs, asked or (), passed)
+        reasoning, answer = split_reasoning(stopped or text) if self.text.template.thinks else ("", stopped or text)
+        return Completion(
+            answer,
+            cut_short,
+            len(prompt),
+            len(ids),
+            token_ids=ids,
+            logprobs=tuple(generated.logprobs) if request.logprobs else (),
+            prompt_ids=prompt if request.logprobs else (),
+            stop_in_reasoning=stop_in_reasoning(text, request.stop),
+            reasoning=reasoning,
+            syntax=syntax,
+            protocol=("native" if syntax else "text") if request.tools else "",
+        )
 
     async def _past_reasoning(self, prompt: list[int], request: Request, max_tokens: int) -> Generated:
         """An engine stops at any stop string. If that lay in the reasoning, sample on from the very same ids."""

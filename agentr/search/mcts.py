@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from agentr.chat.replies import Reply
+from agentr.chat.turns import Turn
 from agentr.concurrency import gather
 from agentr.config import Search
 from agentr.envs.episode import Episode
 from agentr.rollout import Actor, ending_of
 from agentr.search.tree import Node, Tree
 from agentr.seeds import derive_seed
-from agentr.types import Ending, Turn, conversation
+from agentr.types import Ending
 
 
 @dataclass(slots=True)
@@ -124,6 +125,7 @@ class _Search:
         return self.tree
 
     def _count(self) -> None:
+        self.tree.tool_protocol = self.actor.tool_protocol or self.tree.tool_protocol
         self.tree.counts = dict(sorted((self.counts + self.actor.counts + self.start.counts).items()))
 
     def _undo(self, chosen: list[Node], size: int) -> None:
@@ -187,10 +189,10 @@ class _Search:
     async def _advance(self, front: _Front) -> list[_Branch]:
         """Draw replies, merge them by action, and play each new action. The tree is only read."""
         episode, node = front.episode, front.node
-        messages = conversation(episode.opening, episode.turns)
+        history = episode.conversation
         place = (self.seed, self.counts["simulations"], node.id)
         seeds = (derive_seed(*place, number) for number in range(front.draws))
-        replies = await gather(self.actor.propose(messages, seed, episode.pool.grammar) for seed in seeds)
+        replies = await gather(self.actor.propose(history, seed, episode.grammar) for seed in seeds)
         known = {self._key(child.turn): child for child in node.children}
         branches: dict[str | None, _Branch] = {}
         for reply in filter(None, replies):

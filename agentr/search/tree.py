@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from agentr.types import Ending, Message, Turn
+from agentr.chat.messages import Conversation
+from agentr.chat.turns import Turn
+from agentr.types import Ending
 
 _NO_TURN = Turn("", None, "")
 
@@ -50,11 +52,12 @@ class Tree:
     env: str
     task: str
     seed: int  # the environment's seed
-    opening: tuple[Message, ...]
+    opening: Conversation  # the instructions, the tools and the first observation
     reflection_action: str = "wait"
     nodes: list[Node] = field(default_factory=lambda: [Node()])
     counts: dict[str, int] = field(default_factory=dict)  # what the search used, and what it cut
     reflection_form: Turn | None = None  # a reflection in the environment's own reply grammar, if it has one
+    tool_protocol: str = ""  # the value of `sampling.tools` that its tools were shown by, if it has any
 
     @property
     def root(self) -> Node:

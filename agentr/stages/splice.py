@@ -22,6 +22,7 @@ from agentr.samplers.backends import check_backend
 from agentr.search.tree import Tree
 from agentr.seeds import digest
 from agentr.store.run import Iteration
+from agentr.store.tool_protocol import with_protocol
 from agentr.store.trees import load_tree
 from agentr.store.verdicts import load_verdicts, save_verdicts
 from agentr.types import Task
@@ -86,8 +87,8 @@ class _Splicer:
 
     def write(self, samples: BinaryIO, preferences: BinaryIO, result: tuple[str, TreeRows]) -> None:
         env, rows = result
-        samples.writelines(json_line({"format": FORMAT, **row.as_row()}) for row in rows.samples)
-        preferences.writelines(json_line({"format": FORMAT, **row.as_row()}) for row in rows.preferences)
+        samples.writelines(json_line(row.as_row()) for row in rows.samples)
+        preferences.writelines(json_line(row.as_row()) for row in rows.preferences)
         self.counts.update(rows.counts, preference=len(rows.preferences))
         self.counts.update(row.kind for row in rows.samples)
         self.counts["cuts_found"] += sum(bool(row.cut_found) for row in rows.samples)
@@ -109,6 +110,8 @@ def judge_settings(settings: Settings) -> Settings | None:
     engine = settings.engine.model_copy(update={"api_key_env": where.api_key_env, "tokenizer": None})
     changes = {"model": settings.splice.judge_model, "adapter": None, "engine": engine}
     judging = settings.model_copy(update=changes | {"backend": where.backend, "server": where.server})
+    if settings.sampling.tools == "native":  # that was said of the actor
+        judging = with_protocol(judging, "auto")
     try:
         check_backend(judging, adapters=False)
     except UsageError as error:

@@ -1,18 +1,20 @@
 """Iteration 0: teach the reply format from a few demonstrations, so that the search has something to find."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
-from agentr.critique.splice import losses, masked_messages
+from agentr.chat.messages import Conversation
+from agentr.critique.splice import losses, training_row
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
 from agentr.envs.splits import split_tasks
 from agentr.errors import UsageError
-from agentr.readers.conversations import Conversation, read_conversations
 from agentr.runtime.session import Session
 from agentr.seeds import shuffled
 from agentr.stages.train import train_adapter
 from agentr.store.run import Iteration
+from agentr.training.data import Item, read_items
 from agentr.types import Task
 
 
@@ -28,7 +30,8 @@ def wants_warm_start(session: Session) -> bool:
 
 async def warm_start(session: Session, iteration: Iteration) -> dict[str, Any]:
     settings, warm = session.settings, session.settings.warm_start
-    rows: list[Conversation] = []
+    train = settings.train.model_copy(update={"objective": "sft", "batch_rows": warm.batch_rows, "general_data": None})
+    rows: list[Item] = []
     dropped: Counter[str] = Counter()
     if not iteration.adapter.exists():
         tasks = []
@@ -40,11 +43,8 @@ async def warm_start(session: Session, iteration: Iteration) -> dict[str, Any]:
                 dropped[f"{name} has no demonstrations"] += warm.demonstrations
         failures = await session.for_tasks("demonstrate", 0, tasks, lambda t: _rows(session, t, dropped), rows.extend)
         dropped["demonstrations that hit a fault"] += len(failures)
-        rows += read_conversations(warm.data, dropped) if warm.data else []
-    changes = {"objective": "sft", "batch_rows": warm.batch_rows, "general_data": None}
-    return await train_adapter(
-        session, iteration, rows, settings.train.model_copy(update=changes), warm.epochs, dropped
-    )
+        rows += read_items(warm.data, train, dropped) if warm.data else []
+    return await train_adapter(session, iteration, rows, train, warm.epochs, dropped)
 
 
 async def _in_order(pool: EnvPool, ids: list[str], seed: int) -> list[str]:
@@ -70,5 +70,5 @@ async def _rows(session: Session, task: Task, dropped: Counter[str]) -> list[Con
     if not episode.turns or (episode.outcome == 0 and not episode.pool.format_demonstrations):
         dropped["demonstrations that earned nothing"] += 1
         return []
-    messages = masked_messages(episode.opening, episode.turns, losses(episode.turns))
-    return [Conversation(messages, f"{task.env}/{task.id}")]
+    row = training_row(episode.opening, episode.turns, losses(episode.turns))
+    return [replace(row, group=f"{task.env}/{task.id}")]

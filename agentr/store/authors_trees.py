@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from agentr.chat.messages import Conversation, Message
+from agentr.chat.turns import Turn
 from agentr.errors import UsageError
 from agentr.files import read_text, storable
 from agentr.readers.messages import BadRow, SkippedRow, alternating, fields_of, shown, turns_of, untrained
 from agentr.search.tree import Node, Tree
-from agentr.types import Ending, Message, Turn
+from agentr.types import Ending
 
 MAX_TREE_BYTES = 1_000_000_000
 MAX_DEPTH = 400  # steps; the paper's searches stop at 20
@@ -80,7 +82,7 @@ def read_authors_tree(path: Path, counts: Counter[str]) -> AuthorsTree:
 
 
 def _opening(root: dict[str, Any], counts: Counter[str]) -> tuple[Message, ...]:
-    messages = alternating(untrained(turns_of(_field(root, "state", list), "state")), counts)
+    messages = alternating(untrained(turns_of(_field(root, "state", list), "state")), counts, tools=False)
     if not messages or messages[-1].role != "user":
         raise BadRow("state must end with the task, as a user message")
     return tuple(messages)
@@ -116,7 +118,7 @@ def _step(node: dict[str, Any], parent: int, depth: int) -> _Step:
 
 def converted(source: AuthorsTree, env: str, full_score: float, reflection_action: str, counts: Counter[str]) -> Tree:
     """Our tree, with outcomes from 0 to 1. `full_score` is 1 or 100, and the same for all trees of a search."""
-    tree = Tree(env, source.task, 0, source.opening, reflection_action)
+    tree = Tree(env, source.task, 0, Conversation(source.opening), reflection_action)
     deepest = max(step.depth for step in source.steps)
     placed: list[Node] = []
     known: dict[tuple[object, ...], Node] = {}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from agentr.chat.messages import Call
 from agentr.errors import UsageError
 from agentr.files import read_json, write_json
 from agentr.versions import FORMAT, current
@@ -18,6 +19,8 @@ class GivenTurn(NamedTuple):
     action: str | None
     observation: str
     recorded: str = ""
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
 
 
 # By environment, then by task. A task that the starting actor played and did not fail has no turns.

@@ -13,6 +13,7 @@ from agentr.errors import UsageError
 from agentr.files import write_json
 from agentr.store.rl import RlFolder
 from agentr.store.run import Run
+from agentr.store.tool_protocol import run_protocol, with_protocol
 from agentr.versions import FORMAT, read_stored
 
 _SECRET_WORDS = {"apikey", "password", "passwd", "secret", "authorization", "credentials", "headers"}
@@ -111,8 +112,11 @@ def update_record(run: Run, wanted: Record, free: str | None = None) -> Record:
     """
     if run.config.exists():
         stored = read_record(run)
+        asked, settings = stored.settings.sampling.tools, wanted.settings
+        if asked == "auto" != settings.sampling.tools and settings.sampling.tools == run_protocol(run):
+            settings = with_protocol(settings, asked)  # so that its rows can still be trained in any model's own form
         wanted = Record(
-            wanted.settings,
+            settings,
             stored.today,
             stored.inputs | wanted.inputs,
             stored.credits | wanted.credits,

@@ -3,26 +3,41 @@
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import orjson
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
-from agentr.chat.tooling import check_schemas
+from agentr.chat.messages import Conversation, PreferencePair
 from agentr.critique.samples import Preference, Sample
 from agentr.errors import UsageError
 from agentr.files import open_text
+from agentr.store.messages import Stored, StoredMessage, Tools, first_problem
 from agentr.store.run import Iteration, Run
-from agentr.types import TOOLS, Message
 from agentr.versions import current, read_stored
 
 MAX_ROW_CHARACTERS = 64_000_000
-_ROLES = ("system", "user", "assistant", "tool", TOOLS)
 _SAMPLE = TypeAdapter(Sample)
 _PREFERENCE = TypeAdapter(Preference)
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+
+class _FlaggedMessage(StoredMessage):
+    loss: bool  # required: a guess could train a mistake
+
+
+class _Conversation(Stored):
+    tools: Tools = Field(default_factory=list)
+    messages: Annotated[list[_FlaggedMessage], Field(min_length=1)]
+
+
+class _Pair(Stored):
+    tools: Tools = Field(default_factory=list)
+    prompt: Annotated[list[StoredMessage], Field(min_length=1)]
+    chosen: list[StoredMessage]
+    rejected: list[StoredMessage]
 
 
 def read_samples(path: Path) -> Iterator[Sample]:
@@ -75,18 +90,15 @@ def _read(path: Path, convert: Callable[[dict[str, Any]], T]) -> Iterator[T]:
                 continue
             try:
                 row = convert(_in_range(current(orjson.loads(line), place)))
-            except (KeyError, ValueError) as error:
-                raise UsageError(f"{place}: {_problem(error)}. Mend the line, or run agentr splice again.") from None
+            except ValueError as error:
+                raise UsageError(f"{place}: {_problem(error)}. Correct the line, or run agentr splice again.") from None
             yield row
 
 
 def _problem(error: Exception) -> str:
     if isinstance(error, orjson.JSONDecodeError):
         return f"not valid JSON ({error.msg})"
-    if isinstance(error, ValidationError):
-        first = error.errors()[0]
-        return f"bad {first['loc'][0]} ({first['msg']})"
-    return f"{error} is missing" if isinstance(error, KeyError) else str(error)
+    return first_problem(error) if isinstance(error, ValidationError) else str(error)
 
 
 def _in_range(row: dict[str, Any]) -> dict[str, Any]:
@@ -96,37 +108,19 @@ def _in_range(row: dict[str, Any]) -> dict[str, Any]:
     return row
 
 
-def _messages(row: dict[str, Any], name: str, *, flagged: bool = False) -> tuple[Message, ...]:
-    values = row[name]
-    if not (isinstance(values, list) and values and all(isinstance(value, dict) for value in values)):
-        raise ValueError(f"{name} must be a list of messages")
-    messages = []
-    for number, value in enumerate(values, 1):
-        role, content, loss = str(value["role"]).strip().lower(), value["content"], flagged and value["loss"]
-        if role not in _ROLES or not isinstance(content, str):
-            raise ValueError(f"message {number} of {name} needs text, and one of the roles {', '.join(_ROLES)}")
-        if not isinstance(loss, bool) or (loss and role != "assistant"):
-            raise ValueError(f"the loss of message {number} must be true or false, and true only for the assistant")
-        if role == TOOLS:
-            if number > 1:
-                raise ValueError(f"only the first message of {name} may list tools")
-            check_schemas(content)
-        messages.append(Message(role, content, loss))
-    return tuple(messages)
-
-
 def _sample(row: dict[str, Any]) -> Sample:
-    messages = _messages(row, "messages", flagged=True)
-    if messages[-1].role != "assistant":
+    stored = _Conversation.model_validate(row)
+    if stored.messages[-1].role != "assistant":
         raise ValueError("the last message must be the assistant's")
-    return _SAMPLE.validate_python(row | {"messages": messages})
+    conversation = Conversation(tuple(message.message() for message in stored.messages), tuple(stored.tools))
+    return _SAMPLE.validate_python(row | {"conversation": conversation})
 
 
 def _preference(row: dict[str, Any]) -> Preference:
-    replies = {}
-    for side in ("chosen", "rejected"):
-        reply, *more = _messages(row, side)
-        if more or reply.role != "assistant":
+    stored = _Pair.model_validate(row)
+    for side, messages in (("chosen", stored.chosen), ("rejected", stored.rejected)):
+        if [message.role for message in messages] != ["assistant"]:
             raise ValueError(f"{side} must be one assistant message")
-        replies[side] = reply.content
-    return _PREFERENCE.validate_python(row | replies | {"prompt": _messages(row, "prompt")})
+    prompt = Conversation(tuple(message.message() for message in stored.prompt), tuple(stored.tools))
+    pair = PreferencePair(prompt, stored.chosen[0].message(), stored.rejected[0].message())
+    return _PREFERENCE.validate_python(row | {"pair": pair})

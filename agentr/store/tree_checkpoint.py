@@ -4,17 +4,17 @@ import logging
 import time
 from pathlib import Path
 
+from agentr.chat.messages import Conversation
 from agentr.errors import DiskFull, ReplayMismatch, RewardFault, UsageError
 from agentr.search.tree import Tree
 from agentr.store.trees import load_tree, save_tree
-from agentr.types import Message
 from agentr.versions import is_damage
 
 log = logging.getLogger(__name__)
 
 
 class TreeCheckpoint:
-    def __init__(self, path: Path, opening: tuple[Message, ...], seconds: float) -> None:
+    def __init__(self, path: Path, opening: Conversation, seconds: float) -> None:
         self.path = path
         self._opening = opening
         self._seconds = seconds
@@ -42,7 +42,7 @@ class TreeCheckpoint:
             self._save(tree)
 
     def stopped(self, tree: Tree, cause: BaseException) -> None:
-        if isinstance(cause, ReplayMismatch | RewardFault):  # a mended environment would not replay these steps
+        if isinstance(cause, ReplayMismatch | RewardFault):  # a corrected environment would not replay these steps
             self.discard()
             return
         try:

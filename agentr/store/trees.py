@@ -1,19 +1,122 @@
 """A tree's file: a flat list of nodes. A field at its default is left out."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import Field, ValidationError
+
+from agentr.chat.messages import Conversation
 from agentr.chat.replies import format_reply
-from agentr.envs.episode import REFLECTION_ANSWER
+from agentr.chat.turns import REFLECTION_ANSWER, Turn
 from agentr.errors import UsageError
 from agentr.files import write_json
 from agentr.search.tree import Node, Tree
-from agentr.types import Ending, Message, Turn
+from agentr.store.messages import Stored, StoredCall, StoredMessage, Tools, first_problem
+from agentr.types import Ending
 from agentr.versions import FORMAT, is_damage, read_stored
+
+
+class _Root(Stored):
+    ending: Literal["done", "turns", "context"] | None = None
+    visits: int = 0
+    total: float = 0.0
+    expanded: bool = False
+
+    def restore(self, node: Node) -> None:
+        node.visits, node.total, node.expanded = self.visits, self.total, self.expanded
+        node.ending = Ending(self.ending) if self.ending else None
+
+
+class _Step(_Root):
+    parent: Annotated[int, Field(ge=0)]
+    reply: str | None = None  # absent where it is just `Action: ...`
+    action: str | None
+    observation: str
+    reasoning_content: str = ""
+    tool_calls: list[StoredCall] = Field(default_factory=list)
+    results: list[str] = Field(default_factory=list)
+    reward: float = 0.0
+    outcome: float = 0.0
+    refused: bool = False
+    reflection: bool = False
+    from_tool: bool = False
+    recorded: str = ""
+
+    def turn(self) -> Turn:
+        if self.reply is None and self.action is None:
+            raise ValueError("a node has neither a reply nor an action")
+        if self.tool_calls and len(self.tool_calls) != (len(self.results) or 1):
+            raise ValueError("a node lacks a result for each of its calls")
+        return Turn(
+            format_reply(self.action or "") if self.reply is None else self.reply,
+            self.action,
+            self.observation,
+            reward=self.reward,
+            done=self.ending == "done",
+            valid=not self.refused,
+            reflection=self.reflection,
+            outcome=self.outcome,
+            from_tool=self.from_tool,
+            recorded=self.recorded,
+            reasoning=self.reasoning_content,
+            calls=tuple(call.call() for call in self.tool_calls),
+            results=tuple(self.results),
+        )
+
+
+class _ReflectionForm(Stored):
+    reply: str
+    from_tool: bool = False
+
+
+class _Tree(Stored):
+    env: str
+    task: str
+    seed: int
+    reflection_action: str
+    reflection_form: _ReflectionForm | None = None
+    tools: Tools = Field(default_factory=list)
+    tool_protocol: Literal["", "native", "text", "verbatim"] = ""
+    opening: Annotated[list[StoredMessage], Field(min_length=1)]
+    counts: dict[str, int]
+    nodes: Annotated[list[dict[str, Any]], Field(min_length=1)]  # the root, then the steps
+
+    def tree(self) -> Tree:
+        opening = Conversation(tuple(message.message() for message in self.opening), tuple(self.tools))
+        tree = Tree(self.env, self.task, self.seed, opening, self.reflection_action, counts=self.counts)
+        tree.tool_protocol = self.tool_protocol
+        if form := self.reflection_form:
+            action = self.reflection_action
+            tree.reflection_form = Turn(
+                form.reply, action, REFLECTION_ANSWER, reflection=True, from_tool=form.from_tool
+            )
+        _Root.model_validate(self.nodes[0]).restore(tree.root)
+        for step in map(_Step.model_validate, self.nodes[1:]):
+            if step.parent >= len(tree.nodes):
+                raise ValueError("a node comes before its parent")
+            step.restore(tree.add(tree.nodes[step.parent], step.turn()))
+        return tree
+
+
+def load_tree(path: Path) -> Tree:
+    try:
+        return _Tree.model_validate(read_stored(path)).tree()
+    except (UsageError, ValueError) as error:
+        if isinstance(error, UsageError) and not is_damage(error):
+            raise
+        reason = first_problem(error) if isinstance(error, ValidationError) else str(error).removesuffix(".")
+        raise UsageError(
+            f"{path} is damaged ({reason}). Run the build-trees or self-train command again, which grows it anew."
+        ) from error
 
 
 def save_tree(tree: Tree, path: Path) -> None:
     form = tree.reflection_form
+    optional = {
+        "reflection_form": form and {"reply": form.reply, "from_tool": form.from_tool},
+        "tools": list(tree.opening.tools),
+        "tool_protocol": tree.tool_protocol,
+    }
     write_json(
         path,
         {
@@ -22,8 +125,8 @@ def save_tree(tree: Tree, path: Path) -> None:
             "task": tree.task,
             "seed": tree.seed,
             "reflection_action": tree.reflection_action,
-            **({"reflection_form": {"reply": form.reply, "from_tool": form.from_tool}} if form else {}),
-            "opening": [{"role": message.role, "content": message.content} for message in tree.opening],
+            **{name: value for name, value in optional.items() if value},
+            "opening": [{"role": message.role, "content": message.content} for message in tree.opening.messages],
             "counts": tree.counts,
             "nodes": [_node_fields(node) for node in tree.nodes],
         },
@@ -39,6 +142,9 @@ def _node_fields(node: Node) -> dict[str, Any]:
             fields["reply"] = turn.reply
         fields |= {"action": turn.action, "observation": turn.observation}
     optional = {
+        "reasoning_content": turn.reasoning,
+        "tool_calls": [{"function": call.as_dict()["function"]} for call in turn.calls],
+        "results": list(turn.results),
         "reward": turn.reward,
         "outcome": turn.outcome,
         "refused": not turn.valid,
@@ -51,61 +157,3 @@ def _node_fields(node: Node) -> dict[str, Any]:
         "expanded": node.expanded,
     }
     return fields | {name: value for name, value in optional.items() if value}
-
-
-def load_tree(path: Path) -> Tree:
-    try:
-        stored = read_stored(path)
-        opening = tuple(Message(message["role"], message["content"]) for message in stored["opening"])
-        tree = Tree(stored["env"], stored["task"], stored["seed"], opening, stored["reflection_action"])
-        tree.counts = dict(stored["counts"])
-        texts = [tree.env, tree.task, tree.reflection_action, *(text for message in opening for text in message[:2])]
-        numbers = [tree.seed, *tree.counts.values()]
-        if not (all(isinstance(text, str) for text in texts) and all(isinstance(number, int) for number in numbers)):
-            raise TypeError("a field has the wrong type")
-        if "reflection_form" in stored:
-            usual = {"action": tree.reflection_action, "observation": REFLECTION_ANSWER, "reflection": True}
-            tree.reflection_form = _turn(stored["reflection_form"] | usual)
-        root, *rest = stored["nodes"]
-        _restore(tree.root, root)
-        for fields in rest:
-            if not 0 <= fields["parent"] < len(tree.nodes):
-                raise ValueError("a node comes before its parent")
-            _restore(tree.add(tree.nodes[fields["parent"]], _turn(fields)), fields)
-    except (UsageError, KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        if isinstance(error, UsageError) and not is_damage(error):
-            raise
-        reason = str(error).removesuffix(".") if isinstance(error, UsageError) else repr(error)
-        raise UsageError(
-            f"{path} is damaged ({reason}). Run the build-trees or self-train command again, which grows it anew."
-        ) from error
-    return tree
-
-
-def _turn(fields: dict[str, Any]) -> Turn:
-    action = fields["action"]
-    reply = fields["reply"] if "reply" in fields else format_reply(action)
-    recorded = fields.get("recorded", "")
-    if not all(
-        isinstance(text, str) for text in (reply, fields["observation"], recorded, "" if action is None else action)
-    ):
-        raise TypeError("a turn holds something that is not text")
-    return Turn(
-        reply,
-        action,
-        fields["observation"],
-        reward=float(fields.get("reward", 0)),
-        done=fields.get("ending") == Ending.DONE,
-        valid=not fields.get("refused"),
-        reflection=bool(fields.get("reflection")),
-        outcome=float(fields.get("outcome", 0)),
-        from_tool=bool(fields.get("from_tool")),
-        recorded=recorded,
-    )
-
-
-def _restore(node: Node, fields: dict[str, Any]) -> None:
-    node.visits = int(fields.get("visits", 0))
-    node.total = float(fields.get("total", 0))
-    node.expanded = bool(fields.get("expanded"))
-    node.ending = Ending(fields["ending"]) if "ending" in fields else None

@@ -7,14 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from agentr.chat.messages import Conversation, Message, PreferencePair
 from agentr.chat.template import ChatTemplate, Row
-from agentr.envs.episode import REFLECTION_ANSWER
-from agentr.readers.conversations import Conversation, PreferenceRow
+from agentr.errors import TemplateRefusal
 from agentr.seeds import shuffled
-from agentr.types import Message, tool_result
 
 Floats = NDArray[np.float32]
-_REFLECTION_ANSWERS = (REFLECTION_ANSWER, tool_result(REFLECTION_ANSWER, native=False).content)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,21 +44,17 @@ def tokens_of(row: Row) -> Tokens:
     return Tokens(np.array(row.ids, dtype=np.int32), np.flatnonzero(row.trained))
 
 
-def _rows(item: Conversation | PreferenceRow, template: ChatTemplate) -> list[Row]:
+def _rows(item: Conversation | PreferencePair, template: ChatTemplate, notes: Counter[str]) -> list[Row]:
     if isinstance(item, Conversation):
-        return template.rows(item.messages)
-    turns = (template.turn(item.prompt, reply) for reply in (item.chosen, item.rejected))
-    return [Row(prompt + reply, [False] * len(prompt) + [True] * len(reply)) for prompt, reply in turns]
+        return template.rows(item, notes)
+    prompt = replace(item.prompt, messages=tuple(message._replace(loss=False) for message in item.prompt.messages))
+    sides = (prompt.followed_by(reply._replace(loss=True)) for reply in (item.chosen, item.rejected))
+    return [row for side in sides for row in template.rows(side, notes)]
 
 
 def _weighted(sequences: Iterable[Tokens], messages: Sequence[Message], weight: float) -> Iterator[Tokens]:
-    """Each unbroken run of trained tokens is one trained turn. A reflection is known by its answer."""
-    answers = [*(message.content for message in messages[1:]), None]
-    turns = (
-        weight if answer in _REFLECTION_ANSWERS else 1.0
-        for message, answer in zip(messages, answers, strict=True)
-        if message.loss
-    )
+    """Each unbroken run of trained tokens is one trained turn."""
+    turns = (weight if message.reflection else 1.0 for message in messages if message.loss)
     for sequence in sequences:
         runs = np.split(sequence.trained, np.flatnonzero(np.diff(sequence.trained) > 1) + 1)
         weights = [np.full(len(run), next(turns), dtype=np.float32) for run in runs]
@@ -68,7 +62,7 @@ def _weighted(sequences: Iterable[Tokens], messages: Sequence[Message], weight: 
 
 
 def tokenise(
-    items: Iterable[Conversation | PreferenceRow],
+    items: Iterable[Conversation | PreferencePair],
     template: ChatTemplate,
     max_length: int,
     dropped: Counter[str],
@@ -76,19 +70,25 @@ def tokenise(
 ) -> Iterator[Example]:
     """A row that is too long is dropped whole: cutting it would remove just the part that is trained."""
     for item in items:
-        rows = _rows(item, template)
+        notes: Counter[str] = Counter()
+        try:
+            rows = _rows(item, template, notes)
+        except TemplateRefusal as refusal:
+            dropped[f"skipped: refused by the chat template ({refusal.reason[:120]})"] += 1
+            continue
         if not rows:
             dropped["nothing_to_train"] += 1
         elif max(len(row.ids) for row in rows) > max_length:
             dropped["too_long"] += 1
         else:
+            dropped.update(notes)
+            conversation = item if isinstance(item, Conversation) else item.prompt
             # Without a named task, rows that open alike are the ones worth packing together.
-            messages = item.messages if isinstance(item, Conversation) else item.prompt
-            opening = next((message.content for message in messages if message.role == "user"), "")
+            opening = next((message.content for message in conversation.messages if message.role == "user"), "")
             sequences: Iterable[Tokens] = map(tokens_of, rows)
             if reflection_weight != 1 and isinstance(item, Conversation):
-                sequences = _weighted(sequences, messages, reflection_weight)
-            yield Example(tuple(sequences), item.group or opening)
+                sequences = _weighted(sequences, item.messages, reflection_weight)
+            yield Example(tuple(sequences), conversation.group or opening)
 
 
 def resized(examples: Sequence[Example], count: int, seed: int) -> list[Example]:

@@ -9,13 +9,14 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from agentr.chat.messages import Conversation, Message
 from agentr.commands.runs import searching_run
 from agentr.config import Settings, load_settings
 from agentr.model.source import load_text
 from agentr.samplers.base import Completion, Request
 from agentr.stages.search import search_iteration
 from agentr.stages.warm_start import warm_start
-from agentr.types import Message, Task
+from agentr.types import Task
 
 MAX_TOKENS = 40
 
@@ -54,7 +55,7 @@ def search(work: Path, backend: str, tasks: int, repeats: int) -> list[float]:
         rates = []
         async with searching_run(settings, evaluates=False) as (session, run):
             await session.use(None)
-            await session.actor(Task("", "")).complete([Message("user", "Hello.")], 0, 8, 1.0)
+            await session.actor(Task("", "")).complete(Conversation((Message("user", "Hello."),)), 0, 8, 1.0)
             assert session.sampler is not None
             sample, requests = session.sampler.sample, []
 
@@ -80,7 +81,9 @@ def _plain_model(work: Path, repeat: int) -> tuple[Any, list[list[int]], dict[st
     settings = settings_for(work)
     text = load_text(settings, date.today())
     requests = json.loads((work / "transformers" / f"requests-{repeat}.json").read_text())
-    prompts = [text.template.prompt([Message(*message) for message in messages]) for messages in requests]
+    prompts = [
+        text.template.prompt(Conversation(tuple(Message(*message) for message in messages))) for messages in requests
+    ]
     options = {"do_sample": True, "temperature": 1.0, "top_k": 0, "max_new_tokens": MAX_TOKENS}
     options |= {"eos_token_id": sorted(text.stop_ids), "pad_token_id": min(text.stop_ids)}
     return load_merged(settings.require_model(), settings.engine, None), prompts, options

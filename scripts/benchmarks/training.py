@@ -51,7 +51,7 @@ def choose_rows(work: Path, tasks: int) -> dict[str, float]:
     for path in iteration.tree_paths():
         tree = load_tree(path)
         text += sum(len(node.turn.reply + node.turn.observation) for node in tree.nodes)
-        text += sum(len(message.content) for message in tree.opening)
+        text += sum(len(message.content) for message in tree.opening.messages)
         size += path.stat().st_size
     chosen = [rows for rows in by_task.values() if len(rows) >= LEAST_ROWS][:tasks]
     if not chosen:

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentr.chat.replies import parse_reply
+from agentr.chat.replies import Reply, parse_reply
 from agentr.chat.verdicts import parse_verdict
 
 
@@ -34,7 +34,7 @@ def test_symbols_in_an_action_stay(action):  # pitfall 6
 
 def test_the_first_action_counts_and_invented_rounds_go():  # pitfall 7
     reply = parse_reply("Action: take key\nObservation: Taken.\nAction: open gate")
-    assert reply == ("Action: take key", "take key", True, False)
+    assert reply == Reply("Action: take key", "take key", trimmed=True)
     assert parse_reply("Observation: A key.\nAction: take key")[:3] == ("Action: take key", "take key", True)
 
 
@@ -47,7 +47,7 @@ def test_no_action(text):  # pitfall 8
     "text", ["<think>Action: jump?</think>Action: climb", "Action: jump? No.</think>Action: climb"]
 )
 def test_actions_rehearsed_while_thinking_are_not_run(text):  # pitfall 9
-    assert parse_reply(text) == (text, "climb", False, False)
+    assert parse_reply(text) == Reply(text, "climb")
 
 
 @pytest.mark.parametrize("text", ["<think>maybe Action: jump", "Action: get 1 oak pl"])

@@ -7,8 +7,8 @@ from collections import Counter
 
 from aiohttp import web
 
+from agentr.chat.messages import Message
 from agentr.samplers.base import Request
-from agentr.types import Message
 from tests.samplers.fake_server import FakeServer, chat, error
 from tests.support import vault_player
 

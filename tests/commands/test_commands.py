@@ -33,7 +33,7 @@ def self_train(run, model, *more, env=VAULT):
 
 
 def forbid_models(monkeypatch):
-    monkeypatch.setattr("agentr.runtime.session.make_sampler", lambda *_: pytest.fail("a sampler was made"))
+    monkeypatch.setattr("agentr.samplers.backends.make_sampler", lambda *_: pytest.fail("a sampler was made"))
     monkeypatch.setattr("agentr.stages.train.load_text", lambda *_: pytest.fail("a tokenizer was loaded"))
 
 
@@ -273,7 +273,7 @@ KILLED = """
 import os, sys, pathlib
 from tests.support import Scripted, vault_player
 import agentr.runtime.session
-agentr.runtime.session.make_sampler = lambda *_: Scripted(vault_player)
+agentr.samplers.backends.make_sampler = lambda *_: Scripted(vault_player)
 write, left = pathlib.Path.write_bytes, [int(sys.argv.pop(1))]
 def torn(path, data):
     left[0] -= path.parent.name in ("trees", "verdicts")
@@ -307,7 +307,7 @@ def test_the_date_is_pinned_in_the_record(tmp_path, monkeypatch, scripted):  # p
     (tmp_path / "config.json").write_text(json.dumps(config | {"date": "2020-02-29"}))
     shutil.rmtree(tmp_path / "iter-01")
     days = []
-    monkeypatch.setattr("agentr.runtime.session.make_sampler", lambda settings, today: days.append(today) or scripted)
+    monkeypatch.setattr("agentr.samplers.backends.make_sampler", lambda settings, today: days.append(today) or scripted)
     build(tmp_path)
     assert [day.isoformat() for day in days] == ["2020-02-29"]
 

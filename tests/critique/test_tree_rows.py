@@ -26,7 +26,7 @@ def blaming(*actions):
     return Scripted(policy)
 
 
-def harvest(*episodes, sampler=None, visits=1, env=Lamp, edit=None, **splice):
+def spliced(*episodes, sampler=None, visits=1, env=Lamp, edit=None, **splice):
     settings = load_settings(overrides={"splice": {"judge": "actor" if sampler else "end", **splice}})
 
     async def run():
@@ -49,29 +49,33 @@ def harvest(*episodes, sampler=None, visits=1, env=Lamp, edit=None, **splice):
     lost = sum(n for reason, n in result.dropped.items() if not reason.startswith(("good_", "preference_", "verdict_")))
     assert result.counts["pairs"] == len(result.revisions) + lost
     for row in result.samples:  # pitfall 15
-        assert [m.role for m in row.messages] == ["system"] + ["user", "assistant"] * (len(row.messages) // 2)
+        assert [m.role for m in row.conversation.messages] == ["system"] + ["user", "assistant"] * (
+            len(row.conversation.messages) // 2
+        )
     return result
 
 
 def steps(row):
     """Actions, those with loss in capitals."""
-    replies = [(m.content.rpartition("Action: ")[2], m.loss) for m in row.messages if m.role == "assistant"]
-    assert not any(m.loss for m in row.messages if m.role != "assistant")
+    replies = [
+        (m.content.rpartition("Action: ")[2], m.loss) for m in row.conversation.messages if m.role == "assistant"
+    ]
+    assert not any(m.loss for m in row.conversation.messages if m.role != "assistant")
     return " ".join(action.upper() if loss else action for action, loss in replies)
 
 
 def test_the_cut_falls_on_the_first_bad_step_and_the_good_branch_starts_at_the_fork():
-    (row,) = harvest(GOOD, ["take", "buy", "look", "look"], sampler=blaming("look")).revisions
+    (row,) = spliced(GOOD, ["take", "buy", "look", "look"], sampler=blaming("look")).revisions
     assert steps(row) == "take buy look WAIT STRIKE"
     assert (row.fork, row.cut, row.cut_found, row.replay) == (1, 3, True, "verified")
     assert (row.good_reward, row.bad_reward, row.judge) == (1, 0, "actor")
-    assert row.messages[-2].content == "ok."
-    assert row.messages[-3].content.split("\n")[0].removeprefix("Thought: ") in SENTENCES
+    assert row.conversation.messages[-2].content == "ok."
+    assert row.conversation.messages[-3].content.split("\n")[0].removeprefix("Thought: ") in SENTENCES
 
 
 @pytest.mark.parametrize("sampler", [None, blaming(), Scripted(lambda _: "I cannot say.")])
 def test_without_a_bad_verdict_the_cut_falls_on_the_last_step_that_is_no_reflection(sampler):
-    (row,) = harvest(GOOD, ["look", "buy", "wait"], sampler=sampler).revisions
+    (row,) = spliced(GOOD, ["look", "buy", "wait"], sampler=sampler).revisions
     assert steps(row) == "look buy WAIT TAKE STRIKE" and not row.cut_found
 
 
@@ -79,80 +83,81 @@ def test_a_judge_prompt_that_is_too_long_is_unparsed():  # pitfall 22
     def overflow(request):
         raise ContextOverflow("too long")
 
-    (row,) = harvest(GOOD, ["look", "buy"], sampler=Scripted(overflow)).revisions
+    (row,) = spliced(GOOD, ["look", "buy"], sampler=Scripted(overflow)).revisions
     assert (row.cut, row.cut_found) == (2, False)
 
 
 def test_each_node_is_judged_once_and_none_after_the_first_bad_one():
     sampler = blaming("look")
-    harvest(GOOD, ["buy", "look", "burn"], ["buy", "look", "buy"], ["buy", "buy"], sampler=sampler)
+    spliced(GOOD, ["buy", "look", "burn"], ["buy", "look", "buy"], ["buy", "buy"], sampler=sampler)
     asked = sorted(tuple(m.content[8:] for m in request.messages[2::2]) for request in sampler.requests)
     assert asked == [("buy",), ("buy", "buy"), ("buy", "look")]
     assert sampler.requests[0].messages[-1].content == f"A new match.\n\n{QUESTION}"
 
 
 def test_the_reflection_can_be_the_judges_reason():
-    (row,) = harvest(GOOD, ["look"], sampler=blaming("look"), reflection="judge").revisions
-    assert row.messages[4].content == "Thought: It wastes time.\nAction: wait"
+    (row,) = spliced(GOOD, ["look"], sampler=blaming("look"), reflection="judge").revisions
+    assert row.conversation.messages[4].content == "Thought: It wastes time.\nAction: wait"
 
 
 def test_replay_drops_an_episode_that_could_not_have_happened():  # pitfall 4
-    result = harvest(GOOD, ["burn"], ["look"])
+    result = spliced(GOOD, ["burn"], ["look"])
     (row,) = result.revisions
     assert steps(row) == "look WAIT TAKE STRIKE"
-    assert row.messages[-2].content == "You take the lamp after 1 looks."
+    assert row.conversation.messages[-2].content == "You take the lamp after 1 looks."
     assert result.replay == {"possible": 1, "dropped": 1} and result.dropped["replay_failed"] == 1
 
 
 def test_without_replay_the_splice_is_text():
-    (row,) = harvest(GOOD, ["burn", "jump"], replay="off").revisions
+    (row,) = spliced(GOOD, ["burn", "jump"], replay="off").revisions
     assert steps(row) == "burn jump WAIT TAKE STRIKE" and row.replay == "off"
 
 
 def test_repair_searches_on_until_the_actor_really_recovers():
-    result = harvest(GOOD, ["burn"], sampler=blaming("burn"), replay="repair")
+    result = spliced(GOOD, ["burn"], sampler=blaming("burn"), replay="repair")
     (row,) = result.revisions
     assert steps(row) in ("burn WAIT BUY TAKE STRIKE", "burn WAIT TAKE BUY STRIKE")
     assert row.replay == "repaired" and result.replay == {"repaired": 1}
 
 
 def test_a_repair_that_finds_nothing_is_dropped():
-    result = harvest(GOOD, ["burn"], sampler=Scripted(choosing("jump")), judge="end", replay="repair")
+    result = spliced(GOOD, ["burn"], sampler=Scripted(choosing("jump")), judge="end", replay="repair")
     assert result.revisions == [] and result.replay == {"dropped": 1}
 
 
 def test_a_recovery_that_repeats_the_blamed_action_is_dropped():
-    result = harvest(GOOD, ["look", "take"])
+    result = spliced(GOOD, ["look", "take"])
     assert result.revisions == [] and result.dropped["repeats_the_error"] == 1
 
 
 def test_a_step_refused_in_the_replay_gets_no_loss():
-    (row,) = harvest(["look", *GOOD], ["take"]).revisions
+    (row,) = spliced(["look", *GOOD], ["take"]).revisions
     assert steps(row) == "take WAIT LOOK take STRIKE"
 
 
 def test_a_cut_on_the_episodes_end_moves_back_or_leaves_only_the_preference():
-    (row,) = harvest(GOOD, ["look", "jump"], sampler=blaming("jump")).revisions
+    (row,) = spliced(GOOD, ["look", "jump"], sampler=blaming("jump")).revisions
     assert steps(row) == "look WAIT TAKE STRIKE" and not row.cut_found
-    result = harvest(GOOD, ["take", "jump"])
+    result = spliced(GOOD, ["take", "jump"])
     assert result.revisions == [] and result.dropped["terminal_error"] == 1
-    assert [(p.chosen, p.rejected, p.fork) for p in result.preferences] == [("Action: strike", "Action: jump", 1)]
+    (only,) = result.preferences
+    assert (only.pair.chosen.content, only.pair.rejected.content, only.fork) == ("Action: strike", "Action: jump", 1)
 
 
 def test_a_good_path_trains_neither_refused_steps_nor_needless_reflections():  # pitfall 8
-    (row,) = harvest(["wait", "strike", "wait", "take", "wait", "strike"]).samples
+    (row,) = spliced(["wait", "strike", "wait", "take", "wait", "strike"]).samples
     assert steps(row) == "wait strike WAIT TAKE wait STRIKE"
 
 
 @pytest.mark.parametrize(("visits", "expected"), [(4, (1, True)), (1, (3, False))])
 def test_the_value_judge_needs_enough_visits(visits, expected):
-    (row,) = harvest(GOOD, ["look", "look", "look"], judge="value", visits=visits).revisions
+    (row,) = spliced(GOOD, ["look", "look", "look"], judge="value", visits=visits).revisions
     assert (row.cut, row.cut_found) == expected
 
 
 def test_the_cap_takes_found_cuts_and_different_errors_first():
     same_error = [["look"] * count + ["dance"] for count in range(4)]
-    result = harvest(GOOD, ["buy", "buy"], *same_error, ["look", "sing"], judge="value", max_pairs=2, min_visits=99)
+    result = spliced(GOOD, ["buy", "buy"], *same_error, ["look", "sing"], judge="value", max_pairs=2, min_visits=99)
     assert sorted(steps(row).split(" WAIT")[0].split()[-1] for row in result.revisions) == ["dance", "sing"]
     assert result.dropped["over_cap"] == 4
 
@@ -163,7 +168,7 @@ def test_alpha_admits_its_own_value_and_the_gap_must_exceed_beta():
             return "Paid.", float(action), True
 
     def pairs(alpha, beta):
-        result = harvest(["1"], ["0.8"], ["0.5"], env=Scored, replay="off", alpha=alpha, beta=beta)
+        result = spliced(["1"], ["0.8"], ["0.5"], env=Scored, replay="off", alpha=alpha, beta=beta)
         return sorted((row.good_reward, row.bad_reward) for row in result.revisions)
 
     assert pairs(1.0, 0.2) == [(1, 0.5)]
@@ -172,16 +177,18 @@ def test_alpha_admits_its_own_value_and_the_gap_must_exceed_beta():
 
 
 def test_unfinished_episodes_are_never_paired():
-    result = harvest(GOOD, ["look"], edit=lambda tree: setattr(tree.nodes[-1], "ending", Ending.CONTEXT))
+    result = spliced(GOOD, ["look"], edit=lambda tree: setattr(tree.nodes[-1], "ending", Ending.CONTEXT))
     assert result.counts["pairs"] == 0 and result.counts["unfinished_paths"] == 1
 
 
 def test_verdict_rows_are_balanced_and_labelled_by_evidence():
-    result = harvest(GOOD, ["dance"], ["take", "burn", "look"], ["take", "burn", "buy"], visits=2, verdict_rows=8)
+    result = spliced(GOOD, ["dance"], ["take", "burn", "look"], ["take", "burn", "buy"], visits=2, verdict_rows=8)
     rows = [row for row in result.samples if row.kind == "verdict"]
-    labels = {row.messages[-3].content[8:]: row.messages[-1].content.split()[-1] for row in rows}
+    labels = {
+        row.conversation.messages[-3].content[8:]: row.conversation.messages[-1].content.split()[-1] for row in rows
+    }
     assert labels == {"dance": "Bad", "take": "Good"}  # `burn` has no sibling with enough visits
-    assert all([m.loss for m in row.messages].count(True) == 1 for row in rows)
+    assert all([m.loss for m in row.conversation.messages].count(True) == 1 for row in rows)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -6,8 +6,9 @@ from functools import cache
 
 import pytest
 
+from agentr.chat.grammar import NO_ACTION
 from agentr.chat.replies import parse_reply
-from agentr.envs.episode import NO_ACTION, Episode
+from agentr.envs.episode import Episode
 from agentr.envs.registry import load_env
 from agentr.envs.splits import choose_tasks, split_tasks
 from agentr.errors import EnvironmentFault, ReplayMismatch, RewardFault, UsageError

@@ -1,6 +1,6 @@
 import asyncio
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
 
@@ -10,13 +10,15 @@ from hypothesis import strategies as st
 from pydantic import Field
 
 from agentr import Step
-from agentr.chat.calls import STANDARD, Call, FieldSyntax, JsonSyntax, TagSyntax
+from agentr.chat.calls import STANDARD, FieldSyntax, JsonSyntax, TagSyntax
+from agentr.chat.messages import Call
+from agentr.chat.replies import Reply
+from agentr.chat.text_protocol import spelled_out
 from agentr.envs.episode import Episode
 from agentr.envs.registry import load_env
 from agentr.envs.tools import Tool, ToolEnv
 from agentr.envs.tools.grammar import ToolGrammar, call_action
 from agentr.errors import EnvironmentFault, ReplayMismatch, UsageError
-from agentr.types import conversation
 from tests.envs.tool_worlds import Raffle
 from tests.support import ROOT, pool_of
 
@@ -95,7 +97,7 @@ class MirrorPoint(Tool):
 def test_a_class_may_be_async_and_take_and_give_structured_values():
     episode = play(having(MirrorPoint(2)), call("mirror_point", point={"x": 1, "y": 2}))
     assert episode.turns[0].observation == '{"x": 4, "y": 2}'
-    assert "Swap the axes." in episode.opening[0].content
+    assert episode.opening.tools[0]["function"]["description"] == "Swap the axes."
 
 
 def test_the_example_plays_to_its_end_in_agent_r1s_protocol():
@@ -104,7 +106,7 @@ def test_the_example_plays_to_its_end_in_agent_r1s_protocol():
     episode = play(Ledger, *env.demonstration())
     assert (episode.outcome, [turn.done for turn in episode.turns]) == (1, [False, False, True])
     order = json.dumps({"item": env.item, "count": env.count})
-    assert conversation(episode.opening, episode.turns)[3].content == f"<tool_response>\n{order}\n</tool_response>"
+    assert spelled_out(episode.conversation).messages[3].content == f"<tool_response>\n{order}\n</tool_response>"
     assert env.step(env.demonstration()[0]) == Step(order, 0.0, False)
 
 
@@ -142,7 +144,7 @@ def test_a_long_result_is_cut_and_counted_and_cannot_close_its_tag():
     episode = play(having(page, max_result_characters=20), call("page"))
     assert episode.turns[0].observation == "</tool_response>xxxx [96 more characters were cut]"
     assert episode.counts["tool_results_cut"] == 1
-    assert conversation(episode.opening, episode.turns)[-1].content.count("</tool_response>") == 1
+    assert spelled_out(episode.conversation).messages[-1].content.count("</tool_response>") == 1
 
 
 def test_a_failure_of_the_machinery_is_a_fault_and_not_an_observation():
@@ -232,11 +234,15 @@ def test_the_first_call_or_answer_outside_the_reasoning_is_the_action(reply, act
     assert GRAMMAR.parse(reply).action == action
 
 
-def test_invented_results_and_second_calls_are_cut_and_counted():
-    for reply in (f"{ORDER}\n<tool_response>7</tool_response>", f"{ORDER}{ORDER}", f"<tool_response>7 {ORDER}"):
-        assert GRAMMAR.parse(reply) == (ORDER, ORDER, True, False)
-    for reply in (ORDER[:-20], "The answer is 1"):
-        assert GRAMMAR.parse(reply, cut_short=True) == (reply.strip(), None, False, True)
+def test_invented_results_and_the_calls_that_rest_on_them_are_cut_and_counted():
+    for reply in (
+        f"{ORDER}\n<tool_response>7</tool_response>{ORDER}",
+        f"{ORDER} 7 {ORDER}",
+        f"<tool_response>7 {ORDER}",
+    ):
+        assert GRAMMAR.parse(reply) == Reply("", ORDER, trimmed=True, calls=(Call("order", {"customer": "Ada"}),))
+    for reply in (ORDER[:-20], "The answer is 1", ORDER + ORDER[:-20]):
+        assert GRAMMAR.parse(reply, cut_short=True) == Reply(reply.strip(), None, truncated=True)
 
 
 PIECES = [
@@ -254,20 +260,21 @@ VALUES = st.recursive(
 @settings(max_examples=500, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(PIECES) | VALUES | st.text(max_size=3)), st.sampled_from(SYNTAXES), st.booleans())
 def test_no_reply_crashes_the_parser_or_the_environment(pieces, syntax, cut_short):
-    grammar = GRAMMAR.fitted(syntax)
+    grammar = replace(GRAMMAR, syntax=syntax)
     reply = grammar.parse("".join(pieces), cut_short)
     if reply.action not in (None, "wait"):
         env = Ledger()
         env.reset("Ada", 0)
         step = env.step(reply.action)
-        assert step.done == reply.action.startswith("<answer>") == (not grammar.calls_tool(reply.action))
+        assert step.done == reply.action.startswith("<answer>")
+        assert bool(reply.calls) == reply.action.startswith("<tool_call>")
         assert step.observation.encode()
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
-@given(st.lists(st.sampled_from(PIECES[:2] + PIECES[4:]) | st.text()).map("".join), st.sampled_from(SYNTAXES[:2]))
+@given(st.lists(st.sampled_from(PIECES) | st.text()).map("".join), st.sampled_from(SYNTAXES[:2]))
 def test_any_text_survives_as_an_argument(text, syntax):
-    grammar, action = GRAMMAR.fitted(syntax), call_action(Call("order", {"customer": text}))
+    grammar, action = replace(GRAMMAR, syntax=syntax), call_action(Call("order", {"customer": text}))
     assert grammar.parse(grammar.write(action, "A thought.")).action == action
 
 

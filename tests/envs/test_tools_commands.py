@@ -12,8 +12,10 @@ from datetime import date
 import pyarrow.parquet as pq
 import pytest
 
-from agentr.chat.calls import STANDARD, Call, FieldSyntax, JsonSyntax
+from agentr.chat.calls import STANDARD, FieldSyntax, JsonSyntax
+from agentr.chat.messages import Call, Message
 from agentr.chat.template import ChatTemplate
+from agentr.chat.turns import conversation
 from agentr.commands.check.environment import EnvironmentCheck
 from agentr.commands.check.findings import Findings
 from agentr.config import Settings
@@ -24,7 +26,6 @@ from agentr.readers.conversations import read_conversations, read_preferences
 from agentr.samplers.base import Request
 from agentr.samplers.openai import _completion
 from agentr.samplers.tokens import Generated, TokenSampler
-from agentr.types import Message, conversation
 from tests import tiny
 from tests.chat.test_template import family
 from tests.envs.test_tools import Ledger
@@ -41,7 +42,7 @@ SEARCH = sets(search__simulations=3, search__width=4, search__rollouts=2, search
 def actor(monkeypatch):
     def install(policy):
         sampler = Scripted(policy)
-        monkeypatch.setattr("agentr.runtime.session.make_sampler", lambda *arguments, **options: sampler)
+        monkeypatch.setattr("agentr.samplers.backends.make_sampler", lambda *arguments, **options: sampler)
         return sampler
 
     return install

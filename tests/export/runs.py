@@ -4,16 +4,19 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from agentr.chat.messages import Conversation, Message, PreferencePair
+from agentr.chat.turns import Turn, conversation
 from agentr.commands.export import export
 from agentr.config import load_settings
 from agentr.critique.samples import Preference, Sample
+from agentr.critique.splice import Revision, revision_row, training_row
 from agentr.export.request import Request
 from agentr.files import json_line, write_json
 from agentr.search.tree import Tree
 from agentr.store.record import Record, write_record
 from agentr.store.run import Run
 from agentr.store.trees import save_tree
-from agentr.types import Ending, Message, Turn, conversation
+from agentr.types import Ending
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REFLECTION = "Thought: Wrong way.\nAction: wait"
@@ -21,7 +24,7 @@ REFLECTION = "Thought: Wrong way.\nAction: wait"
 
 def roof(task, env="roof", iteration=1, cellar="A cellar."):
     """A tree, its good row, its revision and its pair."""
-    opening = (Message("system", "One action a turn."), Message("user", f"Reach roof {task}."))
+    opening = Conversation((Message("system", "One action a turn."), Message("user", f"Reach roof {task}.")))
     tree = Tree(env, task, 7, opening)
     hall = tree.add(tree.root, Turn("Action: look", "look", "A hall."))
     down = tree.add(hall, Turn("Action: ride ZEBRA down", "ride ZEBRA down", cellar))
@@ -30,26 +33,21 @@ def roof(task, env="roof", iteration=1, cellar="A cellar."):
     top = tree.add(up, Turn("Action: climb", "climb", "The roof.", 1.0, True, outcome=1.0))
     stuck.ending = top.ending = Ending.DONE
 
-    def trained(turns):
-        return [one._replace(loss=one.role == "assistant") for one in conversation((), turns)][:-1]
-
-    good = Sample("good", env, task, 7, iteration, (*opening, *trained(top.turns())), good_reward=1.0, good_node=top.id)
-    messages = conversation(opening, down.turns()) + trained([Turn(REFLECTION, "wait", "ok."), up.turn, top.turn])
-    revision = replace(good, kind="revision", messages=tuple(messages), fork=1, cut=2, cut_found=True, bad_reward=0.0)
+    row = training_row(opening, top.turns(), [True] * 3)
+    good = Sample("good", env, task, 7, iteration, row, good_reward=1.0, good_node=top.id)
+    reflection = Turn(REFLECTION, "wait", "ok.", reflection=True)
+    row = revision_row(opening, Revision(down.turns(), reflection, [up.turn, top.turn]))
+    revision = replace(good, kind="revision", conversation=row, fork=1, cut=2, cut_found=True, bad_reward=0.0)
     revision = replace(revision, judge="actor", replay="verified", bad_node=stuck.id)
-    prompt = tuple(conversation(opening, hall.turns()))
-    return (
-        tree,
-        good,
-        revision,
-        Preference(env, task, 7, iteration, prompt, up.turn.reply, down.turn.reply, 1, 1.0, 0.0),
-    )
+    replies = (Message("assistant", node.turn.reply) for node in (up, down))
+    pair = PreferencePair(conversation(opening, hall.turns()), *replies)
+    return tree, good, revision, Preference(env, task, 7, iteration, pair, 1, 1.0, 0.0)
 
 
 def append(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as stream:
-        stream.writelines(json_line({"format": 1, **row.as_row()}) for row in rows)
+        stream.writelines(json_line(row.as_row()) for row in rows)
 
 
 def make_run(folder, tasks=3, env="roof", iteration=1, cellar="A cellar.", settings=None, credit="Roof is ours (MIT)."):

@@ -8,11 +8,11 @@ import pytest
 from click.testing import CliRunner
 from huggingface_hub import DatasetCard
 
+from agentr.chat.messages import Message
 from agentr.cli.exporting import export_command
 from agentr.errors import NothingToTrain, UsageError
 from agentr.export import shards
 from agentr.export.request import CHAT_FORMATS, ROW_FORMATS
-from agentr.types import Message
 from tests.export.runs import REFLECTION, append, exported, files, lines, load, make_run, roof
 
 TEXT_FORMATS = [name for name in ROW_FORMATS if name != "trl"]

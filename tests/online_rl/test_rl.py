@@ -126,7 +126,7 @@ def test_a_resumed_run_has_the_optimiser_and_the_critic_of_an_unbroken_one(rl, t
 
 def test_a_finished_run_loads_no_model_and_reports(rl, tmp_path, monkeypatch):
     first = rl("--steps", 1)
-    monkeypatch.setattr("agentr.runtime.session.make_sampler", lambda *_: pytest.fail("a sampler was made"))
+    monkeypatch.setattr("agentr.samplers.backends.make_sampler", lambda *_: pytest.fail("a sampler was made"))
     assert rl("--steps", 1).json == first.json
     assert agentr("report", tmp_path / "run").exit_code == 0
 

@@ -7,15 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agentr.chat.messages import Message
 from agentr.critique.samples import Preference, Sample
 from agentr.errors import UsageError
 from agentr.readers.conversations import (
     Conversation,
-    PreferenceRow,
+    PreferencePair,
     read_conversations,
     read_preferences,
 )
-from agentr.types import Message
 from agentr.versions import FORMAT
 from tests.readers.saving import SAVED_AS
 
@@ -208,7 +208,7 @@ def test_our_own_rows_come_back_whole(read):
     pair = Preference("roof", "r 1", 0, 1, REVISION[:1], UP, DOWN, 0, 1.0, 0.0).as_row() | {"format": FORMAT}
     assert read(sample, pair) == ([Conversation(REVISION, "roof/r 1", "revision")], {"skipped: preference row": 1})
     assert read(sample, pair, reader=read_preferences) == (
-        [PreferenceRow(REVISION[:1], UP, DOWN, "roof/r 1")],
+        [PreferencePair(REVISION[:1], UP, DOWN, "roof/r 1")],
         {"skipped: not a preference row": 1},
     )
 
@@ -224,7 +224,7 @@ def test_our_own_rows_come_back_whole(read):
     ],
 )
 def test_preference_shapes(row, read):
-    assert read(row, reader=read_preferences) == ([PreferenceRow(REVISION[:1], UP, DOWN)], {})
+    assert read(row, reader=read_preferences) == ([PreferencePair(REVISION[:1], UP, DOWN)], {})
 
 
 def test_a_preference_is_taken_at_the_fork(read):
@@ -235,7 +235,7 @@ def test_a_preference_is_taken_at_the_fork(read):
         {"chosen": [user("a"), reply(UP)], "rejected": [user("b"), reply(DOWN)]},
         reader=read_preferences,
     )
-    assert rows == [PreferenceRow(REVISION[:3], UP, "dig")]
+    assert rows == [PreferencePair(REVISION[:3], UP, "dig")]
     assert counts == {
         "cut: turns after the first differing reply": 1,
         "skipped: no differing reply": 1,

@@ -4,14 +4,14 @@ from collections import Counter
 
 import pytest
 
+from agentr.chat.messages import Message, PreferencePair
 from agentr.commands.export import export
 from agentr.commands.import_trees import import_trees
 from agentr.critique.samples import Preference, Sample
 from agentr.export.request import Request
 from agentr.files import json_line
-from agentr.readers.conversations import PreferenceRow, read_conversations, read_preferences
+from agentr.readers.conversations import read_conversations, read_preferences
 from agentr.store.run import Run
-from agentr.types import Message
 from agentr.versions import FORMAT
 from tests.store.test_authors_trees import roof
 
@@ -57,4 +57,4 @@ def test_each_trained_turn_comes_back_once_after_the_same_history(format_name, e
 
 def test_preferences_come_back(exported):
     rows = list(read_preferences(exported("preference"), Counter()))
-    assert rows == [PreferenceRow((TASK,), "Action: go up", "Action: jump", "roof/0")]
+    assert rows == [PreferencePair((TASK,), "Action: go up", "Action: jump", "roof/0")]

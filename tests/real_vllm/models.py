@@ -7,8 +7,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from agentr.chat.messages import Message
 from agentr.samplers.base import Request
-from agentr.types import Message
 from tests.real_vllm.serve import MODEL
 
 TODAY = date(2026, 1, 1)

@@ -9,10 +9,10 @@ import time
 import psutil
 import pytest
 
+from agentr.chat.messages import Message
 from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow
 from agentr.samplers.vllm.engine import VllmSampler
-from agentr.types import Message
 from tests.real_vllm.models import TODAY, ask, assert_sampled_from, make_adapter, misname
 from tests.samplers.fake_server import closing
 
@@ -101,7 +101,7 @@ from datetime import date
 from agentr.config import load_settings
 from agentr.samplers.base import Request
 from agentr.samplers.vllm.engine import VllmSampler
-from agentr.types import Message
+from agentr.chat.messages import Message
 
 async def main():
     values = {"model": sys.argv[1], "sampling.context": 256, "engine.cache_gb": 0.25}

@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 
+from agentr.chat.messages import Message
 from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow
 from agentr.samplers.openai import OpenAISampler
 from agentr.samplers.vllm.server import VllmServerSampler
-from agentr.types import Message
 from tests.real_vllm.models import TODAY, ask, assert_sampled_from, make_adapter, misname
 from tests.real_vllm.serve import vllm_serve
 from tests.samplers.fake_server import closing

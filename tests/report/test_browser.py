@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from agentr.chat.messages import Conversation, Message
+from agentr.chat.turns import Turn
 from agentr.errors import EnvironmentFault
 from agentr.search.tree import Tree
 from agentr.store.trees import load_tree, save_tree
-from agentr.types import Message, Turn
 from tests.report import runs
 from tests.report.runs import MARKUP
 from tests.support import agentr, rows_of
@@ -180,7 +181,7 @@ def test_light_dark_and_a_phone(tmp_path, visit, make):
 
 def test_a_very_deep_tree_and_a_bare_root(tmp_path, visit):
     run = runs.rl_run(tmp_path / "run")
-    deep, bare = (Tree("line", task, 0, (Message("user", "Go."),)) for task in ("a", "b"))
+    deep, bare = (Tree("line", task, 0, Conversation((Message("user", "Go."),))) for task in ("a", "b"))
     for step in range(3000):
         deep.add(deep.nodes[-1], Turn("Hm.", None, str(step), valid=False))
     for tree in (deep, bare):

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
+from agentr.chat.turns import Turn
 from agentr.envs.builtin.textcraft.env import TextCraft
 from agentr.envs.builtin.textcraft.labels import step_labeller
 from agentr.envs.registry import EnvSpec, load_env
 from agentr.errors import ReplayMismatch
-from agentr.types import Turn
 from tests.worlds import Lamp
 
 

@@ -11,8 +11,8 @@ from aiohttp import web
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from agentr.chat.messages import Message
 from agentr.samplers.base import Request
-from agentr.types import Message
 from tests.samplers.fake_server import FakeServer, error
 
 TODAY = date(2026, 1, 1)

@@ -6,6 +6,7 @@ from datetime import date
 import pytest
 import torch
 
+from agentr.chat.messages import Message
 from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow, UsageError
 from agentr.model import prepacked
@@ -15,7 +16,6 @@ from agentr.samplers.local.drawing import Job, draw_tokens
 from agentr.samplers.local.plain_engine import PlainEngine
 from agentr.samplers.local.sampler import TransformersSampler
 from agentr.samplers.local.tree_engine import TreeEngine
-from agentr.types import Message
 from tests import tiny
 
 

@@ -131,13 +131,13 @@ def test_ctrl_c_leaves_no_child_of_the_engine(starting, engines, tiny_model, mon
 
 
 def test_the_readme_needs_neither_vllm_nor_cuda(tmp_path, tiny_model, scripted, monkeypatch):  # pitfall 39
-    def make_sampler(settings, today):
-        assert isinstance(backends.make_sampler(settings, today), TransformersSampler)
+    def make_sampler(settings, today, real=backends.make_sampler):
+        assert isinstance(real(settings, today), TransformersSampler)
         return scripted  # a tiny model would solve nothing
 
     monkeypatch.setitem(sys.modules, "vllm", None)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
-    monkeypatch.setattr("agentr.runtime.session.make_sampler", make_sampler)
+    monkeypatch.setattr("agentr.samplers.backends.make_sampler", make_sampler)
     make_sampler(load_settings(QUICKSTART), fake_vllm.TODAY)
     readme = (ROOT / "README.md").read_text()
     monkeypatch.chdir(tmp_path)

@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
+from agentr.chat.messages import Message
 from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow, RequestFault, UsageError
 from agentr.samplers.base import Completion, Request
 from agentr.samplers.openai import OpenAISampler
-from agentr.types import Message
 from tests.samplers.fake_server import FakeServer, chat, closing, refuse
 
 
@@ -45,13 +45,15 @@ def test_a_request_and_its_reply():
         (chat("half \ud83d"), "half ?", False),
         (chat([{"type": "text", "text": "a"}, {"type": "other"}, {"type": "text", "text": "b"}]), "ab", False),
         (chat("<a>x</a> more", "length"), "<a>x</a>", False),
-        (chat("<a>x</a>!", reasoning_content="<a>y</a>?"), "<think><a>y</a>?</think><a>x</a>", False),
-        (chat(None, "length", reasoning="Action: jump"), "<think>Action: jump", True),
+        (chat("<a>x</a>!", reasoning_content="<a>y</a>?"), "<a>x</a>", False),
+        (chat(None, "length", reasoning="Action: jump"), "", True),
     ],
 )
 def test_reply_shapes(reply, text, cut_short):
     completion = sample(FakeServer(reply), stop=("</a>",))
     assert (completion.text, completion.cut_short) == (text, cut_short)
+    message = reply["choices"][0]["message"]
+    assert completion.reasoning == message.get("reasoning_content", message.get("reasoning", ""))
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,15 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from agentr.chat.messages import Message
+from agentr.chat.turns import conversation
 from agentr.commands.import_trees import import_trees
 from agentr.errors import AgentRError, UsageError
 from agentr.store.authors_trees import MAX_DEPTH
 from agentr.store.record import read_record, write_record
 from agentr.store.run import Run
 from agentr.store.trees import load_tree
-from agentr.types import Ending, Message, conversation
+from agentr.types import Ending
 from tests.readers.saving import SAVED_AS
 
 AUTHORS = Path(__file__).parents[3] / "shared/data/agent-r-trees"
@@ -64,7 +66,7 @@ def test_values_and_endings(full, bring, tmp_path):
     result = bring(roof(full), env="roof")
     assert (result["nodes"], result["finished_leaves"], result["unfinished_leaves"]) == (6, 3, 1)
     tree = stored(tmp_path / "run")["0"]
-    assert (tree.env, tree.opening) == ("roof", (Message("user", "Reach the café's roof."),))
+    assert (tree.env, tree.opening.messages) == ("roof", (Message("user", "Reach the café's roof."),))
     assert {n.turn.action: (n.value, n.turn.outcome, n.ending) for n in tree.nodes[1:]} == {
         "go up": (0.5, 0, None),
         "jump": (0, 0, Ending.DONE),
@@ -196,7 +198,7 @@ def test_every_path_equals_the_conversation_that_the_authors_stored(tmp_path):
     for task, tree in stored(tmp_path).items():
         pairs = [(tree.root, json.loads((AUTHORS / f"search_results_{task}.json").read_text()))]
         for ours, theirs in pairs:
-            messages = conversation(tree.opening, ours.turns())
+            messages = conversation(tree.opening, ours.turns()).messages
             assert [{"role": m.role, "content": m.content} for m in messages] == theirs["state"]
             assert (ours.visits, ours.total) == (theirs["visits"], theirs["value"])
             pairs += zip(ours.children, theirs["children"], strict=True)

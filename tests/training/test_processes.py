@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from agentr.config import Engine, Settings, Train
 from agentr.errors import UsageError
 from agentr.online_rl.sampled import with_values
-from agentr.runtime import session
+from agentr.samplers import backends
 from agentr.training.distributed import process_group as team
 from agentr.training.distributed import rank as part
 from agentr.training.distributed.launch import launched, read_seat
@@ -196,7 +196,7 @@ def test_train_in_bfloat16_prints_one_result(tiny_model, tmp_path):
 
 
 def script_the_sampler(rank):
-    session.make_sampler = lambda settings, today: Scripted(vault_player)
+    backends.make_sampler = lambda settings, today: Scripted(vault_player)
 
 
 @pytest.mark.parametrize("command", [("self-train",), ("compare", "--arms", "start,dpo", "--seeds", 1)])

@@ -9,10 +9,10 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from agentr.chat.messages import Conversation, Message
 from agentr.chat.template import ChatTemplate
 from agentr.config import Train
 from agentr.model.probe import enable_tree_attention
-from agentr.readers.conversations import Conversation
 from agentr.training.examples import Example, Tokens, plan_steps, resized, tokenise
 from agentr.training.fitting import Checkpoint, fit, learning_rate_factor, with_reference
 from agentr.training.flex import FlexLayout
@@ -21,7 +21,6 @@ from agentr.training.objectives import Dpo, Sft
 from agentr.training.packing import pack_tree, split_packed
 from agentr.training.scoring import Scorer
 from agentr.training.trainer import Trainer
-from agentr.types import Message
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -187,14 +186,18 @@ def test_training_resumed_from_a_checkpoint_ends_where_an_unbroken_one_does(obje
     assert train(checkpoint, rows=3)[0][0] == 1 and "damaged" in caplog.text
 
 
-@pytest.mark.parametrize("ok", ["ok.", "<tool_response>\nok.\n</tool_response>"])
-def test_the_reflection_weight_falls_on_the_reflection_alone(ok):
+def test_the_reflection_weight_falls_on_the_marked_message_and_not_on_an_action_answered_by_ok():
     template = ChatTemplate(tiny.tokenizer(), date(2025, 1, 1))
-    turns = [("take", "no", False), ("wait", ok, True), ("unlock", "", True)]
+    turns = [("take", "no", False), ("wait", "ok.", True), ("unlock", "ok.", True), ("leave", "", True)]
     messages = [Message("user", "go")]
     for action, answer, loss in turns:
-        messages += [Message("assistant", f"Action: {action}", loss), Message("user", answer)]
-    (example,) = tokenise([Conversation(tuple(messages[:-1]), "t")], template, 999, Counter(), reflection_weight=0.25)
+        messages += [
+            Message("assistant", f"Action: {action}", loss, reflection=action == "wait"),
+            Message("user", answer),
+        ]
+    (example,) = tokenise(
+        [Conversation(tuple(messages[:-1]), group="t")], template, 999, Counter(), reflection_weight=0.25
+    )
     (row,) = example.sequences
     light = row.weights == 0.25
     assert template.decode(row.ids[row.trained[light]]) == "Action: wait" and set(row.weights[~light]) == {1}

@@ -11,7 +11,7 @@ from agentr.config import Settings
 from agentr.errors import EnvironmentFault
 from agentr.runtime.session import open_session
 from agentr.samplers.backends import check_backend
-from agentr.stages.train import check_training_inputs
+from agentr.training.data import check_training_inputs
 
 
 async def check(settings: Settings) -> dict[str, Any]:

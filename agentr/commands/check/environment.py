@@ -7,10 +7,17 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from agentr.chat.calls import Call
 from agentr.chat.grammar import DEFAULT_GRAMMAR, Grammar, read_reply, write_reply
+from agentr.chat.messages import Call
 from agentr.commands.check.findings import Findings
-from agentr.commands.check.transcripts import Script, Transcript, first_difference, record, record_elsewhere
+from agentr.commands.check.transcripts import (
+    Script,
+    Transcript,
+    first_difference,
+    opening_text,
+    record,
+    record_elsewhere,
+)
 from agentr.config import Settings
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
@@ -88,18 +95,18 @@ class EnvironmentCheck:
         episode.close()
         solution = await episode.ask("demonstration") if self.pool.offers("demonstration") else []
         wrong = await episode.ask("wrong_actions") if self.pool.offers("wrong_actions") else []
-        known = solution + wrong or _guessed_calls(self.pool.grammar)
-        known = known or _guessed_actions(f"{self.pool.instructions}\n{episode.first}")
-        if self.pool.grammar is not DEFAULT_GRAMMAR:
-            self._check_grammar(solution + wrong)
+        known = solution + wrong or _guessed_calls(episode.grammar)
+        known = known or _guessed_actions(opening_text(episode))
+        if episode.grammar is not DEFAULT_GRAMMAR:
+            self._check_grammar(episode.grammar, solution + wrong)
         mixed = rng_for("check", task).choices(known, k=_STEPS_TRIED)
         in_order = solution or (known * _STEPS_TRIED)[: max(len(known), _STEPS_TRIED)]
         return [Script(task, episode.seed, actions) for actions in (in_order, mixed)]
 
-    def _check_grammar(self, actions: list[str]) -> None:
-        grammar, check = self.pool.grammar, f"{self.name} grammar"
+    def _check_grammar(self, grammar: Grammar, actions: list[str]) -> None:
+        check = f"{self.name} grammar"
         for action in actions:
-            written = write_reply(grammar, action).text
+            written = write_reply(grammar, action).whole
             reply = read_reply(grammar, written)
             # An action may have several spellings, but a demonstration must be a reply that could have been sampled.
             same = reply.action == action or isinstance(grammar, ToolGrammar)

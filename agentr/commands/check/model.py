@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agentr.chat.grammar import DEFAULT_GRAMMAR
+from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import format_reply
 from agentr.commands.check.environment import report_fault
 from agentr.commands.check.findings import Findings
@@ -22,7 +23,7 @@ from agentr.runtime.session import Session, given_adapter
 from agentr.search.mcts import grow_tree
 from agentr.search.tree import Tree
 from agentr.seeds import derive_seed
-from agentr.types import Message, Task
+from agentr.types import Task
 
 _PILOT_TREES = 3  # for each environment
 _PILOT_SECONDS = 40.0
@@ -49,10 +50,6 @@ class Pilot:
 
 
 def check_template(session: Session, findings: Findings) -> None:
-    for name, pool in session.pools.items():
-        if isinstance(grammar := pool.grammar, ToolGrammar) and grammar.schemas and grammar.listed:
-            way = "the model's own chat template" if grammar.native else "Agent-R1's <tool_call> protocol"
-            findings.notes.append(f"Tool calls in {name} use {way}.")
     if session.settings.backend == "openai":
         findings.notes.append("The server applies the chat template, so it was not checked.")
         return
@@ -63,7 +60,7 @@ def check_template(session: Session, findings: Findings) -> None:
         messages += (Message("assistant", reply, index > 0), Message("user", f"Room {index}."))
     try:
         template = load_text(session.settings, session.today).template
-        rows = template.rows(messages[:-1])
+        rows = template.rows(Conversation(tuple(messages[:-1])))
     except UsageError as error:
         findings.problem("chat template", str(error), remedy)
         return
@@ -79,7 +76,9 @@ async def fly_pilot(session: Session, tasks: list[Task], findings: Findings) -> 
     """A few small trees; then the same at full size, if that fits in the time left."""
     chosen = [task for name in session.pools for task in [t for t in tasks if t.env == name][:_PILOT_TREES]]
     await session.use(given_adapter(session.settings))
-    await session.actor(chosen[0]).complete([Message("user", "Hello.")], 0, 1, 0.0)  # so that loading is not timed
+    await session.actor(chosen[0]).complete(
+        Conversation((Message("user", "Hello."),)), 0, 1, 0.0
+    )  # so that loading is not timed
     full = session.settings.search
     small = full.model_copy(update={"simulations": 1, "rollouts": min(full.rollouts, 2)})
     pilot = await _grow(session, chosen, small, findings, _PILOT_SECONDS)
@@ -124,6 +123,10 @@ async def _grow(session: Session, tasks: list[Task], search: Search, findings: F
 
 def check_replies(session: Session, pilot: Pilot, findings: Findings) -> None:
     settings, counts = session.settings, pilot.counts
+    for env, protocol in {tree.env: tree.tool_protocol for tree in pilot.trees}.items():
+        if protocol or isinstance(session.pools[env].grammar, ToolGrammar):
+            way = "native, in the model's own form" if protocol == "native" else "text"
+            findings.notes.append(f"Tool calls in {env} are {way}.")
     if overflows := counts["context_overflows"]:
         problem = f"{overflows} pilot rollouts overflowed the context."
         findings.problem("context", problem, "Raise sampling.context, or lower search.depth.")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import orjson
 
+from agentr.chat.text_protocol import spelled_out
 from agentr.config import Settings
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
@@ -27,9 +28,13 @@ class Script(NamedTuple):
     recorded: list[str] | None = None  # each step's; the first play fills it, so that unrepeatable tools run once
 
 
+def opening_text(episode: Episode) -> str:
+    return "\n".join(message.content for message in spelled_out(episode.opening).messages)
+
+
 def transcript(episode: Episode) -> Transcript:
     steps = (f"{turn.observation} (reward {turn.reward:g}{', done' * turn.done})" for turn in episode.turns)
-    return [f"{episode.pool.instructions}\n{episode.first}", *steps]
+    return [opening_text(episode), *steps]
 
 
 async def record(pool: EnvPool, *scripts: Script) -> list[Transcript]:

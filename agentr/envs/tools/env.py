@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from pydantic_core import to_jsonable_python
 
-from agentr.chat.calls import Call
-from agentr.envs.contract import Played
+from agentr.chat.messages import Call
+from agentr.envs.contract import Played, checked_played
 from agentr.envs.tools.grammar import Answer, ToolGrammar, read_action
 from agentr.envs.tools.tool import BadArguments, Tool
 from agentr.errors import AgentRError, EnvironmentFault
@@ -18,6 +18,7 @@ from agentr.types import Step
 
 _Soon = Played | Awaitable[Played]
 T = TypeVar("T")
+_NOT_RUN = "Not run: an earlier call ended the episode."
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +32,8 @@ class ToolCall:
 
 
 class ToolEnv:
-    """Subclass it: set `instructions` and `tools`, and define `tasks`, `reset` and `on_answer`.
+    """Subclass it: set `instructions` and `tools`, for all tasks or in `reset`, and define `tasks`, `reset` and
+    `on_answer`.
 
     It keeps no state of its own between turns, so neither `__init__` nor `reset` needs `super()`. Every optional part
     of a plain environment works here too.
@@ -85,7 +87,7 @@ class ToolEnv:
             self.reflection_action,
             self.answer_tags,
             reports_nothing=self._overrides("on_no_action"),
-            adaptable=self.model_template and bool(tools),
+            structured=self.model_template and bool(tools),
         )
 
     def step(self, action: str) -> Step | Awaitable[Step]:
@@ -102,8 +104,10 @@ class ToolEnv:
             played = _then(self.on_answer(content.text), lambda verdict: Played(_decided(verdict, ending, "on_answer")))
         elif isinstance(content, str):
             played = self._after(_failed(Call("", {}), content))
+        elif len(content) == 1:
+            played = self._call(content[0], recorded)
         else:
-            played = self._call(content, recorded)
+            played = self._call_each(content, json.loads(recorded) if recorded else [], [])
         return played
 
     def _overrides(self, method: str) -> bool:
@@ -119,13 +123,21 @@ class ToolEnv:
             raise ValueError(f"two tools are named {twice}. Rename one: Tool(function, name=...).")
         return named
 
+    def _call_each(self, calls: list[Call], recorded: list[str], earlier: list[Played]) -> _Soon:
+        """Run a reply's calls in order, until one ends the episode."""
+        place = len(earlier)
+        if place == len(calls) or (earlier and earlier[-1].step.done):
+            return _as_one_turn(earlier, not_run=len(calls) - place)
+        played = self._call(calls[place], recorded[place] if place < len(recorded) else "")
+        return _then(played, lambda one: self._call_each(calls, recorded, [*earlier, checked_played(one)]))
+
     def _call(self, call: Call, recorded: str) -> _Soon:
         tools = self._toolbox()
         if (tool := tools.get(call.name)) is None:
             known = f"The tools are {', '.join(tools)}" if tools else "There are no tools"
             return self._after(_failed(call, f"there is no tool {call.name[:80]!r}. {known}"))
         if recorded and not tool.repeatable:
-            return self._after(ToolCall(*call, *json.loads(recorded)), record=True)
+            return self._after(ToolCall(call.name, call.arguments, *json.loads(recorded)), record=True)
         return _then(_run(tool, call), lambda done: self._after(done, record=not tool.repeatable))
 
     def _after(self, call: ToolCall, *, record: bool = False) -> _Soon:
@@ -134,8 +146,8 @@ class ToolEnv:
         if (excess := len(call.result) - self.max_result_characters) > 0:
             call = replace(call, result=f"{call.result[:-excess]} [{excess} more characters were cut]")
             counted.append("tool_results_cut")
-        usual = Step(call.result, 0.0, False, call.ok)
-        return _then(self.on_call(call), lambda said: Played(_decided(said, usual, "on_call"), recorded, (*counted,)))
+        default = Step(call.result, 0.0, False, call.ok)
+        return _then(self.on_call(call), lambda said: Played(_decided(said, default, "on_call"), recorded, (*counted,)))
 
 
 def _then(value: Any, function: Callable[[Any], T | Awaitable[T]]) -> T | Awaitable[T]:
@@ -148,16 +160,26 @@ def _then(value: Any, function: Callable[[Any], T | Awaitable[T]]) -> T | Awaita
     return later() if inspect.isawaitable(value) else function(value)
 
 
-def _decided(verdict: Any, usual: Step, hook: str) -> Step:
+def _as_one_turn(played: list[Played], not_run: int) -> Played:
+    """The rewards add up. One refused call makes the turn refused, since a turn is trained whole or not at all."""
+    steps, recorded = [each.step for each in played], [each.recorded for each in played]
+    results = (*(step.observation for step in steps), *[_NOT_RUN] * not_run)
+    reward, valid = sum(step.reward for step in steps), all(step.valid for step in steps)
+    counted = (*(event for each in played for event in each.counted), *["tool_calls_after_the_end"] * not_run)
+    step = Step("\n".join(results), reward, steps[-1].done, valid)
+    return Played(step, json.dumps(recorded, ensure_ascii=False) if any(recorded) else "", counted, results)
+
+
+def _decided(verdict: Any, default: Step, hook: str) -> Step:
     if isinstance(verdict, tuple):
         return Step(*verdict)
     if verdict is None:
         raise EnvironmentFault(f"{hook}() returned nothing. Return the reward, or an agentr.Step.")
-    return usual._replace(reward=verdict)
+    return default._replace(reward=verdict)
 
 
 def _failed(call: Call, problem: str) -> ToolCall:
-    return ToolCall(*call, storable(f"Error: {problem.removesuffix('.')}."), ok=False)
+    return ToolCall(call.name, call.arguments, storable(f"Error: {problem.removesuffix('.')}."), ok=False)
 
 
 def _run(tool: Tool, call: Call) -> ToolCall | Awaitable[ToolCall]:
@@ -173,13 +195,17 @@ def _run(tool: Tool, call: Call) -> ToolCall | Awaitable[ToolCall]:
             result = await pending
         except (Exception, SystemExit) as error:
             return raised(error)
-        return ToolCall(*call, _shown(tool, result), ok=True)
+        return ToolCall(call.name, call.arguments, _shown(tool, result), ok=True)
 
     try:
         result = tool.run(**tool.checked(call.arguments))
     except (Exception, SystemExit) as error:
         return raised(error)
-    return awaited(result) if inspect.isawaitable(result) else ToolCall(*call, _shown(tool, result), ok=True)
+    return (
+        awaited(result)
+        if inspect.isawaitable(result)
+        else ToolCall(call.name, call.arguments, _shown(tool, result), ok=True)
+    )
 
 
 def _shown(tool: Tool, result: Any) -> str:

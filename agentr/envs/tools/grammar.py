@@ -1,22 +1,27 @@
-"""Replies that call a tool or give an answer.
+"""Replies that call tools or give an answer.
 
 However a model spells its reply, the action has one spelling, so that equal calls merge in a tree:
-`<tool_call>JSON</tool_call>`, `<answer>text</answer>`, or the reflection's word.
+`<tool_call>JSON</tool_call>` for each call, `<answer>text</answer>`, or the reflection's word.
 """
 
+import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from agentr.chat.calls import STANDARD, Call, CallSyntax, Found, JsonSyntax
+from agentr.chat.calls import BARE, STANDARD, CallSyntax, Found, JsonSyntax
 from agentr.chat.grammar import Grammar
-from agentr.chat.replies import NOTHING, Reply, answer_start, parse_reply
-from agentr.chat.tooling import tools_message, with_protocol
-from agentr.types import Message
+from agentr.chat.messages import Call, Conversation, Message, Schema
+from agentr.chat.replies import NOTHING, Reply, answer_start, format_reply, parse_reply
+from agentr.chat.text_protocol import with_protocol
 
+MAX_CALLS = 64  # in one reply
 _ONE_LINE = JsonSyntax("<tool_call>", "</tool_call>")
 _UNREADABLE = re.compile(r"<unreadable_call>(.*)</unreadable_call>", re.DOTALL)
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+_THINK_TAG = re.compile(r"</?think>")
 _INVENTED = "<tool_response>"
 
 
@@ -24,92 +29,140 @@ class Answer(NamedTuple):
     text: str
 
 
-def call_action(call: Call | str) -> str:
-    """A call's action. For one that could not be read, it holds what is wrong."""
-    if isinstance(call, str):
-        return f"<unreadable_call>{call}</unreadable_call>"
-    return _ONE_LINE.write(Call(call.name, dict(sorted(call.arguments.items()))))
+def call_action(*calls: Call) -> str:
+    """The action of one or more calls. It holds no ids, and its keys are sorted."""
+    return "".join(
+        _ONE_LINE.write(Call(call.name, json.loads(json.dumps(call.arguments, sort_keys=True)))) for call in calls
+    )
 
 
 def answer_action(text: str) -> str:
     return f"<answer>{text}</answer>"
 
 
-def read_action(action: str) -> tuple[str, Call | Answer | str | None]:
-    """The reasoning that a demonstration put first, and a call, an answer, what is wrong with a call, or nothing."""
+def read_action(action: str) -> tuple[str, list[Call] | Answer | str | None]:
+    """The reasoning that a demonstration put first, and calls, an answer, what is wrong with a call, or nothing."""
     start = (answer_start(action) or 0) if action.startswith("<think>") else 0
     reasoning, rest = action[:start], action[start:].strip()
     if rest == NOTHING:
         return reasoning, None
     if unreadable := _UNREADABLE.fullmatch(rest):
         return reasoning, unreadable[1]
-    if rest.startswith("<tool_call>") and (found := STANDARD.find(rest, {})):
-        return reasoning, found.call
+    if rest.startswith("<tool_call>"):
+        return reasoning, _checked(_find_calls(rest, [STANDARD], {}))
     tagged = rest.startswith("<answer>") and rest.endswith("</answer>")
     return reasoning, Answer(rest[len("<answer>") : -len("</answer>")].strip() if tagged else rest)
 
 
+def _find_calls(text: str, syntaxes: Sequence[CallSyntax], parameters: dict[str, Any]) -> list[Found]:
+    """The first call, and those that follow it with nothing in between."""
+    calls: list[Found] = []
+    while len(calls) <= MAX_CALLS:
+        offset = calls[-1].end if calls else 0
+        candidates = filter(None, (syntax.find(text[offset:], parameters) for syntax in syntaxes))
+        # Where two syntaxes begin alike, take the one that can be read.
+        found = min(candidates, key=lambda found: (found.start, isinstance(found.call, str)), default=None)
+        if found is None or (calls and text[offset : offset + found.start].strip()):
+            break
+        calls.append(Found(offset + found.start, offset + found.end, found.call))
+    return calls
+
+
+def _checked(found: Sequence[Found]) -> list[Call] | str:
+    """The calls, or what is wrong. One that cannot be read refuses them all, so that no turn is played by half."""
+    if problem := next((each.call for each in found if isinstance(each.call, str)), None):
+        return problem
+    if len(found) > MAX_CALLS:
+        return f"a reply may hold up to {MAX_CALLS} calls"
+    return [each.call for each in found if isinstance(each.call, Call)]
+
+
 @dataclass(frozen=True)
 class ToolGrammar(Grammar):
-    """The first call or answer outside the reasoning block is the action, and what follows it is cut off."""
+    """The first calls or answer outside the reasoning block are the action, and what follows is cut off.
 
-    schemas: tuple[dict[str, Any], ...]
+    A `structured` grammar puts tools, calls and results in their own fields of the conversation, and leaves their
+    spelling to the sampler and the chat template. Otherwise they are text, the same for every model.
+    """
+
+    schemas: tuple[Schema, ...]
     reflection_action: str = "wait"
     answer_tags: bool = False  # an answer needs its tags; otherwise any reply without a call is one
     reports_nothing: bool = False  # a reply with neither reaches the environment
-    syntax: CallSyntax = STANDARD
-    adaptable: bool = True  # to the model's chat template
-    native: bool = False  # the chat template lists the tools and marks their results
+    syntax: CallSyntax = STANDARD  # of calls as text
+    structured: bool = True
     listed: bool = True  # False if the instructions themselves say how to call
 
     def __post_init__(self) -> None:
         answer = "<answer>your answer</answer>" if self.answer_tags else "your answer"
+        after_calls = (_INVENTED,) if self.structured else self.syntax.stop
         object.__setattr__(self, "no_action", f"No action found. Call a tool, or reply with {answer}.")
-        object.__setattr__(self, "stop", (*self.syntax.stop, *["</answer>"] * self.answer_tags))
+        object.__setattr__(self, "stop", (*after_calls, *["</answer>"] * self.answer_tags))
 
-    def fitted(self, syntax: CallSyntax) -> Self:
-        return replace(self, syntax=syntax, native=True)
+    def verbatim(self) -> Self:
+        return replace(self, structured=False)
 
     @cached_property
     def _parameters(self) -> dict[str, Any]:
         return {schema["function"]["name"]: schema["function"]["parameters"] for schema in self.schemas}
 
-    def preamble(self, instructions: str) -> tuple[Message, ...]:
-        if not (self.schemas and self.listed):
-            return super().preamble(instructions)
-        if self.native:
-            return (tools_message(self.schemas), *super().preamble(instructions))
-        return (with_protocol(instructions, self.schemas),)
+    def opening(self, instructions: str, observation: str) -> Conversation:
+        if self.structured:
+            return replace(super().opening(instructions, observation), tools=self.schemas)
+        if self.schemas and self.listed:
+            return Conversation((with_protocol(instructions, self.schemas), Message("user", observation)))
+        return super().opening(instructions, observation)
 
     def calls_tool(self, action: str) -> bool:
-        return self.listed and (action == self.reflection_action or isinstance(read_action(action)[1], Call | str))
+        content = read_action(action)[1]
+        if self.structured:  # a reflection or an unreadable call is plain text, which no result can answer
+            return isinstance(content, list)
+        return self.listed and (action == self.reflection_action or isinstance(content, list | str))
 
     def write(self, action: str, thought: str = "") -> str:
-        reasoning, content = ("", Call(action, {})) if action == self.reflection_action else read_action(action)
-        if isinstance(content, Call):
-            text = self.syntax.write(content)
+        reasoning, content = read_action(action)
+        if action == self.reflection_action:
+            if self.structured:  # a call to a tool that is not listed would be refused by strict servers
+                return format_reply(action, thought)
+            content = [Call(action, {})]
+        if isinstance(content, list):
+            text = self.syntax.appended("", content)
         elif isinstance(content, Answer):
             text = answer_action(content.text) if self.answer_tags else content.text
         else:
             text = action.removeprefix(reasoning).strip()
         return "\n".join(filter(None, (reasoning, thought, text)))
 
+    def reply_for(self, action: str, thought: str = "") -> Reply:
+        reasoning, content = read_action(action)
+        if self.structured and isinstance(content, list):
+            return Reply("\n".join(filter(None, (reasoning, thought))), action, calls=tuple(content))
+        return super().reply_for(action, thought)
+
+    def parse_message(self, message: Message, cut_short: bool = False, syntax: CallSyntax | None = None) -> Reply:
+        if self.structured and 0 < len(message.tool_calls) <= MAX_CALLS:
+            lead, invented, _ = message.content.partition(_INVENTED)
+            return self._calling(lead, message.tool_calls)._replace(reasoning=message.reasoning, trimmed=bool(invented))
+        return Grammar.parse_message(replace(self, syntax=syntax) if syntax else self, message, cut_short)
+
     def parse(self, text: str, cut_short: bool = False) -> Reply:
         text = text.strip()
-        start = answer_start(text)
+        start = self._answer_start(text)
         if start is None:
             return self._nothing(text, truncated=True)
         reasoning, rest = text[:start], text[start:]
-        found = self._first_call(rest)
+        found = self._calls_in(rest)
+        if cut_short and found and isinstance(found[-1].call, str) and found[-1].end == len(rest):
+            found = []  # the calls before it may depend on the one that was cut
         opening = rest.find("<answer>")
         closing = rest.find("</answer>", max(opening, 0))
-        if 0 <= opening < closing and (found is None or opening < found.start):
+        calls: list[Call] | str = []
+        if 0 <= opening < closing and (not found or opening < found[0].start):
             first, end = opening, closing + len("</answer>")
             action = answer_action(rest[opening + len("<answer>") : closing].strip())
-        elif found and not (cut_short and isinstance(found.call, str) and found.end == len(rest)):
-            first, end = found.start, found.end
-            reflects = isinstance(found.call, Call) and found.call.name == self.reflection_action
-            action = self.reflection_action if reflects else call_action(found.call)
+        elif found:
+            first, end, calls = found[0].start, found[-1].end, _checked(found)
+            action = f"<unreadable_call>{calls}</unreadable_call>" if isinstance(calls, str) else self._action(calls)
         elif not cut_short and (parse_reply(text).action or "").rstrip(".").lower() == self.reflection_action.lower():
             return parse_reply(text)._replace(action=self.reflection_action)
         elif cut_short or self.answer_tags or not rest.partition(_INVENTED)[0].strip():
@@ -118,13 +171,43 @@ class ToolGrammar(Grammar):
             first = end = len(rest.partition(_INVENTED)[0])
             action = answer_action(rest[:end].strip())
         lead, invented, _ = rest[:first].partition(_INVENTED)  # a result that the model made up is never trained
-        kept = (reasoning + lead + rest[first:end]).rstrip()
-        return Reply(kept, action, trimmed=bool(invented or rest[end:].strip()))
+        trimmed = bool(invented or rest[end:].strip())
+        if self.structured and calls and isinstance(calls, list):
+            return self._calling(reasoning + lead, calls)._replace(trimmed=trimmed)
+        return Reply((reasoning + lead + rest[first:end]).rstrip(), action, trimmed=trimmed)
 
-    def _first_call(self, text: str) -> Found | None:
-        """In the model's own syntax or in Agent-R1's. Where both begin alike, the one that can be read."""
-        calls = (syntax.find(text, self._parameters) for syntax in dict.fromkeys((self.syntax, STANDARD)))
-        return min(filter(None, calls), key=lambda found: (found.start, isinstance(found.call, str)), default=None)
+    def _action(self, calls: Sequence[Call]) -> str:
+        reflects = [call.name for call in calls] == [self.reflection_action]
+        return self.reflection_action if reflects else call_action(*calls)
+
+    def _calling(self, lead: str, calls: Sequence[Call]) -> Reply:
+        action = self._action(calls)
+        if action == self.reflection_action:
+            return Reply(f"{lead.strip()}\n{format_reply(action)}".lstrip(), action)
+        return Reply(lead.strip(), action, calls=tuple(Call(call.name, call.arguments) for call in calls))
+
+    def _answer_start(self, text: str) -> int | None:
+        """A tag inside a call's argument neither opens nor closes a reasoning block."""
+        if tag := _THINK_TAG.search(text):
+            readable = (found for found in self._calls_in(text) if isinstance(found.call, Call))
+            if any(found.start < tag.start() < found.end for found in readable):
+                return 0
+        return answer_start(text)
+
+    def _calls_in(self, text: str) -> list[Found]:
+        """In the model's own syntax or in Agent-R1's, or as a JSON object that is the whole reply."""
+        found = _find_calls(text, list(dict.fromkeys((self.syntax, STANDARD))), self._parameters)
+        fenced = _FENCED.fullmatch(text.strip())
+        inner = (fenced[1] if fenced else text).strip()
+        whole = BARE.find(inner, {}) if inner.startswith("{") else None
+        if (
+            whole
+            and whole[:2] == (0, len(inner))
+            and isinstance(whole.call, Call)
+            and whole.call.name in self._parameters
+        ):
+            return [Found(0, len(text), whole.call)]
+        return found if self.syntax.allows_several else found[:1]
 
     def _nothing(self, text: str, *, truncated: bool) -> Reply:
         return Reply(text, NOTHING if self.reports_nothing else None, truncated=truncated)

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Annotated, Any, NamedTuple
 
@@ -10,8 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
-from agentr.chat.calls import Call
+from agentr.chat.messages import Call
 from agentr.envs.tools.grammar import call_action
+from agentr.envs.tools.schemas import GivenSchema, read_schema
 
 _NAME = re.compile(r"[A-Za-z_][\w-]{0,63}", re.ASCII)
 _SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Raises|Examples?):[ \t]*$", re.MULTILINE)
@@ -23,11 +24,19 @@ class BadArguments(ValueError):
     """A call's arguments do not fit the tool's schema."""
 
 
+def _bad_arguments(problems: list[str]) -> BadArguments:
+    more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] * (len(problems) > _PROBLEMS_SHOWN)
+    return BadArguments("; ".join(problems[:_PROBLEMS_SHOWN] + more))
+
+
 class Tool:
     """`Tool(function)`, or a subclass that defines `run`. Either may be `async`.
 
     The annotations give the schema, and the docstring gives the description; an `Args:` section in it describes the
     parameters. A string result is shown as it is, and any other as JSON.
+
+    `Tool(function, schema=...)` takes a JSON schema instead: a tool in OpenAI's or MCP's form, or its parameters
+    alone. The function then gets the checked arguments as keywords, and needs no annotations.
 
     With `repeatable=False` a call runs once. Its result is stored with the turn, and a replay uses that.
     """
@@ -35,6 +44,7 @@ class Tool:
     name: str = ""
     description: str = ""
     repeatable: bool = True
+    _given: GivenSchema | None = None
 
     def __init__(
         self,
@@ -43,12 +53,16 @@ class Tool:
         name: str | None = None,
         description: str | None = None,
         repeatable: bool | None = None,
+        schema: Mapping[str, Any] | None = None,
     ) -> None:
         if function is not None:
             if not callable(function) or isinstance(function, type):
                 raise ValueError(f"A tool must be a function, a bound method or a Tool instance, not {function!r}.")
             self.run = function  # type: ignore[method-assign]
             self.name = self.name or getattr(_unwrapped(function), "__name__", "")
+        if schema is not None:
+            self._given = given = read_schema(schema)
+            self.name, self.description = given.name or self.name, given.description or self.description
         self.name = name or self.name
         self.description = description or self.description
         self.repeatable = self.repeatable if repeatable is None else repeatable
@@ -70,6 +84,9 @@ class Tool:
             raise ValueError(f"{type(self).__name__} has nothing to run. Give it a function, or define run().")
         if not _NAME.fullmatch(self.name):
             raise ValueError(f"{self.name!r} cannot name a tool. Pass name= with up to 64 letters, digits, _ or -.")
+        if self._given:
+            described = inspect.getdoc(_unwrapped(function)) or ""
+            return _Signature(None, self._given.parameters, _read_docstring(described)[0])
         try:
             return _signature(function, inspect.ismethod(self.run))
         except (PydanticUserError, NameError, TypeError, ValueError) as error:
@@ -88,12 +105,15 @@ class Tool:
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """A call's arguments as the annotated types, with defaults filled in. Raises `BadArguments`."""
         model = self._signature.model
+        if model is None:
+            if self._given and (problems := self._given.problems(arguments)):
+                raise _bad_arguments(problems)
+            return arguments
         try:
             values = model.model_validate(arguments)
         except ValidationError as error:
             problems = [f"{'.'.join(map(str, p['loc']))[:80]}: {p['msg']}" for p in error.errors()]
-            more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] * (len(problems) > _PROBLEMS_SHOWN)
-            raise BadArguments("; ".join(problems[:_PROBLEMS_SHOWN] + more)) from None
+            raise _bad_arguments(problems) from None
         return {str(field.alias): getattr(values, key) for key, field in model.model_fields.items()}
 
     def action(self, /, **arguments: Any) -> str:
@@ -102,7 +122,7 @@ class Tool:
 
 
 class _Signature(NamedTuple):
-    model: type[BaseModel]
+    model: type[BaseModel] | None  # None where the schema was given
     parameters: dict[str, Any]
     description: str
 

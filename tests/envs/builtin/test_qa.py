@@ -103,7 +103,9 @@ def test_turn_rewards_come_first_and_the_outcome_reward_on_the_last_turn(data, r
 
 def test_reasoning_is_part_of_the_form_when_it_is_asked_for(data):
     assert form_of(f"<think>a</think>{RIGHT}", "answer", reasoning=True) == (True, 1, 1)
-    assert form_of(f"a</think>{RIGHT}", "answer", reasoning=True) == (True, 1, 1)
+    for unreasoned in (f"a</think>{RIGHT}", f"</think>{RIGHT}", "<answer>a </think> b</answer>"):
+        assert not form_of(unreasoned, "answer", reasoning=True).right
+        assert form_of(unreasoned, "answer", reasoning=True).layout <= form_of(RIGHT, "answer", reasoning=True).layout
     assert form_of(RIGHT, "answer", reasoning=True) == (False, pytest.approx(0.6), 1)
     assert form_of(f"So <answer>{RIGHT}", "answer", reasoning=False) == (False, pytest.approx(0.8), 0.5)
     assert form_of('{"name": "search"}', "tool_call", reasoning=False) == (True, 1, 1)
@@ -120,13 +122,13 @@ def test_measures(data):
 def test_the_short_options(data):
     episode = play(data, "<search>Arlow town</search>", protocol="tags", terse=True, passage_characters=12)
     assert episode.turns[0].observation == "Arlow: Arlow is a ..." and not episode.turns[0].from_tool
-    assert len(episode.opening[0].content) < 100 and episode.pool.grammar.stop == ("</search>", "</answer>")
+    assert len(episode.opening.messages[0].content) < 100 and episode.pool.grammar.stop == ("</search>", "</answer>")
     assert [play(data, call("search", query=query)).turns[0].valid for query in ("zzz the", " ")] == [True, False]
 
 
 def test_the_baselines_in_eval(data, monkeypatch):
     sampler = Scripted(lambda request: "Tave")
-    monkeypatch.setattr("agentr.runtime.session.make_sampler", lambda *arguments, **options: sampler)
+    monkeypatch.setattr("agentr.samplers.backends.make_sampler", lambda *arguments, **options: sampler)
 
     def score(baseline):
         server = ("--backend", "openai", "--server", "http://127.0.0.1:9/v1", "--model", "m")  # never asked
@@ -134,7 +136,7 @@ def test_the_baselines_in_eval(data, monkeypatch):
         sampler.requests.clear()
         result = agentr("eval", "--env", "qa", *server, *options, "--json").json
         shown = " ".join(message.content for message in sampler.requests[0].messages)
-        return result["score"], "painter" in shown, "<tools>" in shown
+        return result["score"], "painter" in shown, bool(sampler.requests[0].tools)
 
     assert score("naive-rag") == (0.5, True, False)
     assert score("Base-Tool-Call") == (0.5, False, True)
@@ -144,7 +146,7 @@ def test_the_baselines_in_eval(data, monkeypatch):
 @pytest.mark.parametrize("make", [hotpot, musique])
 def test_a_demonstration_follows_the_hops_in_the_order_that_they_become_known(make, tmp_path):
     episode = demonstrations("train", data=str(write_questions(tmp_path, make)), passages=1)[0]
-    assert [read_action(turn.action)[1].arguments["query"] for turn in episode.turns[:-1]] == ["Ada Brill", "Arlow"]
+    assert [read_action(turn.action)[1][0].arguments["query"] for turn in episode.turns[:-1]] == ["Ada Brill", "Arlow"]
     assert episode.measures == dict.fromkeys(episode.measures, 1)
 
 
@@ -156,7 +158,7 @@ def test_real_demonstrations_use_only_words_that_were_shown():
     for episode in episodes:
         shown = set(words(episode.first))
         for turn in episode.turns[:-1]:
-            assert shown.issuperset(words(read_action(turn.action)[1].arguments["query"]))
+            assert shown.issuperset(words(read_action(turn.action)[1][0].arguments["query"]))
             shown.update(words(turn.observation))
 
 

@@ -37,10 +37,9 @@ class Progress:
 
 def form_of(reply: str, tag: str | None, *, reasoning: bool) -> Form:
     """`tag` encloses the reply's action, and is None if it has none. With `reasoning`, a think block is due first."""
-    start = answer_start(reply)
+    reply = reply.strip()
+    start = answer_start(reply) if reply.startswith("<think>") else 0  # a `</think>` alone closes no block
     thought, rest = (reply, "") if start is None else (reply[:start], reply[start:].strip())
-    if thought and "<think>" not in thought:  # the chat template opened the block
-        thought = f"<think>{thought}"
     if tag and f"<{tag}>" not in rest:  # the model's own syntax has no tags to get wrong
         rest = f"<{tag}>{rest}</{tag}>"
     used = [(tag, rest)] if tag else []

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Literal
 
+from agentr.chat.turns import Turn
 from agentr.envs.builtin.textcraft.env import TextCraft
 from agentr.envs.registry import EnvSpec
 from agentr.errors import ReplayMismatch
-from agentr.types import Turn
 
 StepLabel = Literal["refused", "useless", "useful", "reflection"]
 Labeller = Callable[[str, Iterable[Turn]], list[StepLabel]]

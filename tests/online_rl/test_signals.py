@@ -4,6 +4,7 @@ from datetime import date
 import pytest
 from peft import LoraConfig, get_peft_model
 
+from agentr.chat.messages import Conversation, Message
 from agentr.chat.template import ChatTemplate
 from agentr.config import Train
 from agentr.online_rl.credit.algorithms import Trajectory
@@ -13,7 +14,7 @@ from agentr.samplers.base import Completion
 from agentr.training.examples import Example, tokens_of
 from agentr.training.objectives import Sft
 from agentr.training.trainer import Trainer
-from agentr.types import Message, Task
+from agentr.types import Task
 from tests import tiny
 
 TEMPLATE = ChatTemplate(tiny.tokenizer(), date(2025, 1, 1))
@@ -27,8 +28,9 @@ def probe_after_learning(reply_to):
     examples, groups = [], []
     for word in WORDS:
         asked, reply = Message("user", word), reply_to(word)
-        examples.append(Example(tuple(map(tokens_of, TEMPLATE.rows([asked, Message("assistant", reply, True)])))))
-        sample = Completion(reply, prompt_ids=TEMPLATE.turn([asked], reply)[0])
+        row = Conversation((asked, Message("assistant", reply, True)))
+        examples.append(Example(tuple(map(tokens_of, TEMPLATE.rows(row)))))
+        sample = Completion(reply, prompt_ids=TEMPLATE.prompt(row.before(1)))
         groups.append(Group(Task("doors", word), [Rollout([sample], Trajectory([0.0], [1]), 0.0, {})]))
     for _ in range(80):
         trainer.backward(examples, Sft())

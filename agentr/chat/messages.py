@@ -1,0 +1,92 @@
+"""The one shape of a conversation, in requests, trees, samples and files. It is OpenAI's, plus two flags."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+Schema = dict[str, Any]  # of one tool: {"type": "function", "function": {"name", "description", "parameters"}}
+Rewrite = Callable[[str], str]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A tool call. The `id` ties it to its result in a conversation, and is empty anywhere else."""
+
+    name: str
+    arguments: dict[str, Any] = field(hash=False)
+    id: str = ""
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+class Message(NamedTuple):
+    role: str  # system, user, assistant or tool
+    content: str
+    loss: bool = False  # it is trained; only an assistant's message can be
+    reasoning: str = ""  # what the model wrote in its reasoning channel, before the content
+    tool_calls: tuple[Call, ...] = ()
+    tool_call_id: str = ""  # on a tool's result: the call that it answers
+    reflection: bool = False  # the assistant admits an error here
+
+    def as_dict(self) -> dict[str, Any]:
+        """`role`, `content` and `loss`, and whichever other fields are set."""
+        optional = {
+            "reasoning_content": self.reasoning,
+            "tool_calls": [call.as_dict() for call in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+            "reflection": self.reflection,
+        }
+        fields = {"role": self.role, "content": self.content, "loss": self.loss}
+        return fields | {name: value for name, value in optional.items() if value}
+
+    def rewritten(self, rewrite: Rewrite) -> "Message":
+        """With `rewrite` applied to every text in it."""
+        calls = (Call(rewrite(call.name), rewrite_json(call.arguments, rewrite), call.id) for call in self.tool_calls)
+        reasoning = self.reasoning and rewrite(self.reasoning)
+        return self._replace(content=rewrite(self.content), reasoning=reasoning, tool_calls=tuple(calls))
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    tools: tuple[Schema, ...] = field(default=(), hash=False)
+    group: str = field(default="", compare=False)  # its environment and task, where known: such rows share a prefix
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any(message.tool_calls or message.role == "tool" for message in self.messages)
+
+    @property
+    def calls_are_text(self) -> bool:
+        """Whether some result answers no structured call. Format 1 kept a call as the text that was sampled."""
+        return any(message.role == "tool" and not message.tool_call_id for message in self.messages)
+
+    def before(self, index: int) -> Self:
+        return replace(self, messages=self.messages[:index])
+
+    def followed_by(self, *messages: Message) -> Self:
+        return replace(self, messages=(*self.messages, *messages))
+
+
+@dataclass(frozen=True, slots=True)
+class PreferencePair:
+    """A better and a worse reply to one prompt."""
+
+    prompt: Conversation
+    chosen: Message
+    rejected: Message
+
+
+def call_id(number: int) -> str:
+    """The id of a conversation's nth call. It is nine letters and digits, the only form that Mistral takes."""
+    return f"call{number:05d}"
+
+
+def rewrite_json(value: Any, rewrite: Rewrite) -> Any:
+    """`value` with `rewrite` applied to every string, keys included."""
+    if isinstance(value, str):
+        return rewrite(value)
+    if isinstance(value, dict):
+        return {rewrite(key): rewrite_json(item, rewrite) for key, item in value.items()}
+    return [rewrite_json(item, rewrite) for item in value] if isinstance(value, list | tuple) else value

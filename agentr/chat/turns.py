@@ -1,0 +1,65 @@
+"""An episode's turns, and the conversation that they make."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from agentr.chat.messages import Call, Conversation, Message, call_id
+from agentr.chat.replies import Reply
+from agentr.chat.text_protocol import results_as_text
+
+REFLECTION_ANSWER = "ok."
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """One reply of the actor and what came of it."""
+
+    reply: str  # its text, without `reasoning` and `calls`
+    action: str | None
+    observation: str
+    reward: float = 0.0
+    done: bool = False
+    valid: bool = True
+    reflection: bool = False
+    outcome: float = 0.0  # the episode's outcome, from 0 to 1, if it stopped here
+    from_tool: bool = False  # the reply's text holds a call, so the observation is shown as its result
+    recorded: str = ""  # what the step drew from outside, which a replay is given in its place
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()  # without ids, so that equal calls are equal
+    results: tuple[str, ...] = ()  # one for each call, if there are several; `observation` joins them
+
+    @property
+    def reaches_environment(self) -> bool:
+        return self.action is not None and not self.reflection
+
+    def as_reply(self) -> Reply:
+        """The reply, to be played again."""
+        return Reply(self.reply, self.action, reasoning=self.reasoning, calls=self.calls)
+
+
+def conversation(opening: Conversation, turns: Iterable[Turn], losses: Iterable[bool] = ()) -> Conversation:
+    """What the actor sees after `turns`. `losses` says which replies are trained; by default none is.
+
+    Calls are numbered here, so that their ids stay unique when two paths are spliced.
+    """
+    messages: list[Message] = []
+    flags, numbered = iter(losses), 0
+    for turn in turns:
+        calls = tuple(replace(call, id=call_id(number)) for number, call in enumerate(turn.calls, numbered + 1))
+        numbered += len(calls)
+        messages.append(
+            Message("assistant", turn.reply, next(flags, False), turn.reasoning, calls, "", turn.reflection)
+        )
+        results = turn.results or (turn.observation,)
+        if calls:
+            messages += (Message("tool", text, tool_call_id=call.id) for call, text in zip(calls, results, strict=True))
+        elif turn.from_tool and opening.tools:  # a turn of format 1
+            messages.append(Message("tool", turn.observation))
+        else:
+            messages.append(Message("user", results_as_text(results) if turn.from_tool else turn.observation))
+    return opening.followed_by(*messages)
+
+
+def through_last_reply(whole: Conversation) -> Conversation:
+    """Without what answered the last reply: a training row ends on the assistant's message."""
+    return whole.before(1 + max(index for index, message in enumerate(whole.messages) if message.role == "assistant"))
