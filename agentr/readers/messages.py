@@ -5,7 +5,8 @@ import re
 from collections import Counter
 from typing import Any
 
-from agentr.chat.messages import Message
+from agentr.chat.calls import call_of
+from agentr.chat.messages import Call, Message
 from agentr.files import storable
 
 _ROLES = {
@@ -69,13 +70,28 @@ def _turn(value: Any, what: str) -> dict[str, Any]:
     role = _ROLES.get(speaker.strip().lower()) if isinstance(speaker, str) else None
     if role is None:
         raise BadRow(f"the role of {what} is {shown(speaker)}. Use system, user or assistant")
-    if turn.get("tool_calls") or turn.get("function_call"):
-        raise SkippedRow("structured tool calls")
+    turn["tool_calls"] = tuple(map(_call, turn.get("tool_calls", ())))
+    if turn["tool_calls"]:
+        turn.setdefault("content", "")
     if role == "assistant" and not has_flag(turn) and (unknown := next(filter(_FLAG_LIKE.search, turn), None)):
         raise BadRow(f"{what} has {shown(unknown)}, which looks like a mask. Flag turns with loss: true or false")
     if turn.get("train_detail"):
         raise BadRow(f"{what} masks part of a turn with train_detail. Flag whole turns with loss")
     return turn | {"role": role, "content": storable(_text(turn.get("content", turn.get("value")), what))}
+
+
+def _call(value: Any) -> Call:
+    fields = fields_of(value, "a call")
+    call = call_of(fields.get("function"))
+    if isinstance(call, str):
+        raise SkippedRow("call that cannot be read")
+    return Call(call.name, call.arguments, fields.get("id", ""))
+
+
+def _message(turn: dict[str, Any], loss: bool) -> Message:
+    reasoning, answers = turn.get("reasoning_content", ""), turn.get("tool_call_id", "")
+    reflection = turn.get("reflection") is True
+    return Message(turn["role"], turn["content"], loss, reasoning, turn["tool_calls"], answers, reflection)
 
 
 def _text(content: Any, what: str) -> str:
@@ -111,17 +127,17 @@ def masked(turns: list[dict[str, Any]], notes: Counter[str], *, opt_in: bool = F
             notes["not trained: flagged turn that is not the assistant's"] += bool(weights) and all(weights)
         elif not weights and not default:
             notes["not trained: unflagged turn among flagged ones"] += 1
-        elif loss and not turn["content"].strip():
+        elif loss and not (turn["content"].strip() or turn["tool_calls"]):
             notes["not trained: empty turn"] += 1
             loss = False
         elif loss and any(weight != 1 for weight in weights):
             notes["changed: weight taken as 1"] += 1
-        messages.append(Message(turn["role"], turn["content"], loss, reflection=turn.get("reflection") is True))
+        messages.append(_message(turn, loss))
     return messages
 
 
 def untrained(turns: list[dict[str, Any]]) -> list[Message]:
-    return [Message(turn["role"], turn["content"]) for turn in turns]
+    return [_message(turn, False) for turn in turns]
 
 
 def alternating(messages: list[Message], notes: Counter[str], *, tools: bool) -> list[Message]:
@@ -132,11 +148,15 @@ def alternating(messages: list[Message], notes: Counter[str], *, tools: bool) ->
     runs: list[list[Message]] = []
     for message in messages:
         started = bool(runs) and runs[-1][0].role != "system"
-        if (message.role == "tool" and not (tools and started)) or (message.role == "system" and started):
+        if (message.role == "tool" and not ((tools or message.tool_call_id) and started)) or (
+            message.role == "system" and started
+        ):
             notes[f"changed: {message.role} turn given to the user"] += 1
             message = message._replace(role="user")
         if message.role == "assistant" and not started:
             notes["cut: assistant turn before any user turn"] += 1
+        elif message.role == "tool" or message.tool_calls:
+            runs.append([message])
         elif runs and (runs[-1][0].role, runs[-1][0].loss) == (message.role, message.loss):
             notes["changed: two turns of one role joined"] += 1
             runs[-1].append(message)
