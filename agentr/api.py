@@ -1,6 +1,7 @@
 """The Python API. Each function takes settings as its command does, and returns what `--json` prints.
 
 Keyword arguments are settings, with sections as dicts: `self_train(iters=2, search={"width": 2})`.
+Each command is imported when it is called, so that `import agentr` stays quick.
 """
 
 import asyncio
@@ -15,51 +16,55 @@ Result = dict[str, Any]
 
 def self_train(config: str | Path | None = None, **settings: Any) -> Result:
     """Search, splice, train and evaluate, `iters` times. With no config, env or model, run the quickstart."""
-    return run_blocking(_commands().self_train(config, settings))
+    from agentr.commands.self_train import run_self_train
+
+    return run_blocking(run_self_train(config, settings))
 
 
 def build_trees(config: str | Path | None = None, **settings: Any) -> Result:
     """Grow a tree for each task, in the run folder `out`."""
-    return run_blocking(_commands().build_trees(config, settings))
+    from agentr.commands.build_trees import run_build_trees
+
+    return run_blocking(run_build_trees(config, settings))
 
 
 def splice(
     run: str | Path, config: str | Path | None = None, *, iteration: int | None = None, **settings: Any
 ) -> Result:
     """Turn a run's trees into samples."""
-    return run_blocking(_commands().splice(run, iteration, config, settings))
+    from agentr.commands.splice import run_splice
+
+    return run_blocking(run_splice(run, iteration, config, settings))
 
 
 def train(
     source: str | Path, config: str | Path | None = None, *, iteration: int | None = None, **settings: Any
 ) -> Result:
     """Train a LoRA adapter on a run's samples, a file or a Hub dataset."""
-    return run_blocking(_commands().train(source, iteration, config, settings))
+    from agentr.commands.train import run_train
+
+    return run_blocking(run_train(source, iteration, config, settings))
 
 
 def evaluate(config: str | Path | None = None, **settings: Any) -> Result:
     """Score a model, with `adapter` if given, on held-out tasks."""
-    return run_blocking(_commands().evaluate(config, settings))
+    from agentr.commands.evaluate import run_evaluate
+
+    return run_blocking(run_evaluate(config, settings))
 
 
 def compare(config: str | Path | None = None, **settings: Any) -> Result:
     """Run the method beside its baselines, on one budget."""
-    from agentr.commands import compare as comparing
+    from agentr.commands.compare import run_compare
 
-    return run_blocking(comparing.compare(config, settings))
+    return run_blocking(run_compare(config, settings))
 
 
 def rl(config: str | Path | None = None, **settings: Any) -> Result:
     """Train online by multi-turn reinforcement learning."""
-    from agentr.commands import rl as command
+    from agentr.commands.rl import run_rl
 
-    return run_blocking(command.rl(config, settings))
-
-
-def _commands() -> Any:
-    from agentr.commands import method as commands  # late, so that `import agentr` stays quick
-
-    return commands
+    return run_blocking(run_rl(config, settings))
 
 
 def run_blocking(work: Coroutine[Any, Any, Result]) -> Result:

@@ -15,7 +15,7 @@ from agentr.chat.turns import conversation
 from agentr.config import Settings, load_settings
 from agentr.envs.episode import Episode
 from agentr.model.source import load_text
-from agentr.runtime.session import open_session
+from agentr.runtime.environments import open_environments, train_tasks
 
 PAPER = Path(__file__).parents[1] / "configs/paper.toml"
 
@@ -30,9 +30,10 @@ class Measured(NamedTuple):
 async def measure(settings: Settings, env: str) -> Measured:
     template = load_text(settings, date.today()).template
     openings, actions, observations, turns = [], [], [], []
-    async with open_session(settings.model_copy(update={"env": [env], "envs": _options(settings, env)})) as session:
-        for task in await session.train_tasks(1):
-            episode = await Episode.start(session.pools[env], task.id, 0)
+    settings = settings.model_copy(update={"env": [env], "envs": _options(settings, env)})
+    async with open_environments(settings) as pools:
+        for task in await train_tasks(pools, settings, 1):
+            episode = await Episode.start(pools[env], task.id, 0)
             openings.append(size := len(template.prompt(episode.opening)))
             for action in (await episode.ask("demonstration"))[: settings.search.depth]:
                 turn = await episode.act(action)

@@ -26,7 +26,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import transformers.models.llama.modeling_llama  # noqa: F401
 from safetensors.numpy import load_file
 
-import agentr.commands.method
+import agentr.commands.self_train
 import agentr.training.trainer  # noqa: F401
 from agentr.cli.main import main as command_line
 from agentr.samplers.base import Completion, Request

@@ -44,9 +44,9 @@ def play_command(task: str | None, as_json: bool, **given: Any) -> None:
 async def _start(stack: AsyncExitStack, settings: "Settings", task: str | None) -> "Episode":
     from agentr.envs.episode import Episode
     from agentr.envs.splits import choose_tasks, known_tasks
-    from agentr.runtime.session import open_session
+    from agentr.runtime.environments import open_environments
 
-    (pool,) = (await stack.enter_async_context(open_session(settings))).pools.values()
+    (pool,) = (await stack.enter_async_context(open_environments(settings))).values()
     tasks = await choose_tasks(pool, "train", None, 0) if task is None else await known_tasks(pool, [task])
     return await Episode.start(pool, tasks[0], settings.seed)
 

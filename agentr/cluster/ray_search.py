@@ -10,20 +10,23 @@ import signal
 import time
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 from agentr.cluster.ray_cluster import connected, plan_workers
-from agentr.cluster.shards import deal
+from agentr.cluster.shards import Shard
 from agentr.config import Settings
 from agentr.errors import AgentRError, BackendError, UsageError
 from agentr.files import needing_room
-from agentr.runtime.session import TASK_FAULTS, Session, Stage, open_session
-from agentr.stages.tree_job import Figures, Grower, figures_of
+from agentr.runtime.environments import Pools, open_environments, repeated_work
+from agentr.runtime.policy import Policy, open_policy
+from agentr.runtime.tasks import TASK_FAULTS, TaskRunner
+from agentr.stages.search import Executor, in_this_process
+from agentr.stages.tree_job import Figures, TreeJob, figures_of
 from agentr.store.repair import stored_tree
-from agentr.store.run import Iteration
+from agentr.store.run import Iteration, Run
 from agentr.types import Task
 
 log = logging.getLogger(__name__)
@@ -34,25 +37,29 @@ _VISIBLE_SECONDS = 120  # NFS may hide a new file for a minute
 
 
 @dataclass(frozen=True)
-class _Job:
-    settings: Settings
+class _Assignment:
+    """What one worker is sent."""
+
+    job: TreeJob
     today: date
-    grower: Grower
     working_folder: Path
     tasks: list[Task]
-    news: Any  # a Ray queue to the driver: (task, its figures or fault), or (None, the worker's name) as it starts
+    events: Any  # a Ray queue to the driver: (task, its figures or fault), or (None, the worker's name) as it starts
 
 
-async def grow_on_ray(session: Session, grower: Grower, tasks: list[Task], totals: Counter[str]) -> list[str]:
-    """Add the new trees' figures to `totals`, and return what went wrong."""
-    settings, iteration = session.settings, grower.iteration
+def executor_for(settings: Settings) -> Executor:
+    return on_ray if settings.cluster.ray else in_this_process
+
+
+async def on_ray(policy: Policy, pools: Pools, job: TreeJob, tasks: list[Task], totals: Counter[str]) -> list[str]:
+    """Each worker opens a policy and environments of its own."""
+    settings, iteration = job.settings, job.iteration
     assert settings.cluster.ray is not None
     if not settings.server:
-        await session.release()  # a worker may be given this machine's GPU
-    with needing_room(grower.checkpoints):
-        grower.checkpoints.mkdir(parents=True, exist_ok=True)
-    adapter = grower.adapter and grower.adapter.resolve()
-    grower = Grower(Iteration(iteration.number, iteration.folder.resolve()), adapter, grower.checkpoints.resolve())
+        await policy.release()  # a worker may be given this machine's GPU
+    with needing_room(job.checkpoints):
+        job.checkpoints.mkdir(parents=True, exist_ok=True)
+    runner = TaskRunner("search", settings, iteration.run, iteration.number)
     with connected(settings.cluster.ray):
         import ray
         from ray.util.queue import Queue
@@ -62,7 +69,7 @@ async def grow_on_ray(session: Session, grower: Grower, tasks: list[Task], total
         workers = plan_workers(settings, [node["Resources"] for node in nodes if node["Alive"]], len(tasks))
         log.info("Searching on %d Ray workers, with %g GPUs each.", workers.number, workers.gpus)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        news = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
+        events = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
         remote = ray.remote(
             num_cpus=workers.cpus,
             num_gpus=workers.gpus,
@@ -70,37 +77,43 @@ async def grow_on_ray(session: Session, grower: Grower, tasks: list[Task], total
             max_calls=1,  # only the end of a process surely frees its GPU
             scheduling_strategy="SPREAD",
         )(_work)
-        job = _Job(settings, session.today, grower, Path.cwd(), [], news)
-        running = [
-            remote.remote(replace(job, settings=_worker_settings(settings, number, workers.number), tasks=share))
-            for number, share in enumerate(deal(tasks, workers.number))
-        ]
+        running = []
+        for number in range(workers.number):
+            shard = Shard(number, workers.number)
+            assignment = _Assignment(_worker_job(job, shard), policy.today, Path.cwd(), shard.share(tasks), events)
+            running.append(remote.remote(assignment))
+        monitor = _Monitor(runner, totals, events)
         try:
-            with session.stage("search", iteration.number, len(tasks), totals["trees"]) as stage:
-                watch = _Watch(stage, totals, news)
-                await watch.follow(running)
+            with runner.counting(len(tasks), totals["trees"]):
+                await monitor.follow(running)
         except ray.exceptions.RayError as error:
             raise BackendError(
                 f"A Ray worker failed for good: {str(error).strip().splitlines()[-1][:500]}\nCheck that every "
                 "node has this Agent-R, or raise cluster.retries. The same command resumes the run."
             ) from error
         finally:
-            _stop(running, news)
-    await _await_files(iteration, watch.grown)
-    return list(stage.failures.values())
+            _stop(running, events)
+    await _await_files(iteration, monitor.built)
+    return runner.failures
 
 
-def _worker_settings(settings: Settings, number: int, workers: int) -> Settings:
-    """To its sampler a worker is a shard. Workers share the servers, and so the cap on requests to them."""
-    cluster = settings.cluster.model_copy(update={"ray": None, "shard": f"{number}/{workers}"})
-    concurrency = settings.concurrency // workers if settings.server else settings.concurrency
-    return settings.model_copy(update={"cluster": cluster, "concurrency": concurrency})
+def _worker_job(job: TreeJob, shard: Shard) -> TreeJob:
+    """Its paths are absolute. To its sampler a worker is a shard, and workers share the cap on requests to servers."""
+    settings = job.settings
+    cluster = settings.cluster.model_copy(update={"ray": None, "shard": f"{shard.number}/{shard.of}"})
+    concurrency = settings.concurrency // shard.of if settings.server else settings.concurrency
+    return TreeJob(
+        settings.model_copy(update={"cluster": cluster, "concurrency": concurrency}),
+        Run(job.iteration.run.folder.resolve()).iteration(job.iteration.number),
+        job.adapter and job.adapter.resolve(),
+        job.checkpoints.resolve(),
+    )
 
 
-class _Watch:
-    def __init__(self, stage: Stage, totals: Counter[str], news: Any) -> None:
-        self.grown: set[Task] = set()
-        self._stage, self._totals, self._news = stage, totals, news
+class _Monitor:
+    def __init__(self, runner: TaskRunner, totals: Counter[str], events: Any) -> None:
+        self.built: set[Task] = set()
+        self._runner, self._totals, self._events = runner, totals, events
         self._started: set[str] = set()
 
     async def follow(self, running: list[Any]) -> None:
@@ -111,8 +124,8 @@ class _Watch:
         while running:
             await asyncio.sleep(_POLL_SECONDS)
             ended, _ = ray.wait(running, num_returns=len(running), timeout=0)
-            for task, what in self._news.get_nowait_batch(self._news.qsize()):
-                self._hear(task, what)
+            for task, what in self._events.get_nowait_batch(self._events.qsize()):
+                self._handle(task, what)
             for worker in ended:
                 running.remove(worker)
                 if isinstance(result := ray.get(worker), Exception):
@@ -122,20 +135,20 @@ class _Watch:
                 log.warning("%d of %d workers wait for room on the Ray cluster. See ray status.", waiting, workers)
                 complain_at = float("inf")
 
-    def _hear(self, task: Task | None, what: Any) -> None:
+    def _handle(self, task: Task | None, what: Any) -> None:
         if task is None:
             if what in self._started:
                 log.warning("Worker %s was lost. Ray has started it again, from its checkpoints.", what)
             self._started.add(what)
         elif isinstance(what, Exception):
-            self._stage.failed(task, what)
-        elif task not in self.grown:
-            self.grown.add(task)
+            self._runner.failed(task, what)
+        elif task not in self.built:
+            self.built.add(task)
             self._totals.update(what)
-            self._stage.done(task)
+            self._runner.done(task)
 
 
-def _stop(running: list[Any], news: Any) -> None:
+def _stop(running: list[Any], events: Any) -> None:
     import ray
 
     with suppress(ray.exceptions.RayError):  # the cluster itself may be gone
@@ -144,12 +157,12 @@ def _stop(running: list[Any], news: Any) -> None:
                 for worker in running:
                     ray.cancel(worker, force=force)
                 _, running = ray.wait(running, num_returns=len(running), timeout=_STOP_SECONDS)
-        news.shutdown(force=True)
+        events.shutdown(force=True)
 
 
-async def _await_files(iteration: Iteration, grown: set[Task]) -> None:
+async def _await_files(iteration: Iteration, built: set[Task]) -> None:
     """The splice takes the trees that it finds, so it must find them all."""
-    deadline, wanted = time.monotonic() + _VISIBLE_SECONDS, {iteration.tree_path(*task) for task in grown}
+    deadline, wanted = time.monotonic() + _VISIBLE_SECONDS, {iteration.tree_path(*task) for task in built}
     while unseen := wanted - set(iteration.tree_paths()):
         if time.monotonic() > deadline:
             raise BackendError(
@@ -159,41 +172,43 @@ async def _await_files(iteration: Iteration, grown: set[Task]) -> None:
         await asyncio.sleep(1)
 
 
-def _work(job: _Job) -> Counter[str] | Exception:
+def _work(assignment: _Assignment) -> Counter[str] | Exception:
     """Runs on the worker. An expected failure is returned, so that it arrives as itself and not as Ray's wrapper."""
     # Ray cancels by SIGINT, which a worker ignores if its cluster was started as a shell's background job.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        if not job.grower.checkpoints.is_dir():
+        if not assignment.job.checkpoints.is_dir():
             raise UsageError(
-                f"A Ray worker cannot see {job.grower.iteration.folder}. Put --out on a file system that all nodes "
+                f"A Ray worker cannot see {assignment.job.iteration.folder}. Put --out on a file system that all nodes "
                 "share, at one path."
             )
         with suppress(OSError):  # relative paths in the settings; whatever needs one will say that it is missing
-            os.chdir(job.working_folder)
-        return asyncio.run(_grow_share(job))
+            os.chdir(assignment.working_folder)
+        return asyncio.run(_build_trees(assignment))
     except (AgentRError, OSError) as error:
         return error
 
 
-async def _grow_share(job: _Job) -> Counter[str]:
-    async def grow(task: Task) -> None:
+async def _build_trees(assignment: _Assignment) -> Counter[str]:
+    job, events = assignment.job, assignment.events
+
+    async def build(task: Task) -> None:
         what: Figures | Exception
         try:
-            tree = stored_tree(job.grower.iteration, task)
-            what = figures_of(tree) if tree else await job.grower.grow(session, task)
+            tree = stored_tree(job.iteration, task)
+            what = figures_of(tree) if tree else await job.build(policy, pools, task)
         except TASK_FAULTS as fault:
             what = fault
-        await job.news.put_async((task, what))
+        await events.put_async((task, what))
 
     def stay_awake() -> None:  # Ray's cancellation is heard only when the loop wakes
         asyncio.get_running_loop().call_later(_POLL_SECONDS, stay_awake)
 
     stay_awake()
-    await job.news.put_async((None, job.settings.cluster.shard))
-    async with open_session(job.settings) as session:
-        session.today = job.today
-        await session.use(job.grower.adapter)
-        await session.for_tasks("search", job.grower.iteration.number, job.tasks, grow, lambda _: None)
-        return session.repeats()
+    await events.put_async((None, job.settings.cluster.shard))
+    async with open_environments(job.settings) as pools, open_policy(job.settings, assignment.today) as policy:
+        await policy.use(job.adapter)
+        policy.expect(len(assignment.tasks))
+        await TaskRunner("search", job.settings).run(assignment.tasks, build)
+        return repeated_work(pools)

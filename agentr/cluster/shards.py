@@ -11,7 +11,14 @@ from filelock import Timeout
 
 from agentr.config import Settings
 from agentr.errors import UsageError
-from agentr.store.run import Run
+from agentr.runtime.environments import Pools
+from agentr.runtime.policy import Policy
+from agentr.stages.search import Executor, SearchProgress
+from agentr.stages.tree_job import figures_of
+from agentr.store.repair import whole_tree
+from agentr.store.results import SearchResult
+from agentr.store.run import Iteration, Run
+from agentr.types import Task
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -36,8 +43,29 @@ def shard_of(settings: Settings) -> Shard | None:
     return Shard(int(found[1]) % int(found[2]), int(found[2]))
 
 
-def deal(items: Sequence[T], hands: int) -> list[list[T]]:
-    return [Shard(number, hands).share(items) for number in range(hands)]
+async def search_shard(
+    policy: Policy,
+    pools: Pools,
+    tasks: Sequence[Task],
+    settings: Settings,
+    iteration: Iteration,
+    executor: Executor,
+    shard: Shard,
+) -> SearchResult:
+    """The search stage for one shard. Its result covers the shard's tasks, and the run's metrics cover all."""
+    own = shard.share(tasks)
+    progress = SearchProgress(iteration, own, len(tasks))
+    if progress.missing:
+        if not iteration.run.metrics_of(iteration.number, "search"):
+            progress.record(progress.totals)  # so that a splice after a kill knows of the gaps
+        await progress.build_missing(policy, pools, settings, executor)
+    totals = progress.totals.copy()
+    async with in_turn(iteration.run):
+        for task in set(tasks) - set(own):
+            if tree := whole_tree(iteration.tree_path(*task)):
+                totals.update(figures_of(tree))
+        progress.record(totals)
+    return progress.finish(totals["trees"])
 
 
 @asynccontextmanager

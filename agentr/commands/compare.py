@@ -1,40 +1,32 @@
 """`agentr compare`: the method beside its baselines. Each arm of each seed is an ordinary run in one folder."""
 
 import logging
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agentr.commands.method import Config, Overrides, Result
-from agentr.commands.runs import run_for, searching_run
-from agentr.commands.self_train import gather_samples
+from agentr.commands.runs import Config, Json, Overrides, run_for, searching_run
+from agentr.commands.self_train import collect_samples, collect_trees
 from agentr.config import QUICKSTART, Settings, load_settings
 from agentr.errors import AgentRError, NothingToTrain, UsageError
 from agentr.evaluation.arms import REFERENCE, START, arm_settings
 from agentr.evaluation.differences import compare_arms
 from agentr.files import copy_whole, write_json
-from agentr.runtime.session import Session
+from agentr.runtime.environments import Pools
+from agentr.runtime.policy import Policy
 from agentr.samplers.backends import check_backend
-from agentr.stages.evaluate import evaluate_iteration, limit_failures
-from agentr.stages.search import search_iteration
+from agentr.stages.evaluate import evaluate_iteration
 from agentr.stages.splice import judge_settings
-from agentr.stages.train import train_iteration
+from agentr.stages.train import train
 from agentr.stages.warm_start import wants_warm_start, warm_start
 from agentr.store.failures import FAILURES
-from agentr.store.run import Iteration, Run, read_log
-from agentr.versions import FORMAT, read_stored
+from agentr.store.results import read_eval_result, read_train_result
+from agentr.store.run import Run, read_log
+from agentr.versions import FORMAT
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class _Arm:
-    name: str
-    session: Session
-    run: Run
-
-
-async def compare(config: Config, overrides: Overrides) -> Result:
+async def run_compare(config: Config, overrides: Overrides) -> Json:
     if config is None and not {"env", "model"} & overrides.keys():
         config = QUICKSTART
         log.info("No --config, --env or --model: comparing on the quickstart's settings.")
@@ -54,7 +46,7 @@ async def compare(config: Config, overrides: Overrides) -> Result:
     played: dict[str, list[dict[str, Any]]] = {name: [] for name in listed}
     with home.locked():
         for seed in seeds:
-            for name, figures in (await _play_seed(home.folder, seed, arms)).items():
+            for name, figures in (await _run_seed(home.folder, seed, arms)).items():
                 played.get(name, []).append(figures)
             done = seeds[: seeds.index(seed) + 1]
             result = {"seeds": done, "split": settings.eval.split, "iters": settings.iters} | compare_arms(played)
@@ -68,7 +60,7 @@ async def compare(config: Config, overrides: Overrides) -> Result:
     return result
 
 
-async def _play_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dict[str, dict[str, Any]]:
+async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dict[str, dict[str, Any]]:
     """The reference arm goes first, since its rows set the others' training budget."""
     figures: dict[str, dict[str, Any]] = {}
     budgets: dict[int, int] = {}
@@ -76,34 +68,35 @@ async def _play_seed(home: Path, seed: int, settings: dict[str, Settings]) -> di
         log.info("Seed %d, arm %s.", seed, name)
         out = home / f"seed-{seed}" / name
         own = settings[name].model_copy(update={"seed": seed, "out": str(out)})
-        async with searching_run(own, evaluates=True) as (session, run):
-            arm = _Arm(name, session, run)
-            last = await (_begin(arm) if name == START else _improve(arm, Run(out.with_name(START)), budgets))
-        trained = [read_stored(it.train_report) for it in arm.run.iterations() if 0 < it.number <= last.number]
-        evaluation = read_stored(last.evaluation)
+        async with searching_run(own, evaluates=True) as (own, run, policy, pools):
+            if name == START:
+                await _start_arm(policy, pools, own, run)
+            else:
+                if not run.iteration(1).adapter.exists():
+                    _copy_start(Run(out.with_name(START)), run)
+                await _train_arm(policy, pools, own, run, name, budgets)
+        last = 0 if name == START else own.iters
+        trained = [read_train_result(run.iteration(number)) for number in range(1, last + 1)]
         figures[name] = {
             "seed": seed,
             "run": out.relative_to(home).as_posix(),
-            "rows": sum(report["sources"]["agent_distinct"] for report in trained),
-            "steps": sum(report["steps"] for report in trained),
-            "failed_tasks": sum(line.get("failed_tasks", 0) for line in read_log(arm.run.metrics)),
-            "episodes": evaluation["episodes"],
+            "rows": sum(each.sources.get("agent_distinct", each.sources["agent"]) for each in trained),
+            "steps": sum(each.steps for each in trained),
+            "failed_tasks": sum(line.get("failed_tasks", 0) for line in read_log(run.metrics)),
+            "episodes": read_eval_result(run.iteration(last)).as_json()["episodes"],
         }
     return figures
 
 
-async def _begin(arm: _Arm) -> Iteration:
+async def _start_arm(policy: Policy, pools: Pools, settings: Settings, run: Run) -> None:
     """The work that all arms share: the starting actor, its evaluation and failures, and its trees."""
-    session, run = arm.session, arm.run
-    if wants_warm_start(session):
-        await warm_start(session, run.iteration(0))
-    await evaluate_iteration(session, run, run.iteration(0))
-    searched = await search_iteration(session, run.iteration(1))
-    limit_failures(session, run, searched, searched["trees"] + searched["failed_tasks"])
-    return run.iteration(0)
+    if wants_warm_start(pools, settings.warm_start):
+        await warm_start(policy, pools, settings, run.iteration(0))
+    await evaluate_iteration(policy, pools, settings, run.iteration(0))
+    await collect_trees(policy, pools, settings, run.iteration(1))
 
 
-def _share(start: Run, run: Run) -> None:
+def _copy_start(start: Run, run: Run) -> None:
     zero, first = start.iteration(0), start.iteration(1)
     paths = (zero.adapter, zero.train_report, zero.evaluation, start.folder / FAILURES)
     for path in (*paths, *first.tree_paths()):
@@ -115,26 +108,25 @@ def _share(start: Run, run: Run) -> None:
         run.record_metrics(line["iteration"], line["stage"], values)
 
 
-async def _improve(arm: _Arm, start: Run, budgets: dict[int, int]) -> Iteration:
-    session, run, settings = arm.session, arm.run, arm.session.settings
-    if not run.iteration(1).adapter.exists():
-        _share(start, run)
+async def _train_arm(
+    policy: Policy, pools: Pools, settings: Settings, run: Run, name: str, budgets: dict[int, int]
+) -> None:
     for number in range(1, settings.iters + 1):
         iteration, budget = run.iteration(number), settings.compare.rows or budgets.get(number)
         if not iteration.adapter.exists():
-            await gather_samples(session, run, iteration)
+            await collect_trees(policy, pools, settings, iteration)
+            await collect_samples(policy, pools, settings, iteration)
             try:
-                await train_iteration(session, iteration, rows=budget)
+                await train(policy, settings, iteration, rows=budget)
             except NothingToTrain as error:
                 raise NothingToTrain(
-                    f"Arm {arm.name}, iteration {number}: {error} It would lose for lack of rows. Search more, in a "
+                    f"Arm {name}, iteration {number}: {error} It would lose for lack of rows. Search more, in a "
                     "new --out, or leave it out of compare.arms."
                 ) from None
-        rows = read_stored(iteration.train_report)["sources"]["agent"]
+        rows = read_train_result(iteration).sources["agent"]
         if rows != budgets.setdefault(number, budget or rows):
             raise UsageError(
                 f"Cannot resume: {iteration.adapter} was trained on {rows} rows, and the budget is now {budget}. "
                 "Restore compare.rows and compare.arms, or choose another --out."
             )
-    await evaluate_iteration(session, run, iteration)
-    return iteration
+    await evaluate_iteration(policy, pools, settings, iteration)

@@ -1,22 +1,20 @@
-"""Checks, the warm start, and an evaluation on either side of the training."""
+"""`agentr rl`: checks, the warm start, and an evaluation on either side of the training."""
 
 from collections import Counter
-from typing import Any
 
-from agentr.commands.method import Config, Overrides, Result
-from agentr.commands.runs import run_for, searching_run
+from agentr.commands.runs import Config, Json, Overrides, run_for, searching_run
 from agentr.config import Settings, load_settings
 from agentr.errors import AgentRError, UsageError
-from agentr.files import write_json
 from agentr.online_rl.credit.algorithms import method_of
 from agentr.online_rl.history import History
-from agentr.runtime.session import Session
+from agentr.runtime.environments import Pools
+from agentr.runtime.policy import Policy
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate_iteration
 from agentr.stages.warm_start import wants_warm_start, warm_start
+from agentr.store.results import RlTrainResult, read_rl_train_result, write_result
 from agentr.store.rl import RlFolder, copy_adapter, discard
 from agentr.store.run import Run
-from agentr.versions import FORMAT, read_stored
 
 
 def _check(settings: Settings) -> None:
@@ -34,7 +32,7 @@ def _check(settings: Settings) -> None:
     method_of(settings.rl)
 
 
-async def rl(config: Config, overrides: Overrides) -> Result:
+async def run_rl(config: Config, overrides: Overrides) -> Json:
     settings = load_settings(config, overrides)
     _check(settings)
     if settings.out is None:
@@ -44,53 +42,49 @@ async def rl(config: Config, overrides: Overrides) -> Result:
         raise UsageError(
             f"--out {run.folder} holds an Agent-R run. Choose a new folder, and pass this one as --adapter."
         )
-    async with searching_run(settings, evaluates=True) as (session, run):
-        result = await _train(session, run)
+    async with searching_run(settings, evaluates=True) as (settings, run, policy, pools):
+        result = await _train(policy, pools, settings, run)
     if result["failed_tasks"]:
         raise AgentRError(f"The run finished without {result['failed_tasks']} failed tasks; see {run.errors}.", result)
     return result
 
 
-async def _train(session: Session, run: Run) -> Result:
-    settings, folder = session.settings, RlFolder(run)
+async def _train(policy: Policy, pools: Pools, settings: Settings, run: Run) -> Json:
+    folder = RlFolder(run)
     first, last = run.iteration(0), run.iteration(1)
     if folder.newest() > settings.rl.steps:
         raise UsageError(f"{run.folder} is past step {settings.rl.steps}. Pass --steps {folder.newest()} or more.")
     folder.folder.mkdir(exist_ok=True)
     unfinished = folder.newest() < settings.rl.steps and not History(run, folder.newest()).stopped(settings.rl)
     if unfinished and settings.server:
-        await session.check_servers()
-    if wants_warm_start(session):
-        await warm_start(session, first)
-    before = await evaluate_iteration(session, run, first)
+        await policy.check_servers()
+    if wants_warm_start(pools, settings.warm_start):
+        await warm_start(policy, pools, settings, first)
+    before = await evaluate_iteration(policy, pools, settings, first)
     if unfinished:
         from agentr.online_rl.learner import learn
 
         discard(last.folder)  # it holds the end of a shorter run
-        await learn(session, run)
+        await learn(policy, pools, settings, run)
     done = folder.newest()
     history = History(run, done)
     best, stopped = history.best_step, history.stopped(settings.rl)
     kept = best if stopped and best else done
-    if last.train_report.exists() and read_stored(last.train_report)["step"] != kept:
+    if last.train_report.exists() and read_rl_train_result(last).step != kept:
         discard(last.folder)
-    write_json(last.train_report, {"format": FORMAT, "algorithm": settings.rl.algorithm, "step": kept}, indent=True)
+    write_result(last.train_report, RlTrainResult(algorithm=settings.rl.algorithm, step=kept))
     copy_adapter(folder.step(done) if kept == done else folder.best(kept), last.adapter)
-    after = await evaluate_iteration(session, run, last)
+    after = await evaluate_iteration(policy, pools, settings, last)
     return {
         "run": str(run.folder),
         "algorithm": settings.rl.algorithm,
         "steps": done,
-        "before": _without_episodes(before),
-        "after": _without_episodes(after),
+        "before": before.as_json("episodes"),
+        "after": after.as_json("episodes"),
         "adapter": str(last.adapter),
         "best": best and {"step": best, "score": history.validations[best], "adapter": str(folder.best(best))},
         "stopped": stopped,
         "warnings": [f"Step {step['iteration']}: {text}" for step in history.steps for text in step["warnings"]],
         "dropped": dict(sum((Counter(step["dropped"]) for step in history.steps), Counter())),
-        "failed_tasks": sum(each["failed_tasks"] for each in (before, after, *history.steps)),
+        "failed_tasks": before.failed_tasks + after.failed_tasks + sum(step["failed_tasks"] for step in history.steps),
     }
-
-
-def _without_episodes(report: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in report.items() if key not in ("episodes", "format")}

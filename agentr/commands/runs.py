@@ -2,25 +2,27 @@
 
 import logging
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import ExitStack, asynccontextmanager, suppress
-from hashlib import blake2b, file_digest
+from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentr.cluster.ray_cluster import check_ray
 from agentr.cluster.shards import in_turn, shard_of
-from agentr.config import Cluster, Settings
+from agentr.config import Cluster, Settings, load_settings
 from agentr.envs.episode import Episode
 from agentr.envs.registry import env_name
 from agentr.envs.splits import split_tasks
-from agentr.errors import AgentRError, EnvironmentFault, UsageError
+from agentr.errors import EnvironmentFault, UsageError
 from agentr.files import copy_whole
 from agentr.model.source import ADAPTER_WEIGHTS
-from agentr.runtime.session import Session, given_adapter, open_session
+from agentr.runtime.adapters import given_adapter
+from agentr.runtime.environments import Pools, eval_tasks, open_environments, train_tasks
+from agentr.runtime.policy import Policy, open_policy
 from agentr.runtime.tracking import check_trackers, tracking
 from agentr.seeds import digest
-from agentr.store.record import Record, read_record, refuse_changes, update_record, write_record
+from agentr.store.record import Record, content_digest, read_record, refuse_changes, update_record, write_record
 from agentr.store.repair import repair_evaluation, repair_samples, whole_tree
 from agentr.store.run import Iteration, Run
 from agentr.store.tool_protocol import in_run_protocol
@@ -30,6 +32,16 @@ from agentr.types import Task
 log = logging.getLogger(__name__)
 _TREES_RECHECKED = 3
 _SHARDS_AGREE_ON = {"model", "adapter", "seed", "env", "envs", "sampling", "inputs", "tasks", "search", "warm_start"}
+Config = str | Path | None  # a settings file
+Overrides = Mapping[str, Any]
+Json = dict[str, Any]  # what `--json` prints
+
+
+class OpenRun(NamedTuple):
+    settings: Settings  # with absolute paths, and in the run's own tool protocol
+    run: Run
+    policy: Policy
+    pools: Pools
 
 
 def run_for(settings: Settings, name: str | None = None) -> Run:
@@ -56,34 +68,44 @@ def portable(settings: Settings) -> Settings:
     return settings.model_copy(update=changes)
 
 
-def content_digest(source: str | Path) -> str:
-    """Of a file's bytes; for a folder or a Hub id, of its name."""
-    if not Path(source).is_file():
-        return digest(str(source))
-    with Path(source).open("rb") as stream:
-        return file_digest(stream, lambda: blake2b(digest_size=8)).hexdigest()
+def settings_of(run: Run, config: Config, overrides: Overrides) -> Settings:
+    """The run's own settings, then this command's."""
+    stored = read_record(run).settings.model_dump()
+    return portable(load_settings(config, overrides, base=stored))
 
 
-def attach_run(session: Session, run: Run, inputs: dict[str, str], free: str | None = None, **kept: Any) -> None:
-    """Record the session's settings in a run that it has locked, refusing a change that would mix two runs.
+def newest_iteration(
+    run: Run, number: int | None, has: Callable[[Iteration], object], what: str, maker: str
+) -> Iteration:
+    """Iteration `number`, or else the newest that `has` its `what`, which the command `maker` writes."""
+    found = [it for it in run.iterations() if has(it) and number in (None, it.number)]
+    if not found:
+        where = run.folder if number is None else run.iteration(number).folder
+        raise UsageError(f"{where} holds no {what}. Run agentr {maker} first.")
+    return found[-1]
 
-    The section `free` may change. Sections in `kept` are recorded in place of the session's. Where the search
-    runs is not recorded, since later commands start from the record.
+
+def record_settings(
+    run: Run, settings: Settings, pools: Pools, inputs: dict[str, str], free: str | None = None
+) -> date:
+    """Record the settings in a run that is locked, and return its pinned date.
+
+    A change that would mix two runs is refused, except in the section `free`. Where the search runs is not
+    recorded, since later commands start from the record.
     """
-    if adapter := given_adapter(session.settings):
+    if adapter := given_adapter(settings):
         inputs = inputs | {"starting adapter": content_digest(adapter / ADAPTER_WEIGHTS)}
-    inputs = inputs | {f"instructions of {name}": digest(pool.instructions) for name, pool in session.pools.items()}
-    credits = {name: pool.credit for name, pool in session.pools.items() if pool.credit}
-    wanted = Record(session.settings.model_copy(update=kept | {"cluster": Cluster()}), inputs=inputs, credits=credits)
-    if shard_of(session.settings) and run.config.exists() and len(run.working_shards()) > 1:
+    inputs = inputs | {f"instructions of {name}": digest(pool.instructions) for name, pool in pools.items()}
+    credits = {name: pool.credit for name, pool in pools.items() if pool.credit}
+    wanted = Record(settings.model_copy(update={"cluster": Cluster()}), inputs=inputs, credits=credits)
+    if shard_of(settings) and run.config.exists() and len(run.working_shards()) > 1:
         stored = read_record(run)  # the others may have stored no tree yet
         refuse_changes(run, stored, Record(wanted.settings, inputs=stored.inputs | inputs), _SHARDS_AGREE_ON)
-    record = update_record(run, wanted, free)
-    session.run, session.today = run, record.today
+    return update_record(run, wanted, free).today
 
 
 @asynccontextmanager
-async def searching_run(settings: Settings, *, evaluates: bool) -> AsyncIterator[tuple[Session, Run]]:
+async def searching_run(settings: Settings, *, evaluates: bool) -> AsyncIterator[OpenRun]:
     """Only a command that does not evaluate may be a shard."""
     settings, shard = portable(settings), shard_of(settings)
     if shard and evaluates:
@@ -94,42 +116,47 @@ async def searching_run(settings: Settings, *, evaluates: bool) -> AsyncIterator
     given_adapter(settings)
     run = run_for(settings)
     settings = in_run_protocol(settings, run)
-    async with open_session(settings) as session:
-        tasks = await session.train_tasks(1)
-        inputs = {"list of training tasks": digest(sorted(map(tuple, tasks)))}
-        if evaluates:
-            inputs["list of evaluation tasks"] = digest(sorted(map(tuple, await session.eval_tasks())))
-        await warn_of_leaks(session, evaluates=evaluates)
-        if settings.warm_start.data:
-            inputs["content of warm_start.data"] = content_digest(settings.warm_start.data)
+    async with open_environments(settings) as pools:
+        inputs = await _input_digests(pools, settings, evaluates=evaluates)
+        await warn_of_leaks(pools, settings, evaluates=evaluates)
         with ExitStack() as held:
             if shard:
                 async with in_turn(run):
                     held.enter_context(run.locked_for_shard(*shard))
-                    _attach_for_search(session, run, inputs)
+                    today = _record_search(run, settings, pools, inputs)
             else:
                 held.enter_context(run.locked())
-                _attach_for_search(session, run, inputs)
+                today = _record_search(run, settings, pools, inputs)
                 held.enter_context(tracking(settings, run))
-            await _recheck_openings(session, run)
+            await _recheck_openings(pools, run)
             for iteration in run.iterations() if evaluates else ():
                 repair_samples(iteration)
                 repair_evaluation(iteration)
-            yield session, run
+            async with open_policy(settings, today) as policy:
+                yield OpenRun(settings, run, policy, pools)
 
 
-def _attach_for_search(session: Session, run: Run, inputs: dict[str, str]) -> None:
+async def _input_digests(pools: Pools, settings: Settings, *, evaluates: bool) -> dict[str, str]:
+    """Of what the settings only point at, so that resuming notices a change."""
+    inputs = {"list of training tasks": digest(sorted(map(tuple, await train_tasks(pools, settings, 1))))}
+    if evaluates:
+        inputs["list of evaluation tasks"] = digest(sorted(map(tuple, await eval_tasks(pools, settings))))
+    if settings.warm_start.data:
+        inputs["content of warm_start.data"] = content_digest(settings.warm_start.data)
+    return inputs
+
+
+def _record_search(run: Run, settings: Settings, pools: Pools, inputs: dict[str, str]) -> date:
     if run.config.exists() and read_record(run).imported:
         raise UsageError(f"{run.folder} holds imported trees, so it cannot search. Choose another --out.")
-    attach_run(session, run, inputs)
+    return record_settings(run, settings, pools, inputs)
 
 
-async def warn_of_leaks(session: Session, *, evaluates: bool, searches: bool = True) -> None:
+async def warn_of_leaks(pools: Pools, settings: Settings, *, evaluates: bool, searches: bool = True) -> None:
     """Compare the tasks that are, or could be, trained on with those that are, or could be, evaluated."""
-    settings = session.settings
-    trained = set(await session.train_tasks(1) if searches else [])
-    held_out = set(await session.eval_tasks() if evaluates else [])
-    for name, pool in session.pools.items():
+    trained = set(await train_tasks(pools, settings, 1) if searches else [])
+    held_out = set(await eval_tasks(pools, settings) if evaluates else [])
+    for name, pool in pools.items():
         with suppress(EnvironmentFault):  # an environment may have only the split that this command uses
             if not searches or settings.search.new_tasks or settings.warm_start.demonstrations:
                 ids = await split_tasks(pool, "train", validating=settings.eval.split == "validation")
@@ -144,9 +171,9 @@ async def warn_of_leaks(session: Session, *, evaluates: bool, searches: bool = T
         )
 
 
-async def _recheck_openings(session: Session, run: Run) -> None:
+async def _recheck_openings(pools: Pools, run: Run) -> None:
     """An environment that has renumbered or reworded its tasks would mix two worlds in one run."""
-    checked = dict.fromkeys(session.pools, 0)
+    checked = dict.fromkeys(pools, 0)
     for path in run.iteration(1).tree_paths():
         if min(checked.values()) >= _TREES_RECHECKED:
             return
@@ -154,7 +181,7 @@ async def _recheck_openings(session: Session, run: Run) -> None:
             continue  # the search reports it
         checked[tree.env] += 1
         if checked[tree.env] <= _TREES_RECHECKED:
-            episode = await Episode.start(session.pools[tree.env], tree.task, tree.seed)
+            episode = await Episode.start(pools[tree.env], tree.task, tree.seed)
             episode.close()
             if episode.opening != tree.opening:
                 raise UsageError(
@@ -187,10 +214,3 @@ def fork_run(source: Run, iteration: Iteration, out: str | None, *, samples: boo
             if path.exists() and (path in renewed or not usable):
                 copy_whole(path, copy)
     return target
-
-
-def require_no_failures(result: dict[str, Any], run: Run | None, remedy: str = "Run it again to retry them.") -> None:
-    if count := result["failed_tasks"]:
-        where = f" All are listed in {run.errors}." if run else ""
-        tasks = "1 task" if count == 1 else f"{count} tasks"
-        raise AgentRError(f"{tasks} failed, such as {result['failures'][0]}{where} {remedy}", result)

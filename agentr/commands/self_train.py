@@ -1,18 +1,32 @@
-"""The Agent-R loop: search, splice, train and evaluate, each time with the newest adapter."""
+"""`agentr self-train`: search, splice, train and evaluate, each time with the newest adapter."""
 
-from typing import Any
+import logging
 
+from agentr.cluster.ray_search import executor_for
+from agentr.commands.runs import (
+    Config,
+    Json,
+    Overrides,
+    run_for,
+    searching_run,
+)
+from agentr.config import QUICKSTART, Settings, load_settings
 from agentr.errors import AgentRError, UsageError
-from agentr.runtime.session import Session
+from agentr.runtime.environments import Pools, train_tasks
+from agentr.runtime.policy import Policy
+from agentr.runtime.tasks import limit_failures
+from agentr.samplers.backends import check_backend
 from agentr.stages.audit import audit_iteration
-from agentr.stages.evaluate import evaluate_iteration, limit_failures
-from agentr.stages.search import search_iteration
-from agentr.stages.splice import require_samples, splice_iteration
-from agentr.stages.train import train_iteration
+from agentr.stages.evaluate import evaluate_iteration
+from agentr.stages.search import search
+from agentr.stages.splice import judge_settings, require_samples, splice
+from agentr.stages.train import train
 from agentr.stages.warm_start import wants_warm_start, warm_start
+from agentr.store.results import EvalResult, SpliceResult
 from agentr.store.rl import RlFolder
 from agentr.store.run import Iteration, Run, read_log
 
+log = logging.getLogger(__name__)
 _SHOWN = {
     "search": ("trees", "solved_tasks"),
     "splice": ("revision", "good", "verdict", "revision_length"),
@@ -25,49 +39,81 @@ _EVALUATED = (
 )  # fmt: skip
 
 
-async def self_train_run(session: Session, run: Run) -> dict[str, Any]:
-    if RlFolder(run).folder.exists():
-        raise UsageError(f"--out {run.folder} holds an RL run. Choose a new folder, and pass this one as --adapter.")
-    result: dict[str, Any] = {"run": str(run.folder), "iterations": [], "adapter": None, "failed_tasks": 0}
-    if session.settings.server and not run.iteration(session.settings.iters).evaluation.exists():
-        await session.check_servers()
-    try:
-        for number in range(session.settings.iters + 1):
-            iteration = run.iteration(number)
-            if number == 0 and wants_warm_start(session):
-                await warm_start(session, iteration)
-            elif number > 0 and not iteration.adapter.exists():
-                require_samples(await gather_samples(session, run, iteration))
-                await train_iteration(session, iteration)
-            row = _row(run, iteration, await evaluate_iteration(session, run, iteration))
-            result["iterations"].append(row)
-            result["failed_tasks"] += row["failed_tasks"]
-            if iteration.adapter.exists():
-                result["adapter"] = str(iteration.adapter)
-    except AgentRError as error:
-        if error.exit_status == 1:
-            error.result = result
-        raise
+async def run_self_train(config: Config, overrides: Overrides) -> Json:
+    if config is None and not {"env", "model"} & overrides.keys():
+        config = QUICKSTART
+        log.info("No --config, --env or --model: running the quickstart (a 135M model on TextCraft's easy level).")
+    settings = load_settings(config, overrides)
+    if config == QUICKSTART:
+        settings = settings.model_copy(update={"out": str(run_for(settings, QUICKSTART).folder)})
+    check_backend(settings, adapters=True)
+    judge_settings(settings)
+    async with searching_run(settings, evaluates=True) as (settings, run, policy, pools):
+        if RlFolder(run).folder.exists():
+            raise UsageError(
+                f"--out {run.folder} holds an RL run. Choose a new folder, and pass this one as --adapter."
+            )
+        if settings.server and not run.iteration(settings.iters).evaluation.exists():
+            await policy.check_servers()
+        rows: list[Json] = []
+        try:
+            for number in range(settings.iters + 1):
+                iteration = run.iteration(number)
+                rows.append(_row(iteration, await _iterate(policy, pools, settings, iteration)))
+        except AgentRError as error:
+            if error.exit_status == 1:
+                error.result = _result(run, rows)
+            raise
+    result = _result(run, rows)
     if result["failed_tasks"]:
         raise AgentRError(f"The run finished without {result['failed_tasks']} failed tasks; see {run.errors}.", result)
     return result
 
 
-async def gather_samples(session: Session, run: Run, iteration: Iteration) -> dict[str, Any]:
-    """Search and splice, as far as that is still to do."""
-    searched = await search_iteration(session, iteration)
-    limit_failures(session, run, searched, searched["trees"] + searched["failed_tasks"])
-    spliced = await splice_iteration(session, iteration)
-    limit_failures(session, run, spliced, spliced["trees"])
-    audit_iteration(run, iteration)
+async def _iterate(policy: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> EvalResult:
+    """One iteration of the method. Iteration 0 has only the warm start, if there is one."""
+    if iteration.number == 0:
+        if wants_warm_start(pools, settings.warm_start):
+            await warm_start(policy, pools, settings, iteration)
+    elif not iteration.adapter.exists():
+        await collect_trees(policy, pools, settings, iteration)
+        require_samples(await collect_samples(policy, pools, settings, iteration))
+        await train(policy, settings, iteration)
+    return await evaluate_iteration(policy, pools, settings, iteration)
+
+
+async def collect_trees(policy: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> None:
+    """Search the iteration's tasks, and stop the run if too many failed."""
+    tasks = await train_tasks(pools, settings, iteration.number)
+    searched = await search(policy, pools, tasks, settings, iteration, executor_for(settings))
+    limit_failures(searched.as_json(), len(tasks), settings.max_failed, iteration.run)
+
+
+async def collect_samples(policy: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> SpliceResult:
+    """Splice the iteration's trees and audit the judge, and stop the run if too many failed."""
+    spliced = await splice(policy, pools, settings, iteration)
+    limit_failures(spliced.as_json(), spliced.trees, settings.max_failed, iteration.run)
+    audit_iteration(iteration.run, iteration)
     return spliced
 
 
-def _row(run: Run, iteration: Iteration, evaluation: dict[str, Any]) -> dict[str, Any]:
-    row = {"iteration": iteration.number, "failed_tasks": evaluation["failed_tasks"]}
-    row |= {key: evaluation.get(key) for key in _EVALUATED}
-    for line in read_log(run.metrics):
+def _row(iteration: Iteration, evaluation: EvalResult) -> Json:
+    figures = evaluation.as_json("episodes")
+    row: Json = {"iteration": iteration.number, "failed_tasks": evaluation.failed_tasks}
+    row |= {key: figures[key] for key in _EVALUATED}
+    for line in read_log(iteration.run.metrics):
         if line["iteration"] == iteration.number and line["stage"] in _SHOWN:
             row |= {key: line.get(key) for key in _SHOWN[line["stage"]]}
             row["failed_tasks"] += line.get("failed_tasks", 0)
     return row
+
+
+def _result(run: Run, rows: list[Json]) -> Json:
+    adapters = [run.iteration(row["iteration"]).adapter for row in rows]
+    trained = [str(adapter) for adapter in adapters if adapter.exists()]
+    return {
+        "run": str(run.folder),
+        "iterations": rows,
+        "adapter": trained[-1] if trained else None,
+        "failed_tasks": sum(row["failed_tasks"] for row in rows),
+    }

@@ -26,9 +26,6 @@ class Played:
     tokens: int
     measures: dict[str, float]
 
-    def as_row(self) -> dict[str, Any]:
-        return {"outcome": self.outcome, "ending": self.ending, "actions": self.actions}
-
 
 def kind_of(turn: Turn, useless: bool = False) -> str:
     return "reflection" if turn.reflection else "refused" if not turn.valid else "wrong" if useless else "right"

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from agentr.config import Settings
 from agentr.envs.splits import choose_tasks
 from agentr.errors import AgentRError, NothingToTrain
 from agentr.files import staged
@@ -18,9 +19,13 @@ from agentr.online_rl.history import History
 from agentr.online_rl.rollouts import Group, GroupSampler
 from agentr.online_rl.signals import probe_reasoning, reward_spread, rollout_signals
 from agentr.online_rl.update import update_policy
-from agentr.runtime.session import Session, progress
+from agentr.runtime.adapters import adapter_before
+from agentr.runtime.environments import Pools
+from agentr.runtime.policy import Policy
+from agentr.runtime.progress import progress
+from agentr.runtime.tasks import TaskRunner, limit_failures
 from agentr.seeds import derive_seed, shuffled
-from agentr.stages.evaluate import evaluate_actor, limit_failures
+from agentr.stages.evaluate import evaluate
 from agentr.store.rl import STATE, RlFolder, copy_adapter, discard
 from agentr.store.run import Run
 from agentr.training.checkpoints import load_state, save_state
@@ -30,24 +35,25 @@ from agentr.types import Task
 log = logging.getLogger(__name__)
 
 
-async def learn(session: Session, run: Run) -> None:
+async def learn(policy: Policy, pools: Pools, settings: Settings, run: Run) -> None:
     """Take the steps that are missing."""
-    settings = session.settings
     critic = method_of(settings.rl).estimator == "ppo"
-    await session.release()
-    with open_trainer(settings, session.actor_before(1), derive_seed(settings.seed, "rl"), critic=critic) as trainer:
-        await _Learner(session, run, trainer).run()
+    await policy.release()
+    start = adapter_before(run.iteration(1), settings)
+    with open_trainer(settings, start, derive_seed(settings.seed, "rl"), critic=critic) as trainer:
+        await _Learner(policy, pools, settings, run, trainer).run()
 
 
 class _Learner:
-    def __init__(self, session: Session, run: Run, trainer: Trainer) -> None:
-        self._session = session
-        self._settings = session.settings
-        self._rl = session.settings.rl
+    def __init__(self, policy: Policy, pools: Pools, settings: Settings, run: Run, trainer: Trainer) -> None:
+        self._policy = policy
+        self._pools = pools
+        self._settings = settings
+        self._rl = settings.rl
         self._run = run
         self._folder = RlFolder(run)
         self._trainer = trainer
-        self._template = load_text(session.settings, session.today).template
+        self._template = load_text(settings, policy.today).template
 
     async def run(self) -> None:
         rl, done = self._rl, self._restore()
@@ -77,13 +83,13 @@ class _Learner:
         return 0
 
     def _adapter(self, step: int) -> Path | None:
-        return self._folder.step(step) if step else self._session.actor_before(1)
+        return self._folder.step(step) if step else adapter_before(self._run.iteration(1), self._settings)
 
     async def _tasks(self, split: str) -> list[Task]:
         settings = self._settings
         validating = bool(self._rl.validate_every) or settings.eval.split == "validation"
         tasks = []
-        for name, pool in self._session.pools.items():
+        for name, pool in self._pools.items():
             if split == "train":
                 choice = settings.tasks.get(name) if isinstance(settings.tasks, dict) else settings.tasks
                 ids = await choose_tasks(pool, split, choice, settings.seed, validating=validating)
@@ -93,22 +99,23 @@ class _Learner:
         return tasks
 
     async def _sample(self, step: int, tasks: list[Task], dropped: Counter[str]) -> list[Group]:
-        """Tasks are dealt from one shuffled pass after another."""
-        session, settings, count = self._session, self._settings, self._rl.groups
+        """Tasks are drawn from one shuffled pass after another."""
+        settings, count = self._settings, self._rl.groups
         places = [divmod(place, len(tasks)) for place in range((step - 1) * count, step * count)]
         passes = {number: shuffled(tasks, settings.seed, "rl tasks", number) for number in {n for n, _ in places}}
-        dealt = [passes[number][index] for number, index in places]
+        drawn = [passes[number][index] for number, index in places]
         draws: Counter[Task] = Counter()  # a task may come up twice in a step
 
         async def sample(task: Task) -> Group:
             draws[task] += 1
             seed = derive_seed(settings.seed, "rl", step, *task, draws[task])
-            return await GroupSampler(session, task, seed, dropped).sample()
+            return await GroupSampler(self._policy, self._pools[task.env], settings, task, seed, dropped).sample()
 
         groups: list[Group] = []
-        await session.use(self._adapter(step - 1))
-        faults = await session.for_tasks("rl", step, dealt, sample, groups.append)
-        limit_failures(session, self._run, {"failed_tasks": len(faults), "failures": faults[:1]}, count)
+        await self._policy.use(self._adapter(step - 1))
+        self._policy.expect(len(drawn))
+        faults = await TaskRunner("rl", settings, self._run, step).run(drawn, sample, groups.append)
+        limit_failures({"failed_tasks": len(faults), "failures": faults[:1]}, count, settings.max_failed, self._run)
         dropped["fault"] += len(faults) * self._rl.group_size
         return self._within_length(groups, dropped)
 
@@ -143,10 +150,10 @@ class _Learner:
             figures |= update_policy(trainer, kept, self._settings, step, derive_seed(self._settings.seed, "rl", step))
         figures |= {"groups_kept": len(kept), "dropped": dict(+dropped)}
         figures["failed_tasks"] = dropped["fault"] // rl.group_size
-        ringing = list(alarms([*history.steps, figures], list(history.validations.values())))
-        figures |= {"alarms": [alarm.signal for alarm in ringing], "warnings": []}
-        figures["collapse"] = next((alarm.sentence for alarm in ringing if alarm.fatal), None)
-        for alarm in ringing:
+        raised = list(alarms([*history.steps, figures], list(history.validations.values())))
+        figures |= {"alarms": [alarm.signal for alarm in raised], "warnings": []}
+        figures["collapse"] = next((alarm.sentence for alarm in raised if alarm.fatal), None)
+        for alarm in raised:
             if not history.steps or alarm.signal not in history.steps[-1]["alarms"]:
                 log.warning("Step %d: %s", step, alarm.sentence)
                 figures["warnings"].append(alarm.sentence)
@@ -164,17 +171,14 @@ class _Learner:
         save_state(self._trainer, self._folder.step(step) / STATE, f"rl step {step}", {})
 
     async def _validate(self, step: int, history: History) -> None:
-        session, settings = self._session, self._settings
         plain = {"recovery": False, "from_failure": False, "search": False, "split": "validation"}
-        session.settings = settings.model_copy(update={"eval": settings.eval.model_copy(update=plain)})
-        try:
-            report = await evaluate_actor(session, self._adapter(step), step, tasks=await self._tasks("validation"))
-        finally:
-            session.settings = settings
-        if report["score"] is None:
-            raise AgentRError(f"Every validation task failed, such as {report['failures'][0]}")
-        if report["score"] >= max(history.validations.values(), default=0):
+        settings = self._settings.model_copy(update={"eval": self._settings.eval.model_copy(update=plain)})
+        tasks, adapter = await self._tasks("validation"), self._adapter(step)
+        result = await evaluate(self._policy, self._pools, tasks, settings, adapter, run=self._run, iteration=step)
+        if result.score is None:
+            raise AgentRError(f"Every validation task failed, such as {result.failures[0]}")
+        if result.score >= max(history.validations.values(), default=0):
             copy_adapter(self._folder.step(step), self._folder.best(step))
-        shown = ("score", "interval", "tasks", "measures", "failed_tasks")
-        self._run.record_metrics(step, "validation", {key: report[key] for key in shown})
-        log.info("Step %d: validation score %.2f.", step, report["score"])
+        figures, shown = result.as_json("episodes"), ("score", "interval", "tasks", "measures", "failed_tasks")
+        self._run.record_metrics(step, "validation", {key: figures[key] for key in shown})
+        log.info("Step %d: validation score %.2f.", step, result.score)

@@ -9,14 +9,16 @@ from agentr.chat.messages import Conversation
 from agentr.chat.replies import NOTHING
 from agentr.chat.turns import Turn
 from agentr.concurrency import gather
+from agentr.config import Settings
 from agentr.envs.episode import Episode
+from agentr.envs.pool import EnvPool
 from agentr.online_rl.credit.algorithms import Trajectory, method_of
 from agentr.rollout import play_out
-from agentr.runtime.session import Session
+from agentr.runtime.environments import turn_limit
+from agentr.runtime.policy import Policy
 from agentr.samplers.base import Completion
 from agentr.search.tree import Node, Tree
 from agentr.seeds import derive_seed, rng_for
-from agentr.stages.evaluate import turn_cap
 from agentr.types import Ending, Task
 
 
@@ -55,14 +57,17 @@ def _idle_turns(turns: Sequence[Turn]) -> list[bool]:
 class GroupSampler:
     """Every rollout is a path in a tree. Only Tree-GRPO has fewer trees than rollouts, and so branches."""
 
-    def __init__(self, session: Session, task: Task, seed: int, counts: Counter[str]) -> None:
-        self._session = session
-        self._rl = session.settings.rl
+    def __init__(
+        self, policy: Policy, pool: EnvPool, settings: Settings, task: Task, seed: int, counts: Counter[str]
+    ) -> None:
+        self._policy = policy
+        self._pool = pool
+        self._rl = settings.rl
         self._method = method_of(self._rl)
         self._task = task
         self._seed = seed
         self._counts = counts
-        self._max_turns = self._rl.max_turns or turn_cap(session, task.env)
+        self._max_turns = self._rl.max_turns or turn_limit(pool, settings)
         self._samples: dict[Node, Completion] = {}
         self._starts: dict[Node, Episode] = {}  # for each node, the start whose noise it was played under
 
@@ -92,11 +97,10 @@ class GroupSampler:
 
     async def _play(self, number: int, node: Node) -> _Play:
         if (start := self._starts.get(node)) is None:
-            pool = self._session.pools[self._task.env]
-            start = episode = await Episode.start(pool, self._task.id, derive_seed(self._seed, "noise", number))
+            start = episode = await Episode.start(self._pool, self._task.id, derive_seed(self._seed, "noise", number))
         else:
             episode = start.at(node.turns())
-        actor = self._session.actor(self._task)
+        actor = self._policy.actor(self._task)
         actor.sampled = []
         try:
             ending = await play_out(actor, episode, self._max_turns - node.depth, derive_seed(self._seed, number))

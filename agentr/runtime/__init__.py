@@ -1,1 +1,1 @@
-"""Opens and closes what the stages work with: the actor, the judge and the environments."""
+"""Opens and closes what the stages work with: the policy, the environments, the trackers and work on many tasks."""

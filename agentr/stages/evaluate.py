@@ -8,24 +8,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agentr.commands.runs import require_no_failures
 from agentr.concurrency import gather
+from agentr.config import Settings
 from agentr.envs.builtin.textcraft.labels import step_labeller
 from agentr.envs.episode import Episode
 from agentr.evaluation.measures import Played, behaviour, estimate, kind_of, reflection_rates
 from agentr.evaluation.mistakes import cut_failure, plant_mistakes, replay_failure
-from agentr.files import write_json
 from agentr.rollout import play_out
-from agentr.runtime.session import Session
+from agentr.runtime.adapters import adapter_before
+from agentr.runtime.environments import Pools, eval_tasks, turn_limit
+from agentr.runtime.policy import Policy
+from agentr.runtime.tasks import TaskRunner, limit_failures
 from agentr.search.mcts import grow_tree
 from agentr.seeds import derive_seed
 from agentr.store.failures import FAILURES, GivenTurn, Prefixes, load_failures, save_failures
+from agentr.store.results import EvalResult, read_eval_result, write_result
 from agentr.store.run import Iteration, Run
 from agentr.types import Ending, Task
-from agentr.versions import FORMAT, read_stored
 
 log = logging.getLogger(__name__)
-DEFAULT_MAX_TURNS = 100
 TURNS_AFTER_FAILURE = 50  # the paper's
 _MEASURES = (
     ("plain", "score", "interval"),
@@ -44,31 +45,31 @@ class _Result:
     searched: float | None = None
 
     def as_row(self) -> dict[str, Any]:
-        kinds = {kind: played and played.as_row() for kind, _, _ in _MEASURES for played in [getattr(self, kind)]}
-        return {"env": self.task.env, "task": self.task.id, **kinds}
-
-
-def turn_cap(session: Session, env: str) -> int:
-    return session.settings.eval.max_turns or session.pools[env].max_turns or DEFAULT_MAX_TURNS
+        row: dict[str, Any] = {"env": self.task.env, "task": self.task.id}
+        for kind, _, _ in _MEASURES:
+            played: Played | None = getattr(self, kind)
+            row[kind] = played and {"outcome": played.outcome, "ending": played.ending, "actions": played.actions}
+        return row
 
 
 class _Evaluation:
-    def __init__(self, session: Session, prefixes: Prefixes) -> None:
-        self.session = session
+    def __init__(self, policy: Policy, pools: Pools, settings: Settings, prefixes: Prefixes) -> None:
+        self.policy = policy
+        self.pools = pools
+        self.settings = settings
         self.prefixes = prefixes
-        self.keeps_failures = session.settings.eval.from_failure
+        self.keeps_failures = settings.eval.from_failure
         self.counts: Counter[str] = Counter()
         self.search_counts: Counter[str] = Counter()
-        self._labellers = {name: step_labeller(pool.spec) for name, pool in session.pools.items()}
-        settings = session.settings
+        self._labellers = {name: step_labeller(pool.spec) for name, pool in pools.items()}
         self._sampling = settings.sampling.model_copy(update={"temperature": settings.eval.temperature})
 
     async def _start(self, task: Task) -> Episode:
-        return await Episode.start(self.session.pools[task.env], task.id, derive_seed("evaluation", *task))
+        return await Episode.start(self.pools[task.env], task.id, derive_seed("evaluation", *task))
 
     async def _play(self, task: Task, episode: Episode, kind: object, max_turns: int) -> Played:
-        actor, given = self.session.actor(task, self._sampling), len(episode.turns)
-        seed = derive_seed(self.session.settings.seed, "evaluation", kind, *task)
+        actor, given = self.policy.actor(task, self._sampling), len(episode.turns)
+        seed = derive_seed(self.settings.seed, "evaluation", kind, *task)
         ending = await play_out(actor, episode, max_turns, seed)
         self.counts.update(actor.counts)
         useless = [kind is True and index < given for index in range(len(episode.turns))]  # the planted steps
@@ -81,7 +82,7 @@ class _Evaluation:
     async def from_start(self, task: Task) -> Played:
         episode = await self._start(task)
         try:
-            played = await self._play(task, episode, False, turn_cap(self.session, task.env))
+            played = await self._play(task, episode, False, turn_limit(self.pools[task.env], self.settings))
         finally:
             episode.close()
         if self.keeps_failures and self.prefix(task) is None:
@@ -99,7 +100,7 @@ class _Evaluation:
         return self.prefixes.get(task.env, {}).get(task.id)
 
     async def play_all(self, task: Task) -> _Result:
-        settings, cap = self.session.settings, turn_cap(self.session, task.env)
+        settings, cap = self.settings, turn_limit(self.pools[task.env], self.settings)
 
         async def plain_then_from_failure() -> list[Played | None]:
             plain = await self.from_start(task)
@@ -118,8 +119,8 @@ class _Evaluation:
         return _Result(task, plain, recovered, from_failure, await self._search(task) if settings.eval.search else None)
 
     async def _search(self, task: Task) -> float:
-        settings, actor = self.session.settings, self.session.actor(task)
-        search = settings.search.model_copy(update={"depth": turn_cap(self.session, task.env)})
+        settings, actor = self.settings, self.policy.actor(task)
+        search = settings.search.model_copy(update={"depth": turn_limit(self.pools[task.env], self.settings)})
         seed = derive_seed(settings.seed, "evaluation", "search", *task)
         tree = await grow_tree(actor, await self._start(task), search, seed, enough=1.0)
         self.search_counts.update(actor.counts)
@@ -135,59 +136,69 @@ def _summary(results: Sequence[_Result]) -> dict[str, Any]:
     return summary | behaviour(played["plain"]) | reflection_rates(each for kind in played.values() for each in kind)
 
 
-async def evaluate_actor(
-    session: Session,
+async def evaluate(
+    policy: Policy,
+    pools: Pools,
+    tasks: Sequence[Task],
+    settings: Settings,
     adapter: Path | None,
-    iteration: int = 0,
     *,
     starting: Path | None = None,
     failures: Path | None = None,
-    tasks: Sequence[Task] | None = None,
-) -> dict[str, Any]:
-    """A task that hit a fault is left out of the means and counted, never scored as 0.
+    run: Run | None = None,
+    iteration: int = 0,
+) -> EvalResult:
+    """Score `adapter`. A task that hit a fault is left out of the means and counted, never scored as 0.
 
-    `failures` is the file for the failures of the actor `starting`, who plays any task that it lacks.
+    `failures` is the file for the failures of the adapter `starting`, which plays any task that the file lacks.
+    Faults are recorded in `run`, under `iteration`.
     """
-    settings, started = session.settings, time.monotonic()
-    tasks = await session.eval_tasks() if tasks is None else tasks
+    started = time.monotonic()
     source = Path(settings.eval.failures).expanduser() if settings.eval.failures else failures
     known = source and settings.eval.from_failure and (settings.eval.failures or source.exists())
-    evaluation = _Evaluation(session, load_failures(source) if source and known else {})
+    evaluation = _Evaluation(policy, pools, settings, load_failures(source) if source and known else {})
     unknown = [task for task in tasks if settings.eval.from_failure and evaluation.prefix(task) is None]
     if unknown and settings.eval.failures:
         log.warning("%s lacks %d of these tasks; revision_from_failure leaves them out.", source, len(unknown))
     elif unknown and adapter != starting:
-        await session.use(starting)
-        first = _Evaluation(session, evaluation.prefixes)
-        await session.for_tasks("failures", iteration, unknown, first.from_start, lambda _: None)
+        await policy.use(starting)
+        policy.expect(len(unknown))
+        first = _Evaluation(policy, pools, settings, evaluation.prefixes)
+        await TaskRunner("failures", settings, run, iteration).run(unknown, first.from_start)
     if settings.eval.failures or adapter != starting:  # this actor's own failures must not fill the gaps
         evaluation.keeps_failures = False
     results: list[_Result] = []
-    await session.use(adapter)
-    faults = await session.for_tasks("eval", iteration, tasks, evaluation.play_all, results.append)
+    await policy.use(adapter)
+    policy.expect(len(tasks))
+    faults = await TaskRunner("eval", settings, run, iteration).run(tasks, evaluation.play_all, results.append)
     if unknown and failures and not settings.eval.failures:
         save_failures(failures, evaluation.prefixes)
-    report = _summary(results)
-    _warn(report, evaluation.counts, recovery=settings.eval.recovery)
+    outcome = {"failed_tasks": len(faults), "failures": faults[:1], "seconds": round(time.monotonic() - started, 1)}
+    result = EvalResult.of(_figures(evaluation, results) | outcome)
+    _warn(result, evaluation.counts, recovery=settings.eval.recovery)
+    return result
+
+
+def _figures(evaluation: _Evaluation, results: Sequence[_Result]) -> dict[str, Any]:
+    settings = evaluation.settings.eval
     score, interval = estimate([result.searched for result in results if result.searched is not None])
     searched = {"score": score, "interval": interval, "model_calls": evaluation.search_counts["model_calls"]}
-    return report | {
-        "search": searched if settings.eval.search else None,
-        "split": settings.eval.split,
-        "envs": {name: _summary([result for result in results if result.task.env == name]) for name in session.pools},
+    by_env = {name: [result for result in results if result.task.env == name] for name in evaluation.pools}
+    return {
+        **_summary(results),
+        "search": searched if settings.search else None,
+        "split": settings.split,
+        "envs": {name: _summary(own) for name, own in by_env.items()},
         "endings": dict(Counter(result.plain.ending.value for result in results)),
         **evaluation.counts,
-        "failed_tasks": len(faults),
-        "failures": faults[:1],
-        "seconds": round(time.monotonic() - started, 1),
         "episodes": [result.as_row() for result in results],
     }
 
 
-def _warn(report: dict[str, Any], counts: Counter[str], *, recovery: bool) -> None:
+def _warn(result: EvalResult, counts: Counter[str], *, recovery: bool) -> None:
     if overflows := counts["context_overflows"]:
         log.warning("%d episodes ended as %r, and keep the outcome they had.", overflows, Ending.CONTEXT.value)
-    if recovery and (skipped := report["tasks"] - report["recovery_tasks"]):
+    if recovery and (skipped := result.tasks - result.recovery_tasks):
         log.warning(
             "Recovery leaves out %d tasks where no two mistakes could be planted; see wrong_actions().", skipped
         )
@@ -197,21 +208,27 @@ def _warn(report: dict[str, Any], counts: Counter[str], *, recovery: bool) -> No
         log.warning("%d of %d replies held no action.", mute, counts["model_calls"])
 
 
-def limit_failures(session: Session, run: Run, report: dict[str, Any], tasks: int) -> None:
-    failed = report["failed_tasks"]
-    if failed == tasks or failed > session.settings.max_failed * tasks:
-        require_no_failures(report, run, "Run it again to retry them, or raise max_failed to go on without them.")
-
-
-async def evaluate_iteration(session: Session, run: Run, iteration: Iteration) -> dict[str, Any]:
+async def evaluate_iteration(policy: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> EvalResult:
     """The stored evaluation of the run's actor after this iteration, made if it is missing or lacks tasks."""
-    if iteration.evaluation.exists() and not (stored := read_stored(iteration.evaluation))["failed_tasks"]:
-        return stored
-    adapter, starting = session.actor_before(iteration.number + 1), session.actor_before(1)
-    report = await evaluate_actor(session, adapter, iteration.number, starting=starting, failures=run.folder / FAILURES)
-    limit_failures(session, run, report, report["tasks"] + report["failed_tasks"])
-    run.record_metrics(iteration.number, "eval", {key: value for key, value in report.items() if key != "episodes"})
-    write_json(iteration.evaluation, {"format": FORMAT, **report})
-    recovery = "" if report["recovery"] is None else f", recovery {report['recovery']:.2f}"
-    log.info("Iteration %d: score %.2f%s.", iteration.number, report["score"], recovery)
-    return report
+    if iteration.evaluation.exists():
+        stored = read_eval_result(iteration)
+        if not stored.failed_tasks:
+            return stored
+    run, number = iteration.run, iteration.number
+    result = await evaluate(
+        policy,
+        pools,
+        await eval_tasks(pools, settings),
+        settings,
+        adapter_before(run.iteration(number + 1), settings),
+        starting=adapter_before(run.iteration(1), settings),
+        failures=run.folder / FAILURES,
+        run=run,
+        iteration=number,
+    )
+    limit_failures(result.as_json(), result.tasks + result.failed_tasks, settings.max_failed, run)
+    run.record_metrics(number, "eval", result.as_json("episodes"))
+    write_result(iteration.evaluation, result, indent=False)
+    recovery = "" if result.recovery is None else f", recovery {result.recovery:.2f}"
+    log.info("Iteration %d: score %.2f%s.", number, result.score, recovery)
+    return result

@@ -1,77 +1,99 @@
-"""Grow the trees that an iteration still lacks."""
+"""Build the trees that an iteration still lacks."""
 
 import logging
 import shutil
 import time
 from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any
 
-from agentr.cluster.ray_search import grow_on_ray
-from agentr.cluster.shards import in_turn, shard_of
+from agentr.config import Settings
 from agentr.errors import TooManyFailures
-from agentr.runtime.session import Session
-from agentr.stages.tree_job import Grower, figures_of
-from agentr.store.repair import stored_tree, whole_tree
-from agentr.store.run import Iteration, Run
+from agentr.runtime.environments import Pools, repeated_work
+from agentr.runtime.policy import Policy
+from agentr.runtime.tasks import TaskRunner
+from agentr.stages.tree_job import TreeJob, figures_of
+from agentr.store.repair import stored_tree
+from agentr.store.results import SearchResult
+from agentr.store.run import Iteration
 from agentr.types import Task
 
 log = logging.getLogger(__name__)
 _ALWAYS_REPORTED = ("trees", "nodes", "solved_tasks", "model_calls", "env_steps", "env_retries")
+# Runs a job on some tasks, adds the new trees' figures to the totals, and returns what went wrong.
+Executor = Callable[[Policy, Pools, TreeJob, list[Task], Counter[str]], Awaitable[list[str]]]
 
 
-async def search_iteration(session: Session, iteration: Iteration) -> dict[str, Any]:
-    """The figures cover all of the iteration's trees, or the shard's, those of an earlier attempt included."""
-    run, number, started = session.run, iteration.number, time.monotonic()
-    every, shard = await session.train_tasks(number), shard_of(session.settings)
-    tasks = shard.share(every) if shard else every
-    totals: Counter[str] = Counter(dict.fromkeys(_ALWAYS_REPORTED, 0))
-    missing = []
-    for task in tasks:
-        if tree := stored_tree(iteration, task):
-            totals.update(figures_of(tree))
-        else:
-            missing.append(task)
-    failures: list[str] = []
-    if missing:
-        if run and not (shard and run.metrics_of(number, "search")):
-            _record(run, number, totals, len(every))  # so that a splice after a kill knows of the gaps
-        try:
-            failures = await _grow(session, iteration, missing, totals)
-        except TooManyFailures as error:
-            error.result = {**totals, **(error.result or {})}
-            raise
-        _warn_of_losses(totals)
-    whole = totals.copy()
-    outcome = {"failed_tasks": len(failures), "seconds": round(time.monotonic() - started, 1)}
-    if run and shard:
-        async with in_turn(run):
-            for task in set(every) - set(tasks):
-                if tree := whole_tree(iteration.tree_path(*task)):
-                    whole.update(figures_of(tree))
-            _record(run, number, whole, len(every), **outcome)
-    elif run and (missing or run.metrics_of(number, "search").get("trees") != totals["trees"]):
-        _record(run, number, whole, len(every), **outcome)
-    if whole["trees"] == len(every):
-        shutil.rmtree(iteration.growing, ignore_errors=True)
-    lacking = len(every) - whole["trees"]
-    return {**totals, "failed_tasks": len(failures), "missing_tasks": lacking, "failures": failures[:1]}
-
-
-async def _grow(session: Session, iteration: Iteration, missing: list[Task], totals: Counter[str]) -> list[str]:
-    grower = Grower.prepare(session, iteration)
-    if session.settings.cluster.ray:
-        return await grow_on_ray(session, grower, missing, totals)
-    await session.use(grower.adapter)
-    before, work = session.repeats(), partial(grower.grow, session)
-    failures = await session.for_tasks("search", iteration.number, missing, work, totals.update, totals["trees"])
-    totals.update(session.repeats() - before)
+async def in_this_process(
+    policy: Policy, pools: Pools, job: TreeJob, tasks: list[Task], totals: Counter[str]
+) -> list[str]:
+    await policy.use(job.adapter)
+    policy.expect(len(tasks))
+    before = repeated_work(pools)
+    runner = TaskRunner("search", job.settings, job.iteration.run, job.iteration.number)
+    failures = await runner.run(tasks, partial(job.build, policy, pools), totals.update, totals["trees"])
+    totals.update(repeated_work(pools) - before)
     return failures
 
 
-def _record(run: Run, number: int, totals: Counter[str], tasks: int, **outcome: float) -> None:
-    line = {**totals, "failed_tasks": 0, "missing_tasks": tasks - totals["trees"], "seconds": 0.0}
-    run.record_metrics(number, "search", line | outcome)
+async def search(
+    policy: Policy,
+    pools: Pools,
+    tasks: Sequence[Task],
+    settings: Settings,
+    iteration: Iteration,
+    executor: Executor = in_this_process,
+) -> SearchResult:
+    progress = SearchProgress(iteration, tasks, len(tasks))
+    if progress.missing:
+        progress.record(progress.totals)  # so that a splice after a kill knows of the gaps
+        await progress.build_missing(policy, pools, settings, executor)
+    recorded = iteration.run.metrics_of(iteration.number, "search")
+    if progress.missing or recorded.get("trees") != progress.totals["trees"]:
+        progress.record(progress.totals)
+    return progress.finish(progress.totals["trees"])
+
+
+class SearchProgress:
+    """The trees of `tasks`, which are all of the iteration's `all_tasks` or one shard's part of them."""
+
+    def __init__(self, iteration: Iteration, tasks: Sequence[Task], all_tasks: int) -> None:
+        self.totals: Counter[str] = Counter(dict.fromkeys(_ALWAYS_REPORTED, 0))
+        self.missing: list[Task] = []
+        self._iteration = iteration
+        self._all_tasks = all_tasks
+        self._failures: list[str] = []
+        self._started = time.monotonic()
+        for task in tasks:
+            if tree := stored_tree(iteration, task):
+                self.totals.update(figures_of(tree))
+            else:
+                self.missing.append(task)
+
+    async def build_missing(self, policy: Policy, pools: Pools, settings: Settings, executor: Executor) -> None:
+        job = TreeJob.prepare(settings, self._iteration)
+        try:
+            self._failures = await executor(policy, pools, job, self.missing, self.totals)
+        except TooManyFailures as error:
+            error.result = {**self.totals, **(error.result or {})}
+            raise
+        _warn_of_losses(self.totals)
+
+    def record(self, totals: Counter[str]) -> None:
+        """Write the line in metrics.jsonl. `totals` are the whole iteration's."""
+        outcome = {
+            "failed_tasks": len(self._failures),
+            "missing_tasks": self._all_tasks - totals["trees"],
+            "seconds": round(time.monotonic() - self._started, 1),
+        }
+        self._iteration.run.record_metrics(self._iteration.number, "search", {**totals, **outcome})
+
+    def finish(self, all_trees: int) -> SearchResult:
+        lacking = self._all_tasks - all_trees
+        if not lacking:
+            shutil.rmtree(self._iteration.growing, ignore_errors=True)
+        outcome = {"failed_tasks": len(self._failures), "missing_tasks": lacking, "failures": self._failures[:1]}
+        return SearchResult.of({**self.totals, **outcome})
 
 
 def _warn_of_losses(totals: Counter[str]) -> None:

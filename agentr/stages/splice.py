@@ -4,40 +4,52 @@ import logging
 import sys
 import time
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from agentr.chat.verdicts import QUESTION
-from agentr.commands.runs import content_digest, require_no_failures
-from agentr.config import Settings, Splice, scheduled
+from agentr.config import Settings, scheduled
 from agentr.critique.judges import ActorJudge, EndJudge, Judge, ValueJudge
 from agentr.critique.tree_rows import TreeRows, TreeSplicer
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
 from agentr.errors import NothingToTrain, ReplayMismatch, UsageError
-from agentr.files import json_line, staged, write_json
-from agentr.runtime.session import Session, open_session
+from agentr.files import json_line, staged
+from agentr.runtime.adapters import adapter_before
+from agentr.runtime.environments import Pools
+from agentr.runtime.policy import Policy, open_policy
+from agentr.runtime.tasks import TaskRunner, require_no_failures
 from agentr.samplers.backends import check_backend
 from agentr.search.tree import Tree
 from agentr.seeds import digest
+from agentr.store.record import content_digest
+from agentr.store.results import SpliceResult, read_splice_result, write_result
 from agentr.store.run import Iteration
 from agentr.store.tool_protocol import with_protocol
 from agentr.store.trees import load_tree
 from agentr.store.verdicts import load_verdicts, save_verdicts
 from agentr.types import Task
-from agentr.versions import FORMAT, read_stored
+from agentr.versions import FORMAT
 
 log = logging.getLogger(__name__)
-_ALWAYS_REPORTED = ("revision", "good", "verdict", "preference", "pairs", "cuts_found", "cuts_by_value", "judge_calls")
+_ALWAYS_REPORTED = (
+    "revision", "good", "verdict", "preference", "pairs", "cuts_found", "cuts_by_value", "judge_calls",
+    "unfinished_paths",
+)  # fmt: skip
 _ENOUGH_VERDICTS = 5
 _UNPARSED_SHARE = 0.2
 
 
 class _Splicer:
-    def __init__(self, session: Session, judging: Session, iteration: Iteration) -> None:
-        self.session = session
-        self.judging = judging
+    def __init__(self, policy: Policy, judge: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> None:
+        self.policy = policy
+        self.judge = judge
+        self.pools = pools
+        self.settings = settings
+        judging = judge_settings(settings) or settings
+        self.question = (judging.model, judging.adapter, QUESTION, settings.splice.judge_max_tokens)
         self.lengths: Counter[str] = Counter()
         self.iteration = iteration
         self.counts: Counter[str] = Counter(dict.fromkeys(_ALWAYS_REPORTED, 0))
@@ -54,18 +66,17 @@ class _Splicer:
             self.best_outcome = max(self.best_outcome, tree.best_outcome)
 
     async def splice_tree(self, task: Task) -> tuple[str, TreeRows]:
-        session, path = self.session, self.paths[task]
-        settings, tree = session.settings, load_tree(path)
+        settings, path = self.settings, self.paths[task]
+        tree = load_tree(path)
         start = await self._start(tree) if settings.splice.replay != "off" else None
         tree_splicer = partial(TreeSplicer, tree, settings, self.iteration.number, start=start)
-        new_actor = partial(session.actor, task)
+        new_actor = partial(self.policy.actor, task)
         if settings.splice.judge != "actor":
             judge: Judge = ValueJudge(settings.splice) if settings.splice.judge == "value" else EndJudge()
             return task.env, await tree_splicer(judge=judge, new_actor=new_actor).run()
-        asked = (self.judging.settings.model, self.judging.settings.adapter, QUESTION, settings.splice.judge_max_tokens)
-        key = digest(*asked, path.read_bytes())
+        key = digest(*self.question, path.read_bytes())
         verdicts = load_verdicts(self.iteration.verdicts / path.name, key)
-        stored, actor = len(verdicts), self.judging.actor(task)
+        stored, actor = len(verdicts), self.judge.actor(task)
         try:
             judge = ActorJudge(actor, tree, settings.splice, verdicts)
             return task.env, await tree_splicer(judge=judge, new_actor=new_actor).run()
@@ -76,7 +87,7 @@ class _Splicer:
                 save_verdicts(self.iteration.verdicts / path.name, key, verdicts)
 
     async def _start(self, tree: Tree) -> Episode:
-        start = await Episode.start(self.session.pools[tree.env], tree.task, tree.seed)
+        start = await Episode.start(self.pools[tree.env], tree.task, tree.seed)
         start.close()
         if start.opening != tree.opening:
             raise ReplayMismatch(
@@ -96,8 +107,24 @@ class _Splicer:
         for row in rows.samples:
             if row.cut is not None and row.fork is not None:
                 self.lengths.update(from_start=row.cut, from_fork=row.cut - row.fork)
-        if self.session.settings.splice.replay != "off":
+        if self.settings.splice.replay != "off":
             self.replay[env].update(rows.replay)
+
+    def figures(self, failures: list[str]) -> dict[str, Any]:
+        calls = self.search["model_calls"]
+        lengths = {name: total / self.counts["revision"] for name, total in self.lengths.items()}
+        return {
+            **self.counts,
+            "dropped": dict(sorted(self.dropped.items())),
+            "replay": {env: dict(counts) for env, counts in sorted(self.replay.items())},
+            "verdicts": dict(sorted(self.verdicts.items())),
+            "revision_length": lengths or None,
+            "trees": len(self.iteration.tree_paths()),
+            "alpha": scheduled(self.settings.splice.alpha, self.iteration.number),
+            "best_outcome": self.best_outcome,
+            "share_without_action": self.search["replies_without_action"] / calls if calls else 0.0,
+            "failed_tasks": len(failures),
+        }
 
 
 def judge_settings(settings: Settings) -> Settings | None:
@@ -119,71 +146,64 @@ def judge_settings(settings: Settings) -> Settings | None:
     return judging
 
 
-async def splice_iteration(session: Session, iteration: Iteration) -> dict[str, Any]:
-    """Splice, unless the stored samples came from these very trees and settings."""
-    if (settings := judge_settings(session.settings)) is None:
-        return await _splice(session, session, iteration)
-    await session.release()  # one local model at a time, unless repair needs both
-    async with open_session(settings, envs=False) as judging:
-        judging.today = session.today
-        return await _splice(session, judging, iteration)
+async def splice(policy: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> SpliceResult:
+    """Splice, unless the stored samples came from these very trees and settings. Only replay needs `pools`."""
+    judging = judge_settings(settings)
+    if judging is None:
+        return await _splice(policy, policy, pools, settings, iteration)
+    await policy.release()  # one local model at a time, unless repair needs both
+    async with open_policy(judging, policy.today) as judge:
+        return await _splice(policy, judge, pools, settings, iteration)
 
 
-async def _splice(session: Session, judging: Session, iteration: Iteration) -> dict[str, Any]:
-    settings, started = session.settings.splice, time.monotonic()
-    paths = iteration.tree_paths()
-    if not paths:
+async def _splice(
+    policy: Policy, judge: Policy, pools: Pools, settings: Settings, iteration: Iteration
+) -> SpliceResult:
+    started = time.monotonic()
+    if not iteration.tree_paths():
         raise UsageError(f"{iteration.trees} holds no trees. Run agentr build-trees first.")
     origin = {
-        "settings": settings.model_dump(mode="json"),
+        "settings": settings.splice.model_dump(mode="json"),
         "trees_digest": iteration.trees_digest(),
-        "inputs_digest": digest(session.settings.model, [_source_digest(pool) for pool in session.pools.values()]),
+        "inputs_digest": digest(settings.model, [_source_digest(pool) for pool in pools.values()]),
     }
     if iteration.splice_report.exists() and iteration.samples.exists() and iteration.preferences.exists():
-        stored = read_stored(iteration.splice_report)
-        stored["settings"] = Splice().model_dump(mode="json") | stored["settings"]  # for those added since
-        if origin.items() <= stored.items() and not stored["failed_tasks"]:
-            return stored | {"judge_calls": 0}
-    splicer = _Splicer(session, judging, iteration)
-    for pool in session.pools.values():
-        _warn_of_idle_wins(pool, scheduled(settings.alpha, iteration.number))
-    if judging is not session:
-        await judging.use(None)
-    if (settings.judge == "actor" and judging is session) or settings.replay == "repair":
-        await session.use(session.actor_before(iteration.number))
+        stored = read_splice_result(iteration)
+        if origin.items() <= stored.as_json().items() and not stored.failed_tasks:
+            return replace(stored, judge_calls=0)
+    splicer = _Splicer(policy, judge, pools, settings, iteration)
+    for pool in pools.values():
+        _warn_of_idle_wins(pool, scheduled(settings.splice.alpha, iteration.number))
+    if judge is not policy:
+        await judge.use(None)
+    if (settings.splice.judge == "actor" and judge is policy) or settings.splice.replay == "repair":
+        await policy.use(adapter_before(iteration, settings))
+    policy.expect(len(splicer.paths))
+    failures = await _write_rows(splicer, settings, iteration)
+    figures = splicer.figures(failures)
+    result = SpliceResult.of({**figures, "failures": failures[:1], **origin})
+    write_result(iteration.splice_report, result)
+    seconds = round(time.monotonic() - started, 1)
+    iteration.run.record_metrics(iteration.number, "splice", figures | {"seconds": seconds})
+    _warn(result)
+    return result
+
+
+async def _write_rows(splicer: _Splicer, settings: Settings, iteration: Iteration) -> list[str]:
+    """Replace the iteration's samples and preferences, and return what went wrong."""
     with (
         staged(iteration.samples) as samples_path,
         staged(iteration.preferences) as preferences_path,
         samples_path.open("wb") as samples,
         preferences_path.open("wb") as preferences,
     ):
+        runner = TaskRunner("splice", settings, iteration.run, iteration.number)
         write = partial(splicer.write, samples, preferences)
-        failures = await session.for_tasks("splice", iteration.number, list(splicer.paths), splicer.splice_tree, write)
-        if len(failures) == len(paths):  # earlier samples are worth more than none
-            result = {"failed_tasks": len(failures), "failures": failures[:1]}
-            require_no_failures(result, session.run)
+        failures = await runner.run(list(splicer.paths), splicer.splice_tree, write)
+        if len(failures) == len(splicer.paths):  # earlier samples are worth more than none
+            require_no_failures({"failed_tasks": len(failures), "failures": failures[:1]}, iteration.run)
         iteration.splice_report.unlink(missing_ok=True)
-    calls = splicer.search["model_calls"]
-    figures = {
-        **splicer.counts,
-        "dropped": dict(sorted(splicer.dropped.items())),
-        "replay": {env: dict(counts) for env, counts in sorted(splicer.replay.items())},
-        "verdicts": dict(sorted(splicer.verdicts.items())),
-        "revision_length": {name: total / splicer.counts["revision"] for name, total in splicer.lengths.items()}
-        or None,
-        "trees": len(paths),
-        "alpha": scheduled(settings.alpha, iteration.number),
-        "best_outcome": splicer.best_outcome,
-        "share_without_action": splicer.search["replies_without_action"] / calls if calls else 0.0,
-        "failed_tasks": len(failures),
-    }
-    report = {"format": FORMAT, **figures, "failures": failures[:1], **origin}
-    write_json(iteration.splice_report, report, indent=True)
-    if session.run:
-        seconds = round(time.monotonic() - started, 1)
-        session.run.record_metrics(iteration.number, "splice", figures | {"seconds": seconds})
-    _warn(report)
-    return report
+    return failures
 
 
 def _source_digest(pool: EnvPool) -> str:
@@ -201,11 +221,11 @@ def _warn_of_idle_wins(pool: EnvPool, alpha: float) -> None:
         )
 
 
-def _warn(report: dict[str, Any]) -> None:
-    verdicts: dict[str, int] = report["verdicts"]
+def _warn(result: SpliceResult) -> None:
+    verdicts = result.verdicts
     total, unparsed = sum(verdicts.values()), verdicts.get("unparsed", 0)
     remedy = "Try --judge value, a stronger model, or teach it with --set splice.verdict_rows=4."
-    if report["verdict"]:
+    if result.verdict:
         remedy = "That is usual until it has been trained on verdict rows, as it will be now."
     if unparsed > _UNPARSED_SHARE * total:
         log.warning(
@@ -215,30 +235,30 @@ def _warn(report: dict[str, Any]) -> None:
         )
     elif total - unparsed >= _ENOUGH_VERDICTS and len(labels := verdicts.keys() - {"unparsed"}) == 1:
         log.warning("The judge's %d verdicts are all alike (%s), so they say nothing. %s", total, *labels, remedy)
-    if report["good"] and not report["revision"] and report["settings"]["max_pairs"]:
-        log.warning("No revisions, only good paths: %s", _why_no_revision(report))
+    if result.good and not result.revision and result.settings.max_pairs:
+        log.warning("No revisions, only good paths: %s", _why_no_revision(result))
 
 
-def _why_no_revision(report: dict[str, Any]) -> str:
-    if not report["pairs"]:
-        return f"0 pairs, since no path fell more than beta {report['settings']['beta']} below a good one."
-    reasons = ", ".join(f"{count} {reason}" for reason, count in report["dropped"].items())
-    hint = " Try --replay repair." if "replay_failed" in report["dropped"] else ""
-    return f"all {report['pairs']} pairs were dropped ({reasons}).{hint}"
+def _why_no_revision(result: SpliceResult) -> str:
+    if not result.pairs:
+        return f"0 pairs, since no path fell more than beta {result.settings.beta} below a good one."
+    reasons = ", ".join(f"{count} {reason}" for reason, count in result.dropped.items())
+    hint = " Try --replay repair." if "replay_failed" in result.dropped else ""
+    return f"all {result.pairs} pairs were dropped ({reasons}).{hint}"
 
 
-def require_samples(report: dict[str, Any]) -> None:
-    """Stop, and say why, if splicing left nothing to train on."""
-    if report["revision"] or report["good"]:
+def require_samples(result: SpliceResult, **place: str) -> None:
+    """Stop, and say why, if splicing left nothing to train on. The error's figures also hold `place`."""
+    if result.revision or result.good:
         return
-    if report["failed_tasks"]:
-        why = f"{report['failed_tasks']} of {report['trees']} trees failed, such as {report['failures'][0]}"
-    elif report["best_outcome"] < report["alpha"]:
+    if result.failed_tasks:
+        why = f"{result.failed_tasks} of {result.trees} trees failed, such as {result.failures[0]}"
+    elif result.best_outcome < result.alpha:
         why = (
-            f"0 pairs: best reward {report['best_outcome']:.2f} is below alpha {report['alpha']} in all "
-            f"{report['trees']} trees, and {report['share_without_action']:.0%} of replies held no action. Try a "
+            f"0 pairs: best reward {result.best_outcome:.2f} is below alpha {result.alpha} in all "
+            f"{result.trees} trees, and {result.share_without_action:.0%} of replies held no action. Try a "
             "stronger model, a lower --alpha, or a new run with a warm start: --set warm_start.demonstrations=10"
         )
     else:
-        why = _why_no_revision(report)
-    raise NothingToTrain(f"Nothing to train on. {why}", report)
+        why = _why_no_revision(result)
+    raise NothingToTrain(f"Nothing to train on. {why}", {"format": FORMAT, **result.as_json(), **place})

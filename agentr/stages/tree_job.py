@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from agentr.commands.runs import content_digest
-from agentr.config import flatten
-from agentr.envs.episode import Episode
+from agentr.config import Settings, flatten
 from agentr.model.source import ADAPTER_WEIGHTS
-from agentr.runtime.session import Session
+from agentr.runtime.adapters import adapter_before
+from agentr.runtime.environments import Pools, start_training_episode
+from agentr.runtime.policy import Policy
 from agentr.search.mcts import grow_tree
 from agentr.search.tree import Tree
 from agentr.seeds import derive_seed, digest
-from agentr.store.record import PLACEMENT_OPTIONS, public_settings
+from agentr.store.record import PLACEMENT_OPTIONS, content_digest, public_settings
 from agentr.store.run import Iteration
 from agentr.store.tree_checkpoint import TreeCheckpoint
 from agentr.store.trees import save_tree
@@ -30,29 +30,32 @@ def figures_of(tree: Tree) -> Figures:
 
 
 @dataclass(frozen=True)
-class Grower:
+class TreeJob:
+    """What all of an iteration's trees share. It holds nothing open, so it can be sent to another process."""
+
+    settings: Settings
     iteration: Iteration
     adapter: Path | None
     checkpoints: Path  # named after all that shapes a tree, so that no other search goes on from them
 
     @classmethod
-    def prepare(cls, session: Session, iteration: Iteration) -> Self:
-        adapter, settings = session.actor_before(iteration.number), public_settings(session.settings)
+    def prepare(cls, settings: Settings, iteration: Iteration) -> Self:
+        adapter, public = adapter_before(iteration, settings), public_settings(settings)
         weights = adapter and content_digest(adapter / ADAPTER_WEIGHTS)
-        options = sorted(item for item in flatten(settings["envs"]) if item[0][-1] not in PLACEMENT_OPTIONS)
-        checkpoints = iteration.growing / digest(weights, options, [settings[key] for key in _SHAPING])
+        options = sorted(item for item in flatten(public["envs"]) if item[0][-1] not in PLACEMENT_OPTIONS)
+        checkpoints = iteration.growing / digest(weights, options, [public[key] for key in _SHAPING])
         for folder in set(iteration.growing.glob("*/")) - {checkpoints}:
             if count := len(list(folder.glob("*.json"))):
                 log.warning("%d unfinished trees were begun with other settings, so they start over.", count)
             shutil.rmtree(folder, ignore_errors=True)
-        return cls(iteration, adapter, checkpoints)
+        return cls(settings, iteration, adapter, checkpoints)
 
-    async def grow(self, session: Session, task: Task) -> Figures:
-        settings, number, path = session.settings, self.iteration.number, self.iteration.tree_path(*task)
-        start = await Episode.start(session.pools[task.env], task.id, session.env_seed(number, task))
+    async def build(self, policy: Policy, pools: Pools, task: Task) -> Figures:
+        settings, number, path = self.settings, self.iteration.number, self.iteration.tree_path(*task)
+        start = await start_training_episode(pools, task, settings.seed, number)
         checkpoint = TreeCheckpoint(self.checkpoints / path.name, start.opening, settings.checkpoint_seconds)
         seed = derive_seed(settings.seed, "search", number, *task)
-        tree = await grow_tree(session.actor(task), start, settings.search, seed, checkpoint=checkpoint)
+        tree = await grow_tree(policy.actor(task), start, settings.search, seed, checkpoint=checkpoint)
         save_tree(tree, path)
         checkpoint.discard()
         return figures_of(tree)

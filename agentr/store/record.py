@@ -4,13 +4,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import date
+from hashlib import blake2b, file_digest
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from agentr.config import Settings, flatten, load_settings
 from agentr.errors import UsageError
 from agentr.files import write_json
+from agentr.seeds import digest
 from agentr.store.rl import RlFolder
 from agentr.store.run import Run
 from agentr.store.tool_protocol import run_protocol, with_protocol
@@ -49,6 +51,14 @@ def _versions() -> dict[str, str]:
         except PackageNotFoundError:
             continue
     return found
+
+
+def content_digest(source: str | Path) -> str:
+    """Of a file's bytes; for a folder or a Hub id, of its name."""
+    if not Path(source).is_file():
+        return digest(str(source))
+    with Path(source).open("rb") as stream:
+        return file_digest(stream, lambda: blake2b(digest_size=8)).hexdigest()
 
 
 def _is_secret(key: str, value: Any) -> bool:

@@ -2,15 +2,15 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from agentr.errors import UsageError
 from agentr.search.tree import Tree
+from agentr.store.results import read_eval_result, read_splice_result
 from agentr.store.run import Iteration
 from agentr.store.samples import read_preferences, read_samples
 from agentr.store.trees import load_tree
 from agentr.types import Task
-from agentr.versions import is_damage, read_stored
+from agentr.versions import is_damage
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def repair_samples(iteration: Iteration) -> None:
         return
     rows, path = 0, iteration.splice_report
     try:
-        report = _read_report(path, "settings")
+        report = read_splice_result(iteration)
         if (path := iteration.samples).exists():
             rows = sum(1 for _ in read_samples(path))
         if (path := iteration.preferences).exists():
@@ -57,7 +57,7 @@ def repair_samples(iteration: Iteration) -> None:
         _discard(path, error, "the trees are spliced again")
         iteration.splice_report.unlink(missing_ok=True)
         return
-    written = sum(report.get(kind, 0) for kind in ("revision", "good", "verdict"))
+    written = report.revision + report.good + report.verdict
     if iteration.samples.exists() and rows != written:
         log.warning(
             "%s holds %d rows, though %d were spliced. Unless you edited it, delete it and splice again.",
@@ -67,16 +67,10 @@ def repair_samples(iteration: Iteration) -> None:
 
 def repair_evaluation(iteration: Iteration) -> None:
     try:
-        if (path := iteration.evaluation).exists():
-            _read_report(path, "score")
+        if iteration.evaluation.exists():
+            read_eval_result(iteration)
     except UsageError as error:
-        _discard(path, error, "the evaluation is made again")
-
-
-def _read_report(path: Path, key: str) -> dict[str, Any]:
-    if not {key, "failed_tasks"} <= (report := read_stored(path)).keys():
-        raise UsageError(f"{path} is no report.")
-    return report
+        _discard(iteration.evaluation, error, "the evaluation is made again")
 
 
 def _discard(path: Path, error: UsageError, remedy: str) -> None:

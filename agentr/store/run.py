@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 class Iteration:
     number: int
     folder: Path
+    run: "Run" = field(compare=False, repr=False)
 
     @property
     def trees(self) -> Path:
@@ -89,7 +90,7 @@ class Run:
         self._shared = False  # with other shards
 
     def iteration(self, number: int) -> Iteration:
-        return Iteration(number, self.folder / f"iter-{number:02d}")
+        return Iteration(number, self.folder / f"iter-{number:02d}", self)
 
     def iterations(self) -> list[Iteration]:
         names = (re.fullmatch(r"iter-(\d+)", path.name) for path in self.folder.glob("iter-*"))

@@ -13,7 +13,7 @@ from agentr.critique.samples import Preference, Sample
 from agentr.errors import UsageError
 from agentr.files import open_text
 from agentr.store.messages import Stored, StoredMessage, Tools, first_problem
-from agentr.store.run import Iteration, Run
+from agentr.store.run import Iteration
 from agentr.versions import current, read_stored
 
 MAX_ROW_CHARACTERS = 64_000_000
@@ -54,7 +54,7 @@ def read_splice_report(iteration: Iteration) -> dict[str, Any]:
 
 def warn_if_incomplete(iteration: Iteration) -> None:
     """Say so if an iteration's samples lack tasks, or are older than its trees."""
-    report, run = read_splice_report(iteration), Run(iteration.folder.parent)
+    report, run = read_splice_report(iteration), iteration.run
     search = run.metrics_of(iteration.number, "search")
     if search.get("failed_tasks"):
         log.warning("%s lacks the trees of %d failed tasks.", iteration.folder, search["failed_tasks"])

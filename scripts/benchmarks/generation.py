@@ -13,8 +13,9 @@ from agentr.chat.messages import Conversation, Message
 from agentr.commands.runs import searching_run
 from agentr.config import Settings, load_settings
 from agentr.model.source import load_text
+from agentr.runtime.environments import train_tasks
 from agentr.samplers.base import Completion, Request
-from agentr.stages.search import search_iteration
+from agentr.stages.search import search as search_stage
 from agentr.stages.warm_start import warm_start
 from agentr.types import Task
 
@@ -38,8 +39,9 @@ def prepare(work: Path, model: str) -> None:
     settings = settings_for(work, model=model, out=work / "warm", warm_start={"demonstrations": 24}, train=train)
 
     async def run() -> Path:
-        async with searching_run(settings, evaluates=False) as (session, run):
-            return Path((await warm_start(session, run.iteration(0)))["adapter"])
+        async with searching_run(settings, evaluates=False) as (own, run, policy, pools):
+            await warm_start(policy, pools, own, run.iteration(0))
+            return run.iteration(0).adapter
 
     adapter = asyncio.run(run())
     with staged(work / "actor") as folder:
@@ -53,21 +55,21 @@ def search(work: Path, backend: str, tasks: int, repeats: int) -> list[float]:
 
     async def run() -> list[float]:
         rates = []
-        async with searching_run(settings, evaluates=False) as (session, run):
-            await session.use(None)
-            await session.actor(Task("", "")).complete(Conversation((Message("user", "Hello."),)), 0, 8, 1.0)
-            assert session.sampler is not None
-            sample, requests = session.sampler.sample, []
+        async with searching_run(settings, evaluates=False) as (own, run, policy, pools):
+            await policy.use(None)
+            await policy.actor(Task("", "")).complete(Conversation((Message("user", "Hello."),)), 0, 8, 1.0)
+            sample, requests = policy.sampler.sample, []
 
             async def recording(request: Request) -> Completion:
-                requests.append([message[:2] for message in request.messages])
+                requests.append([(message.role, message.content) for message in request.messages])
                 return await sample(request)
 
-            session.sampler.sample = recording
+            policy.sampler.sample = recording
             for repeat in range(repeats):
                 started = time.perf_counter()
-                report = await search_iteration(session, run.iteration(repeat + 1))
-                rates.append(report["model_calls"] / (time.perf_counter() - started))
+                chosen = await train_tasks(pools, own, repeat + 1)
+                result = await search_stage(policy, pools, chosen, own, run.iteration(repeat + 1))
+                rates.append(result.model_calls / (time.perf_counter() - started))
                 (work / backend / f"requests-{repeat}.json").write_text(json.dumps(requests))
                 requests.clear()
         return rates

@@ -11,6 +11,7 @@ from collections import Counter
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import orjson
 
@@ -19,10 +20,10 @@ from agentr.chat.verdicts import QUESTION
 from agentr.commands.runs import searching_run
 from agentr.config import load_settings
 from agentr.envs.builtin.textcraft.env import TextCraft
+from agentr.runtime.environments import train_tasks
 from agentr.samplers.base import Completion, Request
-from agentr.stages.search import search_iteration
-from agentr.stages.splice import splice_iteration
-from agentr.store.run import Run
+from agentr.stages.search import search as search_stage
+from agentr.stages.splice import splice
 from benchmarks.training import peak_megabytes
 
 LATENCY = 0.2
@@ -77,16 +78,19 @@ def stage(folder: Path, name: str, tasks: int, search: dict[str, int]) -> dict[s
     settings = load_settings(overrides=given | {"tasks": tasks, "search": search, "out": folder})
 
     async def run() -> dict[str, Any]:
-        async with searching_run(settings, evaluates=False) as (session, _):
-            session.sampler = sampler = Instant()
+        async with searching_run(settings, evaluates=False) as (own, run, policy, pools):
             started = time.perf_counter()
-            report = await {"search": search_iteration, "splice": splice_iteration}[name](
-                session, Run(folder).iteration(1)
-            )
+            if name == "search":
+                result = await search_stage(policy, pools, await train_tasks(pools, own, 1), own, run.iteration(1))
+            else:
+                result = await splice(policy, pools, own, run.iteration(1))
             seconds = time.perf_counter() - started
-        return report | {"seconds": seconds, "megabytes": peak_megabytes(), "nodes_judged": len(sampler.judged)}
+        measured = {"seconds": seconds, "megabytes": peak_megabytes(), "nodes_judged": len(sampler.judged)}
+        return result.as_json() | measured
 
-    return asyncio.run(run())
+    sampler = Instant()
+    with patch("agentr.samplers.backends.make_sampler", return_value=sampler):
+        return asyncio.run(run())
 
 
 class _Waiting(asyncio.Protocol):

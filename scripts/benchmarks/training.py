@@ -14,8 +14,9 @@ from typing import Any
 from agentr.commands.runs import searching_run
 from agentr.model.source import load_text
 from agentr.readers.conversations import read_conversations
-from agentr.stages.search import search_iteration
-from agentr.stages.splice import splice_iteration
+from agentr.runtime.environments import train_tasks
+from agentr.stages.search import search
+from agentr.stages.splice import splice
 from agentr.store.run import Iteration
 from agentr.store.trees import load_tree
 from agentr.training.examples import Example, tokenise
@@ -38,9 +39,9 @@ def choose_rows(work: Path, tasks: int) -> dict[str, float]:
     settings = settings_for(work, tasks + SPARE_TREES, splice={"judge": "value"}, **changes)
 
     async def grow() -> Iteration:
-        async with searching_run(settings, evaluates=False) as (session, run):
-            await search_iteration(session, run.iteration(1))
-            await splice_iteration(session, run.iteration(1))
+        async with searching_run(settings, evaluates=False) as (own, run, policy, pools):
+            await search(policy, pools, await train_tasks(pools, own, 1), own, run.iteration(1))
+            await splice(policy, pools, own, run.iteration(1))
             return run.iteration(1)
 
     iteration, by_task = asyncio.run(grow()), defaultdict(list)

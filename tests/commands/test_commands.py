@@ -272,7 +272,7 @@ def test_an_environment_that_changed_is_refused(attribute, value, named, tmp_pat
 KILLED = """
 import os, sys, pathlib
 from tests.support import Scripted, vault_player
-import agentr.runtime.session
+import agentr.samplers.backends
 agentr.samplers.backends.make_sampler = lambda *_: Scripted(vault_player)
 write, left = pathlib.Path.write_bytes, [int(sys.argv.pop(1))]
 def torn(path, data):

@@ -11,7 +11,7 @@ from agentr.commands.check.transcripts import Script, record, record_elsewhere
 from agentr.config import load_settings
 from agentr.envs.episode import Episode
 from agentr.envs.registry import BUILT_IN
-from agentr.runtime.session import open_session
+from agentr.runtime.environments import open_environments
 from agentr.stages.evaluate import plant_mistakes
 from tests.envs.adapters import agentgym_servers, test_openenv
 from tests.support import ROOT, VAULT, in_background
@@ -104,8 +104,8 @@ def test_every_built_in_environment_has_a_case():
 @pytest.mark.parametrize("name", CASES)
 def test_contract(name, tmp_path):
     async def run(settings, harmless):
-        async with open_session(settings) as session:
-            (pool,) = session.pools.values()
+        async with open_environments(settings) as pools:
+            (pool,) = pools.values()
             train, test = await pool.tasks("train"), await pool.tasks("test")
             assert train and test and set(train).isdisjoint(test)
             assert await pool.resolve(test[0]) == test[0]

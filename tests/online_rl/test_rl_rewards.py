@@ -57,7 +57,7 @@ def test_stalling_dodges_neither_the_closing_reward_nor_the_format_penalty(rewar
     async def sample():
         async with pool_of(Toll) as pool:
             settings = load_settings(overrides=given)
-            session = SimpleNamespace(settings=settings, pools={"toll": pool}, actor=lambda task: Reciter(actions))
-            return await GroupSampler(session, Task("toll", "a"), 0, Counter()).sample()
+            policy = SimpleNamespace(actor=lambda task: Reciter(actions))
+            return await GroupSampler(policy, pool, settings, Task("toll", "a"), 0, Counter()).sample()
 
     assert [rollout.trajectory.rewards for rollout in asyncio.run(sample()).rollouts] == [pytest.approx(expected)] * 2

@@ -33,14 +33,14 @@ class Doors:
 @pytest.fixture
 def probes(monkeypatch):
     """After each iteration's search, a few more replies from the same engine, with their log-probabilities."""
-    replies, search = {}, self_training.search_iteration
+    replies, search = {}, self_training.search
 
-    async def search_then_probe(session, iteration):
-        report = await search(session, iteration)
-        replies[iteration.number] = [await session.sampler.sample(ask(seed=seed)) for seed in range(5)]
+    async def search_then_probe(policy, pools, tasks, settings, iteration, executor):
+        report = await search(policy, pools, tasks, settings, iteration, executor)
+        replies[iteration.number] = [await policy.sampler.sample(ask(seed=seed)) for seed in range(5)]
         return report
 
-    monkeypatch.setattr(self_training, "search_iteration", search_then_probe)
+    monkeypatch.setattr(self_training, "search", search_then_probe)
     return replies
 
 

@@ -5,11 +5,12 @@ from typing import Any
 
 from agentr.commands.check.environment import EnvironmentCheck, report_fault
 from agentr.commands.check.findings import Findings
-from agentr.commands.check.model import check_replies, check_template, fly_pilot, forecast
+from agentr.commands.check.model import check_replies, check_template, forecast, run_pilot
 from agentr.commands.runs import portable
 from agentr.config import Settings
 from agentr.errors import EnvironmentFault
-from agentr.runtime.session import open_session
+from agentr.runtime.environments import open_environments, train_tasks
+from agentr.runtime.policy import open_policy
 from agentr.samplers.backends import check_backend
 from agentr.training.data import check_training_inputs
 
@@ -22,16 +23,16 @@ async def check(settings: Settings) -> dict[str, Any]:
     else:
         findings.notes.append("No --model, so the template, the replies and the cost were not checked.")
     pilot = expected = None
-    async with open_session(settings) as session:
+    async with open_environments(settings) as pools, open_policy(settings) as policy:
         if settings.model:
-            tasks = await session.train_tasks(1)
-            check_template(session, findings)
+            tasks = await train_tasks(pools, settings, 1)
+            check_template(settings, policy.today, findings)
             if not findings.problems:
-                pilot = await fly_pilot(session, tasks, findings)
-                await session.release()
-                check_replies(session, pilot, findings)
-                expected = await forecast(session, pilot, len(tasks), findings)
-        for name, pool in session.pools.items():
+                pilot = await run_pilot(policy, pools, settings, tasks, findings)
+                await policy.release()
+                check_replies(pools, settings, pilot, findings)
+                expected = await forecast(policy, settings, pilot, len(tasks), findings)
+        for name, pool in pools.items():
             try:
                 await EnvironmentCheck(pool, settings, findings, pilot.scripts(name) if pilot else []).run()
             except EnvironmentFault as fault:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any
 
 from agentr.chat.grammar import DEFAULT_GRAMMAR
@@ -12,14 +13,15 @@ from agentr.chat.replies import format_reply
 from agentr.commands.check.environment import report_fault
 from agentr.commands.check.findings import Findings
 from agentr.commands.check.transcripts import Script
-from agentr.config import Search, scheduled
+from agentr.config import Search, Settings, scheduled
 from agentr.critique.judges import ValueJudge
 from agentr.critique.tree_rows import TreeSplicer
-from agentr.envs.episode import Episode
 from agentr.envs.tools.grammar import ToolGrammar
 from agentr.errors import EnvironmentFault, RequestFault, UsageError
 from agentr.model.source import load_text
-from agentr.runtime.session import Session, given_adapter
+from agentr.runtime.adapters import given_adapter
+from agentr.runtime.environments import Pools, start_training_episode
+from agentr.runtime.policy import Policy
 from agentr.search.mcts import grow_tree
 from agentr.search.tree import Tree
 from agentr.seeds import derive_seed
@@ -49,8 +51,8 @@ class Pilot:
         ]
 
 
-def check_template(session: Session, findings: Findings) -> None:
-    if session.settings.backend == "openai":
+def check_template(settings: Settings, today: date, findings: Findings) -> None:
+    if settings.backend == "openai":
         findings.notes.append("The server applies the chat template, so it was not checked.")
         return
     remedy = "Use an instruction-tuned model, or give its tokenizer a chat template."
@@ -59,7 +61,7 @@ def check_template(session: Session, findings: Findings) -> None:
     for index, reply in enumerate(replies):
         messages += (Message("assistant", reply, index > 0), Message("user", f"Room {index}."))
     try:
-        template = load_text(session.settings, session.today).template
+        template = load_text(settings, today).template
         rows = template.rows(Conversation(tuple(messages[:-1])))
     except UsageError as error:
         findings.problem("chat template", str(error), remedy)
@@ -72,19 +74,18 @@ def check_template(session: Session, findings: Findings) -> None:
     findings.pass_unless_failed("chat template", "loss falls on the marked replies alone")
 
 
-async def fly_pilot(session: Session, tasks: list[Task], findings: Findings) -> Pilot:
+async def run_pilot(policy: Policy, pools: Pools, settings: Settings, tasks: list[Task], findings: Findings) -> Pilot:
     """A few small trees; then the same at full size, if that fits in the time left."""
-    chosen = [task for name in session.pools for task in [t for t in tasks if t.env == name][:_PILOT_TREES]]
-    await session.use(given_adapter(session.settings))
-    await session.actor(chosen[0]).complete(
-        Conversation((Message("user", "Hello."),)), 0, 1, 0.0
-    )  # so that loading is not timed
-    full = session.settings.search
+    chosen = [task for name in pools for task in [t for t in tasks if t.env == name][:_PILOT_TREES]]
+    await policy.use(given_adapter(settings))
+    greeting = Conversation((Message("user", "Hello."),))
+    await policy.actor(chosen[0]).complete(greeting, 0, 1, 0.0)  # so that loading is not timed
+    full = settings.search
     small = full.model_copy(update={"simulations": 1, "rollouts": min(full.rollouts, 2)})
-    pilot = await _grow(session, chosen, small, findings, _PILOT_SECONDS)
+    pilot = await _build_trees(policy, pools, settings, chosen, small, findings, _PILOT_SECONDS)
     left = _PILOT_SECONDS - pilot.seconds
     if small != full and len(pilot.trees) == len(chosen) and pilot.seconds * _scale(small, full) < left:
-        larger = await _grow(session, chosen, full, findings, left)
+        larger = await _build_trees(policy, pools, settings, chosen, full, findings, left)
         return larger if len(larger.trees) == len(chosen) else pilot
     return pilot
 
@@ -93,14 +94,22 @@ def _scale(pilot: Search, full: Search) -> float:
     return full.simulations * full.rollouts / (pilot.simulations * pilot.rollouts)
 
 
-async def _grow(session: Session, tasks: list[Task], search: Search, findings: Findings, seconds: float) -> Pilot:
+async def _build_trees(
+    policy: Policy,
+    pools: Pools,
+    settings: Settings,
+    tasks: list[Task],
+    search: Search,
+    findings: Findings,
+    seconds: float,
+) -> Pilot:
     pilot, started = Pilot(search, len(tasks)), time.monotonic()
 
-    async def grow(task: Task) -> None:
-        actor = session.actor(task)
+    async def build(task: Task) -> None:
+        actor = policy.actor(task)
         try:
-            start = await Episode.start(session.pools[task.env], task.id, session.env_seed(1, task))
-            pilot.trees.append(await grow_tree(actor, start, search, derive_seed(session.settings.seed, *task)))
+            start = await start_training_episode(pools, task, settings.seed, 1)
+            pilot.trees.append(await grow_tree(actor, start, search, derive_seed(settings.seed, *task)))
         except EnvironmentFault as fault:
             report_fault(findings, task.env, fault)
         except RequestFault as fault:
@@ -108,7 +117,7 @@ async def _grow(session: Session, tasks: list[Task], search: Search, findings: F
         finally:
             pilot.counts.update(actor.counts)
 
-    running = [asyncio.create_task(grow(task)) for task in tasks]
+    running = [asyncio.create_task(build(task)) for task in tasks]
     try:
         done, _ = await asyncio.wait(running, timeout=seconds)
     finally:
@@ -121,10 +130,10 @@ async def _grow(session: Session, tasks: list[Task], search: Search, findings: F
     return pilot
 
 
-def check_replies(session: Session, pilot: Pilot, findings: Findings) -> None:
-    settings, counts = session.settings, pilot.counts
+def check_replies(pools: Pools, settings: Settings, pilot: Pilot, findings: Findings) -> None:
+    counts = pilot.counts
     for env, protocol in {tree.env: tree.tool_protocol for tree in pilot.trees}.items():
-        if protocol or isinstance(session.pools[env].grammar, ToolGrammar):
+        if protocol or isinstance(pools[env].grammar, ToolGrammar):
             way = "native, in the model's own form" if protocol == "native" else "text"
             findings.notes.append(f"Tool calls in {env} are {way}.")
     if overflows := counts["context_overflows"]:
@@ -140,9 +149,7 @@ def check_replies(session: Session, pilot: Pilot, findings: Findings) -> None:
     if share < _PARSED_SHARE:
         cut = counts["replies_truncated"] > counts["replies_without_action"] / 2
         form = (
-            "'Action: ...'"
-            if all(pool.grammar is DEFAULT_GRAMMAR for pool in session.pools.values())
-            else "the reply format"
+            "'Action: ...'" if all(pool.grammar is DEFAULT_GRAMMAR for pool in pools.values()) else "the reply format"
         )
         remedy = f"Ask for {form} in the instructions{', and raise sampling.max_tokens' * cut}. {_WARM_START}"
         findings.problem("replies", f"Only {parsed}.", remedy)
@@ -154,16 +161,16 @@ def check_replies(session: Session, pilot: Pilot, findings: Findings) -> None:
         )
 
 
-async def forecast(session: Session, pilot: Pilot, tasks: int, findings: Findings) -> dict[str, Any]:
+async def forecast(policy: Policy, settings: Settings, pilot: Pilot, tasks: int, findings: Findings) -> dict[str, Any]:
     """The pilot's means, scaled to the full search. Judging and training come on top."""
-    settings, search = session.settings, session.settings.search
+    search = settings.search
     per_tree = _scale(pilot.search, search) / pilot.started
     if search.max_calls and pilot.counts["model_calls"]:
         per_tree = min(per_tree, search.max_calls / pilot.counts["model_calls"])
     samples = 0.0
     for tree in pilot.trees:
         rows = await TreeSplicer(
-            tree, settings, 1, ValueJudge(settings.splice), None, lambda: session.actor(Task("", ""))
+            tree, settings, 1, ValueJudge(settings.splice), None, lambda: policy.actor(Task("", ""))
         ).run()
         kinds = Counter[str](row.kind for row in rows.samples)
         for kind, cap in (("revision", settings.splice.max_pairs), ("good", settings.splice.max_good)):

@@ -16,7 +16,7 @@ from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
 from agentr.envs.registry import env_name
 from agentr.errors import AgentRError, EnvironmentFault
-from agentr.runtime.session import open_session
+from agentr.runtime.environments import open_environments
 
 Transcript = list[str]
 
@@ -97,8 +97,8 @@ async def record_elsewhere(
 
 async def _serve(answer: Path) -> None:
     request = orjson.loads(sys.stdin.buffer.read())
-    async with open_session(Settings.model_validate(request["settings"])) as session:
-        (pool,) = session.pools.values()
+    async with open_environments(Settings.model_validate(request["settings"])) as pools:
+        (pool,) = pools.values()
         answer.write_bytes(orjson.dumps([(await record(pool, Script(*script)))[0] for script in request["scripts"]]))
 
 

@@ -1,0 +1,75 @@
+"""`agentr splice`: turn a run's trees into samples, in that run or in a copy of it."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from agentr.commands.runs import Config, Json, Overrides, fork_run, newest_iteration, record_settings, settings_of
+from agentr.config import Settings
+from agentr.errors import UsageError
+from agentr.runtime.environments import Pools, open_environments
+from agentr.runtime.policy import open_policy
+from agentr.runtime.tasks import require_no_failures
+from agentr.runtime.tracking import check_trackers, tracking
+from agentr.samplers.backends import check_backend
+from agentr.stages.splice import judge_settings, require_samples, splice
+from agentr.store.record import read_record
+from agentr.store.repair import repair_samples
+from agentr.store.results import SpliceResult, read_splice_result
+from agentr.store.run import Iteration, Run
+from agentr.store.samples import warn_if_incomplete
+from agentr.store.tool_protocol import in_run_protocol
+from agentr.versions import FORMAT
+
+
+async def run_splice(source: str | Path, number: int | None, config: Config, overrides: Overrides) -> Json:
+    run = Run(source)
+    # A judge whose model takes no tools may read native calls as text.
+    settings = in_run_protocol(settings_of(run, config, overrides), run, kept=("text", "verbatim"))
+    iteration = newest_iteration(run, number, Iteration.tree_paths, "trees", "build-trees")
+    if read_record(run).imported and settings.splice.replay != "off":
+        raise UsageError("Imported trees have no environment to replay in. Splice them with --replay off.")
+    check_trackers(settings)
+    _check_model(settings, iteration)
+    no_pools: Pools = {}
+    async with nullcontext(no_pools) if settings.splice.replay == "off" else open_environments(settings) as pools:
+        run = fork_run(run, iteration, settings.out, samples=False)
+        iteration = run.iteration(iteration.number)
+        with run.locked(), tracking(settings, run):
+            if iteration.adapter.exists():
+                spliced = _already_trained_on(iteration, settings)
+            else:
+                # These flags hold for this splice alone, and splice.json records them.
+                lasting = settings.model_copy(update={"splice": read_record(run).settings.splice})
+                today = record_settings(run, lasting, pools, {})
+                repair_samples(iteration)
+                async with open_policy(settings, today) as policy:
+                    spliced = await splice(policy, pools, settings, iteration)
+    warn_if_incomplete(iteration)
+    place = {"run": str(run.folder), "samples": str(iteration.samples)}
+    require_samples(spliced, **place)
+    result = {"format": FORMAT, **spliced.as_json(), **place}
+    require_no_failures(result, run)
+    return result
+
+
+def _check_model(settings: Settings, iteration: Iteration) -> None:
+    actor_judges = judge_settings(settings) is None and settings.splice.judge == "actor"
+    needs_model = actor_judges or settings.splice.replay == "repair"
+    if needs_model and not settings.model:
+        raise UsageError("--judge actor needs a model. Pass --model, or use --judge value or end, which need none.")
+    if needs_model:
+        trained = any(it.adapter.exists() for it in iteration.run.iterations() if it.number < iteration.number)
+        check_backend(settings, adapters=bool(trained or settings.adapter))
+
+
+def _already_trained_on(iteration: Iteration, settings: Settings) -> SpliceResult:
+    """Samples that an adapter was trained on stay as they are, so other settings are refused."""
+    stored = read_splice_result(iteration)
+    for key, old in stored.settings.model_dump(exclude_unset=True).items():
+        if old != getattr(settings.splice, key):
+            raise UsageError(
+                f"{iteration.adapter} was trained on samples spliced with splice.{key} = {old!r}. To splice the same "
+                "trees another way, add --out NEW_RUN."
+            )
+    return replace(stored, judge_calls=0)

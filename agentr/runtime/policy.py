@@ -1,0 +1,68 @@
+"""The model that acts or judges: its sampler, the adapter in use, and the limit on requests in flight."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import date
+from pathlib import Path
+
+from agentr.concurrency import PriorityGate
+from agentr.config import Sampling, Settings
+from agentr.rollout import Actor
+from agentr.samplers import backends
+from agentr.samplers.base import Sampler
+from agentr.types import Task
+
+
+class Policy:
+    def __init__(self, settings: Settings, today: date) -> None:
+        self.today = today  # a run pins it, since some chat templates print the date
+        self._settings = settings
+        self._gate = PriorityGate(settings.concurrency)
+        self._sampler: Sampler | None = None
+        self._adapter: Path | None = None
+        self._in_use = False
+
+    @property
+    def sampler(self) -> Sampler:
+        """It is made on first use, so that resuming a finished run loads nothing."""
+        if self._sampler is None:
+            self._sampler = backends.make_sampler(self._settings, self.today)
+        return self._sampler
+
+    async def use(self, adapter: Path | None) -> None:
+        """Sample from this adapter from now on, or from the base model."""
+        if not self._in_use or adapter != self._adapter:
+            await self.sampler.use(adapter)
+        self._adapter, self._in_use = adapter, True
+
+    def expect(self, tasks: int) -> None:
+        """Say how many tasks are about to start, so that the last of them end together."""
+        self._gate.expect(tasks)
+
+    def actor(self, task: Task, sampling: Sampling | None = None) -> Actor:
+        assert self._in_use, "call use() first"
+        return Actor(self.sampler, self._gate, sampling or self._settings.sampling, f"{task.env}/{task.id}")
+
+    async def check_servers(self) -> None:
+        """Find out that a server is down, or cannot load adapters, before the training that would need it."""
+        if isinstance(self.sampler, backends.Served):
+            await self.sampler.check(adapters=True)
+
+    async def release(self) -> None:
+        """Hand the model's memory to the trainer, or to another model."""
+        if self._sampler is not None:
+            await self._sampler.release()
+        self._in_use = False
+
+    async def close(self) -> None:
+        if self._sampler is not None:
+            await self._sampler.close()
+
+
+@asynccontextmanager
+async def open_policy(settings: Settings, today: date | None = None) -> AsyncIterator[Policy]:
+    policy = Policy(settings, today or date.today())
+    try:
+        yield policy
+    finally:
+        await policy.close()

@@ -1,0 +1,208 @@
+"""What each stage returns, and the files that keep it: splice.json, train.json and eval.json."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from functools import cache
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import orjson
+from pydantic import TypeAdapter, ValidationError
+
+from agentr.config import Splice
+from agentr.errors import UsageError
+from agentr.files import write_json
+from agentr.store.messages import first_problem
+from agentr.store.run import Iteration
+from agentr.versions import FORMAT, is_damage, read_stored
+
+Interval = tuple[float, float]  # 95%
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """In JSON, each of a result's `counts` is a key of its own, beside the named fields."""
+
+    counts: dict[str, int] = field(default_factory=dict)  # those that only some runs have, such as replies_truncated
+
+    @classmethod
+    def of(cls, figures: dict[str, Any]) -> Self:
+        """The inverse of `as_json`. No value is converted to fit its type: a `ValidationError` names the misfit."""
+        named = {each.name for each in fields(cls)} - {"counts"}
+        values = {key: value for key, value in figures.items() if key in named}
+        others = {key: value for key, value in figures.items() if key not in named and key != "format"}
+        values["counts"] = {key: value for key, value in others.items() if isinstance(value, int)}
+        result: Self = _validator(cls).validate_json(orjson.dumps(values), strict=True)
+        return result
+
+    def as_json(self, *left_out: str) -> dict[str, Any]:
+        figures = _validator(type(self)).dump_python(self, mode="json", exclude={"counts", *left_out})
+        return {**figures, **self.counts}
+
+
+_validator: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchResult(Result):
+    """The trees of an iteration, or of one shard of it, those of an earlier attempt included."""
+
+    trees: int
+    nodes: int
+    solved_tasks: int
+    model_calls: int
+    env_steps: int
+    env_retries: int
+    failed_tasks: int
+    missing_tasks: int  # of the whole iteration: failed, or left to other shards
+    failures: list[str]  # the first; errors.jsonl has them all
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpliceResult(Result):
+    revision: int  # rows of each kind
+    good: int
+    verdict: int
+    preference: int
+    pairs: int
+    cuts_found: int
+    cuts_by_value: int = 0
+    judge_calls: int
+    unfinished_paths: int
+    dropped: dict[str, int]  # by reason
+    replay: dict[str, dict[str, int]]  # by environment: revisions that were possible, repaired or dropped
+    verdicts: dict[str, int]  # by label
+    revision_length: dict[str, float] | None = None  # mean steps before the cut, from_start and from_fork
+    trees: int
+    alpha: float
+    best_outcome: float
+    share_without_action: float
+    failed_tasks: int
+    failures: list[str]
+    settings: Splice  # these three say what the rows were made from
+    trees_digest: str
+    inputs_digest: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult(Result):
+    rows: int
+    trained_tokens: int
+    loss: float  # the mean of the last epoch
+    first_loss: float
+    steps: int
+    epochs: int
+    packed: bool
+    row_tokens: int
+    computed_tokens: int  # fewer than row_tokens where packed rows share a prefix
+    seconds: float
+    objective: str
+    sources: dict[str, int]  # agent and general rows, and how many of each are distinct
+    dropped: dict[str, int]  # by reason
+
+    def __post_init__(self) -> None:
+        if not {"agent", "general"} <= self.sources.keys():
+            raise ValueError("sources must count the agent rows and the general rows")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RlTrainResult(Result):
+    """The train.json of an RL run says which step its final adapter is from."""
+
+    algorithm: str
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scores:
+    """A measure is None where no episode gave it."""
+
+    tasks: int
+    score: float | None
+    interval: Interval | None
+    recovery: float | None
+    recovery_interval: Interval | None
+    revision_from_failure: float | None = None
+    revision_from_failure_interval: Interval | None = None
+    recovery_tasks: int
+    revision_from_failure_tasks: int = 0
+    invalid_share: float | None = None
+    loops: list[float] | None = None
+    tokens_per_solved: float | None = None
+    measures: dict[str, float] = field(default_factory=dict)  # the environment's own
+    reflects_after_wrong: float | None = None
+    reflects_after_right: float | None = None
+
+
+@dataclass(frozen=True)
+class SearchScore:
+    """With a tree search at test time."""
+
+    score: float | None
+    interval: Interval | None
+    model_calls: int
+
+
+@dataclass(frozen=True)
+class EpisodeSummary:
+    outcome: float
+    ending: str
+    actions: list[str | None]
+
+
+@dataclass(frozen=True)
+class TaskEpisodes:
+    env: str
+    task: str
+    plain: EpisodeSummary
+    planted: EpisodeSummary | None = None
+    from_failure: EpisodeSummary | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalResult(Result, Scores):
+    search: SearchScore | None = None
+    split: str
+    envs: dict[str, Scores]
+    endings: dict[str, int]
+    failed_tasks: int
+    failures: list[str]
+    seconds: float
+    episodes: list[TaskEpisodes]
+
+
+R = TypeVar("R", bound=Result)
+
+
+def write_result(path: Path, result: Result, *, indent: bool = True) -> None:
+    write_json(path, {"format": FORMAT, **result.as_json()}, indent=indent)
+
+
+def _read(kind: type[R], path: Path, remedy: str) -> R:
+    try:
+        return kind.of(read_stored(path))
+    except ValidationError as error:
+        raise UsageError(f"{path} is damaged: {first_problem(error)}. {remedy}") from None
+    except UsageError as error:
+        if is_damage(error) or not path.exists():
+            raise UsageError(f"{error} {remedy}") from None
+        raise
+
+
+def read_splice_result(iteration: Iteration) -> SpliceResult:
+    remedy = "Restore it, or run agentr splice again"
+    remedy += " with --out NEW_RUN." if iteration.adapter.exists() else "."
+    return _read(SpliceResult, iteration.splice_report, remedy)
+
+
+def read_train_result(iteration: Iteration) -> TrainResult:
+    return _read(TrainResult, iteration.train_report, f"Restore it, or delete {iteration.adapter} to train again.")
+
+
+def read_rl_train_result(iteration: Iteration) -> RlTrainResult:
+    remedy = f"Delete {iteration.folder}, and the same command makes it again from the stored steps."
+    return _read(RlTrainResult, iteration.train_report, remedy)
+
+
+def read_eval_result(iteration: Iteration) -> EvalResult:
+    return _read(EvalResult, iteration.evaluation, "Delete it, and the same command evaluates again.")
