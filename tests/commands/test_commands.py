@@ -60,7 +60,7 @@ def test_help_imports_no_torch():
         (["--adapter", "nowhere"], "not an adapter"),
         (["--backend", "openai", "--server", "http://127.0.0.1:1/v1"], "cannot sample from an adapter"),
         (["--backend", "vllm-server"], "--server"),
-        (["--server", "http://127.0.0.1:1"], "/v1"),
+        (["--server", "127.0.0.1:1"], "/v1"),
     ],
 )
 def test_bad_input_is_one_line_before_any_model_loads(arguments, named, monkeypatch, tmp_path):  # pitfall 3

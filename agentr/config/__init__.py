@@ -1,0 +1,16 @@
+"""Settings: a TOML file, then `--set` overrides, then flags.
+
+Each is described under its declaration, and scripts/settings_page.py makes docs/settings.md from those descriptions.
+"""
+
+from agentr.config.fields import AnyCase, Count, OneOrMore, Section, TaskChoice, scheduled
+from agentr.config.loading import QUICKSTART, flatten, load_settings, parse_assignments
+from agentr.config.method import ARMS, Eval, Search, Splice, Train, WarmStart
+from agentr.config.rl import Algorithm, Rl
+from agentr.config.settings import Cluster, Engine, Sampling, Settings
+
+__all__ = [
+    "ARMS", "QUICKSTART", "Algorithm", "AnyCase", "Cluster", "Count", "Engine", "Eval", "OneOrMore", "Rl", "Sampling",
+    "Search", "Section", "Settings", "Splice", "TaskChoice", "Train", "WarmStart", "flatten", "load_settings",
+    "parse_assignments", "scheduled",
+]  # fmt: skip

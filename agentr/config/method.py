@@ -1,0 +1,203 @@
+"""The settings of the method's stages: search, splicing, training, evaluation, and the comparison with baselines."""
+
+# ruff: noqa: RUF012  (pydantic copies a mutable default for each instance)
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from agentr.config.fields import (
+    AnyCase,
+    Backend,
+    Count,
+    Natural,
+    NoneIsEmpty,
+    NonNegative,
+    OneOrMore,
+    Positive,
+    PositiveShare,
+    Section,
+    Servers,
+    Share,
+    Tasks,
+)
+
+ARMS = ("start", "good-only", "direct-revision", "dpo", "agent-r")
+ArmName = Annotated[str, AnyCase, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,39}$")]  # it names a folder
+
+
+def _one_line(sentence: str) -> str:
+    if not sentence or "\n" in sentence:
+        raise ValueError("each sentence must be one line that is not empty")
+    return sentence
+
+
+class Search(Section):
+    """Monte Carlo tree search grows one tree for each task. See [the method](method.md#search)."""
+
+    simulations: Count = 8
+    """Each tree is expanded this many times. The paper gives no number."""
+    width: Count = 4
+    """An expansion samples this many candidate replies."""
+    rollouts: Count = 8
+    """This many rollouts play to the end from each distinct candidate."""
+    depth: Annotated[int, Field(ge=1, le=10_000)] = 20
+    """An episode ends after this many turns. The limit is 10,000."""
+    exploration: NonNegative = 0.25
+    """This is UCT's exploration constant. A higher one favours nodes with few visits."""
+    in_flight: Count = 1
+    """This many simulations of one tree run at once, as in WU-UCT. Raise it when there are few trees."""
+    max_calls: Count | None = None
+    """The search of one task may make this many model requests. By default there is no limit."""
+    max_tokens: Count | None = None
+    """The search of one task may generate this many tokens. By default there is no limit."""
+    new_tasks: bool = False
+    """If true, each iteration takes the next `tasks` tasks instead of the same ones."""
+
+
+class Splice(Section):
+    """Splicing joins a bad path, a reflection and a good path into a revision. See
+    [the method](method.md#pairs-and-the-cut)."""
+
+    judge: Annotated[Literal["actor", "value", "end"], AnyCase] = "actor"
+    """This decides where a bad path is cut. `actor` asks the model for the first error, `value` finds it from the
+    tree's values, and `end` cuts at the last step."""
+    alpha: Annotated[list[Share], OneOrMore, Field(min_length=1)] = [0.5, 0.7, 1.0]
+    """A path is good if its outcome is at least this. A list is a schedule: it has one value for each iteration, and
+    the last holds from then on."""
+    beta: Share = 0.2
+    """A good path and a bad one are paired only if their outcomes differ by more than this."""
+    replay: Annotated[Literal["verify", "repair", "off"], AnyCase] = "verify"
+    """`verify` plays each revision again, and keeps it if it still reaches the good path's outcome. `repair` also
+    searches for a real recovery where that fails. `off` keeps the spliced text unchecked."""
+    tolerance: Share = 0.01
+    """A replay's outcome may fall short of the good path's by this much."""
+    repair_simulations: Count = 2
+    """One repair runs at most this many simulations."""
+    max_pairs: Natural = 32
+    """Each task gives at most this many revisions, and as many preference pairs. The paper has 18 to 40."""
+    max_good: Natural = 8
+    """Each task gives at most this many rows of good paths."""
+    max_candidates: Count = 128
+    """For each task, at most this many pairs are put before the `actor` judge, and this many cuts are replayed."""
+    reflection: Annotated[Literal["generic", "judge"], AnyCase] = "generic"
+    """With `generic`, a reflection is one of `splice.reflections`. With `judge`, it is the judge's stated reason."""
+    reflections: Annotated[list[Annotated[str, AfterValidator(_one_line)]], OneOrMore] = []
+    """These sentences, each of one line, replace the 12 built-in generic reflections."""
+    judge_max_tokens: Count = 256
+    """The judge's verdict is cut off after this many tokens."""
+    margin: PositiveShare = 0.3
+    """By the tree's values, a step is an error if its value lies this far below that of its best sibling."""
+    min_visits: Annotated[int, Field(ge=2)] = 4
+    """The step and its sibling each need this many rollouts before `splice.margin` is applied to them."""
+    verdict_rows: Natural = 0
+    """Each task gives at most this many rows that [train the actor to judge](method.md#a-judge-that-learns)."""
+    fallback: Annotated[Literal["last", "value", "drop"], AnyCase] = "last"
+    """Where the judge finds no error, `last` cuts at the last step, `value` first asks the tree's values, and `drop`
+    leaves the pair out."""
+    judge_model: str | None = None
+    """This model judges in the actor's place, with no adapter."""
+
+
+class JudgeEngine(Section):
+    """These settings say where `splice.judge_model` runs."""
+
+    backend: Backend = "auto"
+    """The judge's model runs on this backend, which has the same choices as `backend`."""
+    server: Servers = []
+    """The judge's backend calls this base URL, or a list of replicas."""
+    api_key_env: str = "OPENAI_API_KEY"
+    """The key of the judge's server is read from the environment variable of this name."""
+
+
+class Train(Section):
+    """Training fits a LoRA adapter to the rows. See [the method](method.md#training)."""
+
+    objective: Annotated[Literal["sft", "dpo"], AnyCase] = "sft"
+    """`sft` is supervised fine-tuning on the samples. `dpo` trains on the preference pairs instead."""
+    dpo_beta: Positive = 0.1
+    """This is DPO's beta. A higher one keeps the model closer to where it started."""
+    epochs: Annotated[list[Count], OneOrMore, Field(min_length=1)] = [3, 1, 1]
+    """Training passes over the rows this many times. A list is a schedule: it has one value for each iteration, and
+    the last holds from then on."""
+    learning_rate: Positive = 2e-4
+    """AdamW's learning rate rises to this peak, and then falls along a cosine. The paper's 2e-5 is for tuning all
+    weights."""
+    warmup: Share = 0.03
+    """The learning rate rises during this share of the steps."""
+    max_grad_norm: Positive = 1.0
+    """The gradient is clipped to this norm."""
+    rank: Annotated[int, Field(ge=1, le=512)] = 16
+    """A new adapter has this rank, which is at most 512, on all linear layers."""
+    lora_alpha: Count | None = None
+    """A new adapter's output is scaled by this number over its rank. The default is twice the rank."""
+    batch_rows: Count = 64
+    """One optimiser step trains on this many rows."""
+    batch_tokens: Count = 4096
+    """One forward and backward pass takes up to this many tokens. It sets the memory that training needs, and does
+    not change the gradient."""
+    max_length: Count = 8192
+    """A row of more tokens than this is dropped and counted. Rows are never cut."""
+    packing: bool = True
+    """If true, a prefix that several rows share is computed once."""
+    gradient_checkpointing: bool = True
+    """If true, activations are computed again in the backward pass, which takes less memory and more time."""
+    general_data: str | None = None
+    """General chat rows from this [file or Hub dataset](inputs.md) are mixed with the agent's rows."""
+    eta: Annotated[float, Field(ge=0.001, le=1)] = 0.2
+    """With `train.general_data`, this share of the mix is agent rows: 0.2 means 20% agent and 80% general."""
+    reflection_weight: Positive = 1.0
+    """A reflection's tokens have this weight in the loss, where other tokens have 1."""
+    min_reward: float | None = None
+    """A row whose `reward` is below this, or that has `success: false`, is left out and counted. By default a reward
+    of 0 or less is left out. A negative value also keeps the rows that have `success: false`."""
+
+
+class WarmStart(Section):
+    """A model that cannot yet play an environment can be trained on demonstrations before the first search."""
+
+    demonstrations: Natural = 0
+    """The `demonstration()` of this many tasks of each environment is trained."""
+    data: str | None = None
+    """All the demonstrations in this file are trained."""
+    epochs: Count = 2
+    """The warm start passes over its rows this many times."""
+    batch_rows: Count = 4
+    """One optimiser step of the warm start trains on this many rows."""
+
+
+class Eval(Section):
+    """Evaluation plays held-out tasks. [The method](method.md#evaluation) defines its measures."""
+
+    split: Annotated[Literal["test", "validation", "train"], AnyCase] = "test"
+    """The tasks come from this split: `test`, `validation` or `train`. Tune on `validation`. An environment without
+    that split gives up a tenth of its training tasks for it."""
+    tasks: Tasks = None
+    """This chooses the tasks in the same forms as `tasks`, and they are the same for every seed. By default all are
+    used. `agentr eval --tasks` sets it."""
+    max_turns: Count | None = None
+    """An episode ends after this many turns. The default is the environment's own limit, or 100 if it has none."""
+    temperature: NonNegative = 0.0
+    """Replies are sampled at this temperature."""
+    recovery: bool = True
+    """If true, each task is also played after two planted wrong steps."""
+    from_failure: bool = True
+    """If true, the actor also plays on from the starting actor's real failures."""
+    failures: str | None = None
+    """Those failures are read from this `failures.json`, so that several models get the same prefixes. By default a
+    run uses its own."""
+    search: bool = False
+    """If true, each task is also searched with the `search.*` settings, and that result is reported separately."""
+
+
+class Compare(Section):
+    """`agentr compare` runs [the method beside its baselines](compare.md), each as an arm."""
+
+    arms: Annotated[list[ArmName], OneOrMore, Field(min_length=1)] = list(ARMS)
+    """These arms are run. `--arms A,B` sets it."""
+    seeds: Count = 3
+    """Each arm is run with this many seeds, counting up from `seed`."""
+    rows: Count | None = None
+    """Every arm trains on this many rows in an epoch. The default is as many as `agent-r` has."""
+    settings: Annotated[dict[ArmName, dict[str, Any]], NoneIsEmpty] = {}
+    """The table `compare.settings.ARM` holds [that arm's own settings](compare.md#arms-of-your-own)."""

@@ -1,0 +1,162 @@
+"""The whole of the settings, with the sections that say where models and environments run."""
+
+# ruff: noqa: RUF012  (pydantic copies a mutable default for each instance)
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from agentr.config.fields import (
+    AnyCase,
+    Backend,
+    Count,
+    Natural,
+    NoneIsEmpty,
+    NonNegative,
+    OneOrMore,
+    Positive,
+    PositiveShare,
+    Section,
+    Servers,
+    Share,
+    Table,
+    Tasks,
+)
+from agentr.config.method import Compare, Eval, JudgeEngine, Search, Splice, Train, WarmStart
+from agentr.config.rl import Rl
+from agentr.errors import UsageError
+
+
+class Sampling(Section):
+    """These settings shape the actor's prompts and replies."""
+
+    temperature: NonNegative = 1.0
+    """Replies are sampled at this temperature in search and in online RL. Evaluation uses `eval.temperature`."""
+    top_p: PositiveShare = 1.0
+    """Each token is drawn from the likeliest tokens that together hold this probability. Online RL needs 1."""
+    max_tokens: Count = 256
+    """A reply is cut off after this many tokens."""
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMore] = []
+    """Any of these strings ends a reply, and stays in it."""
+    context: Annotated[int, Field(ge=2)] = 8192
+    """A prompt and its reply may hold this many tokens together, and never more than the model's window. The `openai`
+    backend leaves this limit to the server."""
+    template: Table = {}
+    """This table holds arguments of the chat template, such as `enable_thinking = false`."""
+    tools: Annotated[Literal["auto", "native", "text", "verbatim"], AnyCase] = "auto"
+    """With `native`, [tools](tools.md) go to the server's `tools` field or to the model's chat template. With `text`,
+    they are listed in the instructions, and calls are read from the reply's text. `auto` is `native` where the server
+    or template takes tools and `text` otherwise, and says which it chose. `verbatim` is `text` with each call stored
+    as the text that was sampled, as in runs of format 1. A stored run keeps the protocol that it began with."""
+
+
+class Engine(Section):
+    """These settings say how a model is loaded, or how its server is called. See [Backends](backends.md)."""
+
+    device: str = "auto"
+    """The model runs on this PyTorch device. `auto` chooses CUDA, else MPS, else the CPU."""
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
+    """The model computes in this type. `auto` is `bfloat16` where the hardware computes in it, and `float32`
+    otherwise. Training never uses `float16`."""
+    cache_gb: Positive = 2.0
+    """The prefix cache of the `transformers` backend, and of `vllm` on a CPU, may take this many gigabytes."""
+    gpu_memory: PositiveShare = 0.85
+    """The `vllm` backend takes this share of a GPU's memory."""
+    trust_remote_code: bool = False
+    """If true, code that comes with a model is run when the model loads."""
+    tokenizer: str | None = None
+    """Set this to a tokenizer's Hub id or folder where a server's model name is neither. By default the tokenizer is
+    loaded from `model`."""
+    api_key_env: str = "OPENAI_API_KEY"
+    """The server's key is read from the environment variable of this name."""
+    timeout: Positive = 600.0
+    """A server has this many seconds to answer a request."""
+    retries: Natural = 6
+    """After a failure that may pass, such as a timeout or HTTP 429, a request gets this many further rounds."""
+    vllm: Table = {}
+    """This table holds vLLM's own [engine arguments](backends.md#engine-arguments)."""
+
+
+class Pool(Section):
+    """Each environment has a pool of instances, so that many episodes can be played at once."""
+
+    max_instances: Count | None = None
+    """Each environment has at most this many live instances. The default is 256, or 8,192 for an environment with
+    `blocking = False`."""
+    timeout: Positive = 120.0
+    """One call of an environment may take this many seconds."""
+
+
+class Cluster(Section):
+    """Search can be spread over a Ray cluster or a job array. See [Scaling](scaling.md)."""
+
+    ray: str | None = None
+    """Search runs on the Ray cluster at this address, which is `HOST:PORT`, `auto` or `local`. `--ray` sets it."""
+    workers: Count | None = None
+    """This many Ray workers search. By default there are as many as the GPUs hold, or one for each node where there
+    are no GPUs."""
+    gpus: NonNegative | None = None
+    """Each worker reserves this many GPUs. The default is what its engine needs."""
+    retries: Natural = 3
+    """A lost worker is run again this many times before the run stops."""
+    shard: str | None = None
+    """With `I/N`, `build-trees` searches only the Ith of N shares of the tasks. `--shard` sets it."""
+
+
+class Settings(Section):
+    """These keys belong to no section, so in a file they come before the first `[section]` line."""
+
+    model: str | None = None
+    """The actor is this model: a Hub id, a folder, or a server's model name."""
+    adapter: str | None = None
+    """The actor starts from the LoRA adapter in this folder. A run's folder stands for its newest adapter."""
+    backend: Backend = "auto"
+    """Replies are generated by this [backend](backends.md): `vllm`, `vllm-server`, `openai` or `transformers`. `auto`
+    is `vllm` where vLLM is installed and has a GPU, and `transformers` otherwise."""
+    server: Servers = []
+    """The `vllm-server` and `openai` backends call this base URL, such as `http://127.0.0.1:8000/v1`, or a list of
+    replicas. It may have any path, but no user, password or query."""
+    env: Annotated[list[str], OneOrMore] = []
+    """The actor plays this environment, or a list of them. Each is a built-in name or
+    [your own environment](own-env.md)."""
+    envs: Annotated[dict[str, dict[str, Any]], NoneIsEmpty] = {}
+    """`envs.NAME.KEY` is passed as a keyword argument to the class of the environment NAME."""
+    tasks: Tasks = None
+    """This chooses the training tasks. It is a number of tasks for each environment, a file of task ids, or a table
+    that gives one of those for each environment's name. By default all tasks are used."""
+    seed: int = 0
+    """Every other seed is hashed from this one and from the place where it is used."""
+    concurrency: Count = 256
+    """At most this many model requests are in flight, and at most this many tasks are open at once."""
+    iters: Natural = 3
+    """`self-train` runs this many iterations of search, splicing, training and evaluation."""
+    max_failed: Share = 0.25
+    """A run stops if more than this share of a stage's tasks fail. With fewer failures it goes on, and exits with
+    status 1."""
+    out: str | None = None
+    """The run is stored in this folder. The default is `runs/NAME`, where NAME comes from the environments or is
+    `quickstart`, with `-seedN` unless the seed is 0. `compare` adds `-compare` to the name, and `rl` adds its
+    algorithm."""
+    checkpoint_seconds: NonNegative = 300.0
+    """A tree or a training that takes long is stored each time that this many seconds have passed."""
+    track: Annotated[list[Annotated[Literal["tensorboard", "wandb"], AnyCase]], OneOrMore] = []
+    """Every metric also goes to `tensorboard` (in `RUN/tensorboard`), to `wandb`, or to both. Install the package
+    yourself. W&B is not given the command line, which may hold a key, and has been tested offline only."""
+
+    sampling: Sampling = Field(default=Sampling(), title="Sampling")
+    engine: Engine = Field(default=Engine(), title="The engine")
+    pool: Pool = Field(default=Pool(), title="Environment pools")
+    search: Search = Field(default=Search(), title="Search")
+    splice: Splice = Field(default=Splice(), title="Splicing")
+    judge: JudgeEngine = Field(default=JudgeEngine(), title="Another model as the judge")
+    train: Train = Field(default=Train(), title="Training")
+    warm_start: WarmStart = Field(default=WarmStart(), title="The warm start")
+    eval: Eval = Field(default=Eval(), title="Evaluation")
+    compare: Compare = Field(default=Compare(), title="Comparing")
+    rl: Rl = Field(default=Rl(), title="Online RL")
+    cluster: Cluster = Field(default=Cluster(), title="Many machines")
+
+    def require_model(self) -> str:
+        if not self.model:
+            raise UsageError("No model is set. Pass --model with a Hub id, a folder or a server's model name.")
+        return self.model
