@@ -16,10 +16,10 @@ from agentr.export.folder import CARD, replacing_export
 from agentr.export.graphml import write_trees
 from agentr.export.provenance import public_name
 from agentr.export.request import CHAT_FORMATS, WEIGHT_FORMATS, Request
-from agentr.export.selection import Source, lists_tools, open_sources, selected_rows, split_by_task
+from agentr.export.selection import Source, open_sources, selected_rows, split_by_task
 from agentr.export.tally import Tally, listing
+from agentr.export.trainee import Trainee
 from agentr.files import write_json
-from agentr.model.source import load_text
 from agentr.readers.conversations import read_conversations
 from agentr.seeds import derive_seed
 from agentr.store.samples import warn_if_incomplete
@@ -53,6 +53,8 @@ def _settings(request: Request, sources: Sequence[Source]) -> Settings:
         base = source.record.settings.model_dump()
         base["engine"]["trust_remote_code"] = False
         base["train"]["general_data"] = None
+        if request.overrides.get("model", base["model"]) != base["model"]:
+            base["sampling"]["tools"] = "auto"  # the run's choice was for the model that searched
         return load_settings(request.config, request.overrides, base)
 
     settings, *others = map(of, sources)
@@ -101,19 +103,17 @@ class _Job:
         if general := settings.train.general_data:
             _check_general_data(general)
         split_of = split_by_task(self.sources, request, settings.seed)
-        template = load_text(settings, self.sources[0].record.today).template if request.format == "trl" else None
-        tools = lists_tools(self.sources)
-        with closing(DatasetWriter(folder, request.format, settings, template, tally, tools=tools)) as writer:
+        with closing(DatasetWriter(folder, request.format, Trainee(settings, self.sources), tally)) as writer:
             for iteration, row in selected_rows(self.sources, request, tally):
                 writer.add(iteration, row, split_of(row))
             self._require_rows("agentr splice")
             if general:
                 self._mix(writer, general)
+            configs = writer.finish()
         if request.validation and "validation" not in self._splits:
             log.warning("No row of a held-out task was exported, so there is no validation split.")
         if request.format == "sharegpt":
             write_json(folder / advice.LLAMA_FACTORY_INDEX, advice.llama_factory_index(self._splits), indent=True)
-        configs = writer.configs()
         self.train_files = configs["default"].files.get("train", [])
         return cards.dataset_card(request, self.sources, settings, tally, configs, writer.example, self._advice(None))
 
@@ -122,8 +122,8 @@ class _Job:
         conversations = read_conversations(source, self.tally.general_reader)
         drawn = draw(conversations, needed, derive_seed(self.settings.seed, "export", "general"))
         for conversation in drawn:
-            writer.add_general(conversation.messages)
-        self.tally.changed["general conversations repeated"] += len(drawn) - len({one.messages for one in drawn})
+            writer.add_general(conversation)
+        self.tally.changed["general conversations repeated"] += len(drawn) - len(set(drawn))
         if (kept := self.tally.sources["general"]) < needed:
             log.warning("eta %s needs %d general conversations, and got %d.", self.settings.train.eta, needed, kept)
 

@@ -1,29 +1,32 @@
 """Write the rows of one export, and remember what its card must declare."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from agentr.chat.messages import Conversation, Message, PreferencePair
-from agentr.chat.template import ChatTemplate
-from agentr.chat.text_protocol import spelled_out
-from agentr.config import Settings
-from agentr.critique.samples import Preference
+from agentr.chat.calls import to_json
+from agentr.chat.messages import Conversation, PreferencePair
+from agentr.critique.samples import Preference, Sample, identity
 from agentr.export.authors import AuthorsRows
-from agentr.export.controls import defused
-from agentr.export.layouts import NEED_ALTERNATION, SPELLED_OUT, TEXT_LAYOUTS, Row, alternates, token_layout
-from agentr.export.schemas import PARQUET_FORMATS, schema_of
+from agentr.export.layouts import TEXT_LAYOUTS, Row, Unfit, pair_row, token_layout
+from agentr.export.schemas import MESSAGE_COLUMNS, PARQUET_FORMATS, column_names, schema_of
 from agentr.export.selection import Stored, kind_of
 from agentr.export.shards import JsonLines, ParquetShards
 from agentr.export.tally import Tally
+from agentr.export.text import defused, reasoning_as_text, tools_as_text
+from agentr.export.trainee import Trainee
 from agentr.seeds import digest
 from agentr.store.run import Iteration
+from agentr.versions import FORMAT
 
 DEFAULT_CONFIG = "default"
+_TEMPLATE_FORMATS = ("messages", "turns", "preference")  # their trainers hand each field to a chat template
 _TEMPLATE_TOKENS = 32  # generous room for the header and the terminator of one message
 _PREAMBLE_TOKENS = 256  # and for a template's default system prompt
-_TOOLS_GROWTH = 3  # a template may indent the schemas, and explain them
+_JSON_GROWTH = 3  # a template may indent schemas and arguments, and explain them
 
 
 @dataclass
@@ -33,102 +36,123 @@ class Config:
 
 
 class DatasetWriter:
-    def __init__(
-        self,
-        folder: Path,
-        format_name: str,
-        settings: Settings,
-        template: ChatTemplate | None,
-        tally: Tally,
-        *,
-        tools: bool = False,
-    ) -> None:
-        """With a `template`, conversations are written as its tokens. `tools` says that some rows list tools."""
-        self._tools_column = tools and format_name in PARQUET_FORMATS
+    def __init__(self, folder: Path, format_name: str, trainee: Trainee, tally: Tally) -> None:
         self.example: Stored | None = None
-        self._folder, self._format, self._tally = folder, format_name, tally
-        self._tokenised = template is not None
+        self._folder, self._format, self._trainee, self._tally = folder, format_name, trainee, tally
         self._layouts = dict(TEXT_LAYOUTS)
-        if template is not None:
-            self._layouts[format_name] = token_layout(template, settings.train.max_length, tally.dropped)
-        self._template_options = settings.sampling.template
-        self._authors = AuthorsRows(tally)
+        if format_name == "trl":
+            self._layouts["trl"] = token_layout(trainee.template, trainee.settings.train.max_length)
+        self._authors = AuthorsRows()
         self._writers: dict[tuple[str, str], ParquetShards | JsonLines] = {}
+        self._used: dict[str, set[str]] = defaultdict(set)  # by layout: the columns and message fields seen
 
     def add(self, iteration: Iteration, stored: Stored, split: str) -> None:
-        rows: Iterable[Row]
-        if isinstance(stored, Preference):
-            rows = [self._pair(stored)]
-        elif self._format == "agent-r":
-            rows = filter(None, [self._authors.row(iteration, stored)])
-        else:
-            rows = self._conversation(self._as_text(stored.conversation), stored.as_row())
-        if self._write(rows, kind_of(stored), split):
+        if self._write(partial(self._stored_rows, iteration, stored), kind_of(stored), split):
             self._tally.sources["agent"] += 1
             self._tally.envs[stored.env] += 1
             if self.example is None or (kind_of(stored) == "revision" != kind_of(self.example)):
                 self.example = stored
-            if split == "train" and not isinstance(stored, Preference):
+            if split == "train" and isinstance(stored, Sample):
                 self._tally.agent_train += 1
 
-    def add_general(self, messages: Sequence[Message]) -> None:
-        origin = {"id": digest("general", [message[:3] for message in messages]), "kind": "general"}
-        if self._write(self._conversation(messages, origin), "general", "train"):
+    def add_general(self, conversation: Conversation) -> None:
+        origin = {"id": digest("general", identity(conversation)), "kind": "general"}
+        if self._write(partial(self._rows, conversation, origin, FORMAT), "general", "train"):
             self._tally.sources["general"] += 1
+
+    def finish(self) -> dict[str, Config]:
+        """Complete the files. `default` holds every conversation, and each kind has a config over the same files."""
+        configs: dict[str, Config] = {}
+        only_pairs = all(group == "preference" for group, _ in self._writers)
+        for (group, split), writer in sorted(self._writers.items()):
+            layout = self._layout_of(group)
+            schema = schema_of(layout, self._constants(layout), self._used[layout])
+            files = writer.finish(schema)
+            names = [DEFAULT_CONFIG] if only_pairs or group != "preference" else []
+            for name in names + ([group] if group else []):
+                configs.setdefault(name, Config(schema)).files.setdefault(split, []).extend(files)
+        return configs
 
     def close(self) -> None:
         for writer in self._writers.values():
             writer.close()
 
-    def configs(self) -> dict[str, Config]:
-        """`default` holds every conversation, and each kind has a config of its own over the same files."""
-        configs: dict[str, Config] = {}
-        only_pairs = all(group == "preference" for group, _ in self._writers)
-        for (group, split), writer in sorted(self._writers.items()):
-            names = [DEFAULT_CONFIG] if only_pairs or group != "preference" else []
-            for name in names + ([group] if group else []):
-                configs.setdefault(name, Config(writer.schema)).files.setdefault(split, []).extend(writer.names)
-        return configs
+    def _stored_rows(self, iteration: Iteration, stored: Stored, changed: Counter[str]) -> Iterable[Row]:
+        if isinstance(stored, Preference):
+            return [self._pair(stored, changed)]
+        if self._format == "agent-r":
+            return [self._authors.row(iteration, stored, changed)]
+        return self._rows(stored.conversation, _origin(stored), stored.format, changed)
 
-    def _pair(self, pair: Preference) -> Row:
-        changed = self._tally.changed
-        replies = (pair.pair.chosen, pair.pair.rejected)
-        good, bad = (defused(self._as_text(pair.pair.prompt.followed_by(reply)), changed) for reply in replies)
-        safe = replace(pair, pair=PreferencePair(Conversation(good[:-1]), good[-1], bad[-1]))
-        return safe.as_row() | {"id": pair.id}
+    def _pair(self, stored: Preference, changed: Counter[str]) -> Row:
+        pair = stored.pair
+        both = self._fitted(pair.prompt.followed_by(pair.chosen, pair.rejected), stored.format, changed)
+        return _origin(stored) | pair_row(PreferencePair(both.before(-2), *both.messages[-2:]))
 
-    def _as_text(self, conversation: Conversation) -> Sequence[Message]:
-        self._tally.changed[SPELLED_OUT] += conversation.uses_tools
-        return spelled_out(conversation).messages
+    def _rows(self, conversation: Conversation, origin: Row, version: int, changed: Counter[str]) -> Iterator[Row]:
+        if not any(message.loss for message in conversation.messages):
+            raise Unfit("no trained turn")
+        if self._format != "trl":  # where the template itself defuses exactly its own tokens, and writes the tools
+            conversation = self._fitted(conversation, version, changed)
+        return (origin | row for row in self._layouts[self._format](conversation, changed))
 
-    def _conversation(self, messages: Sequence[Message], origin: Row) -> Iterable[Row]:
-        if not any(message.loss for message in messages):
-            self._tally.dropped["no trained turn"] += 1
-            return []
-        if not self._tokenised:  # the template defuses exactly its own tokens
-            messages = defused(messages, self._tally.changed)
-        if self._format in NEED_ALTERNATION and not alternates(messages):
-            self._tally.dropped["user and assistant turns do not alternate"] += 1
-            return []
-        bound = sum(len(message.content.encode()) + _TEMPLATE_TOKENS for message in messages) + _PREAMBLE_TOKENS
-        self._tally.token_bound = max(self._tally.token_bound, bound)
-        return (origin | row for row in self._layouts[self._format](messages))
+    def _fitted(self, conversation: Conversation, version: int, changed: Counter[str]) -> Conversation:
+        """With only the fields that this format's trainer reads. `version` is the format that it was stored in."""
+        conversation = defused(conversation, changed)
+        if version == 1:  # its reflections were marked as it was read, and its exports never had that field
+            messages = tuple(message._replace(reflection=False) for message in conversation.messages)
+            conversation = replace(conversation, messages=messages)
+        if conversation.uses_tools and not self._holds_tools(conversation, version):
+            conversation = tools_as_text(conversation, changed)
+        if self._format not in _TEMPLATE_FORMATS:
+            conversation = reasoning_as_text(conversation, changed)
+        self._tally.token_bound = max(self._tally.token_bound, _token_bound(conversation))
+        return conversation
 
-    def _write(self, rows: Iterable[Row], kind: str, split: str) -> bool:
-        """Whether there was any row."""
-        layout = "preference" if kind == "preference" else self._format
-        constants = {}
-        if self._template_options and layout in ("turns", "preference"):
-            constants["chat_template_kwargs"] = self._template_options  # TRL hands this column to the template
-        group = kind if self._format in PARQUET_FORMATS else ""
-        written = 0
+    def _holds_tools(self, conversation: Conversation, version: int) -> bool:
+        if self._format in _TEMPLATE_FORMATS:
+            return version == 1 or self._trainee.takes_tools
+        return self._format == "openai" and version > 1 and not conversation.calls_are_text
+
+    def _layout_of(self, kind: str) -> str:
+        return "preference" if kind == "preference" else self._format
+
+    def _constants(self, layout: str) -> Row:
+        """TRL hands this column to the template."""
+        options = self._trainee.settings.sampling.template
+        return {"chat_template_kwargs": options} if options and layout in ("turns", "preference") else {}
+
+    def _write(self, make_rows: Callable[[Counter[str]], Iterable[Row]], kind: str, split: str) -> bool:
+        """Write all the rows of one conversation, or else count why none is written. Says which it did."""
+        changed: Counter[str] = Counter()
+        try:
+            rows = list(make_rows(changed))
+        except Unfit as reason:
+            self._tally.dropped[str(reason)] += 1
+            return False
+        self._tally.changed.update(changed)
+        self._tally.written[kind, split] += len(rows)
+        layout, group = self._layout_of(kind), kind if self._format in PARQUET_FORMATS else ""
+        if (group, split) not in self._writers:
+            container, stem = (ParquetShards, f"{group}/{split}") if group else (JsonLines, split)
+            self._writers[group, split] = container(self._folder, stem)
         for row in rows:
-            if (group, split) not in self._writers:
-                container, stem = (ParquetShards, f"{group}/{split}") if group else (JsonLines, split)
-                schema = schema_of(layout, constants, tools=self._tools_column and layout != "trl")
-                self._writers[group, split] = container(self._folder, stem, schema)
-            writer = self._writers[group, split]
-            writer.write({name: row[name] for name in writer.schema.names if name in row} | constants)
-            self._tally.written[kind, split] += 1
-            written += 1
-        return written > 0
+            kept = {name: row[name] for name in column_names(layout) if name in row}
+            messages = (message for column in MESSAGE_COLUMNS for message in kept.get(column, ()))
+            self._used[layout].update(kept, *messages)
+            self._writers[group, split].write(kept | self._constants(layout))
+        return True
+
+
+def _origin(stored: Stored) -> Row:
+    """All that a stored row says besides its conversation."""
+    return {name: value for name, value in stored.as_row().items() if name not in ("tools", *MESSAGE_COLUMNS)}
+
+
+def _token_bound(conversation: Conversation) -> int:
+    """No tokenizer makes more tokens than there are bytes."""
+    messages = conversation.messages
+    text = "".join(message.content + message.reasoning for message in messages)
+    objects = [*conversation.tools, *(call.as_dict() for message in messages for call in message.tool_calls)]
+    written = len(text.encode()) + _JSON_GROWTH * sum(len(to_json(each).encode()) for each in objects)
+    return written + _TEMPLATE_TOKENS * len(messages) + _PREAMBLE_TOKENS

@@ -1,60 +1,126 @@
 """One conversation in each trainer's layout, with its mask kept in the way that trainer understands."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from agentr.chat.messages import Conversation, Message
+from agentr.chat.calls import to_json
+from agentr.chat.messages import Conversation, Message, PreferencePair
 from agentr.chat.template import ChatTemplate
+from agentr.errors import TemplateRefusal
 
 Row = dict[str, Any]
-Layout = Callable[[Sequence[Message]], Iterator[Row]]
+Layout = Callable[[Conversation, Counter[str]], Iterator[Row]]  # the counter gains what the layout changes
 
 IGNORED = -100
-NEED_ALTERNATION = ("sharegpt", "xtuner")
-SPELLED_OUT = "tools written as text, in Agent-R1's protocol and not by the model's own template"
+_ENDED = "The episode ended here."
 _SHAREGPT_ROLES = {"system": "system", "user": "human", "assistant": "gpt"}
+
+
+class Unfit(Exception):
+    """The format cannot hold this conversation faithfully. The message is the reason under which it is counted."""
 
 
 def plain(messages: Iterable[Message]) -> list[Row]:
     return [{"role": message.role, "content": message.content} for message in messages]
 
 
-def alternates(messages: Sequence[Message]) -> bool:
-    roles = [message.role for message in messages[messages[0].role == "system" :]]
-    return roles == ["user", "assistant"] * (len(roles) // 2)
+def _tools_as_text(conversation: Conversation) -> Row:
+    """Schemas differ in shape, so a column holds them as JSON text."""
+    return {"tools": to_json(conversation.tools)} if conversation.tools else {}
 
 
-def _messages(messages: Sequence[Message]) -> Iterator[Row]:
-    yield {
-        "messages": [{"role": message.role, "content": message.content, "loss": message.loss} for message in messages]
-    }
+def _with_text_arguments(message: Message) -> Row:
+    fields = message.as_dict()
+    for call in fields.get("tool_calls", ()):
+        call["function"]["arguments"] = to_json(call["function"]["arguments"])
+    return fields
 
 
-def _through_each_trained_turn(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
+def _without(fields: Row, *names: str) -> Row:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def _for_template(messages: Iterable[Message]) -> list[Row]:
+    """As TRL hands them to a chat template: arguments are objects, and a field that is not set is absent."""
+    rows = [_without(message.as_dict(), "loss", "reflection") for message in messages]
+    calls = [call for row in rows for call in row.get("tool_calls", ())]
+    if calls and not _loads_unchanged(calls):
+        raise Unfit("datasets would misread a number in a call's arguments (use --format trl)")
+    return rows
+
+
+def _loads_unchanged(value: Any) -> bool:
+    """The parser of a `Json` column rounds: it reads 0.3 as 0.30000000000000004, which would then be trained."""
+    from datasets import Json
+
+    try:
+        return bool(Json().decode_example(to_json(value)) == value)
+    except ValueError:  # an integer of over 64 bits
+        return False
+
+
+def _through_each_trained_turn(conversation: Conversation) -> Iterator[tuple[Message, ...]]:
+    messages = conversation.messages
     return (messages[: index + 1] for index, message in enumerate(messages) if message.loss)
 
 
-def _turns(messages: Sequence[Message]) -> Iterator[Row]:
-    for part in _through_each_trained_turn(messages):
-        yield {"prompt": plain(part[:-1]), "completion": plain(part[-1:])}
+def _require_alternation(messages: tuple[Message, ...]) -> None:
+    roles = [message.role for message in messages[messages[0].role == "system" :]]
+    if roles != ["user", "assistant"] * (len(roles) // 2):
+        raise Unfit("user and assistant turns do not alternate")
 
 
-def _sharegpt(messages: Sequence[Message]) -> Iterator[Row]:
-    for part in _through_each_trained_turn(messages):
-        yield {"conversations": [{"from": _SHAREGPT_ROLES[role], "value": content} for role, content, *_ in part]}
+def _unanswered(messages: Iterable[Message]) -> list[str]:
+    """The ids of the last reply's calls that have no result. Every earlier call must have its own, straight after."""
+    waiting: list[str] = []
+    for message in messages:
+        if message.role == "tool" and message.tool_call_id in waiting:
+            waiting.remove(message.tool_call_id)
+        elif message.role == "tool" or waiting:
+            raise Unfit("calls and results do not match")
+        else:
+            waiting = [call.id for call in message.tool_calls]
+    return waiting
 
 
-def _openai(messages: Sequence[Message]) -> Iterator[Row]:
-    yield {
-        "messages": [
-            {"role": role, "content": content} | ({"weight": int(loss)} if role == "assistant" else {})
-            for role, content, loss, *_ in messages
-        ]
-    }
+def _messages(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
+    yield {"messages": list(map(_with_text_arguments, conversation.messages))} | _tools_as_text(conversation)
 
 
-def _xtuner(messages: Sequence[Message]) -> Iterator[Row]:
+def _turns(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
+    for part in _through_each_trained_turn(conversation):
+        *prompt, completion = _for_template(part)
+        yield {"prompt": prompt, "completion": [completion]} | _tools_as_text(conversation)
+
+
+def pair_row(pair: PreferencePair) -> Row:
+    *prompt, chosen, rejected = _for_template([*pair.prompt.messages, pair.chosen, pair.rejected])
+    return {"prompt": prompt, "chosen": [chosen], "rejected": [rejected]} | _tools_as_text(pair.prompt)
+
+
+def _sharegpt(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
+    _require_alternation(conversation.messages)
+    for part in _through_each_trained_turn(conversation):
+        yield {"conversations": [{"from": _SHAREGPT_ROLES[each.role], "value": each.content} for each in part]}
+
+
+def _openai(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
+    if waiting := _unanswered(conversation.messages):
+        # Every call needs a result, and a row must end on a reply. Nothing that is trained follows these messages.
+        results = (Message("tool", _ENDED, tool_call_id=call) for call in waiting)
+        conversation = conversation.followed_by(*results, Message("assistant", _ENDED))
+        changed["a last call closed by a stand-in result and an untrained reply"] += 1
+    messages = []
+    for message in conversation.messages:
+        weight = {"weight": int(message.loss)} if message.role == "assistant" else {}
+        messages.append(_without(_with_text_arguments(message), "loss", "reflection") | weight)
+    yield {"messages": messages} | ({"tools": list(conversation.tools)} if conversation.tools else {})
+
+
+def _xtuner(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
+    messages = conversation.messages
+    _require_alternation(messages)
     start = int(messages[0].role == "system")
     rounds = [
         {"system": "", "input": asked.content, "output": reply.content, "output_with_loss": reply.loss}
@@ -65,14 +131,18 @@ def _xtuner(messages: Sequence[Message]) -> Iterator[Row]:
     yield {"conversation": rounds}
 
 
-def token_layout(template: ChatTemplate, max_length: int, dropped: Counter[str]) -> Layout:
+def token_layout(template: ChatTemplate, max_length: int) -> Layout:
     """Our trainer's own tokens. A long row is dropped: what it trains comes last, so a cut would lose just that."""
 
-    def layout(messages: Sequence[Message]) -> Iterator[Row]:
-        rows = template.rows(Conversation(tuple(messages)))
+    def layout(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
+        notes: Counter[str] = Counter()
+        try:
+            rows = template.rows(conversation, notes)
+        except TemplateRefusal as refusal:
+            raise Unfit(f"refused by the chat template ({refusal.reason[:120]})") from refusal
         if any(len(row.ids) > max_length for row in rows):
-            dropped[f"longer than train.max_length = {max_length}"] += 1
-            return
+            raise Unfit(f"longer than train.max_length = {max_length}")
+        changed.update({note.removeprefix("changed: "): count for note, count in notes.items()})
         for row in rows:
             labels = [token if trained else IGNORED for token, trained in zip(row.ids, row.trained, strict=True)]
             yield {"input_ids": row.ids, "labels": labels}

@@ -1,8 +1,11 @@
 """The columns of each format. They are declared, never inferred: a shard of good rows has only nulls in many."""
 
+from collections.abc import Collection
 from typing import Any
 
 import pyarrow as pa
+
+from agentr.chat.calls import to_json
 
 _TEXT, _INT, _FLOAT, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 
@@ -11,6 +14,9 @@ def _list_of(**fields: Any) -> Any:
     return pa.list_(pa.struct(fields))
 
 
+_OBJECTS = pa.list_(pa.json_())  # `datasets` reads each item with its own keys only, where a struct would add nulls
+_CALLS = _list_of(id=_TEXT, type=_TEXT, function=pa.struct({"name": _TEXT, "arguments": _TEXT}))
+_OPTIONAL = {"reasoning_content": _TEXT, "tool_calls": _CALLS, "tool_call_id": _TEXT, "reflection": _BOOL}
 _PLAIN = _list_of(role=_TEXT, content=_TEXT)
 _FLAGGED = _list_of(role=_TEXT, content=_TEXT, loss=_BOOL)
 _ORIGIN = {"id": _TEXT, "kind": _TEXT, "env": _TEXT, "task": _TEXT, "iteration": _INT}
@@ -34,13 +40,36 @@ _COLUMNS: dict[str, dict[str, Any]] = {
         "revise_feedback": _list_of(action=_TEXT, obs=_TEXT, revision_feedback=_TEXT, judgement=_TEXT),
     },
 }
+MESSAGE_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
 PARQUET_FORMATS = ("messages", "trl", "turns", "preference")  # the readers of the others want one JSON Lines file
 
 
-def schema_of(format_name: str, constants: dict[str, Any], *, tools: bool = False) -> Any:
-    """`constants` are columns that every row shares. Tools are JSON text, since their schemas differ in shape."""
-    columns = _COLUMNS[format_name] | ({"tools": _TEXT} if tools else {})
+def column_names(layout: str) -> list[str]:
+    return [*_COLUMNS[layout], "tools"]
+
+
+def schema_of(layout: str, constants: dict[str, Any], used: Collection[str]) -> Any:
+    """`constants` are columns that every row shares. `used` names the columns and message fields that occur."""
+    columns = dict(_COLUMNS[layout])
+    optional = [pa.field(name, kind) for name, kind in _OPTIONAL.items() if name in used]
+    if "messages" in columns:
+        columns["messages"] = pa.list_(pa.struct([*columns["messages"].value_type, *optional]))
+    elif optional:  # some chat templates take a null `tool_calls` for a call
+        columns |= {name: _OBJECTS for name in MESSAGE_COLUMNS if name in columns}
+    if "tools" in used:
+        columns["tools"] = _OBJECTS if layout == "openai" else _TEXT
     return pa.schema(columns | {name: pa.scalar(value).type for name, value in constants.items()})
+
+
+def table_of(rows: list[dict[str, Any]], schema: Any) -> Any:
+    columns = []
+    for field in schema:
+        if field.type == _OBJECTS:
+            texts = [list(map(to_json, row[field.name])) for row in rows]
+            columns.append(pa.array(texts, pa.list_(_TEXT)).cast(_OBJECTS))
+        else:
+            columns.append(pa.array([row.get(field.name) for row in rows], field.type))
+    return pa.Table.from_arrays(columns, schema=schema)
 
 
 def card_features(fields: Any) -> list[dict[str, Any]]:
@@ -54,4 +83,6 @@ def _feature(column: Any) -> dict[str, Any]:
     if pa.types.is_list(column):
         item = _feature(column.value_type)
         return {"list": item.get("struct") or item.get("dtype") or item}
+    if isinstance(column, pa.JsonType):
+        return {"dtype": "json"}
     return {"dtype": "float64" if column == _FLOAT else str(column)}

@@ -1,24 +1,20 @@
 """Which stored rows an export takes: runs merged, filters applied, duplicates removed, tasks held out."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 
 from agentr.critique.samples import Preference, Sample
 from agentr.errors import UsageError
 from agentr.export.request import Request
 from agentr.export.sorted_set import SortedSet
 from agentr.export.tally import Tally
-from agentr.files import open_text
 from agentr.seeds import digest
 from agentr.store.record import Record, read_record
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import read_preferences, read_samples
 
 Stored = Sample | Preference
-_TOOLS_ROLE = re.compile(r'"role"\s*:\s*"tools"')
 
 
 @dataclass(frozen=True)
@@ -40,16 +36,6 @@ def open_sources(request: Request) -> list[Source]:
         Source(run, record, [iteration for iteration in run.iterations() if iteration.number in wanted])
         for run, record in zip(runs, records, strict=True)
     ]
-
-
-def lists_tools(sources: Sequence[Source]) -> bool:
-    """Whether any stored row opens with a list of tools. The columns are fixed before the rows are parsed."""
-    files = (path for source in sources for it in source.iterations for path in (it.samples, it.preferences))
-    for path in filter(Path.exists, files):
-        with open_text(path) as stream:
-            if any(map(_TOOLS_ROLE.search, stream)):
-                return True
-    return False
 
 
 def kind_of(row: Stored) -> str:

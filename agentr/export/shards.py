@@ -1,12 +1,14 @@
 """Streaming writers of one split: Parquet shards, or a single JSON Lines file."""
 
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
-import pyarrow as pa
+import orjson
 import pyarrow.parquet as pq
 
 from agentr.export.layouts import Row
+from agentr.export.schemas import table_of
 from agentr.files import json_line
 
 GROUP_BYTES = 2_000_000  # of rows held in memory, measured as JSON
@@ -14,50 +16,45 @@ SHARD_BYTES = 256_000_000
 
 
 class ParquetShards:
-    def __init__(self, folder: Path, stem: str, schema: Any) -> None:
-        self.names: list[str] = []
-        self.schema = schema
+    """Rows wait in a temporary file, since the columns are known only when the last row has been seen."""
+
+    def __init__(self, folder: Path, stem: str) -> None:
         self._folder, self._stem = folder, stem
-        self._writer: Any = None
-        self._rows: list[Row] = []
-        self._held_bytes = self._shard_bytes = 0
+        self._waiting = TemporaryFile(dir=folder)  # noqa: SIM115
 
     def write(self, row: Row) -> None:
-        self._rows.append(row)
-        self._held_bytes += len(json_line(row))
-        if self._held_bytes >= GROUP_BYTES:
-            self._flush()
-            if self._shard_bytes >= SHARD_BYTES:
-                self.close()
+        self._waiting.write(json_line(row))
 
-    def _flush(self) -> None:
-        rows, self._rows = self._rows, []
-        if not rows:
-            return
-        if self._writer is None:
-            self.names.append(f"{self._stem}-{len(self.names):05d}.parquet")
-            path = self._folder / self.names[-1]
+    def finish(self, schema: Any) -> list[str]:
+        """Write the shards, and return their names."""
+        names: list[str] = []
+        size = self._waiting.tell()
+        self._waiting.seek(0)
+        while self._waiting.tell() < size:
+            names.append(f"{self._stem}-{len(names):05d}.parquet")
+            path = self._folder / names[-1]
             path.parent.mkdir(exist_ok=True)
-            self._writer = pq.ParquetWriter(path, self.schema, compression="zstd")
-        self._writer.write_table(pa.Table.from_pylist(rows, self.schema))
-        self._shard_bytes += self._held_bytes
-        self._held_bytes = 0
+            end = min(size, self._waiting.tell() + SHARD_BYTES)
+            with pq.ParquetWriter(path, schema, compression="zstd") as shard:
+                while self._waiting.tell() < end:
+                    rows = list(map(orjson.loads, self._waiting.readlines(GROUP_BYTES)))
+                    shard.write_table(table_of(rows, schema))
+        return names
 
     def close(self) -> None:
-        self._flush()
-        if self._writer is not None:
-            self._writer.close()
-        self._writer, self._shard_bytes = None, 0
+        self._waiting.close()
 
 
 class JsonLines:
-    def __init__(self, folder: Path, stem: str, schema: Any) -> None:
-        self.names = [f"{stem}.jsonl"]
-        self.schema = schema
-        self._stream = (folder / self.names[0]).open("wb")
+    def __init__(self, folder: Path, stem: str) -> None:
+        self._name = f"{stem}.jsonl"
+        self._stream = (folder / self._name).open("wb")
 
     def write(self, row: Row) -> None:
         self._stream.write(json_line(row))
+
+    def finish(self, schema: Any) -> list[str]:
+        return [self._name]
 
     def close(self) -> None:
         self._stream.close()

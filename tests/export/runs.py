@@ -4,12 +4,13 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from agentr.chat.messages import Conversation, Message, PreferencePair
+from agentr.chat.messages import Call, Conversation, Message, PreferencePair
 from agentr.chat.turns import Turn, conversation
 from agentr.commands.export import export
 from agentr.config import load_settings
 from agentr.critique.samples import Preference, Sample
 from agentr.critique.splice import Revision, revision_row, training_row
+from agentr.envs.tools.grammar import call_action
 from agentr.export.request import Request
 from agentr.files import json_line, write_json
 from agentr.search.tree import Tree
@@ -20,6 +21,13 @@ from agentr.types import Ending
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REFLECTION = "Thought: Wrong way.\nAction: wait"
+TOOLS = tuple(
+    {
+        "type": "function",
+        "function": {"name": name, "description": "A tool.", "parameters": {"type": "object", "properties": keys}},
+    }
+    for name, keys in {"stock": {"item": {"type": "string"}}, "buy": {"amount": {"type": "number"}}}.items()
+)
 
 
 def roof(task, env="roof", iteration=1, cellar="A cellar."):
@@ -42,6 +50,44 @@ def roof(task, env="roof", iteration=1, cellar="A cellar."):
     replies = (Message("assistant", node.turn.reply) for node in (up, down))
     pair = PreferencePair(conversation(opening, hall.turns()), *replies)
     return tree, good, revision, Preference(env, task, 7, iteration, pair, 1, 1.0, 0.0)
+
+
+def shop(task, env="shop", iteration=1, note="Nothing.", amount=2):
+    """The same four for a tool agent, which reasons, and once calls twice in a turn."""
+
+    def calling(*calls, results, text="", reasoning=""):
+        several = results if len(calls) > 1 else ()
+        fields = {"reasoning": reasoning, "calls": calls, "results": several}
+        return Turn(text, call_action(*calls), "\n".join(results), **fields)
+
+    opening = Conversation((Message("system", "Mind the shop."), Message("user", f"Order {task}.")), TOOLS)
+    tree = Tree(env, task, 7, opening, tool_protocol="native")
+    wrong = tree.add(tree.root, calling(Call("stock", {"item": "ZEBRA"}), results=(note,)))
+    lost = tree.add(wrong, Turn("None left.", "<answer>None left.</answer>", "Answer received.", done=True))
+    both = (Call("stock", {"item": "rope"}), Call("stock", {"item": "nails"}))
+    asked = tree.add(tree.root, calling(*both, results=("3", "40"), reasoning="Both matter."))
+    bought = tree.add(asked, calling(Call("buy", {"amount": amount}), results=("Bought.",), text="Buying now."))
+    done = tree.add(bought, Turn("Done.", "<answer>Done.</answer>", "Answer received.", 1.0, True, outcome=1.0))
+    lost.ending = done.ending = Ending.DONE
+
+    row = training_row(opening, done.turns(), [True] * 3)
+    good = Sample("good", env, task, 7, iteration, row, good_reward=1.0, good_node=done.id)
+    reflection = Turn(REFLECTION, "wait", "ok.", reflection=True)
+    row = revision_row(opening, Revision(wrong.turns(), reflection, done.turns()))
+    revision = replace(good, kind="revision", conversation=row, fork=0, cut=1, cut_found=True, bad_reward=0.0)
+    revision = replace(revision, judge="actor", replay="verified", bad_node=lost.id)
+    replies = (conversation(opening, node.turns()).messages[2] for node in (asked, wrong))
+    return tree, good, revision, Preference(env, task, 7, iteration, PreferencePair(opening, *replies), 0, 1.0, 0.0)
+
+
+def make_shop(folder, settings=None, protocol="native", **options):
+    run = make_run(folder, 0, "shop", settings=settings)
+    tree, good, revision, pair = shop("t0", **options)
+    tree.tool_protocol, stored = protocol, run.iteration(1)
+    save_tree(tree, stored.tree_path("shop", "t0"))
+    append(stored.samples, [good, revision])
+    append(stored.preferences, [pair])
+    return run
 
 
 def append(path, rows):

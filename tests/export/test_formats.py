@@ -8,11 +8,12 @@ import pytest
 from click.testing import CliRunner
 from huggingface_hub import DatasetCard
 
-from agentr.chat.messages import Message
+from agentr.chat.messages import Conversation, Message
 from agentr.cli.exporting import export_command
 from agentr.errors import NothingToTrain, UsageError
 from agentr.export import shards
 from agentr.export.request import CHAT_FORMATS, ROW_FORMATS
+from agentr.versions import FORMAT
 from tests.export.runs import REFLECTION, append, exported, files, lines, load, make_run, roof
 
 TEXT_FORMATS = [name for name in ROW_FORMATS if name != "trl"]
@@ -34,8 +35,10 @@ def test_a_first_shard_of_only_good_rows_loads(run, out, monkeypatch):
     rows = load(out, split="train")
     assert len(list(out.glob("good/*.parquet"))) == 3
     assert list(rows["cut"]) == [None] * 3 + [2] * 3
-    assert rows[3] == roof("t0")[2].as_row()
-    assert load(out, "preference", split="train")[0] == roof("t0")[3].as_row()
+    revision, pair = (row.as_row() for row in roof("t0")[2:])
+    revision["messages"] = [{"reflection": None} | message for message in revision["messages"]]
+    assert rows[3] | {"format": FORMAT} == revision
+    assert load(out, "preference", split="train")[0] | {"format": FORMAT} == pair
 
 
 def test_sharegpt_ends_a_row_on_each_trained_turn(run, out):
@@ -60,8 +63,9 @@ def test_openai_and_xtuner_flag_each_reply(run, out):
 
 def test_rows_that_a_format_cannot_hold_are_counted(run, out):
     good = roof("odd")[1]
-    doubled = replace(good, messages=(Message("user", "a"), *good.messages[1:]))
-    untrained = replace(good, messages=tuple(one._replace(loss=False) for one in good.messages))
+    messages = good.conversation.messages
+    doubled = replace(good, conversation=Conversation((Message("user", "a"), *messages[1:])))
+    untrained = replace(good, conversation=Conversation(tuple(one._replace(loss=False) for one in messages)))
     append(run.iteration(1).samples, [doubled, untrained, replace(good, kind="verdict")])
     dropped = exported(run, out, "xtuner")["dropped"]
     assert dropped == {"user and assistant turns do not alternate": 1, "no trained turn": 1}

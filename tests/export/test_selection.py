@@ -55,11 +55,11 @@ def test_rows_read_back_however_the_file_was_saved(tmp_path, encoding):
     ("old", "new", "message"),
     [
         ("}", "", "not valid JSON"),
-        (',"loss":false', "", "'loss' is missing"),
-        ('"loss":true', '"loss":"false"', "true or false"),
+        (',"loss":false', "", "loss is missing"),
+        ('"loss":true', '"loss":"false"', "valid boolean"),
         ('"revision"', '"other"', "bad kind"),
         ('"seed":7', f'"seed":{2**63}', "64 bits"),
-        ('"format":1', '"format":2', "Upgrade"),
+        ('"format":2', '"format":3', "Upgrade"),
     ],
 )
 def test_a_bad_row_names_its_file_and_line(tmp_path, old, new, message):

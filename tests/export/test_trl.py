@@ -41,7 +41,7 @@ def test_sft_trains_our_tokens_and_never_the_bad_step(tmp_path, out, tiny_model,
         assert "ZEBRA" in tokenizer.decode(ids)
         assert "ZEBRA" not in tokenizer.decode([label for label in labels if label != -100])
     theirs = {(*ids[:at], label) for ids, labels in rows for at, label in enumerate(labels) if label != -100}
-    (row,) = ChatTemplate(tokenizer, date(2026, 1, 1)).rows(roof("t0", cellar=cellar)[2].messages)
+    (row,) = ChatTemplate(tokenizer, date(2026, 1, 1)).rows(roof("t0", cellar=cellar)[2].conversation)
     ours = {tuple(row.ids[: at + 1]) for at, trained in enumerate(row.trained) if trained}
     assert ours <= theirs  # each token, in the same context
     # From text, TRL also labels the newline that this template writes after the end of a turn.

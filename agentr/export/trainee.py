@@ -1,0 +1,37 @@
+"""The model that an export is for: the first run's, or the one that `--model` names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from agentr.chat.template import ChatTemplate
+from agentr.config import Settings
+from agentr.export.selection import Source
+from agentr.model.source import load_text
+from agentr.store.tool_protocol import run_protocol
+
+
+@dataclass
+class Trainee:
+    settings: Settings
+    sources: Sequence[Source]
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return load_text(self.settings, self.sources[0].record.today).template
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        """Whether its chat template writes tools and calls. One that does not would drop them without a word."""
+        if self.settings.sampling.tools != "auto":
+            return self.settings.sampling.tools == "native"
+        own_runs = [source for source in self.sources if source.record.settings.model == self.settings.model]
+        if not own_runs:
+            return self.template.native_syntax is not None
+        # A search has asked the template already, unless the text protocol was a setting's or a chat server's choice.
+        return not any(_template_chose(source) and run_protocol(source.run) == "text" for source in own_runs)
+
+
+def _template_chose(source: Source) -> bool:
+    settings = source.record.settings
+    return settings.backend != "openai" and settings.sampling.tools == "auto"
