@@ -1,7 +1,7 @@
 """Reading text as people save it, and writing files that are either whole or absent."""
 
-import codecs
 import errno
+import json
 import os
 import secrets
 import shutil
@@ -14,22 +14,6 @@ import orjson
 
 from agentr.errors import AgentRError, DiskFull, UsageError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def _encoding(head: bytes) -> str:
-    for mark, name in _MARKS:
-        if head.startswith(mark):
-            return name
-    if len(head) >= 2 and (head[0] == 0) != (head[1] == 0):  # UTF-16 saved without a mark
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
-
 
 @contextmanager
 def open_text(path: Path, max_bytes: int | None = None) -> Iterator[TextIO]:
@@ -38,7 +22,7 @@ def open_text(path: Path, max_bytes: int | None = None) -> Iterator[TextIO]:
         if max_bytes is not None and (size := path.stat().st_size) > max_bytes:
             raise UsageError(f"{path} has {size:,} bytes; the limit for this kind of file is {max_bytes:,}.")
         with path.open("rb") as raw:
-            encoding = _encoding(raw.read(4))
+            encoding = json.detect_encoding(raw.read(4))
         stream = path.open(encoding=encoding)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error

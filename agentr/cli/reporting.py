@@ -1,14 +1,15 @@
 """`agentr report`, `agentr show` and `agentr audit`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
-from agentr.cli.options import emit, json_option
+from agentr.cli.options import emit, flags, json_option, overrides
 from agentr.cli.summaries import table
+from agentr.errors import UsageError
 
 _run = click.argument("run", type=click.Path(path_type=Path))
 _STYLES: dict[str, dict[str, Any]] = {"heading": {"bold": True}, "trained": {"fg": "green"}, "context": {}}
@@ -34,18 +35,36 @@ def report_command(run: Path, to: Path | None, max_megabytes: int, as_json: bool
 
 
 @click.command("show")
-@_run
+@click.argument("source", metavar="RUN|FILE")
 @click.option("--id", metavar="ID", help="A row's id, or its start.")
 @click.option("--task", metavar="T", help="Show this task's first revision.")
 @click.option("--iteration", metavar="N", type=click.IntRange(0), help="Default: the newest that has a match.")
-@json_option
-def show_command(run: Path, id: str | None, task: str | None, iteration: int | None, as_json: bool) -> None:
-    """Print one revision, with the turns that carry loss marked."""
+@flags("model")
+def show_command(
+    source: str, id: str | None, task: str | None, iteration: int | None, as_json: bool, **given: Any
+) -> None:
+    """Print a run's revision or, with --model, a file's rows as they would be trained. What carries loss is marked."""
+    if not (any(given.values()) or os.path.isfile(source)):  # noqa: PTH113  (never raises)
+        _show_revision(Path(source), id, task, iteration, as_json)
+        return
+    if (id, task, iteration) != (None, None, None):
+        raise UsageError("--id, --task and --iteration choose a revision of a run. They do not go with a file's rows.")
+    from agentr.commands.show import lines_of, show
+
+    shown = show(source, given["config"], overrides(given))
+    emit(shown.as_json(), as_json, "" if as_json else "\n".join(_styled(lines_of(shown))))
+
+
+def _styled(lines: Iterable[tuple[str, str]]) -> list[str]:
+    coloured = not os.environ.get("NO_COLOR")
+    return [click.style(text, **_STYLES[style]) if coloured else text for style, text in lines]
+
+
+def _show_revision(run: Path, id: str | None, task: str | None, iteration: int | None, as_json: bool) -> None:
     from agentr.report.transcript import find_row, transcript
 
     row, matches = find_row(run, id, task, iteration)
-    coloured = not os.environ.get("NO_COLOR")
-    lines = [click.style(text, **_STYLES[style]) if coloured else text for style, text in transcript(row)]
+    lines = _styled(transcript(row))
     if matches > 1:
         lines.append(f"\nThe first of {matches:,} revisions. Choose another with --task or --id.")
     emit(row.as_row() | {"matches": matches}, as_json, "\n".join(lines))

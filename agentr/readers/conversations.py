@@ -1,39 +1,44 @@
-"""Conversations and preference pairs, from any source and in any row shape. docs/inputs.md lists them."""
+"""Conversations and preference pairs, from any source and in any dialect."""
 
+import math
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
-from agentr.chat.calls import json_or_text
-from agentr.chat.messages import Conversation, Message, PreferencePair
+from agentr.chat.messages import Conversation, Message, PreferencePair, Schema
+from agentr.chat.text_protocol import spelled_out
 from agentr.errors import UsageError
 from agentr.files import storable
-from agentr.readers.messages import (
-    BadRow,
-    SkippedRow,
-    alternating,
-    fields_of,
-    has_flag,
-    masked,
-    shown,
-    turns_of,
-    untrained,
-    weight_of,
-)
+from agentr.readers import shapes
+from agentr.readers.fields import BadRow, Fields, SkippedRow, decoded, fields_of, first_key, first_value, number_of
+from agentr.readers.inline import with_bare_results, with_structured_calls, without_inline_observations
+from agentr.readers.masks import masked, row_flags, untrained
+from agentr.readers.messages import NOT_TEXT, items_of, read_messages
+from agentr.readers.ordering import alternating, with_results_matched
+from agentr.readers.padding import without_copied_padding
+from agentr.readers.shapes import Column
 from agentr.readers.sources import source_rows
+from agentr.readers.tools import tools_of
 from agentr.versions import FORMAT, current
 
-_LISTS = ("revise_log", "messages", "conversations", "conversation")
 _TASK_KEYS = ("task", "task_id", "task_num", "item_id")
 _VERDICT_KEYS = ("label", "kto_tag")  # unpaired preference data marks a bad reply on the row
+_SUCCESS_KEYS = ("success", "resolved")
+_SWIFT_REJECTED = ("rejected_response", "rejected_messages")
+_MEDIA_FILE = re.compile(r"^data:|\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac|ogg|avi|mov|webm)$", re.IGNORECASE)
 
 T = TypeVar("T")
-Fields = dict[str, Any]
 
 
-def read_conversations(source: str, counts: Counter[str]) -> Iterator[Conversation]:
-    """Stream a file, a folder or a Hub dataset. `counts` gains whatever is skipped, cut or changed, by reason."""
-    return _read(source, counts, _conversation)
+def read_conversations(source: str, counts: Counter[str], min_reward: float | None = None) -> Iterator[Conversation]:
+    """Stream a file, a folder or a Hub dataset. `counts` gains whatever is skipped, cut or changed, by reason.
+
+    `min_reward` is the setting `train.min_reward`.
+    """
+    return _read(source, counts, partial(_conversation, min_reward=min_reward))
 
 
 def read_preferences(source: str, counts: Counter[str]) -> Iterator[PreferencePair]:
@@ -42,14 +47,17 @@ def read_preferences(source: str, counts: Counter[str]) -> Iterator[PreferencePa
 
 
 def _read(source: str, counts: Counter[str], convert: Callable[[Fields, Counter[str]], T]) -> Iterator[T]:
-    for (place, value), exported in source_rows(source, counts):
+    for place, value in source_rows(source, counts):
         notes: Counter[str] = Counter()
         try:
-            row = fields_of(value, "a row")
-            if isinstance(version := row.get("format"), int | float) and version > FORMAT:
+            row = shapes.flattened(value)
+            version = row.get("format")
+            if isinstance(version, int | float) and version > FORMAT:
                 raise BadRow(f"the row has format {version}, and this Agent-R reads up to {FORMAT}. Upgrade it")
-            row = current(row, place) if row.get("format") == 1 else row
-            result = convert(_from_export(row) if exported else row, notes)
+            row = current(row | {"format": 1}, place) if version == 1 else row
+            if _has_media(row):
+                raise SkippedRow(NOT_TEXT)
+            result = convert(without_copied_padding(row, notes), notes)
         except BadRow as problem:
             raise UsageError(f"{place}: {problem}.") from None
         except SkippedRow as reason:
@@ -59,107 +67,151 @@ def _read(source: str, counts: Counter[str], convert: Callable[[Fields, Counter[
             yield result
 
 
-def _from_export(row: Fields) -> Fields:
-    """Our ShareGPT export trains each row's last turn only, by a setting of LLaMA-Factory's and not by flags."""
-    turns = row.get("conversations")
-    return {"prompt": turns[:-1], "completion": turns[-1:]} | row if isinstance(turns, list) else row
-
-
-def _conversation(row: Fields, notes: Counter[str]) -> Conversation:
-    if "chosen" in row and "rejected" in row:
+def _conversation(row: Fields, notes: Counter[str], min_reward: float | None) -> Conversation:
+    if shapes.side_keys(row):
         raise SkippedRow("preference row")
-    if any(isinstance(row.get(key), int | float) and row[key] == 0 for key in _VERDICT_KEYS):
-        raise SkippedRow("row labelled as bad")
-    if "completion" in row and "prompt" in row:
-        messages = untrained(turns_of(row["prompt"], "prompt", "user"))
-        messages += masked(turns_of(row["completion"], "completion", "assistant"), notes)
-    else:
-        messages = _listed(row, notes)
-    messages = alternating([*_system(row, messages), *messages], notes, tools=bool(_tools(row)))
+    _require_success(row, min_reward)  # first, since a run that crashed may have logged no messages
+    columns = shapes.conversation_columns(row)
+    whole = _assembled(row, columns, _with_losses(row, columns, notes), notes)
+    messages = list(whole.messages)
+    for index, message in enumerate(messages):
+        if message.loss and not (message.content.strip() or message.tool_calls):
+            notes["not trained: empty turn"] += 1
+            messages[index] = message._replace(loss=False)
     if not any(message.loss for message in messages):
         raise SkippedRow("nothing to train")
     while not messages[-1].loss:
-        notes[
-            "cut: trailing observation" if messages.pop().role != "assistant" else "cut: trailing untrained turn"
-        ] += 1
-    return Conversation(tuple(messages), _tools(row), _group(row))
+        is_reply = messages.pop().role == "assistant"
+        notes["cut: trailing untrained turn" if is_reply else "cut: trailing observation"] += 1
+    return replace(whole, messages=tuple(with_results_matched(messages, notes)))
 
 
-def _listed(row: Fields, notes: Counter[str]) -> list[Message]:
-    key = next((key for key in _LISTS if key in row), None)
-    if key is None:
-        raise _unknown_shape(row, "messages, conversations, conversation, revise_log, or prompt and completion")
-    turns = turns_of(_from_xtuner(row[key]) if key == "conversation" else row[key], key)
-    replies = [turn for turn in turns if turn["role"] == "assistant"]
-    revision = _label(row.get("kind")) == "revision" or "low_log" in row
-    if revision and len(replies) > 1 and not any(map(has_flag, replies)):
-        raise BadRow("this revision has no loss flags, so its mistake would be trained. Use a copy that has them")
-    return masked(turns, notes, opt_in=key == "revise_log")
+def _require_success(row: Fields, min_reward: float | None) -> None:
+    if any(number_of(row.get(key)) == 0 for key in _VERDICT_KEYS):
+        raise SkippedRow("row labelled as bad")
+    keeps_failures = min_reward is not None and min_reward < 0
+    if not keeps_failures and any(number_of(row.get(key)) == 0 for key in _SUCCESS_KEYS):
+        raise SkippedRow("failed episode (a negative train.min_reward keeps it)")
+    if row.get("reward", "") == "":
+        return
+    reward = number_of(row["reward"])
+    if math.isnan(reward) and not keeps_failures:
+        raise SkippedRow("reward that is not a number (a negative train.min_reward keeps it)")
+    if min_reward is None and reward <= 0:
+        raise SkippedRow("reward of 0 or less (see train.min_reward)")
+    if min_reward is not None and reward < min_reward:
+        raise SkippedRow("reward below train.min_reward")
 
 
-def _from_xtuner(rounds: Any) -> Any:
-    """XTuner's rounds as messages. Other datasets keep plain messages under the same name."""
-    if not isinstance(rounds, list):
-        return rounds
-    messages = []
-    for number, value in enumerate(rounds, 1):
-        item = fields_of(value, f"item {number} of conversation")
-        if "output" not in item:
-            messages.append(item)
-            continue
-        if item.get("system"):
-            messages.append({"role": "system", "content": item["system"]})
-        messages.append({"role": "user", "content": item.get("input")})
-        # A round with no flag is trained, whatever the other rounds say.
-        loss = weight_of(item.get("output_with_loss", True), "output_with_loss")
-        messages.append(item | {"role": "assistant", "content": item["output"], "output_with_loss": loss})
+def _has_media(row: Fields) -> bool:
+    """In the singular these names also hold other things, such as a container's image."""
+    for key in ("image", "video", "audio"):
+        several, one = decoded(row.get(f"{key}s")), row.get(key)
+        if any(several) if isinstance(several, list) else several:
+            return True
+        if _MEDIA_FILE.search(one) if isinstance(one, str) else isinstance(one, dict | list | bytes) and one:
+            return True
+    return False
+
+
+def _with_losses(row: Fields, columns: list[Column], notes: Counter[str]) -> list[Message]:
+    flags = row_flags(row, sum(len(column.items) for column in columns))
+    messages: list[Message] = []
+    for key, items, is_prompt in columns:
+        entries, flags = read_messages(items, key, notes, flags), flags[len(items) :]
+        replies = [entry for entry in entries if entry.message.role == "assistant"]
+        is_revision = _label(row.get("kind")) == "revision" or "low_log" in row
+        if is_revision and len(columns) == 1 and len(replies) > 1 and not any(entry.flags for entry in replies):
+            raise BadRow("this revision has no loss flags, so its mistake would be trained. Use a copy that has them")
+        messages += untrained(entries) if is_prompt else masked(entries, notes, opt_in=key == "revise_log")
     return messages
 
 
+def _assembled(row: Fields, columns: list[Column], messages: list[Message], notes: Counter[str]) -> Conversation:
+    """The row's messages after its system column, with its tools, and with calls and results in the one shape."""
+    system = shapes.system_column(row)
+    if system and not (messages and messages[0].role == "system"):
+        messages = _unflagged([system], notes) + messages
+    first = next((item for column in columns for item in column.items), None)
+    tools = tools_of(row) or (tools_of(fields_of(first, "a message")) if isinstance(first, dict) else ())
+    if shapes.is_own(row):  # its text is what was sampled, and stays as it is
+        return Conversation(tuple(alternating(messages, notes, tools=bool(tools))), tools, _group(row))
+    messages = without_inline_observations(messages, notes)
+    protocol = _protocol_in_prompt(messages, tools)
+    if protocol:
+        notes["changed: tools not listed again, since the system message lists them"] += bool(tools)
+        tools = ()
+    if protocol == "tags":
+        messages = alternating(with_bare_results(messages, from_user=False), notes, tools=True)
+        return spelled_out(Conversation(tuple(messages), (), _group(row)))
+    if tools or any(message.role == "tool" for message in messages):
+        messages = with_structured_calls(with_bare_results(messages, from_user=bool(tools)), tools, notes)
+    return Conversation(tuple(alternating(messages, notes, tools=bool(tools))), tools, _group(row))
+
+
+def _protocol_in_prompt(messages: Sequence[Message], tools: Sequence[Schema]) -> str | None:
+    """How the system message tells the model to write calls, if it does. The replies must then stay in that form."""
+    system = messages[0].content if messages and messages[0].role == "system" else ""
+    names_tools = all(tool["function"]["name"] in system for tool in tools)
+    if tools and not (names_tools and re.search("<tools>|[Pp]arameters", system)):
+        return None
+    if "<tool_call>" in system:
+        return "tags"
+    return "react" if "Action Input" in system and not any(message.tool_calls for message in messages) else None
+
+
+def _unflagged(columns: list[Column], notes: Counter[str]) -> list[Message]:
+    return [message for key, items, _ in columns for message in untrained(read_messages(items, key, notes))]
+
+
 def _preference(row: Fields, notes: Counter[str]) -> PreferencePair:
-    if "chosen" not in row or "rejected" not in row:
-        if "chosen" not in row and "rejected" not in row and any(key in row for key in (*_LISTS, "completion")):
-            raise SkippedRow("not a preference row")
-        raise _unknown_shape(row, "chosen and rejected")
-    chosen, rejected = (untrained(turns_of(row[key], key, "assistant")) for key in ("chosen", "rejected"))
-    prompt: list[Message] = []
-    if not chosen or chosen[0].role == "assistant":  # else each side is a whole conversation, prompt included
-        key = next((key for key in ("prompt", *_LISTS) if key in row), None)
-        if key is None:
-            raise BadRow("the row has no prompt. Add one, or give chosen and rejected as whole conversations")
-        prompt = untrained(turns_of(row[key], key, "user"))
-    pairs = enumerate(zip(chosen, rejected, strict=False))
-    fork = next((index for index, (better, worse) in pairs if better != worse), None)
+    """The first two replies that differ. What both sides share joins the prompt, and later turns are cut."""
+    columns, prompt, better, worse = _sides(row, notes)
+    # The flag marks the chosen replies, which keeps them apart from a prompt that ends in a reply.
+    better = [message._replace(loss=message.role == "assistant") for message in better]
+    whole = _assembled(row, columns, prompt + better, notes)
+    chosen = [message._replace(loss=False) for message in whole.messages]
+    rejected = _assembled(row, columns, prompt + worse, Counter()).messages
+    pairs = enumerate(zip(map(_without_ids, chosen), map(_without_ids, rejected), strict=False))
+    fork = next((index for index, (one, other) in pairs if one != other), None)
     if fork is None:
         raise SkippedRow("no differing reply")
-    prompt += chosen[:fork]
-    prompt = alternating([*_system(row, prompt), *prompt], notes, tools=bool(_tools(row)))
-    if (
-        not prompt
-        or prompt[-1].role not in ("user", "tool")
-        or {chosen[fork].role, rejected[fork].role} != {"assistant"}
-    ):
+    asked = fork > 0 and chosen[fork - 1].role in ("user", "tool")
+    if not (asked and whole.messages[fork].loss and rejected[fork].role == "assistant"):
         raise SkippedRow("not two replies to one user turn")
     notes["cut: turns after the first differing reply"] += len(chosen) + len(rejected) - 2 * (fork + 1)
-    return PreferencePair(Conversation(tuple(prompt), _tools(row), _group(row)), chosen[fork], rejected[fork])
+    *shared, reply = with_results_matched(chosen[: fork + 1], notes)
+    other = with_results_matched(rejected[: fork + 1], Counter())[-1]
+    return PreferencePair(replace(whole, messages=tuple(shared)), reply, other)
 
 
-def _unknown_shape(row: Fields, expected: str) -> BadRow:
-    if "input_ids" in row:
-        return BadRow("the row holds token ids, which suit one tokenizer only. Export with --format messages")
-    return BadRow(f"expected {expected}, but the row has {', '.join(map(shown, list(row)[:8])) or 'no fields'}")
+def _sides(row: Fields, notes: Counter[str]) -> tuple[list[Column], list[Message], list[Message], list[Message]]:
+    """The columns that open a pair, its prompt, and the messages of its better and its worse side."""
+    if keys := shapes.side_keys(row):
+        sides = [Column(key, items_of(row[key], key, "assistant")) for key in keys]
+        better, worse = (_unflagged([side], notes) for side in sides)
+        if better and better[0].role != "assistant":  # each side is a whole conversation
+            return sides, [], better, worse
+        columns = shapes.prompt_columns(row)
+        return columns, _unflagged(columns, notes), better, worse
+    if first_key(row, ("chosen", "rejected")) or not first_key(row, (*shapes.LISTS, *shapes.REPLIES)):
+        raise shapes.unknown_shape(row, "chosen and rejected")
+    # ms-swift keeps the better side as a plain conversation.
+    rejected = first_value(row, *_SWIFT_REJECTED)
+    if rejected is None:
+        raise SkippedRow("not a preference row")
+    columns = shapes.conversation_columns(row)
+    better = _unflagged(columns, notes)
+    worse = _unflagged([Column("the rejected side", items_of(rejected, "the rejected side", "assistant"))], notes)
+    if worse and worse[0].role != "assistant":
+        return columns, [], better, worse
+    asked = max((index + 1 for index, message in enumerate(better) if message.role != "assistant"), default=0)
+    return columns, better[:asked], better[asked:], worse
 
 
-def _tools(row: Fields) -> tuple[Any, ...]:
-    listed = json_or_text(row["tools"]) if isinstance(row.get("tools"), str) else row.get("tools")
-    return tuple(listed) if isinstance(listed, list) else ()
-
-
-def _system(row: Fields, messages: list[Message]) -> list[Message]:
-    """ShareGPT keeps the system message in a column of its own."""
-    if not row.get("system") or (messages and messages[0].role == "system"):
-        return []
-    return untrained(turns_of(row["system"], "system", "system"))
+def _without_ids(message: Message) -> Message:
+    calls = tuple(replace(call, id="") for call in message.tool_calls)
+    return message._replace(tool_calls=calls, tool_call_id="")
 
 
 def _label(value: Any) -> str:
@@ -169,6 +221,6 @@ def _label(value: Any) -> str:
 
 
 def _group(row: Fields) -> str:
-    task = next((label for key in _TASK_KEYS if (label := _label(row.get(key)))), "")
-    env = _label(row.get("env"))
+    labels = (_label(row.get(key)) for key in _TASK_KEYS)
+    task, env = next(filter(None, labels), ""), _label(row.get("env"))
     return f"{env}/{task}" if env and task else task

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from agentr.errors import AgentRError, UsageError
-from agentr.readers.layout import CARD, EXPORT_MANIFEST, choose_files
+from agentr.readers.layout import CARD, choose_files
 
 _TIMEOUT = 30.0
 
@@ -22,8 +22,6 @@ def hub_files(repo: str, config: str | None, split: str | None, counts: Counter[
         def fetch(name: str) -> Path:
             return Path(hf_hub_download(repo, name, repo_type="dataset", revision=info.sha))
 
-        if EXPORT_MANIFEST in names:
-            fetch(EXPORT_MANIFEST)  # lands beside the data, where `is_exported` looks
         for name in choose_files(repo, names, fetch(CARD) if CARD in names else None, config, split, counts):
             yield f"{repo}/{name}", fetch(name)
     except HFValidationError as error:

@@ -5,22 +5,21 @@ from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import yaml
 
 from agentr.errors import UsageError
-from agentr.files import read_json, read_text
+from agentr.files import read_text
 
 CARD = "README.md"
-EXPORT_MANIFEST = ".agentr-export.json"
+OTHER_FILES = "skipped: file of another config or split"
 OWN_TAG = "agent-r"
 MAX_CARD_BYTES = 5_000_000
 _DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".parquet"}
+_TABLE_SUFFIXES = {".csv", ".tsv", ".arrow"}  # beside the others, these are more often figures than data
+_PACKED_SUFFIXES = {".gz", ".zip", ".zst"}
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
-_OTHER_DATA_SUFFIXES = {".csv", ".tsv", ".arrow", ".gz", ".zip", ".zst"}
 _HELD_OUT = {"validation", "valid", "val", "dev", "test", "eval"}
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 
 Splits = dict[str, list[str]]  # a split's name to the patterns of its files
 
@@ -28,16 +27,29 @@ Splits = dict[str, list[str]]  # a split's name to the patterns of its files
 def folder_files(
     folder: Path, config: str | None, split: str | None, counts: Counter[str]
 ) -> Iterator[tuple[str, Path]]:
+    if (folder / "dataset_dict.json").is_file():
+        folder = _saved_split(folder, split or "train", counts)
+    elif _is_saved(folder) and split not in (None, "train"):
+        raise UsageError(f"{folder} is a saved dataset without splits. Name the folder alone.")
+    if _is_saved(folder):
+        yield str(folder), folder
+        return
     names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()]
     for name in choose_files(str(folder), names, folder / CARD if CARD in names else None, config, split, counts):
         yield str(folder / name), folder / name
 
 
-def is_exported(path: Path) -> bool:
-    """Whether `agentr export` wrote this file, at the top of its folder."""
-    manifest = path.with_name(EXPORT_MANIFEST)
-    listing = read_json(manifest) if manifest.is_file() else None
-    return isinstance(listing, dict) and isinstance(files := listing.get("files"), dict) and path.name in files
+def _is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote it. Only its state says which Arrow files are data and which are caches."""
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+
+
+def _saved_split(folder: Path, split: str, counts: Counter[str]) -> Path:
+    splits = sorted(path.name for path in folder.iterdir() if _is_saved(path))
+    if split not in splits:
+        raise UsageError(f"{folder} has no split {split}. Choose from {', '.join(splits)}, as {folder}::SPLIT.")
+    counts.update([OTHER_FILES] * (len(splits) - 1))
+    return folder / split
 
 
 def choose_files(
@@ -45,10 +57,16 @@ def choose_files(
 ) -> list[str]:
     paths = [PurePosixPath(name) for name in sorted(names)]
     paths = [path for path in paths if not any(part.startswith((".", "__")) for part in path.parts)]
-    data = [str(path) for path in paths if path.suffix.lower() in _DATA_SUFFIXES and path.name not in _METADATA]
-    if not data:
-        raise UsageError(f"{dataset} holds no JSON, JSON Lines or Parquet file.")
+    paths = [path for path in paths if path.name not in _METADATA and not fnmatchcase(path.name, "cache-*.arrow")]
+    data, tables, packed = (
+        [str(path) for path in paths if path.suffix.lower() in suffixes]
+        for suffixes in (_DATA_SUFFIXES, _TABLE_SUFFIXES, _PACKED_SUFFIXES)
+    )
+    if not data and not tables:
+        raise UsageError(f"{dataset} holds no JSON, JSON Lines, Parquet, Arrow or CSV file.")
     configs, defaults = _declared(card) if card else ({}, [])
+    if configs or not data:
+        data, tables = data + tables, []
     if configs:
         chosen = _by_card(dataset, data, configs, [config] if config else defaults, split or "train")
     else:
@@ -58,10 +76,7 @@ def choose_files(
             f"{dataset} has no file for {f'config {config} and ' if config else ''}split {split or 'train'}. "
             f"Name one of its files, such as {data[0]}, or write {dataset}:CONFIG:SPLIT."
         )
-    left_out = {
-        "skipped: file of another config or split": len(data) - len(chosen),
-        "skipped: file in another format": sum(path.suffix.lower() in _OTHER_DATA_SUFFIXES for path in paths),
-    }
+    left_out = {OTHER_FILES: len(data) - len(chosen), "skipped: file in another format": len(tables + packed)}
     counts.update(+Counter(left_out))
     return chosen
 
@@ -85,9 +100,9 @@ def _by_card(dataset: str, data: list[str], configs: dict[str, Splits], wanted: 
         )
     chosen: set[str] = set()
     for pattern in (pattern for name in wanted for pattern in configs[name].get(split, [])):
-        found = [name for name in data if _matches(name, pattern.removeprefix("./"))]
+        found = [name for name in data if _matches(name, pattern)]
         if not found:
-            raise UsageError(f"The card of {dataset} lists {pattern}, but no JSON or Parquet file has such a name.")
+            raise UsageError(f"The card of {dataset} lists {pattern}, but no data file has such a name.")
         chosen.update(found)
     return sorted(chosen)
 
@@ -101,27 +116,25 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _declared(card: Path) -> tuple[dict[str, Splits], list[str]]:
     """The card's configs, and those to read when none is named: all of an export of ours, else the default one."""
-    front = _FRONT_MATTER.match(read_text(card, MAX_CARD_BYTES))
+    from datasets.data_files import sanitize_patterns
+    from datasets.utils.metadata import MetadataConfigs
+    from huggingface_hub import DatasetCard
+
+    text = read_text(card, MAX_CARD_BYTES)
+    if not text.lstrip().startswith("---"):  # the library would warn that there is no header
+        return {}, []
+    configs: dict[str, Splits] = {}
     try:
-        header = (yaml.safe_load(front[1]) if front else None) or {}
-        entries = [entry for entry in header.get("configs") or [] if entry.get("data_files")]
-        configs = {str(entry["config_name"]): _splits(entry) for entry in entries}
-        if len(configs) == 1 or OWN_TAG in (header.get("tags") or []):
+        header = DatasetCard(text, ignore_metadata_errors=True).data
+        declared = MetadataConfigs.from_dataset_card_data(header)
+        for name, entry in declared.items():
+            if entry.get("data_files"):
+                folder = PurePosixPath(entry.get("data_dir") or "")
+                splits = sanitize_patterns(entry["data_files"]).items()
+                configs[str(name)] = {str(split): [str(folder / each) for each in files] for split, files in splits}
+        if OWN_TAG in (header.get("tags") or []):
             return configs, list(configs)
-        marked = [str(entry["config_name"]) for entry in entries if entry.get("default")]
+        marked = [str(name) for name, entry in declared.items() if entry.get("default")]
+        return configs, marked or [name for name in configs if name == "default" or len(configs) == 1]
     except (yaml.YAMLError, RecursionError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise UsageError(f"The header of {card} is not a valid dataset card. Fix it, or name a data file.") from error
-    return configs, marked or [name for name in configs if name == "default"]
-
-
-def _splits(entry: dict[str, Any]) -> Splits:
-    splits: Splits = {}
-    for item in _listed(entry["data_files"]):
-        split, patterns = ("train", item) if isinstance(item, str) else (item["split"], item["path"])
-        prefix = entry["data_dir"].rstrip("/") + "/" if entry.get("data_dir") else ""
-        splits.setdefault(str(split), []).extend(prefix + pattern for pattern in _listed(patterns))
-    return splits
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

@@ -1,18 +1,20 @@
-"""Stream the rows of a JSON, JSON Lines or Parquet file, each with the place that an error should name."""
+"""Stream the rows of a data file, each with the place that an error should name."""
 
 import json
 import re
 from collections.abc import Iterator
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from agentr.errors import UsageError
 from agentr.files import open_text
+from agentr.readers.tables import ARROW, FEATHER, PARQUET, SAVED, arrow_rows, csv_rows
 
 MAX_ROW_CHARACTERS = 64_000_000
 _CHUNK = 1 << 20
 _MARGIN = 64  # a value or an error this near the buffer's end may only have been cut by it
-_PARQUET_BATCH = 128
+_ARROW_MARKS = {b"PAR1": PARQUET, b"\xff\xff\xff\xff": ARROW, b"ARRO": FEATHER}
 _CONTENT = re.compile(r"[^\s\ufeff\x1a]")  # files joined with cat or copy keep their marks
 _PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd"}
 
@@ -23,8 +25,11 @@ class Row(NamedTuple):
 
 
 def read_rows(path: Path, name: str | None = None) -> Iterator[Row]:
-    """The content decides the format, not the suffix. `name` stands for the path in places."""
+    """The content decides the format; only CSV is known by its suffix. `name` stands for the path in places."""
     name = name or str(path)
+    if path.is_dir():
+        yield from starmap(Row, arrow_rows(path, name, SAVED))
+        return
     try:
         with path.open("rb") as raw:
             head = raw.read(4)
@@ -33,24 +38,14 @@ def read_rows(path: Path, name: str | None = None) -> Iterator[Row]:
     for mark, packer in _PACKED.items():
         if head.startswith(mark):
             raise UsageError(f"{name} is packed with {packer}. Unpack it first.")
-    if head == b"PAR1":
-        yield from _parquet_rows(path, name)
-    else:
-        with open_text(path) as stream:
+    if head in _ARROW_MARKS:
+        yield from starmap(Row, arrow_rows(path, name, _ARROW_MARKS[head]))
+        return
+    with open_text(path) as stream:
+        if path.suffix.lower() in (".csv", ".tsv") and not head.startswith((b"{", b"[")):
+            yield from starmap(Row, csv_rows(stream, name, MAX_ROW_CHARACTERS))
+        else:
             yield from json_rows(stream, name)
-
-
-def _parquet_rows(path: Path, name: str) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=_CHUNK, pre_buffer=False) as table:
-            batches = table.iter_batches(_PARQUET_BATCH, use_threads=False)
-            for number, value in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield Row(f"{name}, row {number}", value)
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise UsageError(f"{name} is not a whole Parquet file ({error}). Save or fetch it again.") from error
 
 
 def json_rows(stream: TextIO, name: str, decoder: json.JSONDecoder | None = None) -> Iterator[Row]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agentr.errors import UsageError
 from agentr.readers.hub import hub_files
-from agentr.readers.layout import folder_files, is_exported
+from agentr.readers.layout import folder_files
 from agentr.readers.rows import Row, read_rows
 
 HUB_PREFIX = "hf:"
@@ -17,12 +17,11 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIX = re.compile(r"\.[a-z]{2,8}$", re.IGNORECASE)  # any, so that a mistyped one is still a path
 
 
-def source_rows(source: str, counts: Counter[str]) -> Iterator[tuple[Row, bool]]:
-    """Each row, and whether its file is an export of ours."""
+def source_rows(source: str, counts: Counter[str]) -> Iterator[Row]:
     for name, path in source_files(source, counts):
-        row, exported = None, is_exported(path)
+        row = None
         for row in read_rows(path, name):
-            yield row, exported
+            yield row
         if row is None:
             counts["skipped: file with no rows"] += 1
 

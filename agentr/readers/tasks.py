@@ -19,6 +19,7 @@ MAX_ID_CHARACTERS = 10_000
 _ID_NAMES = ("task_id", "item_id", "task", "id", "task_num", "task_ids", "tasks", "ids")
 _DELIMITERS = ("\t", ";", ",")
 _HEADER_LINES = 10  # a title may stand above the header
+_PAIR_LINE = re.compile(r'\s*\[\s*"[^"]*"\s*,\s*\d+\s*\]\s*')
 _JSON_START = re.compile(r'\s*(?:\{|\[\s*(?:[\[\]{"]|-?\d+\s*(?:,|\]\s*$)))')
 
 
@@ -52,6 +53,9 @@ def _id_column(names: list[str]) -> int | None:
 def _json_ids(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     # Numbers stay as written, and objects become tuples of pairs, so that a repeated key is seen.
     decoder = json.JSONDecoder(parse_int=str, parse_float=_whole_number, object_pairs_hook=tuple)
+    lines = text.split("\n")
+    if sum(map(bool, map(_PAIR_LINE.fullmatch, lines))) == sum(bool(line.strip()) for line in lines) > 1:
+        text = "\n".join(line.strip() and f"[{line}]" for line in lines)  # else each pair would be read as two ids
     rows = list(json_rows(io.StringIO(text), str(path), decoder))
     alone = len(rows) == 1 and text.lstrip().startswith("{")
     for place, value in rows:
@@ -71,7 +75,14 @@ def _maps_ids(pairs: tuple[tuple[str, Any], ...]) -> bool:
     return all(isinstance(value, str) and re.fullmatch(r"-?[\d.]+", value) for _, value in pairs)
 
 
+def _is_variation(pair: list[Any]) -> bool:
+    """ETO writes a ScienceWorld task as its name and the number of its variation."""
+    return len(pair) == 2 and all(isinstance(part, str) for part in pair) and pair[1].isdecimal()
+
+
 def _json_id(place: str, value: Any) -> Any:
+    if isinstance(value, list) and _is_variation(value):
+        return ":".join(value)
     if not isinstance(value, tuple):
         return value
     column = _id_column([key for key, _ in value])

@@ -12,7 +12,10 @@ from agentr.chat.messages import Conversation, Message
 from agentr.chat.turns import Turn
 from agentr.errors import UsageError
 from agentr.files import read_text, storable
-from agentr.readers.messages import BadRow, SkippedRow, alternating, fields_of, shown, turns_of, untrained
+from agentr.readers.fields import BadRow, SkippedRow, fields_of, shown
+from agentr.readers.masks import untrained
+from agentr.readers.messages import read_messages
+from agentr.readers.ordering import alternating
 from agentr.search.tree import Node, Tree
 from agentr.types import Ending
 
@@ -82,7 +85,8 @@ def read_authors_tree(path: Path, counts: Counter[str]) -> AuthorsTree:
 
 
 def _opening(root: dict[str, Any], counts: Counter[str]) -> tuple[Message, ...]:
-    messages = alternating(untrained(turns_of(_field(root, "state", list), "state")), counts, tools=False)
+    state = untrained(read_messages(_field(root, "state", list), "state", counts))
+    messages = alternating(state, counts, tools=False)
     if not messages or messages[-1].role != "user":
         raise BadRow("state must end with the task, as a user message")
     return tuple(messages)

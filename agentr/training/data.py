@@ -25,14 +25,16 @@ def check_training_inputs(settings: Settings) -> None:
         ("warm_start.data", settings.warm_start.data),
     ):
         if source:
-            rows = read_conversations(source, Counter())
+            rows = read_conversations(source, Counter(), settings.train.min_reward)
             # A Hub dataset may be huge, so only its first row is tried.
             if not (sum(1 for _ in rows) if Path(source).exists() else next(rows, None)):
                 raise UsageError(f"{key} = {source} holds no conversation to train on.")
 
 
 def read_items(source: str, train: Train, notes: Counter[str]) -> Iterator[Item]:
-    return read_preferences(source, notes) if train.objective == "dpo" else read_conversations(source, notes)
+    if train.objective == "dpo":
+        return read_preferences(source, notes)
+    return read_conversations(source, notes, train.min_reward)
 
 
 def training_examples(
@@ -51,7 +53,7 @@ def training_examples(
     general: list[Example] = []
     if train.general_data and (needed := general_rows_needed(len(agent), train.eta)):
         notes: Counter[str] = Counter()
-        usable = tokenise(read_conversations(train.general_data, notes), text.template, limit, notes)
+        usable = tokenise(read_conversations(train.general_data, notes, train.min_reward), text.template, limit, notes)
         general = draw(usable, needed, seed)
         dropped.update({f"general data, {reason}": count for reason, count in notes.items()})
         if not general:

@@ -91,6 +91,11 @@ def tokenise(
             yield Example(tuple(sequences), conversation.group or opening)
 
 
+def is_left_out(reason: str) -> bool:
+    """Whether a counted reason stands for a whole row or file, and not for a change to a row that is kept."""
+    return reason.removeprefix("general data, ").startswith(("skipped: ", "too_long", "nothing_to_train"))
+
+
 def resized(examples: Sequence[Example], count: int, seed: int) -> list[Example]:
     """Exactly `count` rows: whole passes over them, then a part of one. A repeat goes into another step."""
     (order,) = plan_steps(examples, len(examples), seed, -1)

@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from functools import partial
 
 import pyarrow
 import pyarrow.parquet
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentr.chat.messages import Message
+from agentr.chat.messages import Call, Message, call_id
 from agentr.critique.samples import Preference, Sample
 from agentr.errors import UsageError
 from agentr.readers.conversations import (
@@ -16,8 +17,10 @@ from agentr.readers.conversations import (
     read_conversations,
     read_preferences,
 )
+from agentr.store.samples import read_samples
 from agentr.versions import FORMAT
 from tests.readers.saving import SAVED_AS
+from tests.support import ROOT
 
 TASK, DOWN, CELLAR, UP = "Reach the café's roof.", "Action: go down", "A cellar.", "Wrong way.\nAction: go up"
 REVISION = (Message("user", TASK), Message("assistant", DOWN), Message("user", CELLAR), Message("assistant", UP, True))
@@ -35,6 +38,10 @@ def story(bad, good):
     return [user(TASK), reply(DOWN, **bad), user(CELLAR), reply(UP, **good)]
 
 
+def pair_of(prompt, chosen, rejected):
+    return PreferencePair(Conversation(prompt), Message("assistant", chosen), Message("assistant", rejected))
+
+
 def sharegpt(*turns):
     return {"conversations": [{"from": speaker, "value": value} for speaker, value in turns]}
 
@@ -47,6 +54,8 @@ SHAPES = {
     "weight left out": {"messages": story({"weight": 0}, {})},
     "flags as text": {"messages": story({"Loss": "False"}, {"Loss": "TRUE"})},
     "flags that disagree": {"messages": story({"loss": True, "loss_scale": 0}, {"loss": True})},
+    "a mask on the row": {"messages": story({}, {}), "loss_mask": [0, 0, 0, 1]},
+    "a mask as text": {"messages": json.dumps(story({}, {})), "loss_mask": "[false, false, false, true]"},
     "axolotl": {"messages": story({"train": False}, {"train": True})},
     "parts": {
         "messages": [
@@ -117,7 +126,7 @@ def test_a_row_without_flags_trains_every_reply(read):
 def test_the_authors_acknowledgement_is_not_trained(read):
     log = [user("Rules."), reply("Ok."), *story({"loss": False}, {"loss": True}), user("The roof.")]
     (row,), counts = read({"task_num": 0, "revise": True, "low_log": [], "revise_log": log})
-    assert row == Conversation((Message("user", "Rules."), Message("assistant", "Ok."), *REVISION), "0")
+    assert row == Conversation((Message("user", "Rules."), Message("assistant", "Ok."), *REVISION)) and row.group == "0"
     assert counts == {"not trained: unflagged turn among flagged ones": 1, "cut: trailing observation": 1}
     assert read({"revise_log": log[:4]}) == ([], {"skipped: nothing to train": 1})
 
@@ -134,7 +143,7 @@ def test_an_empty_file_is_counted(read):
 def test_untidy_rows_are_mended_and_counted(read):
     rows, counts = read(
         sharegpt(("gpt", "hello"), ("human", "a"), ("human", "b"), ("bing", "c"), ("gpt", "d"), ("human", "e")),
-        sharegpt(("human", "a"), ("function_call", "b"), ("observation", "c"), ("gpt", "d\ud83d")),
+        sharegpt(("human", "a"), ("gpt", "b"), ("observation", "c"), ("gpt", "d\ud83d")),
         sharegpt(("human", "a"), ("gpt", " ")),
         sharegpt(),
         {"messages": [user("a"), reply(None, tool_calls=[{"id": "1"}])]},
@@ -151,7 +160,7 @@ def test_untidy_rows_are_mended_and_counted(read):
         "cut: trailing observation": 1,
         "changed: tool turn given to the user": 1,
         "skipped: nothing to train": 2,
-        "skipped: structured tool calls": 1,
+        "skipped: call that cannot be read": 1,
         "skipped: content that is not text": 1,
         "skipped: row labelled as bad": 1,
     }
@@ -195,6 +204,9 @@ def test_no_order_of_turns_trains_a_mistake_or_an_observation(turns, tmp_path_fa
         ({"messages": story({"masked": True}, {})}, "looks like a mask"),
         ({"messages": story({"train": True, "train_detail": [{"train": False}]}, {})}, "part of a turn"),
         ({"kind": "revision", "messages": story({}, {})}, "mistake would be trained"),
+        ({"messages": story({}, {}), "loss_mask": [0, 1]}, "loss_mask has 2 flags, but the row has 4 messages"),
+        ({"messages": story({}, {}), "train_mask": [0, 0, 0, 1]}, "name it loss_mask"),
+        ({"messages": [{"who": "me", "said": "a"}]}, "has no role, only 'who', 'said'"),
         ({"format": FORMAT + 1, **SHAPES["loss"]}, "Upgrade"),
     ],
 )
@@ -204,13 +216,40 @@ def test_a_bad_row_names_its_file_line_and_cause(row, cause, read):
 
 
 def test_our_own_rows_come_back_whole(read):
-    sample = Sample("revision", "roof", "r 1", 0, 1, REVISION).as_row() | {"format": FORMAT}
-    pair = Preference("roof", "r 1", 0, 1, REVISION[:1], UP, DOWN, 0, 1.0, 0.0).as_row() | {"format": FORMAT}
-    assert read(sample, pair) == ([Conversation(REVISION, "roof/r 1", "revision")], {"skipped: preference row": 1})
-    assert read(sample, pair, reader=read_preferences) == (
-        [PreferencePair(REVISION[:1], UP, DOWN, "roof/r 1")],
-        {"skipped: not a preference row": 1},
+    calls = (Call("lift", {"floor": None}, call_id(1)), Call("stock", {}, call_id(2)))
+    messages = (
+        Message("user", TASK),
+        Message("assistant", "Action: look\nObservation: as it was sampled", False, "Hm.", calls),
+        *(Message("tool", "<tool_response>7</tool_response>", tool_call_id=call.id) for call in calls),
+        Message("assistant", UP, True, reflection=True),
     )
+    whole = Conversation(messages, ({"type": "function", "function": {"name": "lift"}},))
+    pair = PreferencePair(whole.before(1), messages[1], Message("assistant", DOWN))
+    rows = (
+        Sample("revision", "roof", "r 1", 0, 1, whole).as_row(),
+        Preference("roof", "r 1", 0, 1, pair, 0, 1, 0).as_row(),
+    )
+    assert read(*rows) == ([whole], {"skipped: preference row": 1})
+    assert read(*rows)[0][0].group == "roof/r 1"
+    assert read(*rows, reader=read_preferences) == ([pair], {"skipped: not a preference row": 1})
+
+
+def test_rows_of_format_1_are_read_as_the_store_reads_them():
+    path = ROOT / "tests/fixtures/run-format-1/iter-01/samples.jsonl"
+    assert list(read_conversations(str(path), Counter())) == [sample.conversation for sample in read_samples(path)]
+
+
+@pytest.mark.parametrize(
+    ("min_reward", "kept"),
+    [(None, "abf"), (0, "abcf"), (1, "af"), (-1, "abcdefg")],
+)
+def test_failed_episodes_are_left_out_unless_the_setting_keeps_them(min_reward, kept, read):
+    outcomes = [{"reward": 1}, {"reward": "0.5"}, {"Reward": 0}, {"reward": -1}, {"success": False}]
+    outcomes += [{"reward": None, "success": True}, {"reward": 1, "success": "False"}]
+    rows = ({"prompt": "?", "completion": name} | outcome for name, outcome in zip("abcdefg", outcomes, strict=True))
+    found, counts = read(*rows, reader=partial(read_conversations, min_reward=min_reward))
+    assert "".join(row.messages[-1].content for row in found) == kept
+    assert sum(counts.values()) == 7 - len(kept)
 
 
 @pytest.mark.parametrize(
@@ -219,12 +258,18 @@ def test_our_own_rows_come_back_whole(read):
         {"prompt": TASK, "chosen": UP, "rejected": DOWN},
         {"chosen": [user(TASK), reply(UP)], "rejected": [user(TASK), reply(DOWN)]},
         {"prompt": TASK, "chosen": [user(TASK), reply(UP)], "rejected": [user(TASK), reply(DOWN)]},
+        {"messages": [user(TASK), reply(UP)], "rejected_response": DOWN},
+        {"messages": [user(TASK), reply(UP)], "rejected_messages": [user(TASK), reply(DOWN)]},
+        {"query": TASK, "response": UP, "rejected_response": DOWN},
+        {"chosen_messages": [user(TASK), reply(UP)], "rejected_messages": [user(TASK), reply(DOWN)]},
+        {"instruction": TASK, "input": "", "chosen": UP, "rejected": DOWN},
+        {"input": {"messages": [user(TASK)]}, "preferred_output": [reply(UP)], "non_preferred_output": [reply(DOWN)]},
         sharegpt(("Human", TASK))
         | {"chosen": {"from": "gpt", "value": UP}, "rejected": {"from": "GPT", "value": DOWN}},
     ],
 )
 def test_preference_shapes(row, read):
-    assert read(row, reader=read_preferences) == ([PreferencePair(REVISION[:1], UP, DOWN)], {})
+    assert read(row, reader=read_preferences) == ([pair_of(REVISION[:1], UP, DOWN)], {})
 
 
 def test_a_preference_is_taken_at_the_fork(read):
@@ -235,7 +280,7 @@ def test_a_preference_is_taken_at_the_fork(read):
         {"chosen": [user("a"), reply(UP)], "rejected": [user("b"), reply(DOWN)]},
         reader=read_preferences,
     )
-    assert rows == [PreferencePair(REVISION[:3], UP, "dig")]
+    assert rows == [pair_of(REVISION[:3], UP, "dig")]
     assert counts == {
         "cut: turns after the first differing reply": 1,
         "skipped: no differing reply": 1,

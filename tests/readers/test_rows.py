@@ -2,13 +2,16 @@ import gzip
 import io
 import json
 
+import datasets
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
 from agentr.errors import UsageError
 from agentr.readers import rows
 from agentr.readers.rows import json_rows, read_rows
+from tests.readers.saving import SAVED_AS
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 7, 65, 100, 4096])
@@ -56,3 +59,36 @@ def test_a_row_past_the_limit_is_refused(monkeypatch):
 def test_parquet_rows_are_numbered_across_groups(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"n": range(1, 301)}), tmp_path / "f", row_group_size=70)
     assert list(read_rows(tmp_path / "f", "f")) == [(f"f, row {n}", {"n": n}) for n in range(1, 301)]
+
+
+@pytest.mark.parametrize("saving", SAVED_AS)
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_the_cells_of_a_csv_file_stay_text(saving, delimiter, tmp_path):
+    text = 'prompt,completion\n"a ""b""",007\n,\nNA,1.50\n'.replace(",", delimiter)
+    (tmp_path / "f.CSV").write_bytes(SAVED_AS[saving](text))
+    found = [row.value for row in read_rows(tmp_path / "f.CSV")]
+    assert found == [{"prompt": 'a "b"', "completion": "007"}, {"prompt": "NA", "completion": "1.50"}]
+
+
+def test_a_csv_row_with_an_unquoted_comma_is_refused(tmp_path):
+    (tmp_path / "f.csv").write_text('prompt,completion\n"a\nb",c\nd,e, f\n')
+    with pytest.raises(UsageError, match="line 4: more cells"):
+        list(read_rows(tmp_path / "f.csv"))
+
+
+@pytest.mark.parametrize("write", [pyarrow.parquet.write_table, pyarrow.feather.write_feather])
+def test_arrows_padding_goes_and_real_nulls_stay(write, tmp_path):
+    values = [
+        {"note": {"type": "string", "default": None}, "limit": {"default": 3}},
+        {"floor": {"enum": [1, None]}, "limit": {"type": "integer"}},
+    ]
+    path = tmp_path / "f[1]"
+    write(pyarrow.Table.from_pylist([{"properties": value} for value in values]), path)
+    assert [row.value["properties"] for row in read_rows(path)] == values
+
+
+def test_a_json_column_keeps_its_nulls(tmp_path):
+    values = [{"messages": [{"arguments": {"note": None}}, {"role": "user"}]}]
+    features = datasets.Features({"messages": datasets.List(datasets.Json())})
+    datasets.Dataset.from_list(values, features).to_parquet(tmp_path / "f")
+    assert [row.value for row in read_rows(tmp_path / "f")] == values

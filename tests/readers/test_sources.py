@@ -8,6 +8,7 @@ from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import datasets
 import pytest
 
 from agentr.errors import UsageError
@@ -89,7 +90,7 @@ def test_a_folder_gives_its_training_files(tag, selection, expected, tmp_path):
         ({"README.md": CARD.format(tag="a"), "good/0.jsonl": ""}, "", "lists revision/train"),
         ({"README.md": "---\nconfigs: [1\n---", "a.jsonl": ""}, "", "not a valid dataset card"),
         ({"test.jsonl": ""}, "", "no file for split train"),
-        ({"rows.csv": ""}, "", "holds no JSON"),
+        ({"rows.txt": ""}, "", "holds no JSON"),
     ],
 )
 def test_a_folder_that_cannot_be_read_says_why(files, selection, message, tmp_path):
@@ -110,6 +111,26 @@ def test_a_mistyped_path_never_reaches_the_hub(source, tmp_path, monkeypatch, hu
     assert hub_requests == []
 
 
+def test_a_saved_dataset_gives_its_training_split_and_not_its_caches(tmp_path):
+    splits = {name: datasets.Dataset.from_list([json.loads(row(name))]) for name in ("train", "holdout")}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path)
+    datasets.load_from_disk(tmp_path).map(lambda _: {"completion": "cached"})
+    counts = Counter()
+    assert replies(str(tmp_path), counts) == replies(str(tmp_path / "train")) == ["train"]
+    assert counts == {"skipped: file of another config or split": 1}
+    assert replies(f"{tmp_path}::holdout") == replies(str(next(tmp_path.glob("holdout/data-*")))) == ["holdout"]
+    with pytest.raises(UsageError, match="Choose from holdout, train"):
+        replies(f"{tmp_path}::test")
+
+
+def test_a_table_is_data_only_in_a_folder_with_nothing_else(tmp_path):
+    write(tmp_path, {"train.csv": "prompt,completion\na,table\n"})
+    assert replies(str(tmp_path)) == ["table"]
+    write(tmp_path, {"train.jsonl": row("lines")})
+    counts = Counter()
+    assert (replies(str(tmp_path), counts), counts) == (["lines"], {"skipped: file in another format": 1})
+
+
 def test_hub_ids(tmp_path, monkeypatch, hub_requests):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
@@ -124,11 +145,11 @@ def test_hub_ids(tmp_path, monkeypatch, hub_requests):
 
 
 TURNS = [("human", "a"), ("gpt", "mistake"), ("human", "b"), ("gpt", "recovery")]
+ORIGIN = {"id": "1", "kind": "good", "env": "roof", "task": "0", "iteration": 1}
 ON_THE_HUB = {
     "me/roof": dataset("agent-r") | {"good/train-0.jsonl": row("g0") + "{}"},
     "me/sharegpt": {
-        ".agentr-export.json": json.dumps({"format": 1, "files": {"train.jsonl": []}}),
-        "train.jsonl": json.dumps({"conversations": [{"from": who, "value": text} for who, text in TURNS]}),
+        "train.jsonl": json.dumps(ORIGIN | {"conversations": [{"from": who, "value": text} for who, text in TURNS]}),
     },
 }
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from agentr.envs.builtin.sciworld.tasks import parse_task
 from agentr.errors import UsageError
 from agentr.readers.tasks import read_task_ids
 from tests.readers.saving import SAVED_AS
@@ -48,6 +49,28 @@ def test_every_form_however_it_was_saved(name, read):
 )
 def test_duplicates_are_counted(name, text, read):
     assert read(name, text) == (["3", "4"], {"skipped: duplicate task id": 1})
+
+
+@pytest.mark.parametrize("text", ['[["task-1-melt", 3],\n["boil", 40]]', '["task-1-melt", 3]\n\n["boil", 40]\n'])
+def test_a_pair_names_a_task_and_its_variation(text, read):
+    assert read("a.json", text) == (["task-1-melt:3", "boil:40"], {})
+
+
+@pytest.mark.parametrize(
+    ("older", "current"),
+    [
+        ("task-1-change-the-state-of-matter-of", "change-the-state-of-matter-of"),
+        ("task-2a-test-conductivity-of-unknown-substances", "test-conductivity-of-unknown-substances"),
+        (
+            "task-2-power-component-(renewable-vs-nonrenewable-energy)",
+            "power-component-renewable-vs-nonrenewable-energy",
+        ),
+        ("task-10-measure-melting-point-(known-substance)", "measure-melting-point-known-substance"),
+        ("task-9-mendellian-genetics-(unknown-plant)", "mendelian-genetics-unknown-plant"),
+    ],
+)
+def test_scienceworlds_older_names_are_known(older, current):
+    assert str(parse_task(f"{older}:3")) == f"{current}:3"
 
 
 def test_a_line_of_plain_text_is_one_id(read):

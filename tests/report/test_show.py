@@ -2,8 +2,13 @@ import json
 
 import pytest
 
+from tests import tiny
+from tests.chat.test_template import family
+from tests.readers.dialects import ANSWER, DIALECTS, REFERENCE, TAGGED, TOOLS, said
 from tests.report.runs import sample_run
-from tests.support import agentr, rows_of
+from tests.support import ROOT, agentr, rows_of, sets
+
+AIRLINE = ROOT.parent / "shared/data/tau-bench/gpt-4o-airline.json"
 
 
 @pytest.fixture
@@ -55,3 +60,67 @@ def test_text_cannot_steer_the_terminal_or_forge_the_mask(run):
 def test_no_such_revision(run, arguments, words):
     result = agentr("show", run.folder, *arguments)
     assert result.exit_code == 2 and words in result.stderr
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    """A model's folder with Qwen2.5's template and no weights."""
+    folder = tmp_path_factory.mktemp("qwen")
+    family("qwen2_5").tokenizer.save_pretrained(folder)
+    tiny.model(max_position_embeddings=100_000).config.save_pretrained(folder)
+    return folder
+
+
+def written(tmp_path, *rows):
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    return tmp_path / "rows.json"
+
+
+def trained_spans(row):
+    return [span["text"] for span in row["spans"] if span["loss"]]
+
+
+def test_a_files_rows_are_shown_as_they_would_be_trained(qwen, tmp_path):
+    good = {"traj": [*REFERENCE, said("user", "Thanks.")], "tools": TOOLS}
+    path = written(tmp_path, good, good | {"reward": 0}, {"prompt": "long " * 999, "completion": "No."})
+    shown = agentr("show", path, "--model", qwen, *sets(train__max_length=2000), "--json").json
+    (row,) = shown["rows"]
+    own = family("qwen2_5").tokenizer.apply_chat_template(REFERENCE, tools=TOOLS, tokenize=False)
+    assert "".join(span["text"] for span in row["spans"]) + "\n" == own
+    assert trained_spans(row) == [f"{TAGGED}<|im_end|>", f"{ANSWER}<|im_end|>"]
+    assert shown["skipped"] == {"skipped: reward of 0 or less (see train.min_reward)": 1, "too_long": 1}
+    assert shown["changed"] == {"cut: trailing observation": 1}
+    assert len(agentr("show", path, "--model", qwen, *sets(train__min_reward=0), "--json").json["rows"]) == 3
+
+
+def test_a_files_text_cannot_steer_the_terminal_or_forge_the_mask(qwen, tmp_path):
+    path = written(tmp_path, {"prompt": "\x1b[2J\nTRAINED | no", "completion": "Yes.", "reward": 1})
+    text = agentr("show", path, "--model", qwen).stdout
+    assert all(line.isprintable() for line in text.split("\n"))
+    assert trained_lines(text) == ["Yes.<|im_end|>"] and "Rows to train on: 1." in text
+
+
+def test_a_pair_is_one_row_of_two_sequences(qwen, tmp_path):
+    path = written(tmp_path, {"prompt": "Where?", "chosen": "Up.", "rejected": "Down."})
+    (row,) = agentr("show", path, "--model", qwen, *sets(train__objective="dpo"), "--json").json["rows"]
+    assert (trained_spans(row), row["sequence_starts"]) == (["Up.<|im_end|>", "Down.<|im_end|>"], [0, 2])
+    shown = agentr("show", path, "--model", qwen, "--json").json
+    assert (shown["rows"], shown["skipped"]) == ([], {"skipped: preference row": 1})
+
+
+def test_a_file_needs_a_model_and_a_run_takes_none(run, tmp_path):
+    for arguments, words in (
+        ([written(tmp_path, DIALECTS["openai"])], "--model"),
+        ([run.folder, "--model", "m"], "is a run"),
+    ):
+        result = agentr("show", *arguments)
+        assert result.exit_code == 2 and words in result.stderr
+
+
+@pytest.mark.skipif(not AIRLINE.is_file(), reason="tau-bench's logs are not here")
+def test_tau_benchs_solved_episodes_get_in(qwen):
+    shown = agentr("show", AIRLINE, "--model", qwen, *sets(train__max_length=100_000), "--json").json
+    solved = [record["traj"] for record in json.loads(AIRLINE.read_text()) if record["reward"]]
+    calls = [sum(len(message.get("tool_calls") or ()) for message in messages) for messages in solved]
+    assert ["".join(trained_spans(row)).count('<tool_call>\n{"name": "') for row in shown["rows"]] == calls
+    assert (len(shown["rows"]), list(shown["skipped"].values())) == (84, [116])

@@ -13,7 +13,8 @@ from agentr.envs.builtin.qa.metrics import words
 from agentr.envs.builtin.qa.questions import Passage, Question, read_question
 from agentr.envs.builtin.qa.retrieval import Bm25
 from agentr.errors import UsageError
-from agentr.readers.messages import BadRow, SkippedRow
+from agentr.readers.fields import BadRow, SkippedRow
+from agentr.readers.layout import OTHER_FILES
 from agentr.readers.rows import read_rows
 from agentr.readers.sources import source_files
 from agentr.seeds import digest
@@ -21,7 +22,6 @@ from agentr.seeds import digest
 log = logging.getLogger(__name__)
 ON_THE_HUB = {"hotpotqa": "hf:hotpotqa/hotpot_qa:distractor", "musique": "hf:dgslibisey/MuSiQue"}
 _HELD_OUT = (("validation", "dev", "valid", "val"), ("test",))  # test comes last: the official files have no answers
-_OTHER_FILES = "skipped: file of another config or split"
 _CARVED_SHARE = 0.2
 
 Sources = tuple[str, ...]
@@ -88,7 +88,7 @@ def _training_files(source: str, notes: Counter[str], *, tested: bool) -> tuple[
         if not (files := _held_out_files(source)):
             raise
     others = [file for file in _held_out_files(source) if file not in files] if tested else []
-    skipped[_OTHER_FILES] -= len(others)
+    skipped[OTHER_FILES] -= len(others)
     notes += skipped
     return files, others
 

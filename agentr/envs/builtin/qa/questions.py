@@ -1,12 +1,14 @@
-"""One record of HotpotQA (as its authors or the Hub lay it out) or of MuSiQue, as a `Question`."""
+"""One record of HotpotQA (as its authors or the Hub lay it out), of MuSiQue or of FlashRAG, as a `Question`."""
 
 import re
 from collections import Counter
 from typing import Any, NamedTuple
 
 from agentr.files import storable
-from agentr.readers.messages import BadRow, SkippedRow, fields_of, shown, weight_of
+from agentr.readers.fields import BadRow, SkippedRow, decoded, fields_of, shown, shown_keys, weight_of
 from agentr.seeds import digest
+
+_ANSWER_KEYS = ("answer", "answers", "golden_answers", "answer_aliases")
 
 
 class Passage(NamedTuple):
@@ -32,19 +34,38 @@ class Question(NamedTuple):
 def read_question(value: Any, notes: Counter[str]) -> Question:
     row = fields_of(value, "a row")
     if "question" not in row:
-        raise BadRow(f"expected question and answer, but the row has {', '.join(map(shown, list(row)[:8])) or 'none'}")
+        raise BadRow(f"expected question and answer, but the row has {shown_keys(row)}")
     text = _text(row["question"], "question")
     if not weight_of(row.get("answerable", True), "answerable"):
         raise SkippedRow("marked as unanswerable")
-    given = [row.get("answer", ""), *_list(row.get("answer_aliases", []), "answer_aliases")]
+    given = [answer for key in _ANSWER_KEYS for answer in _answers(row.get(key, []), key)]
     answers = tuple(dict.fromkeys(filter(None, (_text(answer, "an answer") for answer in given))))
     if not (text and answers):
         raise SkippedRow("no question or no answer")
-    passages, hops = _musique(row) if "paragraphs" in row else _hotpot(row)
+    passages, hops = _musique(row) if "paragraphs" in row else _hotpot(_with_flashrag_context(row))
     titles = {passage.title for passage in passages}
     notes["kept, though a supporting paragraph is absent"] += bool(titles) and any(h.title not in titles for h in hops)
     name = _text(row.get("_id", row.get("id", "")), "the id") or digest(text)
     return Question(name, text, answers, tuple(dict.fromkeys(hops)), tuple(passages))
+
+
+def _answers(value: Any, key: str) -> list[Any]:
+    """One answer or a list. A table holds a list as text, but a lone `answer` may just look like one."""
+    listed = value if key == "answer" else decoded(value)
+    if isinstance(listed, dict) and "text" in listed:  # SQuAD's
+        listed = listed["text"]
+    return listed if isinstance(listed, list) else [value]
+
+
+def _with_flashrag_context(row: dict[str, Any]) -> dict[str, Any]:
+    """FlashRAG keeps a dataset's other columns under `metadata`. Its 2WikiMultihopQA calls the sentences `content`."""
+    metadata = row["metadata"] if isinstance(row.get("metadata"), dict) else {}
+    context = metadata["context"] if isinstance(metadata.get("context"), dict) else {}
+    sentences = context.get("sentences") or context.get("content")
+    if not sentences:
+        return row
+    facts = metadata.get("supporting_facts") or []
+    return {"context": context | {"sentences": sentences}, "supporting_facts": facts} | row
 
 
 def _hotpot(row: dict[str, Any]) -> tuple[list[Passage], list[Hop]]:

@@ -79,7 +79,7 @@ def choose_types(patterns: str | Sequence[str]) -> tuple[TaskType, ...]:
     if not isinstance(patterns, list | tuple) or not patterns:
         raise ValueError(f'types must list task types, such as "find-*,boil", not {patterns!r}.')
     chosen: set[TaskType] = set()
-    for pattern in (str(pattern).strip().lower() for pattern in patterns):
+    for pattern in (_current_name(str(pattern).strip().lower()) for pattern in patterns):
         matches = {kind for name, kind in _BY_NAME.items() if fnmatchcase(name, pattern)}
         if not matches:
             raise _unknown_type(pattern)
@@ -102,12 +102,18 @@ def parse_task(text: str, numbering: str = "agent-r") -> Task:
     named = re.fullmatch(r"([^:\s]{1,99}) ?: ?([0-9]{1,9})", spelling)
     if not named:
         raise ValueError(f"{text[:80]!r} is not a task id. Write type:variation, such as boil:0, or sciworld_536.")
-    if named[1] not in _BY_NAME:
-        raise _unknown_type(named[1])
-    kind, variation = _BY_NAME[named[1]], int(named[2])
+    name = _current_name(named[1])
+    if name not in _BY_NAME:
+        raise _unknown_type(name)
+    kind, variation = _BY_NAME[name], int(named[2])
     if variation >= kind.variations:
         raise ValueError(f"{kind.name} has no variation {variation}. Choose from 0 to {kind.variations - 1}.")
     return Task(kind.name, variation)
+
+
+def _current_name(name: str) -> str:
+    """ETO's lists use the names of ScienceWorld 1.0, such as `task-10-mendellian-genetics-(known-plant)`."""
+    return re.sub(r"^task-[0-9]+[ab]?-|[()]", "", name).replace("mendellian", "mendelian")
 
 
 def task_at(index: int, numbering: str) -> Task:

@@ -1,0 +1,111 @@
+"""`agentr show FILE`: a source's rows as the trainer would see them. No weights are loaded."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from agentr.config import load_settings
+from agentr.errors import NothingToTrain, UsageError
+from agentr.model.source import load_text
+from agentr.report.transcript import Line, escaped
+from agentr.seeds import derive_seed
+from agentr.store.run import Run
+from agentr.training.data import read_items, training_examples
+from agentr.training.examples import Example, Tokens, is_left_out
+
+_CONTEXT_TOKENS = 8
+_EXPLAINED = {"too_long": "skipped: longer than train.max_length, or than the model's window"}
+
+
+class Span(NamedTuple):
+    text: str
+    loss: bool
+
+
+@dataclass(frozen=True)
+class ShownRow:
+    """A pair has two sequences, and a template that rewrites earlier turns gives a conversation several."""
+
+    sequences: list[list[Span]]
+    tokens: int
+    trained_tokens: int
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "spans": [span._asdict() for spans in self.sequences for span in spans],
+            "sequence_starts": [0, *accumulate(map(len, self.sequences[:-1]))],
+            "tokens": self.tokens,
+            "trained_tokens": self.trained_tokens,
+        }
+
+
+@dataclass(frozen=True)
+class Shown:
+    rows: list[ShownRow]
+    skipped: dict[str, int]  # rows and files that are left out
+    changed: dict[str, int]  # in the rows that are kept
+    pairs: bool
+
+    def as_json(self) -> dict[str, Any]:
+        return {"rows": [row.as_json() for row in self.rows], "skipped": self.skipped, "changed": self.changed}
+
+
+def show(source: str, config: str | Path | None, overrides: Mapping[str, Any]) -> Shown:
+    if iterations := Run(source).iterations():
+        raise UsageError(f"{source} is a run. With --model, name a file of its rows, such as {iterations[-1].samples}.")
+    settings = load_settings(config, overrides)
+    settings.require_model()
+    counts: Counter[str] = Counter()
+    items = list(read_items(source, settings.train, counts))  # a bad row is found before the tokenizer loads
+    text = load_text(settings, date.today())
+    examples: list[Example] = []
+    with suppress(NothingToTrain):  # the counts say why
+        seed = derive_seed(settings.seed, "train", 1)
+        examples, _ = training_examples(items, settings.train, text, seed, counts, None)
+    return Shown(
+        rows=[_row(example, text.template.tokenizer) for example in examples],
+        skipped={reason: count for reason, count in (+counts).items() if is_left_out(reason)},
+        changed={reason: count for reason, count in (+counts).items() if not is_left_out(reason)},
+        pairs=settings.train.objective == "dpo",
+    )
+
+
+def _row(example: Example, tokenizer: Any) -> ShownRow:
+    sequences = [list(_spans(sequence, tokenizer)) for sequence in example.sequences]
+    return ShownRow(sequences, sum(len(sequence.ids) for sequence in example.sequences), example.trained_tokens)
+
+
+def _spans(sequence: Tokens, tokenizer: Any) -> Iterator[Span]:
+    def decode(start: int, end: int) -> str:
+        return str(tokenizer.decode(sequence.ids[start:end].tolist(), clean_up_tokenization_spaces=False))
+
+    trained, start = set(sequence.trained.tolist()), 0
+    for loss, places in groupby(range(len(sequence.ids)), key=trained.__contains__):
+        end = start + len(list(places))
+        # Decoded alone, a span would lose its opening space in SentencePiece.
+        context = max(0, start - _CONTEXT_TOKENS)
+        yield Span(decode(context, end)[len(decode(context, start)) :], loss)
+        start = end
+
+
+def lines_of(shown: Shown) -> Iterator[Line]:
+    """Every line of a row has a margin, so no text can pass for a heading or for a trained span."""
+    for number, row in enumerate(shown.rows, 1):
+        yield Line("heading", f"Row {number}: {row.tokens:,} tokens, {row.trained_tokens:,} trained")
+        for index, spans in enumerate(row.sequences):
+            if len(row.sequences) > 1:
+                name = ("chosen", "rejected")[index] if shown.pairs else f"sequence {index + 1}"
+                yield Line("heading", f"-- {name} --")
+            for text, loss in spans:
+                for line in text.removesuffix("\n").split("\n"):
+                    yield Line("trained" if loss else "context", f"{'TRAINED' if loss else '':7} | {escaped(line)}")
+        yield Line("heading", "")
+    trained = sum(row.trained_tokens for row in shown.rows)
+    yield Line("heading", f"Rows to train on: {len(shown.rows):,}. Tokens that carry loss: {trained:,}.")
+    for reason, count in (shown.skipped | shown.changed).items():
+        yield Line("context", escaped(f"{count:>7,} {_EXPLAINED.get(reason, reason)}"))
