@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from agentr.versions import current
 from tests import tiny
 from tests.chat.test_template import family
 from tests.readers.dialects import ANSWER, DIALECTS, REFERENCE, TAGGED, TOOLS, said
@@ -34,7 +35,8 @@ def test_a_revision_is_chosen_by_task(run):
         row for row in rows_of(run.iteration(1).samples) if (row["task"], row["kind"]) == ("spruce button", "revision")
     ]
     shown = agentr("show", run.folder, "--task", "SPRUCE_BUTTON", "--iteration", 1, "--json").json
-    assert (shown["id"], shown["messages"], shown["matches"]) == (rows[0]["id"], rows[0]["messages"], len(rows))
+    messages = current(rows[0], "the sample")["messages"]
+    assert (shown["id"], shown["messages"], shown["matches"]) == (rows[0]["id"], messages, len(rows))
 
 
 def test_text_cannot_steer_the_terminal_or_forge_the_mask(run):
