@@ -1,19 +1,24 @@
 """What a release stored must open whole in every later one."""
 
+import gzip
 import json
+import pkgutil
 import shutil
 from dataclasses import replace
 
 import pytest
 
+from agentr.export.request import ROW_FORMATS
 from agentr.model.loading import attach_adapter
 from agentr.store.record import read_record
 from agentr.store.run import Run
 from agentr.store.samples import read_samples
 from agentr.store.trees import load_tree, save_tree
 from agentr.store.verdicts import load_verdicts
-from tests import tiny
-from tests.support import ROOT, agentr, rows_of
+from tests import stored_world, tiny
+from tests.support import ROOT, Scripted, agentr, rows_of
+
+FIXTURES = ROOT / "tests/fixtures"
 
 
 @pytest.fixture
@@ -51,13 +56,89 @@ def test_format_1_resumes_as_finished_and_splices_to_the_same_rows(run, tmp_path
     assert scripted.requests == []
 
 
+def stored_run(name, folder, protocol):
+    """A copy of a fixture, and beside it the model that it names, whose chat template has this protocol."""
+    run, model = Run(shutil.copytree(FIXTURES / name, folder / "run")), folder / "tiny-model"
+    stored_world.save_tokenizer(model, protocol)
+    run.config.write_text(run.config.read_text().replace('"tiny-model"', json.dumps(str(model))))
+    return run, model
+
+
+def exported(folder, form, without=None):
+    to = folder.with_name(f"{folder.name}-{form}")
+    assert agentr("export", folder, "--format", form, "--to", to).exit_code == 0
+    files = stored_world.exported_rows(to)
+    return {name: [{key: row[key] for key in row.keys() - {without}} for row in rows] for name, rows in files.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "protocol"),
+    [("run-format-1", "text"), ("tools-text-format-1", "text"), ("tools-native-format-1", "native")],
+)
+def test_format_1_exports_the_rows_that_its_release_did(name, protocol, tmp_path):
+    run, _ = stored_run(name, tmp_path, protocol)
+    released = json.loads(gzip.decompress((FIXTURES / f"format-1-exports/{name}.json.gz").read_bytes()))
+    assert released.keys() == set(ROW_FORMATS)
+    for form, rows in released.items():
+        assert exported(run.folder, form) == rows, form
+
+
+@pytest.mark.parametrize("protocol", ["text", "native"])
+def test_format_1_tool_runs_report_and_splice_to_the_same_rows(protocol, tmp_path):
+    run, _ = stored_run(f"tools-{protocol}-format-1", tmp_path, protocol)
+    assert agentr("report", run.folder, "--json").json["trees"] == 2
+    assert agentr("splice", run.folder, "--out", tmp_path / "copy").exit_code == 0
+    for form in ("trl", "turns", "openai"):
+        assert exported(tmp_path / "copy", form, without="id") == exported(run.folder, form, without="id")
+
+
+@pytest.mark.parametrize(("protocol", "setting"), [("text", "verbatim"), ("native", "native")])
+def test_format_1_resumes_in_the_protocol_that_it_began_with(protocol, setting, tmp_path, monkeypatch):
+    run, model = stored_run(f"tools-{protocol}-format-1", tmp_path, "native")  # a new run would call natively
+    kept, lost = run.iteration(1).tree_paths()
+    before, untouched = load_tree(lost), kept.read_bytes()
+    lost.unlink()
+    sampler, asked_for = Scripted(stored_world.shopper), []
+
+    def make_sampler(settings, today):
+        asked_for.append(settings.sampling.tools)
+        return sampler
+
+    monkeypatch.setattr("agentr.samplers.backends.make_sampler", make_sampler)
+    given = ("--config", FIXTURES / "tools-format-1.toml", "--model", model, "--out", run.folder)
+    assert agentr("build-trees", *given).exit_code == 0
+    after = load_tree(lost)
+    assert asked_for == [setting] and after.opening == before.opening and kept.read_bytes() == untouched
+    assert {bool(request.tools) for request in sampler.requests} == {protocol == "native"}
+    assert [node.turn.as_reply().whole for node in after.nodes] == [node.turn.reply for node in before.nodes]
+    assert agentr("splice", run.folder, "--json").json["revision"] == 2
+    assert agentr("export", run.folder, "--format", "openai", "--to", tmp_path / "data", "--json").json["rows"] == 4
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *(f"agentr:{name}" for name in ("AgentRError", "Step", "Tool", "ToolEnv")),
+        *(f"agentr:{name}" for name in ("build_trees", "compare", "evaluate", "rl", "self_train", "splice", "train")),
+        *(f"agentr.envs.tools:{name}" for name in ("Tool", "ToolCall", "ToolEnv")),
+        "agentr.chat.grammar:Grammar",
+        "agentr.chat.replies:Reply",
+        "agentr.chat.replies:answer_start",
+        "agentr.envs.contract:Played",
+        "agentr.errors:EnvironmentFault",
+    ],
+)
+def test_an_import_path_that_a_release_documented_still_works(path):
+    assert callable(pkgutil.resolve_name(path))
+
+
 def test_a_newer_format_is_refused(run):
     run.config.write_text(json.dumps(json.loads(run.config.read_text()) | {"format": 99}))
     result = agentr("splice", run.folder)
     assert result.exit_code == 2 and "Upgrade" in result.stderr
 
 
-def test_the_bundled_sample_splices_and_exports_without_a_model(tmp_path, monkeypatch):  # pitfall 2
+def test_the_bundled_sample_splices_and_exports_without_a_model(tmp_path, monkeypatch):
     from datasets import load_dataset
 
     monkeypatch.setattr("agentr.samplers.backends.make_sampler", lambda *_: pytest.fail("a model was wanted"))

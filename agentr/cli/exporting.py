@@ -32,7 +32,7 @@ def _one_of(names: tuple[str, ...]) -> "click.Choice[str]":
 @click.option(
     "--eta", type=float, help="The share of rows that are agent rows: 0.2 adds four general rows for each agent row."
 )
-@click.option("--model", help="The tokenizer for trl, or the base of an adapter. Default: the run's model.")
+@click.option("--model", help="The model that will train on the rows, or the base of an adapter. Default: the run's.")
 @click.option("--seed", type=int, help="Draws the validation tasks and the general rows. Default: the run's seed.")
 @click.option("--config", metavar="FILE", help="TOML settings, laid over the run's.")
 @click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Such as train.max_length=4096.")

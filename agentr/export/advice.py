@@ -37,7 +37,7 @@ def trainer_settings(format_name: str, target: Target, length: int) -> str:
     lines = {
         "messages": [
             "# TRL and LLaMA-Factory ignore `loss` and would train the mistakes. They need trl, turns or sharegpt.",
-            "# ms-swift 4.6 or later reads `loss` as it is:",
+            "# ms-swift 4.6 or later reads `loss` and calls as they are, and leaves out any `reasoning_content`:",
             f"#   swift sft --dataset {files} --max_length {length}",
             "# Axolotl:",
             f"sequence_len: {length}",

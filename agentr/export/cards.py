@@ -5,6 +5,7 @@ from typing import Any
 
 import orjson
 
+from agentr.chat.messages import rewrite_json
 from agentr.config import Settings
 from agentr.critique.samples import Preference
 from agentr.export import markdown
@@ -112,18 +113,23 @@ def _selection(request: Request, settings: Settings, tally: Tally) -> list[str]:
 def _example(example: Stored) -> list[str]:
     row = example.as_row()
     if isinstance(example, Preference):
-        messages = row["prompt"] + [{side: row[side][0]["content"]} for side in ("chosen", "rejected")]
+        messages = row["prompt"] + [{side: _reply(row[side][0])} for side in ("chosen", "rejected")]
     else:
         messages = row["messages"]
-    lines = [orjson.dumps({name: _shortened(value) for name, value in one.items()}).decode() for one in messages]
+    lines = [orjson.dumps(rewrite_json(one, _shortened)).decode() for one in messages]
     if (extra := len(lines) - _EXAMPLE_MESSAGES) > 0:
         lines[2 : 2 + extra] = [f"... {extra} more messages"]
     lead = f"A {row['kind']} row's conversation, a message on each line. Long messages are shortened here."
     return ["## Example", lead, markdown.code("\n".join(lines), "text")]
 
 
-def _shortened(value: Any) -> Any:
-    if not isinstance(value, str) or len(value) <= _EXAMPLE_CHARACTERS:
+def _reply(message: dict[str, Any]) -> Any:
+    """Its text alone, if it has nothing else."""
+    return message["content"] if message.keys() == {"role", "content"} else message
+
+
+def _shortened(value: str) -> str:
+    if len(value) <= _EXAMPLE_CHARACTERS:
         return value
     return f"{value[: _EXAMPLE_CHARACTERS // 2]} ... {value[-_EXAMPLE_CHARACTERS // 2 :]}"
 

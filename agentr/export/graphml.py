@@ -8,7 +8,7 @@ from typing import Any
 
 import networkx as nx
 
-from agentr.chat.text_protocol import spelled_out
+from agentr.chat.calls import to_json
 from agentr.export.manifest import file_digest
 from agentr.export.request import Request
 from agentr.export.selection import Source, refuse_unknown_envs
@@ -60,17 +60,20 @@ def _graph(tree: Tree, verdicts: dict[int, tuple[str, str]], tally: Tally) -> "n
         return kept
 
     graph: nx.DiGraph[int] = nx.DiGraph(**attributes(env=tree.env, task=tree.task, seed=tree.seed))
+    tools = [to_json(tree.opening.tools)] if tree.opening.tools else []
+    opening = "\n\n".join([*tools, *(message.content for message in tree.opening.messages)])
     for node in tree.nodes:
         turn = node.turn
         verdict, reason = verdicts.get(node.id, (None, None))
-        opening = (
-            None if node.parent else "\n\n".join(message.content for message in spelled_out(tree.opening).messages)
-        )
+        calls = [{"name": call.name, "arguments": call.arguments} for call in turn.calls]
         values = attributes(
             label=(turn.action or "(no action)") if node.parent else tree.task,
             action=turn.action,
             reply=turn.as_reply().whole,
-            observation=opening or turn.observation,
+            reasoning=turn.reasoning or None,
+            calls=to_json(calls) if calls else None,
+            results=to_json(turn.results or [turn.observation]) if calls else None,
+            observation=turn.observation if node.parent else opening,
             depth=node.depth,
             visits=node.visits,
             value=node.value,

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from agentr.chat.text_protocol import spelled_out
+from agentr.chat.calls import to_json
+from agentr.chat.messages import Call, Conversation, Message
 from agentr.config import Splice
 from agentr.critique.audit import Solver, StoredCut, solver_labels, value_class
 from agentr.critique.samples import Sample
@@ -42,13 +43,29 @@ class _Rows:
     def text(self, text: str) -> int:
         return self.texts.setdefault(text, len(self.texts))
 
+    def message(self, message: Message) -> dict[str, Any]:
+        optional = {
+            "loss": message.loss or None,
+            "reasoning": self.text(message.reasoning) if message.reasoning else None,
+            "calls": [self.text(_written(call)) for call in message.tool_calls] or None,
+        }
+        fields = {"role": message.role, "content": self.text(message.content)}
+        return fields | {name: value for name, value in optional.items() if value is not None}
+
+    def messages(self, conversation: Conversation) -> list[dict[str, Any]]:
+        """The page shows a conversation's tools as its first message."""
+        tools = [Message("tools", "\n".join(map(to_json, conversation.tools)))] if conversation.tools else []
+        return [self.message(message) for message in (*tools, *conversation.messages)]
+
     def add(self, sample: Sample) -> None:
         row = {name: getattr(sample, name) for name in (*_ROW_FIELDS, "good_node", "bad_node")}
-        row["messages"] = [
-            (each.role, self.text(each.content), each.loss) for each in spelled_out(sample.conversation).messages
-        ]
+        row["messages"] = self.messages(sample.conversation)
         self.rows.append((row, StoredCut.of(sample)))
         self.revisions += sample.kind == "revision"
+
+
+def _written(call: Call) -> str:
+    return f"{call.name}({to_json(call.arguments)})"
 
 
 def pack_trees(
@@ -82,7 +99,7 @@ def _pack(
 ) -> str:
     labels = solver_labels(tree, solver)
     packed = {
-        "opening": [(message.role, rows.text(message.content)) for message in spelled_out(tree.opening).messages],
+        "opening": rows.messages(tree.opening),
         "nodes": [_node(node, rows, settings, verdicts.get(node.id), labels.get(node)) for node in tree.nodes],
         "rows": [row | {"fits": _fits(tree, row["good_node"], cut)} for row, cut in rows.rows],
         "texts": list(rows.texts),
@@ -104,11 +121,11 @@ def _node(
         return fields
     fields |= {
         "parent": node.parent.id,
-        "reply": rows.text(turn.as_reply().whole),
-        "observation": rows.text(turn.observation),
+        "reply": rows.message(Message("assistant", turn.reply, reasoning=turn.reasoning, tool_calls=turn.calls)),
+        "results": [rows.text(result) for result in turn.results or (turn.observation,)],
     }
     optional = {
-        "action": None if turn.action is None else rows.text(turn.action),
+        "action": None if turn.action is None else rows.text(" ".join(map(_written, turn.calls)) or turn.action),
         "kind": "reflection" if turn.reflection else value_class(node, settings),
         "reward": turn.reward or None,
         "ending": node.ending,

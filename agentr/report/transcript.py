@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from agentr.chat.replies import with_reasoning
 from agentr.chat.text_protocol import spelled_out
 from agentr.critique.samples import Sample
 from agentr.errors import UsageError
@@ -75,7 +76,7 @@ def transcript(row: Sample) -> Iterator[Line]:
             if part := _part(row, step):
                 yield Line("heading", f"-- {part} --")
         speaker = f"step {step}" if message.role == "assistant" else message.role
-        for text in message.content.split("\n"):
+        for text in with_reasoning(message.reasoning, message.content).split("\n"):
             margin = f"{'TRAINED' if message.loss else '':8}{speaker:>{_MARGIN - 11}} | "
             yield Line("trained" if message.loss else "context", margin + escaped(text))
             speaker = ""

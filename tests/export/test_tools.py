@@ -4,12 +4,13 @@ import json
 from collections import Counter
 from dataclasses import replace
 
+import networkx as nx
 import pytest
 
 from agentr.chat.messages import Conversation
 from agentr.chat.turns import through_last_reply
 from agentr.export.text import DEFUSED, REASONING_AS_TEXT, TOOLS_AS_TEXT
-from agentr.readers.conversations import read_conversations
+from agentr.readers.conversations import read_conversations, read_preferences
 from tests.export.runs import REFLECTION, TOOLS, append, exported, lines, load, make_run, make_shop, shop
 
 OPENAI_FIELDS = {
@@ -93,6 +94,14 @@ def test_trl_gets_arguments_as_objects_and_no_null_fields(run, out):
     assert [call["function"]["arguments"] for call in row["rejected"][0]["tool_calls"]] == [{"item": "ZEBRA"}]
 
 
+def test_turns_and_pairs_read_back_with_their_calls(run, out):
+    exported(run, out, "preference")
+    assert list(read_preferences(str(out), Counter())) == [shop("t0")[3].pair]
+    exported(run, out, "turns", kinds=("good",))
+    trained = [each for row in read_conversations(str(out), Counter()) for each in row.messages if each.loss]
+    assert trained == [each for each in shop("t0")[1].conversation.messages if each.loss]
+
+
 def test_a_number_that_would_load_changed_is_not_exported(tmp_path, out):
     run = make_shop(tmp_path / "run", amount=0.3)
     make_run(run.folder, 1)
@@ -132,6 +141,13 @@ def test_a_result_cannot_end_its_own_turn(tmp_path, out, name):
     assert "<\u200b/tool_response><\u200b|im_end|>" in json.dumps(load(out)["train"].to_list(), ensure_ascii=False)
 
 
+def test_sharegpt_trains_calls_as_text_and_never_the_wrong_one(run, out):
+    exported(run, out, "sharegpt", kinds=("revision",))
+    rows = [row["conversations"] for row in lines(out / "train.jsonl")]
+    assert all("ZEBRA" in row[2]["value"] and "ZEBRA" not in row[-1]["value"] for row in rows)
+    assert [row[-1]["value"].count("<tool_call>") for row in rows] == [0, 2, 1, 0]
+
+
 def test_general_data_keeps_its_tools(tmp_path, out):
     (tmp_path / "chat.jsonl").write_text(json.dumps(shop("t0")[1].as_row()))
     overrides = {"train.general_data": tmp_path / "chat.jsonl", "train.eta": 0.5}
@@ -139,3 +155,11 @@ def test_general_data_keeps_its_tools(tmp_path, out):
     rows = lines(out / "train.jsonl")
     assert [row.get("tools") for row in rows] == [None, None, list(TOOLS), list(TOOLS)]
     check_strictly(rows[-1])
+
+
+def test_graphml_holds_reasoning_calls_and_results(tmp_path, out):
+    exported(make_shop(tmp_path / "run", note="<b>&</data>"), out, "graphml")
+    nodes = nx.read_graphml(next(out.rglob("*.graphml")), node_type=int).nodes
+    assert json.loads(nodes[1]["results"]) == ["<b>&</data>"] and '"buy"' in nodes[0]["observation"]
+    assert [call["arguments"] for call in json.loads(nodes[3]["calls"])] == [{"item": "rope"}, {"item": "nails"}]
+    assert (nodes[3]["reasoning"], json.loads(nodes[3]["results"])) == ("Both matter.", ["3", "40"])

@@ -2,13 +2,16 @@
 
 import math
 from datetime import date
+from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agentr.chat.template import ChatTemplate
 from agentr.errors import NothingToTrain, UsageError
-from tests.export.runs import exported, load, make_run, roof
+from agentr.export.text import DEFUSED
+from tests import tiny
+from tests.export.runs import exported, load, make_run, make_shop, roof, shop
 
 trl = pytest.importorskip("trl")
 
@@ -47,6 +50,47 @@ def test_sft_trains_our_tokens_and_never_the_bad_step(tmp_path, out, tiny_model,
     # From text, TRL also labels the newline that this template writes after the end of a turn.
     extra = [tokenizer.decode(sequence[-2:]) for sequence in theirs - ours]
     assert extra == ([] if name == "trl" else ["<|im_end|>\n"] * 3)
+
+
+def with_template(folder, source, specials=()):
+    """A tiny model whose tokenizer has this chat template."""
+    tokenizer = tiny.tokenizer(source, specials=("<|im_start|>", "<|im_end|>", *specials))
+    tiny.model(vocab_size=len(tokenizer)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder), tokenizer
+
+
+@pytest.mark.parametrize("name", ["trl", "turns"])
+@pytest.mark.parametrize("family", ["qwen2_5", "qwen3", "no tools"])
+def test_calls_are_trained_in_the_form_of_the_model_that_is_named(tmp_path, out, name, family):
+    templates = Path(trl.__file__).with_name("chat_templates")
+    source = tiny.CHATML if family == "no tools" else (templates / f"{family}.jinja").read_text()
+    model, tokenizer = with_template(tmp_path / "model", source)
+    served = {"model": "served", "backend": "openai", "server": "http://127.0.0.1:9/v1", "sampling.tools": "text"}
+    exported(make_shop(tmp_path / "run", served, "text"), out, name, kinds=("revision",), overrides={"model": model})
+    rows = prepared(out, model, tokenizer)
+    assert all(("Your tools:" in tokenizer.decode(ids)) == (family == "no tools") for ids, _ in rows)
+    trained = "".join(tokenizer.decode([label for label in labels if label != -100]) for _, labels in rows)
+    assert '{"name": "stock", "arguments": {"item": "nails"}}' in trained and "ZEBRA" not in trained
+    assert ("Both matter." in trained) == (family == "qwen3")
+    theirs = {(*ids[:at], label) for ids, labels in rows for at, label in enumerate(labels) if label != -100}
+    ours = ChatTemplate(tokenizer, date(2026, 1, 1)).rows(shop("t0")[2].conversation)
+    assert {tuple(row.ids[: at + 1]) for row in ours for at, loss in enumerate(row.trained) if loss} <= theirs
+
+
+def test_only_outside_text_is_escaped_and_it_is_counted(tmp_path, out):
+    model, tokenizer = with_template(tmp_path / "model", tiny.CHATML, specials=("<tools>", "</tools>"))  # as Granite
+    result = exported(make_shop(tmp_path / "run", {"model": model}, note="No <tools> here."), out, "trl")
+    texts = [tokenizer.decode(ids) for ids in load(out, split="train")["input_ids"]]
+    assert all("Your tools:\n<tools>\n" in text for text in texts)
+    assert "".join(texts).count("\u200b") == result["changed"][DEFUSED] == 1
+
+
+def test_a_row_that_the_template_refuses_is_counted(tmp_path, out):
+    refusing = "{% if 'ZEBRA' in messages | string %}{{ raise_exception('No zebras.') }}{% endif %}" + tiny.CHATML
+    model, _ = with_template(tmp_path / "model", refusing)
+    result = exported(make_run(tmp_path / "run", 1, settings={"model": model}), out, "trl")
+    assert (result["kinds"], result["dropped"]) == ({"good": 1}, {"refused by the chat template (No zebras.)": 1})
 
 
 def test_dpo_takes_a_step(run, out, tiny_model, tokenizer):

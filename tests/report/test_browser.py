@@ -12,6 +12,7 @@ from agentr.chat.turns import Turn
 from agentr.errors import EnvironmentFault
 from agentr.search.tree import Tree
 from agentr.store.trees import load_tree, save_tree
+from tests.export.runs import make_shop
 from tests.report import runs
 from tests.report.runs import MARKUP
 from tests.support import agentr, rows_of
@@ -149,6 +150,25 @@ def test_markup_stays_text(tmp_path, visit):
         assert MARKUP in page.text_content(part)
     assert page.text_content("h1") == "<i>run" and page.evaluate("window.ran") is None
     assert page.locator("img, h1 i, pre b").count() == 0 and page.locator("script").count() == 2
+
+
+def test_reasoning_calls_and_results_are_shown_apart_and_as_text(tmp_path, visit):
+    run = make_shop(tmp_path / "run", note=MARKUP, amount=MARKUP)
+    run.iteration(1).splice_report.unlink()
+    page = visit(run.folder)
+    page.click("#next")  # the revision
+
+    def texts(selector):
+        return page.locator(selector).all_text_contents()
+
+    stock = [f'stock({{"item": "{item}"}})' for item in ("ZEBRA", "rope", "nails")]
+    buy = f"buy({json.dumps({'amount': MARKUP}, ensure_ascii=False)})"
+    assert texts("#conversation .call") == [*stock, buy] and texts("#conversation .call mark") == [*stock[1:], buy]
+    assert texts("#conversation .tool pre") == [MARKUP, "3", "40", "Bought."]
+    assert texts("#conversation .reasoning mark") == ["Both matter."] and '"buy"' in texts("#conversation .tools")[0]
+    page.click("#node-3")
+    assert texts("#node pre") == ["Both matter.", *stock[1:], "3", "40"]
+    assert page.evaluate("window.ran") is None and page.locator("img, pre b").count() == 0
 
 
 def test_the_policy_stops_a_script_or_image_that_got_into_the_file(tmp_path, visit):

@@ -137,15 +137,25 @@ function drawCut(node, size) {
 const chip = (text, tone = "") => html("span", `chip ${tone}`, text);
 const chips = (...all) => html("div", "chips", ...all);
 
-function message(role, speaker, text, state = "") {
-  const body = html("pre", "", state === "trained" ? html("mark", "", text) : text);
-  return html("div", `message ${role} ${state}`, html("span", "", speaker, state && html("b", "", state)), body);
+function message(role, speaker, parts, state = "") {
+  const block = ([kind, text]) => html("pre", kind, state === "trained" ? html("mark", "", text) : text);
+  const margin = html("span", "", speaker, state && html("b", "", state));
+  return html("div", `message ${role} ${state}`, margin, html("div", "", ...parts.map(block)));
 }
 
-const openingOf = (tree) => tree.opening.map(([role, text]) => message(role, role, tree.texts[text]));
+// A stored message's reasoning, text and calls, each with its class. A call needs no text beside it.
+function partsOf({ texts }, { reasoning, content, calls = [] }) {
+  return [
+    ...(reasoning === undefined ? [] : [["reasoning", texts[reasoning]]]),
+    ...(texts[content] || !calls.length ? [["", texts[content]]] : []),
+    ...calls.map((call) => ["call", texts[call]]),
+  ];
+}
+
+const openingOf = (tree) => tree.opening.map((each) => message(each.role, each.role, partsOf(tree, each)));
 const turnOf = (tree, node) => [
-  message("assistant", `step ${node.depth}`, tree.texts[node.reply]),
-  message("user", "result", tree.texts[node.observation]),
+  message("assistant", `step ${node.depth}`, partsOf(tree, node.reply)),
+  ...node.results.map((result) => message("user", "result", [["", tree.texts[result]]])),
 ];
 
 const KINDS = { refused: "refused", setback: "value fell below a sibling's", reflection: "reflection" };
@@ -166,7 +176,7 @@ function describeNode(tree, node) {
   );
   if (!node.parent) return [html("h3", "", "The start"), facts, ...openingOf(tree)];
   const heading = html("h3", "", `Step ${node.depth} `, html("small", "", `node ${node.id}`));
-  return [heading, facts, ...turnOf(tree, node), ...(reason ? [message("user", "judge", reason)] : [])];
+  return [heading, facts, ...turnOf(tree, node), ...(reason ? [message("user", "judge", [["", reason]])] : [])];
 }
 
 // The heading that comes before a revision's step, and its colour.
@@ -192,12 +202,13 @@ function describeRow(tree, row) {
     ),
   ];
   let step = 0;
-  for (const [role, text, loss] of row.messages) {
+  for (const each of row.messages) {
+    const { role, loss } = each;
     const own = role === "assistant";
     const part = own && partAt(row, ++step);
     if (part) parts.push(html("div", `divider ${part[1]}`, part[0]));
     const state = loss ? "trained" : own && revision && step === row.cut ? "blamed" : "";
-    parts.push(message(role, own ? `step ${step}` : step ? "result" : role, tree.texts[text], state));
+    parts.push(message(role, own ? `step ${step}` : step ? "result" : role, partsOf(tree, each), state));
   }
   return parts;
 }
