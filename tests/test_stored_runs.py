@@ -12,7 +12,7 @@ from agentr.export.request import ROW_FORMATS
 from agentr.model.loading import attach_adapter
 from agentr.store.record import read_record
 from agentr.store.run import Run
-from agentr.store.samples import read_samples
+from agentr.store.samples import read_preferences, read_samples
 from agentr.store.trees import load_tree, save_tree
 from agentr.store.verdicts import load_verdicts
 from tests import stored_world, tiny
@@ -113,6 +113,34 @@ def test_format_1_resumes_in_the_protocol_that_it_began_with(protocol, setting, 
     assert [node.turn.as_reply().whole for node in after.nodes] == [node.turn.reply for node in before.nodes]
     assert agentr("splice", run.folder, "--json").json["revision"] == 2
     assert agentr("export", run.folder, "--format", "openai", "--to", tmp_path / "data", "--json").json["rows"] == 4
+
+
+def test_format_2_opens_whole_with_its_calls_and_reasoning(tmp_path):
+    run, _ = stored_run("run-format-2", tmp_path, "native")
+    iteration = run.iteration(1)
+    for path in iteration.tree_paths():
+        save_tree(load_tree(path), tmp_path / "again.json")
+        assert json.loads((tmp_path / "again.json").read_text())["nodes"] == json.loads(path.read_text())["nodes"]
+    for path, read in ((iteration.samples, read_samples), (iteration.preferences, read_preferences)):
+        for row, stored in zip(read(path), rows_of(path), strict=True):
+            assert stored.items() <= row.as_row().items()
+    revision = next(sample for sample in read_samples(iteration.samples) if sample.kind == "revision")
+    wrong, reflection, right, _ = (each for each in revision.conversation.messages if each.role == "assistant")
+    assert (wrong.loss, reflection.reflection, right.loss, right.reasoning) == (False, True, True, "I need the stock.")
+    assert [call.arguments["item"] for call in right.tool_calls] == ["tar", revision.task]
+    assert agentr("report", run.folder, "--json").json["trees"] == 2
+    assert len(exported(run.folder, "openai")["train.jsonl"]) == len(rows_of(iteration.samples))
+    adapted = attach_adapter(tiny.model(vocab_size=len(tiny.tokenizer())), iteration.adapter)
+    assert any(weight.any() for name, weight in adapted.named_parameters() if "lora_B" in name)
+
+
+def test_format_2_resumes_as_finished_and_splices_to_the_same_rows(tmp_path, scripted):
+    run, model = stored_run("run-format-2", tmp_path, "native")
+    given = ("--config", FIXTURES / "run-format-2.toml", "--model", model, "--out", run.folder)
+    assert [row["iteration"] for row in agentr("self-train", *given, "--json").json["iterations"]] == [0, 1]
+    assert agentr("splice", run.folder, "--out", tmp_path / "copy").exit_code == 0
+    assert samples_of(tmp_path / "copy") == samples_of(run.folder)
+    assert scripted.requests == []
 
 
 @pytest.mark.parametrize(
