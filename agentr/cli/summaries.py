@@ -78,7 +78,7 @@ def self_train(result: Result) -> str:
             *_measures(row),
             f"{row['solved_tasks']}/{row['trees']}" if "trees" in row else "-",
             *(row.get(kind, "-") for kind in ("revision", "good", "verdict")),
-            f"{row['loss']:.3f}" if "loss" in row else "-",
+            f"{row['loss']:.3f}" if row.get("loss") is not None else "-",
         ]
         for row in result["iterations"]
     ]

@@ -20,7 +20,7 @@ from agentr.stages.train import train
 from agentr.stages.warm_start import wants_warm_start, warm_start
 from agentr.store.failures import FAILURES
 from agentr.store.results import read_eval_result, read_train_result
-from agentr.store.run import Run, read_log
+from agentr.store.run import Run
 from agentr.versions import FORMAT
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dic
             "run": out.relative_to(home).as_posix(),
             "rows": sum(each.sources.get("agent_distinct", each.sources["agent"]) for each in trained),
             "steps": sum(each.steps for each in trained),
-            "failed_tasks": sum(line.get("failed_tasks", 0) for line in read_log(run.metrics)),
+            "failed_tasks": sum(line.failed_tasks for line in run.read_metrics()),
             "episodes": read_eval_result(run.iteration(last)).as_json()["episodes"],
         }
     return figures
@@ -103,9 +103,8 @@ def _copy_start(start: Run, run: Run) -> None:
         copy = run.folder / path.relative_to(start.folder)
         if path.exists() and not copy.exists():
             copy_whole(path, copy)
-    for line in read_log(start.metrics):
-        values = {key: value for key, value in line.items() if key not in ("format", "iteration", "stage")}
-        run.record_metrics(line["iteration"], line["stage"], values)
+    for line in start.read_metrics():
+        run.record_metrics(line.iteration, line.stage, line.figures())
 
 
 async def _train_arm(

@@ -84,7 +84,7 @@ async def _train(policy: Policy, pools: Pools, settings: Settings, run: Run) -> 
         "adapter": str(last.adapter),
         "best": best and {"step": best, "score": history.validations[best], "adapter": str(folder.best(best))},
         "stopped": stopped,
-        "warnings": [f"Step {step['iteration']}: {text}" for step in history.steps for text in step["warnings"]],
-        "dropped": dict(sum((Counter(step["dropped"]) for step in history.steps), Counter())),
-        "failed_tasks": before.failed_tasks + after.failed_tasks + sum(step["failed_tasks"] for step in history.steps),
+        "warnings": [f"Step {step.iteration}: {text}" for step in history.steps for text in step.warnings],
+        "dropped": dict(sum((Counter(step.dropped) for step in history.steps), Counter())),
+        "failed_tasks": before.failed_tasks + after.failed_tasks + sum(step.failed_tasks for step in history.steps),
     }

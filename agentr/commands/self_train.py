@@ -24,7 +24,7 @@ from agentr.stages.train import train
 from agentr.stages.warm_start import wants_warm_start, warm_start
 from agentr.store.results import EvalResult, SpliceResult
 from agentr.store.rl import RlFolder
-from agentr.store.run import Iteration, Run, read_log
+from agentr.store.run import Iteration, Run
 
 log = logging.getLogger(__name__)
 _SHOWN = {
@@ -101,10 +101,10 @@ def _row(iteration: Iteration, evaluation: EvalResult) -> Json:
     figures = evaluation.as_json("episodes")
     row: Json = {"iteration": iteration.number, "failed_tasks": evaluation.failed_tasks}
     row |= {key: figures[key] for key in _EVALUATED}
-    for line in read_log(iteration.run.metrics):
-        if line["iteration"] == iteration.number and line["stage"] in _SHOWN:
-            row |= {key: line.get(key) for key in _SHOWN[line["stage"]]}
-            row["failed_tasks"] += line.get("failed_tasks", 0)
+    for line in iteration.run.read_metrics():
+        if line.iteration == iteration.number and line.stage in _SHOWN:
+            row |= {key: getattr(line, key) for key in _SHOWN[line.stage]}
+            row["failed_tasks"] += line.failed_tasks
     return row
 
 

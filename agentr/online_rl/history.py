@@ -1,22 +1,18 @@
 """What an RL run's metrics say about the steps behind it."""
 
-from typing import Any
-
 from agentr.config import Rl
-from agentr.store.run import Run, read_log
+from agentr.store.logs import RlStepLine, ValidationLine, read_log
+from agentr.store.run import Run
 
 
 class History:
     """Lines after step `done` are those of a step that was cut off, and will be written again."""
 
     def __init__(self, run: Run, done: int) -> None:
-        lines = sorted(
-            (line for line in read_log(run.metrics) if line["iteration"] <= done), key=lambda each: each["iteration"]
-        )
-        self.steps: list[dict[str, Any]] = [line for line in lines if line["stage"] == "rl"]
-        self.validations: dict[int, float] = {
-            line["iteration"]: line["score"] for line in lines if line["stage"] == "validation"
-        }
+        steps = {line.iteration: line for line in read_log(run.metrics, RlStepLine, "rl")}
+        scores = {line.iteration: line.score for line in read_log(run.metrics, ValidationLine, "validation")}
+        self.steps = [steps[number] for number in sorted(steps) if number <= done]
+        self.validations = {number: scores[number] for number in sorted(scores) if number <= done}
 
     @property
     def best_step(self) -> int | None:
@@ -25,5 +21,4 @@ class History:
 
     def stopped(self, rl: Rl) -> str | None:
         """Why the run goes no further, if it is to stop on collapse and has collapsed."""
-        reason: str | None = self.steps[-1]["collapse"] if self.steps and rl.stop_on_collapse else None
-        return reason
+        return self.steps[-1].collapse if self.steps and rl.stop_on_collapse else None

@@ -150,11 +150,12 @@ class _Learner:
             figures |= update_policy(trainer, kept, self._settings, step, derive_seed(self._settings.seed, "rl", step))
         figures |= {"groups_kept": len(kept), "dropped": dict(+dropped)}
         figures["failed_tasks"] = dropped["fault"] // rl.group_size
-        raised = list(alarms([*history.steps, figures], list(history.validations.values())))
+        earlier = [line.figures() for line in history.steps]
+        raised = list(alarms([*earlier, figures], list(history.validations.values())))
         figures |= {"alarms": [alarm.signal for alarm in raised], "warnings": []}
         figures["collapse"] = next((alarm.sentence for alarm in raised if alarm.fatal), None)
         for alarm in raised:
-            if not history.steps or alarm.signal not in history.steps[-1]["alarms"]:
+            if not history.steps or alarm.signal not in history.steps[-1].alarms:
                 log.warning("Step %d: %s", step, alarm.sentence)
                 figures["warnings"].append(alarm.sentence)
         self._run.record_metrics(step, "rl", figures | {"seconds": round(time.monotonic() - started, 1)})
@@ -168,7 +169,7 @@ class _Learner:
             self._trainer.save(folder)
         if self._rl.validate_every and step % self._rl.validate_every == 0:
             await self._validate(step, history)
-        save_state(self._trainer, self._folder.step(step) / STATE, f"rl step {step}", {})
+        save_state(self._trainer, self._folder.step(step) / STATE, f"rl step {step}")
 
     async def _validate(self, step: int, history: History) -> None:
         plain = {"recovery": False, "from_failure": False, "search": False, "split": "validation"}

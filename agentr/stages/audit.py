@@ -10,6 +10,7 @@ from agentr.errors import UsageError
 from agentr.files import write_json
 from agentr.report.references import open_run, solvers_of, splice_settings
 from agentr.seeds import digest
+from agentr.store.damage import reading
 from agentr.store.record import read_record
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import read_samples, read_splice_report, read_verdict_texts, warn_if_incomplete
@@ -51,7 +52,9 @@ def audit_iteration(run: Run, iteration: Iteration) -> dict[str, Any]:
 
 def current_audit(run: Run, iteration: Iteration) -> dict[str, Any] | None:
     """The stored audit, or a new one if that is missing or older than the samples. Nothing is written."""
-    stored = read_stored(audit_path(iteration)) if audit_path(iteration).exists() else None
+    path = audit_path(iteration)
+    with reading(path, "Delete it, or run agentr audit again."):
+        stored = read_stored(path) if path.exists() else None
     if not can_audit(iteration) or (stored and stored.get("origin") == _origin(iteration)):
         return stored
     return _audit(run, iteration)

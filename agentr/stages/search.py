@@ -49,7 +49,7 @@ async def search(
         progress.record(progress.totals)  # so that a splice after a kill knows of the gaps
         await progress.build_missing(policy, pools, settings, executor)
     recorded = iteration.run.metrics_of(iteration.number, "search")
-    if progress.missing or recorded.get("trees") != progress.totals["trees"]:
+    if progress.missing or recorded is None or recorded.trees != progress.totals["trees"]:
         progress.record(progress.totals)
     return progress.finish(progress.totals["trees"])
 

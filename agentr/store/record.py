@@ -7,12 +7,17 @@ from datetime import date
 from hashlib import blake2b, file_digest
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from agentr.config import Settings, flatten, load_settings
+from agentr.config.loading import MAX_CONFIG_DEPTH
 from agentr.errors import UsageError
 from agentr.files import write_json
 from agentr.seeds import digest
+from agentr.store.damage import reading
+from agentr.store.messages import Stored
 from agentr.store.rl import RlFolder
 from agentr.store.run import Run
 from agentr.store.tool_protocol import run_protocol, with_protocol
@@ -41,6 +46,15 @@ class Record:
     credits: dict[str, str] = field(default_factory=dict)  # environment name to its origin and terms
     versions: dict[str, str] = field(default_factory=lambda: _versions())
     imported: bool = False  # the trees came from elsewhere, so no environment can replay them
+
+
+class _StoredRecord(Stored):
+    date: Annotated[date, Field(strict=False)]
+    settings: dict[str, Any]
+    inputs: dict[str, str]
+    credits: dict[str, str]
+    versions: dict[str, str]
+    imported: bool
 
 
 def _versions() -> dict[str, str]:
@@ -92,14 +106,19 @@ def public_settings(settings: Settings) -> dict[str, Any]:
 def read_record(run: Run) -> Record:
     if not run.config.is_file():
         raise UsageError(f"{run.folder} is not a run: it has no config.json. Make one with agentr build-trees --out.")
-    stored = read_stored(run.config)
-    try:
-        kept = {".".join(path): value for path, value in flatten(stored["settings"]) if value != HIDDEN}
-        today = date.fromisoformat(stored["date"])
-        settings = load_settings(overrides=kept)
-        return Record(settings, today, stored["inputs"], stored["credits"], stored["versions"], stored["imported"])
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise UsageError(f"{run.config} is damaged ({error!r}).") from error
+    with reading(run.config, "Correct or restore the file, or start a new run with another --out."):
+        stored = _StoredRecord.model_validate(read_stored(run.config))
+        settings = load_settings(base=_without_hidden(stored.settings))
+    return Record(settings, stored.date, stored.inputs, stored.credits, stored.versions, stored.imported)
+
+
+def _without_hidden(values: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
+    """What nests deeper than the limit is left for `load_settings` to refuse."""
+    return {
+        key: _without_hidden(value, depth + 1) if isinstance(value, Mapping) and depth <= MAX_CONFIG_DEPTH else value
+        for key, value in values.items()
+        if value != HIDDEN
+    }
 
 
 def write_record(run: Run, record: Record) -> None:

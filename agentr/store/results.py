@@ -12,9 +12,9 @@ from pydantic import TypeAdapter, ValidationError
 from agentr.config import Splice
 from agentr.errors import UsageError
 from agentr.files import write_json
-from agentr.store.messages import first_problem
+from agentr.store.damage import reading
 from agentr.store.run import Iteration
-from agentr.versions import FORMAT, is_damage, read_stored
+from agentr.versions import FORMAT, read_stored
 
 Interval = tuple[float, float]  # 95%
 
@@ -179,20 +179,30 @@ def write_result(path: Path, result: Result, *, indent: bool = True) -> None:
 
 
 def _read(kind: type[R], path: Path, remedy: str) -> R:
-    try:
+    with reading(path, remedy):
         return kind.of(read_stored(path))
-    except ValidationError as error:
-        raise UsageError(f"{path} is damaged: {first_problem(error)}. {remedy}") from None
-    except UsageError as error:
-        if is_damage(error) or not path.exists():
-            raise UsageError(f"{error} {remedy}") from None
-        raise
+
+
+def _splice_remedy(iteration: Iteration) -> str:
+    where = " with --out NEW_RUN" if iteration.adapter.exists() else ""
+    return f"Restore it, or run agentr splice again{where}."
 
 
 def read_splice_result(iteration: Iteration) -> SpliceResult:
-    remedy = "Restore it, or run agentr splice again"
-    remedy += " with --out NEW_RUN." if iteration.adapter.exists() else "."
-    return _read(SpliceResult, iteration.splice_report, remedy)
+    return _read(SpliceResult, iteration.splice_report, _splice_remedy(iteration))
+
+
+def read_partial_splice_result(iteration: Iteration) -> dict[str, Any]:
+    """For those who only describe a run: a key may be missing, but one that is there has its field's type."""
+    with reading(iteration.splice_report, _splice_remedy(iteration)):
+        stored = read_stored(iteration.splice_report)
+        try:
+            SpliceResult.of(stored)
+        except ValidationError as error:
+            wrong = [problem for problem in error.errors() if problem["type"] != "missing"]
+            if wrong:
+                raise UsageError(f"Bad {'.'.join(map(str, wrong[0]['loc']))} ({wrong[0]['msg']}).") from None
+    return stored
 
 
 def read_train_result(iteration: Iteration) -> TrainResult:

@@ -1,7 +1,8 @@
-"""The run folder: where everything lives, the locks, and the two logs. Done means that the final name exists."""
+"""The run folder: where everything lives, the locks, and who writes to the two logs.
 
-import codecs
-import logging
+A file is written under a temporary name and then renamed, so a file that exists is complete.
+"""
+
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,15 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import orjson
 from filelock import FileLock, Timeout
 
-from agentr.errors import AgentRError, NewerFormat, UsageError
-from agentr.files import json_line, needing_room, remove_partials, staged, storable
+from agentr.errors import AgentRError, UsageError
+from agentr.files import json_line, needing_room, remove_partials, storable
 from agentr.seeds import digest
-from agentr.versions import FORMAT, current
-
-log = logging.getLogger(__name__)
+from agentr.store.logs import ErrorLine, MetricsLine, read_log, repair_log, whole_lines, write_log
+from agentr.versions import FORMAT
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,7 @@ class Run:
             for iteration in self.iterations():
                 for folder in (iteration.folder, iteration.trees, iteration.verdicts):
                     remove_partials(folder)
-            self._mend_logs()
+            self._repair_logs()
             yield
 
     @contextmanager
@@ -124,7 +123,7 @@ class Run:
             own.acquire()
         self._shared = True
         try:
-            self._mend_logs()
+            self._repair_logs()
             yield
         finally:
             self._shared = False
@@ -170,48 +169,30 @@ class Run:
     def _logging(self) -> AbstractContextManager[object]:
         return self.lock("logs") if self._shared else nullcontext()
 
-    def _mend_logs(self) -> None:
+    def _repair_logs(self) -> None:
         with self._logging():
-            for path in filter(Path.exists, (self.metrics, self.errors)):
-                whole = list(read_log(path))
-                if torn := sum(bool(line.strip()) for line in path.read_bytes().splitlines()) - len(whole):
-                    log.warning("Removed torn lines from %s (%d). No tree, sample or adapter needs them.", path, torn)
-                    _write_log(path, whole)
+            repair_log(self.metrics, MetricsLine)
+            repair_log(self.errors, ErrorLine)
 
     def record_metrics(self, iteration: int, stage: str, values: Mapping[str, Any]) -> None:
         """Keep one line for each stage of each iteration, however often it is resumed."""
         with self._logging():
-            lines = {(line["iteration"], line["stage"]): line for line in read_log(self.metrics)}
+            lines = {(line["iteration"], line["stage"]): line for _, line in whole_lines(self.metrics)}
             lines[iteration, stage] = {"format": FORMAT, "iteration": iteration, "stage": stage, **values}
-            _write_log(self.metrics, list(lines.values()))
+            write_log(self.metrics, list(lines.values()))
         if self.on_metrics:
             self.on_metrics(iteration, stage, values)
 
-    def metrics_of(self, iteration: int, stage: str) -> dict[str, Any]:
-        lines = (line for line in read_log(self.metrics) if (line["iteration"], line["stage"]) == (iteration, stage))
-        return next(lines, {})
+    def read_metrics(self) -> list[MetricsLine]:
+        return read_log(self.metrics, MetricsLine)
+
+    def metrics_of(self, iteration: int, stage: str) -> MetricsLine | None:
+        return next((line for line in read_log(self.metrics, MetricsLine, stage) if line.iteration == iteration), None)
 
     def record_error(self, iteration: int, stage: str, env: str, task: str, error: Exception) -> None:
-        line = {"format": FORMAT, "iteration": iteration, "stage": stage, "env": env, "task": task}
+        kind, message = type(error).__name__, storable(str(error))
+        line = ErrorLine(iteration=iteration, stage=stage, env=env, task=task, kind=kind, error=message)
         with self._logging(), needing_room(self.errors), self.errors.open("ab+") as stream:
             stream.seek(max(0, stream.tell() - 1))
             torn = stream.read(1) not in (b"", b"\n")
-            stream.write(b"\n" * torn + json_line(line | {"kind": type(error).__name__, "error": storable(str(error))}))
-
-
-def _write_log(path: Path, lines: list[dict[str, Any]]) -> None:
-    with staged(path) as temporary:
-        temporary.write_bytes(b"".join(map(json_line, lines)))
-
-
-def read_log(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole lines of a log. One torn by a kill holds nothing that resuming needs."""
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            stored = current(orjson.loads(line.removeprefix(codecs.BOM_UTF8)), path)
-        except NewerFormat:
-            raise
-        except (orjson.JSONDecodeError, UsageError):
-            continue
-        if {"iteration", "stage"} <= stored.keys():
-            yield stored
+            stream.write(b"\n" * torn + json_line({"format": FORMAT, **line.model_dump()}))

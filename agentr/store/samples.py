@@ -13,8 +13,10 @@ from agentr.critique.samples import Preference, Sample
 from agentr.errors import UsageError
 from agentr.files import open_text
 from agentr.store.messages import Stored, StoredMessage, Tools, first_problem
+from agentr.store.results import read_partial_splice_result
 from agentr.store.run import Iteration
-from agentr.versions import current, read_stored
+from agentr.store.verdicts import read_verdicts
+from agentr.versions import current
 
 MAX_ROW_CHARACTERS = 64_000_000
 _SAMPLE = TypeAdapter(Sample)
@@ -49,20 +51,20 @@ def read_preferences(path: Path) -> Iterator[Preference]:
 
 
 def read_splice_report(iteration: Iteration) -> dict[str, Any]:
-    return read_stored(iteration.splice_report) if iteration.splice_report.exists() else {}
+    return read_partial_splice_result(iteration) if iteration.splice_report.exists() else {}
 
 
 def warn_if_incomplete(iteration: Iteration) -> None:
     """Say so if an iteration's samples lack tasks, or are older than its trees."""
     report, run = read_splice_report(iteration), iteration.run
     search = run.metrics_of(iteration.number, "search")
-    if search.get("failed_tasks"):
-        log.warning("%s lacks the trees of %d failed tasks.", iteration.folder, search["failed_tasks"])
-    if (unsearched := search.get("missing_tasks", 0) - search.get("failed_tasks", 0)) > 0:
+    if search and search.failed_tasks:
+        log.warning("%s lacks the trees of %d failed tasks.", iteration.folder, search.failed_tasks)
+    if search and search.missing_tasks > search.failed_tasks:
         log.warning(
             "%s may lack up to %d trees: its search did not finish. Run build-trees again.",
             iteration.folder,
-            unsearched,
+            search.missing_tasks - search.failed_tasks,
         )
     if report.get("failed_tasks"):
         log.warning("%s lacks %d trees that failed to splice.", iteration.samples, report["failed_tasks"])
@@ -73,11 +75,7 @@ def warn_if_incomplete(iteration: Iteration) -> None:
 def read_verdict_texts(iteration: Iteration, tree_file: Path) -> dict[int, tuple[str, str]]:
     """The label and the reason for each judged node of a tree, by node id."""
     path = iteration.verdicts / tree_file.name
-    try:
-        verdicts = read_stored(path)["verdicts"] if path.exists() else {}
-        return {int(node): (str(found["label"]), str(found["reason"])) for node, found in verdicts.items()}
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise UsageError(f"{path} is damaged ({error!r}). Delete it and splice again.") from error
+    return dict(read_verdicts(path)[1]) if path.exists() else {}
 
 
 def _read(path: Path, convert: Callable[[dict[str, Any]], T]) -> Iterator[T]:

@@ -2,34 +2,50 @@
 
 import logging
 from pathlib import Path
-from typing import get_args
+from typing import Annotated
+
+from pydantic import Field
 
 from agentr.chat.verdicts import Label, Verdict
 from agentr.errors import UsageError
 from agentr.files import write_json
+from agentr.store.damage import reading
+from agentr.store.messages import Stored
 from agentr.versions import FORMAT, is_damage, read_stored
 
 log = logging.getLogger(__name__)
 
 
+class _Verdict(Stored):
+    label: Label
+    reason: str
+
+
+class _Verdicts(Stored):
+    judge: str  # a digest of who was asked, how, and about which tree
+    verdicts: dict[Annotated[str, Field(pattern=r"^[0-9]{1,18}$")], _Verdict]  # by node id
+
+
+def read_verdicts(path: Path) -> tuple[str, dict[int, Verdict]]:
+    """The judge's digest, and its verdicts by node id."""
+    with reading(path, "Delete it and splice again."):
+        stored = _Verdicts.model_validate(read_stored(path))
+    return stored.judge, {int(node): Verdict(each.label, each.reason) for node, each in stored.verdicts.items()}
+
+
 def load_verdicts(path: Path, judge: str) -> dict[int, Verdict]:
-    """Those of this judge, if any. `judge` is a digest of who was asked, how, and about which tree."""
+    """Those that this judge need not give again. A damaged file is removed."""
     if not path.exists():
         return {}
     try:
-        stored = read_stored(path)
-        fields = stored["verdicts"] if stored["judge"] == judge else {}
-        verdicts = {int(node): Verdict(found["label"], found["reason"]) for node, found in fields.items()}
-        if all(label in get_args(Label) and isinstance(reason, str) for label, reason in verdicts.values()):
-            return verdicts
+        stored_judge, verdicts = read_verdicts(path)
     except UsageError as error:
         if not is_damage(error):
             raise
-    except (KeyError, TypeError, ValueError, AttributeError):
-        pass
-    log.warning("%s is damaged, so its tree is judged again.", path)
-    path.unlink()
-    return {}
+        log.warning("%s is damaged, so its tree is judged again.", path)
+        path.unlink()
+        return {}
+    return verdicts if stored_judge == judge else {}
 
 
 def save_verdicts(path: Path, judge: str, verdicts: dict[int, Verdict]) -> None:

@@ -54,7 +54,7 @@ def _fingerprint(trainer: Trainer, steps: Sequence[Sequence[Example]]) -> str:
 def _resume(trainer: Trainer, path: Path, fingerprint: str) -> list[float]:
     """The losses of the steps that a checkpoint has behind it."""
     try:
-        losses = [float(loss) for loss in load_state(trainer, path, fingerprint)["losses"]]
+        losses = load_state(trainer, path, fingerprint)
     except ValueError as error:
         log.warning("%s cannot be used (%s), so training starts over.", path, error)
         return []
@@ -86,7 +86,7 @@ async def fit(
         if not math.isfinite(losses[-1] + norm):
             raise AgentRError(f"Training diverged at step {number + 1}. Lower train.learning_rate.")
         if checkpoint and time.monotonic() - saved >= checkpoint.seconds:
-            save_state(trainer, checkpoint.path, fingerprint, {"losses": losses})
+            save_state(trainer, checkpoint.path, fingerprint, losses)
             saved = time.monotonic()
         on_step(len(losses), len(steps), losses[-1])
         await asyncio.sleep(0)  # where Ctrl-C takes effect

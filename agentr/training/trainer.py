@@ -176,6 +176,10 @@ class Trainer:
         shapes = {name: tensor.shape for name, tensor in tensors.items() if ":" not in name}
         if shapes != {name: each.shape for name, each in self.parameters.items()}:
             raise ValueError("its weights are not this adapter's")
+        for name, each in self.parameters.items():
+            found = [tensors[key].shape for kind in _MOMENTS if (key := f"{name}:{kind}") in tensors]
+            if found and found != [(), each.shape, each.shape]:
+                raise ValueError(f"the optimiser's state for {name} is damaged")
         _copy(list(self.parameters.values()), [tensors[name] for name in self.parameters])
         for name, each in self.parameters.items():
             if f"{name}:step" in tensors:

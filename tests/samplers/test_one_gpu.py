@@ -24,7 +24,7 @@ from tests.commands.players import turns_of
 from tests.commands.support import SEARCH, survivors
 from tests.samplers import fake_vllm
 from tests.samplers.fake_server import closing
-from tests.support import ROOT, VAULT, agentr, sets, vault_player
+from tests.support import ROOT, VAULT, Scripted, agentr, sets, vault_player
 
 SMALL = [*SEARCH, *sets(train__epochs=1, train__rank=2, eval__tasks=1), "--tasks", 2]
 
@@ -130,10 +130,10 @@ def test_ctrl_c_leaves_no_child_of_the_engine(starting, engines, tiny_model, mon
     assert not survivors(children[:1])
 
 
-def test_the_readme_needs_neither_vllm_nor_cuda(tmp_path, tiny_model, scripted, monkeypatch):  # pitfall 39
+def test_the_readme_needs_neither_vllm_nor_cuda(tmp_path, tiny_model, monkeypatch):
     def make_sampler(settings, today, real=backends.make_sampler):
         assert isinstance(real(settings, today), TransformersSampler)
-        return scripted  # a tiny model would solve nothing
+        return Scripted(vault_player)  # a tiny model would solve nothing
 
     monkeypatch.setitem(sys.modules, "vllm", None)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)

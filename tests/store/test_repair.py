@@ -1,4 +1,4 @@
-"""Damage, full disks, failing tasks, hangs and signals: a clear message, and the same command mends it."""
+"""Damage, full disks, failing tasks, hangs and signals: a clear message, and the same command repairs it."""
 
 import errno
 import json
@@ -45,7 +45,7 @@ def test_a_damaged_tree_is_grown_again(damage, run):
     assert result.exit_code == 0 and f"{path} is damaged" in result.stderr and spliced(run) == expected
 
 
-def test_a_copy_of_a_damaged_tree_is_mended_with_its_source(run, tmp_path):
+def test_a_copy_of_a_damaged_tree_is_repaired_with_its_source(run, tmp_path):
     spoil(min(run.glob("iter-01/trees/*")), DAMAGE["torn"])
     assert agentr("splice", run, "--out", tmp_path / "copy").exit_code == 2
     agentr(*searching(run, tasks=3))
@@ -59,7 +59,7 @@ def test_a_tree_under_the_name_of_another_is_damage(run):
 
 
 def test_a_tree_that_was_trained_on_or_is_newer_is_left_alone(run):
-    path = spoil(min(run.glob("iter-01/trees/*")), lambda data: data.replace(b'"format":1', b'"format":9'))
+    path = spoil(min(run.glob("iter-01/trees/*")), lambda data: json.dumps(json.loads(data) | {"format": 99}).encode())
     assert "Upgrade" in agentr(*searching(run, tasks=3)).stderr
     spoil(path, DAMAGE["torn"])
     (run / "iter-01/adapter").mkdir()

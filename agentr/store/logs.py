@@ -1,0 +1,109 @@
+"""A run's two logs: metrics.jsonl has a line for each stage of each iteration, and errors.jsonl for each fault."""
+
+import codecs
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import orjson
+from pydantic import ConfigDict
+
+from agentr.errors import NewerFormat, UsageError
+from agentr.files import json_line, staged
+from agentr.store.damage import reading
+from agentr.store.messages import Stored
+from agentr.versions import current
+
+log = logging.getLogger(__name__)
+
+
+class LogLine(Stored):
+    iteration: int  # or the step, in RL
+    stage: str
+
+
+class ErrorLine(LogLine):
+    env: str
+    task: str
+    kind: str  # the exception's class
+    error: str
+
+
+class MetricsLine(LogLine):
+    """The figures that commands read back have fields. A stage's other figures are kept as they are."""
+
+    model_config = ConfigDict(extra="allow")
+    failed_tasks: int = 0
+    missing_tasks: int = 0
+    trees: int | None = None
+    solved_tasks: int | None = None
+    revision: int | None = None
+    good: int | None = None
+    verdict: int | None = None
+    revision_length: dict[str, float] | None = None
+    rows: int | None = None
+    loss: float | None = None
+
+    def figures(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True, exclude={"format", "iteration", "stage"})
+
+
+class RlStepLine(MetricsLine):
+    outcome: float
+    reward_std: float
+    repeated_share: float
+    groups_kept: int
+    entropy: float | None = None
+    grad_norm: float | None = None
+    input_dependence: float | None = None
+    dropped: dict[str, int]
+    alarms: list[str]  # the signs of collapse that hold at this step
+    warnings: list[str]  # a sentence for each that began at this step
+    collapse: str | None
+
+
+class ValidationLine(MetricsLine):
+    score: float
+
+
+L = TypeVar("L", bound=LogLine)
+
+
+def whole_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each with its number. A line that a kill tore holds nothing that resuming needs, and is passed over."""
+    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else (), 1):
+        try:
+            stored = current(orjson.loads(line.removeprefix(codecs.BOM_UTF8)), path)
+        except NewerFormat:
+            raise
+        except (orjson.JSONDecodeError, UsageError):
+            continue
+        if {"iteration", "stage"} <= stored.keys():
+            yield number, stored
+
+
+def read_log(path: Path, kind: type[L], stage: str | None = None) -> list[L]:
+    """The lines of one stage, or of all."""
+    lines = []
+    for number, stored in whole_lines(path):
+        if stage in (None, stored["stage"]):
+            with reading(f"{path}, line {number},", "Correct the line, or delete it."):
+                lines.append(kind.model_validate(stored))
+    return lines
+
+
+def write_log(path: Path, lines: list[dict[str, Any]]) -> None:
+    with staged(path) as temporary:
+        temporary.write_bytes(b"".join(map(json_line, lines)))
+
+
+def repair_log(path: Path, kind: type[LogLine]) -> None:
+    """Remove torn lines. A whole line with a wrong value was edited by hand, so it is refused and kept."""
+    if not path.exists():
+        return
+    written = sum(bool(line.strip()) for line in path.read_bytes().splitlines())
+    torn = written - len(read_log(path, kind))
+    if torn:
+        log.warning("Removed torn lines from %s (%d). No tree, sample or adapter needs them.", path, torn)
+        write_log(path, [stored for _, stored in whole_lines(path)])
