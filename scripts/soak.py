@@ -129,7 +129,7 @@ def broken(
             if (hit := stage_of(run, iterations)) and owed[hit[1]]:
                 owed[hit[1]] -= 1
                 iteration = run.iteration(hit[0])
-                found["tree_checkpoints"] += len(list(iteration.growing.glob("*/[!.]*.json")))
+                found["tree_checkpoints"] += len(list(iteration.tree_checkpoints.glob("*/[!.]*.json")))
                 found["training_checkpoints"] += iteration.checkpoint.exists()
             process, seen = forked(self_train, run, model, iterations), None
         time.sleep(0.003)
@@ -159,7 +159,7 @@ def adapter_gap(run: Run, reference: Run) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=30, help="dealt evenly over the four stages")
+    parser.add_argument("--kills", type=int, default=30, help="spread evenly over the four stages")
     parser.add_argument("--iters", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0, help="of the moments")
     options = parser.parse_args()

@@ -81,7 +81,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise
         except OSError as error:
-            message, status = f"Error: {error}. Mend that, and run the same command to carry on.", 1
+            message, status = f"Error: {error}. Fix that, and run the same command to carry on.", 1
         finally:
             log.removeHandler(handler)
             log.propagate = True

@@ -27,10 +27,10 @@ def _built_in(settings: Settings) -> dict[str, dict[str, Any]]:
 def arm_settings(settings: Settings) -> dict[str, Settings]:
     """Each listed arm's settings, and those of `start`, on whose work the others build."""
     own = settings.compare.settings
-    if strangers := [name for name in settings.compare.arms if name not in (*ARMS, *own)]:
+    if unknown := [name for name in settings.compare.arms if name not in (*ARMS, *own)]:
         raise UsageError(
-            f"There is no arm {strangers[0]}. Choose from {', '.join(ARMS)}, or describe it under "
-            f"[compare.settings.{strangers[0]}]."
+            f"There is no arm {unknown[0]}. Choose from {', '.join(ARMS)}, or describe it under "
+            f"[compare.settings.{unknown[0]}]."
         )
     arms, presets = {}, _built_in(settings)
     for name in dict.fromkeys((START, *settings.compare.arms)):

@@ -29,7 +29,8 @@ from agentr.stages.evaluate import evaluate
 from agentr.store.rl import STATE, RlFolder, copy_adapter, discard
 from agentr.store.run import Run
 from agentr.training.checkpoints import load_state, save_state
-from agentr.training.trainer import Trainer, open_trainer
+from agentr.training.factory import open_trainer
+from agentr.training.trainer import Trainer
 from agentr.types import Task
 
 log = logging.getLogger(__name__)

@@ -100,7 +100,7 @@ def _add_iteration(
         contents.evaluations[number] = evaluation
         if evaluation.failed_tasks:
             notes.append(f"Failed tasks that the evaluation of iteration {number} lacks: {evaluation.failed_tasks:,}.")
-    if growing := len(list(iteration.growing.glob("[!.]*"))):
+    if growing := len(list(iteration.tree_checkpoints.glob("[!.]*"))):
         notes.append(f"Trees of iteration {number} that are still growing, and are not shown: {growing:,}.")
     if trained := read_figures(Trained, iteration.train_report):
         contents.trained[number] = trained

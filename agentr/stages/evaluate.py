@@ -204,8 +204,8 @@ def _warn(result: EvalResult, counts: Counter[str], *, recovery: bool) -> None:
         )
     if changed := counts["failures_not_repeatable"]:
         log.warning("%d stored failures now play out differently, and are left out.", changed)
-    if (mute := counts["replies_without_action"]) > counts["model_calls"] / 5:
-        log.warning("%d of %d replies held no action.", mute, counts["model_calls"])
+    if (without_action := counts["replies_without_action"]) > counts["model_calls"] / 5:
+        log.warning("%d of %d replies held no action.", without_action, counts["model_calls"])
 
 
 async def evaluate_iteration(policy: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> EvalResult:

@@ -91,7 +91,7 @@ class SearchProgress:
     def finish(self, all_trees: int) -> SearchResult:
         lacking = self._all_tasks - all_trees
         if not lacking:
-            shutil.rmtree(self._iteration.growing, ignore_errors=True)
+            shutil.rmtree(self._iteration.tree_checkpoints, ignore_errors=True)
         outcome = {"failed_tasks": len(self._failures), "missing_tasks": lacking, "failures": self._failures[:1]}
         return SearchResult.of({**self.totals, **outcome})
 

@@ -57,8 +57,8 @@ async def train_adapter(
         log.warning("Training data: %s (%d).", reason, count)
     await policy.release()
 
+    from agentr.training.factory import open_trainer
     from agentr.training.fitting import Checkpoint, fit
-    from agentr.training.trainer import open_trainer
 
     start = adapter_before(iteration, settings)
     checkpoint = Checkpoint(iteration.checkpoint, settings.checkpoint_seconds)

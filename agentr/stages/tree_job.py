@@ -43,8 +43,8 @@ class TreeJob:
         adapter, public = adapter_before(iteration, settings), public_settings(settings)
         weights = adapter and content_digest(adapter / ADAPTER_WEIGHTS)
         options = sorted(item for item in flatten(public["envs"]) if item[0][-1] not in PLACEMENT_OPTIONS)
-        checkpoints = iteration.growing / digest(weights, options, [public[key] for key in _SHAPING])
-        for folder in set(iteration.growing.glob("*/")) - {checkpoints}:
+        checkpoints = iteration.tree_checkpoints / digest(weights, options, [public[key] for key in _SHAPING])
+        for folder in set(iteration.tree_checkpoints.glob("*/")) - {checkpoints}:
             if count := len(list(folder.glob("*.json"))):
                 log.warning("%d unfinished trees were begun with other settings, so they start over.", count)
             shutil.rmtree(folder, ignore_errors=True)

@@ -30,7 +30,7 @@ class Iteration:
         return self.folder / "trees"
 
     @property
-    def growing(self) -> Path:
+    def tree_checkpoints(self) -> Path:
         """Checkpoints of unfinished trees."""
         return self.folder / "growing"
 

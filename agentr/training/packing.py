@@ -68,14 +68,14 @@ def split_padded(units: Sequence[Unit], budget: int) -> list[Batch]:
     return batches
 
 
-def deal(
-    units: Sequence[Unit], split: Callable[[Sequence[Unit], int], list[Batch]], budget: int, hands: int
+def shard_batches(
+    units: Sequence[Unit], split: Callable[[Sequence[Unit], int], list[Batch]], budget: int, world_size: int
 ) -> list[list[Batch]]:
     """Batches for each of several processes: as few rounds as the budget allows, made as even as it can.
 
-    No hand has more batches than the first.
+    No rank has more batches than the first.
     """
-    room = -(-len(split(units, budget)) // hands) * hands
+    room = -(-len(split(units, budget)) // world_size) * world_size
     least = bisect_left(range(budget), True, lo=1, key=lambda smaller: len(split(units, smaller)) <= room)
     batches = split(units, least)
-    return [batches[hand::hands] for hand in range(hands)]
+    return [batches[rank::world_size] for rank in range(world_size)]

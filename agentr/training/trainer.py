@@ -13,8 +13,7 @@ from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 
 from agentr.config import Settings, Train
-from agentr.model.loading import attach_adapter, choose_device, choose_dtype, free_memory, load_base
-from agentr.training.distributed.launch import leader
+from agentr.model.loading import attach_adapter, choose_device, choose_dtype, load_base
 from agentr.training.examples import Example, Floats, Tokens
 from agentr.training.objectives import Objective
 from agentr.training.packing import Batch, Unit
@@ -43,22 +42,6 @@ def load_trainable(settings: Settings, start: Path | PeftConfig | None, seed: in
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return get_peft_model(model, lora)
-
-
-@contextmanager
-def open_trainer(settings: Settings, start: Path | None, seed: int, *, critic: bool = False) -> Iterator["Trainer"]:
-    if (team := leader()) is not None:
-        from agentr.training.distributed.parallel import open_leading
-
-        with open_leading(team, settings, start, seed, critic) as leading:
-            yield leading
-        return
-    trainer = Trainer(load_trainable(settings, start, seed), settings.train, critic=critic)
-    try:
-        yield trainer
-    finally:
-        vars(trainer).clear()  # the caller's name for it outlives the block
-        free_memory()
 
 
 class Scored(NamedTuple):

@@ -14,7 +14,7 @@ from tests.support import VAULT, agentr, choosing, sets
         ("Leaky", "test task '90' plays just like train task '4'"),
     ],
 )
-def test_each_fault_is_named_with_a_remedy(world, named):  # pitfalls 31 to 33
+def test_each_fault_is_named_with_a_remedy(world, named):
     result = agentr("check", "--env", f"tests.worlds:{world}", "--json")
     assert result.exit_code == 1 and not result.json["ok"]
     assert any(named in found["problem"] and found["remedy"] for found in result.json["problems"])

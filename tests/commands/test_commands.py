@@ -63,7 +63,7 @@ def test_help_imports_no_torch():
         (["--server", "127.0.0.1:1"], "/v1"),
     ],
 )
-def test_bad_input_is_one_line_before_any_model_loads(arguments, named, monkeypatch, tmp_path):  # pitfall 3
+def test_bad_input_is_one_line_before_any_model_loads(arguments, named, monkeypatch, tmp_path):
     forbid_models(monkeypatch)
     result = agentr("self-train", "--env", VAULT, "--model", "m", "--out", tmp_path / "run", *arguments)
     assert result.exit_code == 2 and named in result.stderr and len(result.stderr.splitlines()) == 1
@@ -88,7 +88,7 @@ def test_a_chat_server_needs_no_torch_and_a_signal_ends_the_command_with_130(tmp
         assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["trees"] == 2
 
 
-def test_dora_is_refused_before_training(tmp_path, monkeypatch):  # pitfall 25
+def test_dora_is_refused_before_training(tmp_path, monkeypatch):
     forbid_models(monkeypatch)
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 8, "use_dora": true}')
     (tmp_path / "adapter_model.safetensors").touch()
@@ -140,7 +140,7 @@ def test_several_environments_share_a_run(tmp_path, scripted):
     assert set(agentr("splice", tmp_path, "--judge", "value", "--json").json["replay"]) == {"lamp", "vault"}
 
 
-def test_a_failed_task_is_recorded_left_missing_and_retried(tmp_path, scripted, monkeypatch):  # pitfall 34
+def test_a_failed_task_is_recorded_left_missing_and_retried(tmp_path, scripted, monkeypatch):
     def player(request):
         if "train-2" in request.messages[1].content and Flaky.broken:
             raise RequestFault("HTTP 400")
@@ -209,7 +209,7 @@ def test_what_a_child_process_prints_stays_out_of_the_json(tmp_path):
     assert json.loads(result.stdout) == {"observation": "A dark room, train-0."} and "child" in result.stderr
 
 
-def test_an_actor_that_always_says_the_same_stops_the_run(tmp_path, scripted):  # pitfall 35
+def test_an_actor_that_always_says_the_same_stops_the_run(tmp_path, scripted):
     scripted.policy = choosing("look")
     result = self_train(tmp_path, "m")
     assert result.exit_code == 1 and "0 pairs: best reward 0.00 is below alpha" in result.stderr
@@ -226,7 +226,7 @@ def test_a_useless_judge_is_pointed_out(answer, warning, tmp_path, scripted):
 
 
 def test_each_iteration_uses_the_newest_adapter_and_a_run_resumes(tmp_path, scripted, tiny_model, monkeypatch):
-    warm = sets(warm_start__demonstrations=2, splice__verdict_rows=2)  # pitfalls 23 and 38
+    warm = sets(warm_start__demonstrations=2, splice__verdict_rows=2)
     first = self_train(tmp_path, tiny_model, *warm, "--iters", 1)
     used = len(scripted.requests)
     result = self_train(tmp_path, tiny_model, *warm, "--concurrency", 7).json
@@ -263,7 +263,7 @@ def test_each_iteration_uses_the_newest_adapter_and_a_run_resumes(tmp_path, scri
     ],
 )
 def test_an_environment_that_changed_is_refused(attribute, value, named, tmp_path, scripted, monkeypatch):
-    build(tmp_path, env="tests.worlds:Lamp")  # pitfalls 31 and 38
+    build(tmp_path, env="tests.worlds:Lamp")
     monkeypatch.setattr(Lamp, attribute, value)
     result = build(tmp_path, env="tests.worlds:Lamp")
     assert result.exit_code == 2 and named in result.stderr
@@ -287,7 +287,7 @@ main()
 """
 
 
-def test_kills_in_mid_write_lose_nothing(tmp_path, scripted):  # pitfall 38
+def test_kills_in_mid_write_lose_nothing(tmp_path, scripted):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     expected = build(whole).json, agentr("splice", whole, "--json").json
     search = ["build-trees", "--env", VAULT, "--model", "m", "--tasks", "4", "--out", broken, *SMALL]
@@ -301,7 +301,7 @@ def test_kills_in_mid_write_lose_nothing(tmp_path, scripted):  # pitfall 38
     assert [line["stage"] for line in rows_of(broken / "metrics.jsonl")] == ["search", "splice"]
 
 
-def test_the_date_is_pinned_in_the_record(tmp_path, monkeypatch, scripted):  # pitfall 17
+def test_the_date_is_pinned_in_the_record(tmp_path, monkeypatch, scripted):
     build(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"date": "2020-02-29"}))
@@ -356,7 +356,7 @@ def test_train_on_a_file_with_general_data(tmp_path, tiny_model):
     assert "20% agent rows" in " ".join(agentr("train", "--help").stdout.split())
 
 
-def test_rows_that_are_too_long_are_dropped_and_counted(tmp_path, tiny_model):  # pitfall 21
+def test_rows_that_are_too_long_are_dropped_and_counted(tmp_path, tiny_model):
     long, limit = chat_file(tmp_path / "long.jsonl", 2, words=300), sets(train__max_length=256)
     result = agentr("train", long, "--model", tiny_model, "--out", tmp_path / "none", *limit)
     assert result.exit_code == 1 and "2 too_long" in result.stderr

@@ -29,13 +29,13 @@ def test_the_two_turn_vector():
     assert advantages(group, algorithm="grpo") == close([[-Z] * 3, [Z] * 2])
 
 
-def test_turn_level_credit_is_finite_where_one_rollout_is_left():  # pitfall 36
+def test_turn_level_credit_is_finite_where_one_rollout_is_left():
     found = groups.turn_level([[1.0], [0.5, 0.0], [0.1, 0.2, 0.3, 0.4, 1.0]], alpha=1)
     assert [len(each) for each in found] == [1, 2, 5] and all(np.isfinite(each).all() for each in found)
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_turn_level_credit_has_no_hidden_length_term(size):  # pitfall 36
+def test_turn_level_credit_has_no_hidden_length_term(size):
     """Stop or go, twice. Over all groups, the expected gradient is the exact one, but for the usual (G-1)/G."""
     episodes = {(0,): [0.6], (1, 0): [0.5, 0.0], (1, 1): [0.5, -0.2, 1.0]}
 

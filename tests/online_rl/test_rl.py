@@ -86,7 +86,7 @@ def test_reward_rises_with_every_algorithm(algorithm, rl):
     assert result.exit_code == 0, result.stderr
     assert result.steps[0]["outcome"] < 0.7 and result.steps[-1]["outcome"] > 0.8
     assert result.json["after"]["score"] > result.json["before"]["score"]
-    # Pitfall 30; and a sampler that kept an old adapter would differ too.
+    # A sampler that kept an old adapter would differ from the trainer.
     assert max(step["logprob_gap"] for step in result.steps) < 1e-3
 
 

@@ -18,7 +18,7 @@ from agentr.samplers import backends
 from agentr.samplers.base import Request
 from agentr.samplers.local.sampler import TransformersSampler
 from agentr.samplers.vllm.engine import VllmSampler
-from agentr.training import trainer
+from agentr.training import factory
 from tests import tiny
 from tests.commands.players import turns_of
 from tests.commands.support import SEARCH, survivors
@@ -74,7 +74,7 @@ def test_weights_that_sleep_has_lost_stop_the_run_before_a_sample_is_drawn(engin
 @pytest.mark.parametrize("sleeps", ["true", "false"])
 def test_each_training_and_each_search_finds_the_card_free(sleeps, engines, tmp_path, tiny_model, monkeypatch):
     weights, at_training, at_sampling = [], [], set()  # pitfall 27
-    load, generate = trainer.load_trainable, PlayingEngine.generate
+    load, generate = factory.load_trainable, PlayingEngine.generate
 
     def held():
         return sum(not (each.asleep or each.gone) for each in engines), sum(each() is not None for each in weights)
@@ -89,7 +89,7 @@ def test_each_training_and_each_search_finds_the_card_free(sleeps, engines, tmp_
         at_sampling.add(held())
         return generate(*arguments, **named)
 
-    monkeypatch.setattr(trainer, "load_trainable", loading)
+    monkeypatch.setattr(factory, "load_trainable", loading)
     monkeypatch.setattr(PlayingEngine, "generate", generating)
     result = self_train(tmp_path, tiny_model, "--iters", 3, *sets(engine__vllm__enable_sleep_mode=sleeps))
     assert result.exit_code == 0 and at_training == [(0, 0)] * 3 and at_sampling == {(1, 0)}
@@ -148,7 +148,7 @@ def test_the_readme_needs_neither_vllm_nor_cuda(tmp_path, tiny_model, monkeypatc
         assert result.exit_code == 0, result.stderr
 
 
-def test_a_recipe_for_a_gpu_gives_its_peak_or_says_that_it_has_none():  # pitfall 39
+def test_a_recipe_for_a_gpu_gives_its_peak_or_says_that_it_has_none():
     recipes = [
         path for path in (ROOT / "configs").glob("*.toml") if path.stem.startswith("paper") or "gpu" in path.stem
     ]

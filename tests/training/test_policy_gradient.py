@@ -21,7 +21,7 @@ def sample(prompt, reply):
     return Completion("", token_ids=tuple(reply), logprobs=(-1.0,) * len(reply), prompt_ids=list(prompt))
 
 
-def test_rows_hold_the_sampled_ids_and_merge_only_while_prompts_extend():  # pitfalls 11 and 29
+def test_rows_hold_the_sampled_ids_and_merge_only_while_prompts_extend():
     # The second reply ended on a stop string, so the template added 9. The fourth prompt has 4, 5 encoded anew as 45.
     turns = [([1], [2, 9]), ([1, 2, 9, 7], [3]), ([1, 2, 9, 7, 3, 9, 7], [4, 5]), ([1, 2, 9, 7, 3, 9, 7, 45, 7], [6])]
     first, second = sampled_example([sample(*turn) for turn in turns]).sequences
@@ -31,7 +31,7 @@ def test_rows_hold_the_sampled_ids_and_merge_only_while_prompts_extend():  # pit
         sampled_example([Completion("", token_ids=(1, 2), logprobs=(-1.0,), prompt_ids=[1])])
 
 
-def test_observation_tokens_change_neither_the_loss_nor_its_count():  # pitfall 37
+def test_observation_tokens_change_neither_the_loss_nor_its_count():
     trainer, found = Trainer(adapted("llama"), Train()), []
     for observation in ([7], [7] * 500):
         example = sampled_example([sample([1], [2, 3]), sample([1, 2, 3, *observation], [4])])

@@ -21,14 +21,15 @@ from agentr.config import Engine, Settings, Train
 from agentr.errors import UsageError
 from agentr.online_rl.sampled import with_values
 from agentr.samplers import backends
-from agentr.training.distributed import process_group as team
-from agentr.training.distributed import rank as part
-from agentr.training.distributed.launch import launched, read_seat
+from agentr.training.distributed import process_group, worker
+from agentr.training.distributed.launch import launched
+from agentr.training.distributed.rank import read_rank_info
 from agentr.training.examples import Example
+from agentr.training.factory import open_trainer
 from agentr.training.fitting import Checkpoint, fit, with_reference
 from agentr.training.objectives import Clipped, Dpo, Sft
-from agentr.training.packing import deal, pack_tree, split_packed, split_padded
-from agentr.training.trainer import Trainer, open_trainer
+from agentr.training.packing import pack_tree, shard_batches, split_packed, split_padded
+from agentr.training.trainer import Trainer
 from tests import tiny
 from tests.commands.test_commands import SMALL, TRAINING
 from tests.support import ROOT, VAULT, Scripted, agentr, rows_of, sets, vault_player
@@ -45,8 +46,8 @@ CASES = {
     "unpacked": ("gemma2", Train(rank=4, batch_tokens=100)),
 }
 TEAMS = {"ddp": (2, False), "fsdp": (3, True)}  # thirds of these weights are uneven
-SEAT = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
-SEAT |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+LAUNCHER_VARIABLES = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
+LAUNCHER_VARIABLES |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +123,9 @@ def measure_one(trainer, folder):
 
 
 def measure_together(models, folder, size, fsdp):
-    assert not [name for name in os.environ if name in SEAT or name.startswith(("TORCHELASTIC_", "ACCELERATE_"))]
+    assert not [
+        name for name in os.environ if name in LAUNCHER_VARIABLES or name.startswith(("TORCHELASTIC_", "ACCELERATE_"))
+    ]
     measure(models, folder)
     assert not dist.is_initialized()
     with open_trainer(settings_of(models, "checkpointed"), None, 0) as trainer:
@@ -288,13 +291,13 @@ def test_a_signal_to_every_process_is_an_interruption(models, tmp_path):
 
 def stall_and_die(rank):
     """Process 0 never returns, as in a collective on a GPU."""
-    team._CLOSING_SECONDS = 1
-    part.Part.load = die if rank else lambda *_: time.sleep(10 * PATIENCE)
+    process_group._CLOSING_SECONDS = 1
+    worker.Worker.load = die if rank else lambda *_: time.sleep(10 * PATIENCE)
 
 
 def another_model(rank):
     if rank:
-        part.load_trainable = partial(changed, part.load_trainable)
+        worker.load_trainable = partial(changed, worker.load_trainable)
 
 
 def changed(load, *arguments, **options):
@@ -365,24 +368,24 @@ def test_accelerate_launches_a_whole_command(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("split", [split_packed, split_padded])
-@pytest.mark.parametrize(("hands", "budget"), [(2, 4096), (3, 100), (8, 4096), (4, 1), (64, 100)])
-def test_batches_go_round_in_no_more_rounds_than_the_budget_needs(split, hands, budget):
+@pytest.mark.parametrize(("world_size", "budget"), [(2, 4096), (3, 100), (8, 4096), (4, 1), (64, 100)])
+def test_batches_go_round_in_no_more_rounds_than_the_budget_needs(split, world_size, budget):
     units = [(sequence,) for sequence in random_tree(0, rows=40)]
-    dealt = deal(units, split, budget, hands)
-    assert sorted(id(unit) for hand in dealt for batch in hand for unit in batch) == sorted(map(id, units))
-    assert max(map(len, dealt)) == len(dealt[0]) <= -(-len(split(units, budget)) // hands)
-    assert sum(map(bool, dealt)) >= min(hands, len(units)) - 1
-    assert all(len(split(batch, budget)) == 1 for hand in dealt for batch in hand)
+    shards = shard_batches(units, split, budget, world_size)
+    assert sorted(id(unit) for shard in shards for batch in shard for unit in batch) == sorted(map(id, units))
+    assert max(map(len, shards)) == len(shards[0]) <= -(-len(split(units, budget)) // world_size)
+    assert sum(map(bool, shards)) >= min(world_size, len(units)) - 1
+    assert all(len(split(batch, budget)) == 1 for shard in shards for batch in shard)
 
 
 @pytest.mark.parametrize(("device", "index"), [("cuda", 1), ("cuda:2", 3), ("auto", 1)])
 def test_each_process_takes_its_own_gpu(device, index, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert part.device_of(Engine(device=device), read_seat(SEAT)) == torch.device("cuda", index)
+    assert worker.device_of(Engine(device=device), read_rank_info(LAUNCHER_VARIABLES)) == torch.device("cuda", index)
     for unusable, told in (("cuda:3", "up to cuda:4, and it shows 4"), ("mps", "not on mps")):
         with pytest.raises(UsageError, match=told):
-            part.device_of(Engine(device=unusable), read_seat(SEAT))
+            worker.device_of(Engine(device=unusable), read_rank_info(LAUNCHER_VARIABLES))
 
 
 @pytest.mark.parametrize(
@@ -397,12 +400,12 @@ def test_each_process_takes_its_own_gpu(device, index, monkeypatch):
 )
 def test_a_launch_that_cannot_work_is_refused(change, told):
     with pytest.raises(UsageError, match=told):
-        read_seat(SEAT | change)
+        read_rank_info(LAUNCHER_VARIABLES | change)
 
 
 def test_a_launcher_that_gives_no_help_is_reported(monkeypatch, caplog):
-    assert read_seat({"RANK": "3", "WORLD_SIZE": "4"}) is None  # a job array
-    monkeypatch.setattr(os, "environ", SEAT | {"HOME": "kept"})
+    assert read_rank_info({"RANK": "3", "WORLD_SIZE": "4"}) is None  # a job array
+    monkeypatch.setattr(os, "environ", LAUNCHER_VARIABLES | {"HOME": "kept"})
     with pytest.raises(UsageError, match="-m agentr"), open_trainer(Settings(), None, 0):
         pass
     with launched(trains=False):

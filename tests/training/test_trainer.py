@@ -83,7 +83,7 @@ def test_a_tree_of_many_blocks(kind):
 
 
 @pytest.mark.parametrize("kind", tiny.MISFITS)
-def test_a_model_that_ignores_the_mask_trains_separate_rows_and_says_so(kind, caplog):  # pitfall 14: padding
+def test_a_model_that_ignores_the_mask_trains_separate_rows_and_says_so(kind, caplog):
     assert_same(kind, random_tree(0), False, batch_tokens=100)
     assert "not packed" in caplog.text
 

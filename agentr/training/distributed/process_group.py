@@ -24,10 +24,10 @@ from typing import Any, NoReturn
 from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from agentr.errors import AgentRError
-from agentr.training.distributed.launch import Seat
+from agentr.training.distributed.rank import RankInfo
 
-_MEETING_SECONDS = 600
-_GREETING_SECONDS = 10
+_RENDEZVOUS_SECONDS = 600
+_HANDSHAKE_SECONDS = 10
 _CLOSING_SECONDS = 20  # the launcher kills after 30
 _CAUSE_SECONDS = 0.5  # for which an error waits, in case it only follows from another process's end
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 12}  # a machine may vanish without a word
@@ -35,21 +35,21 @@ _DONE, _STOPPED = "done", "stopped"
 _AGAIN = "Run the same command to carry on."
 
 
-def _open_store(seat: Seat) -> Store:
-    serves = seat.rank == 0 and not seat.launcher_has_store
-    timeout = timedelta(seconds=_MEETING_SECONDS)
-    store = TCPStore(seat.host, seat.port, is_master=serves, timeout=timeout, wait_for_workers=False)
-    return PrefixStore(f"agentr/{seat.attempt}", store)
+def _open_store(info: RankInfo) -> Store:
+    serves = info.rank == 0 and not info.launcher_has_store
+    timeout = timedelta(seconds=_RENDEZVOUS_SECONDS)
+    store = TCPStore(info.host, info.port, is_master=serves, timeout=timeout, wait_for_workers=False)
+    return PrefixStore(f"agentr/{info.attempt}", store)
 
 
 @contextmanager
-def _meeting(seat: Seat) -> Iterator[None]:
+def _rendezvous(info: RankInfo) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError) as error:
         raise AgentRError(
-            f"The {seat.size} processes could not meet at {seat.host}: {_first_line(error)} Check that the launcher "
-            "runs on every machine, and that no firewall stands between them."
+            f"The {info.world_size} processes could not meet at {info.host}: {_first_line(error)} Check that the "
+            "launcher runs on every machine, and that no firewall stands between them."
         ) from error
 
 
@@ -67,11 +67,11 @@ def _first_line(error: BaseException) -> str:
     return str(error).strip().split("\n")[0][:500].rstrip(".") + "."
 
 
-def _orphaned(seat: Seat) -> bool:
-    return seat.launcher not in (None, os.getppid())
+def _orphaned(info: RankInfo) -> bool:
+    return info.launcher not in (None, os.getppid())
 
 
-def _leave(status: int, message: str = "") -> NoReturn:
+def _exit_now(status: int, message: str = "") -> NoReturn:
     """At once: the main thread, or torch's own clearing up, may be waiting for a process that is gone."""
     with suppress(OSError):
         print(message, end="\n" if message else "", file=sys.stderr, flush=True)
@@ -79,55 +79,55 @@ def _leave(status: int, message: str = "") -> NoReturn:
 
 
 class Leader:
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
-        with _meeting(seat):
-            self.store = _open_store(seat)
-            self._links = self._admit()
+    def __init__(self, info: RankInfo) -> None:
+        self.info = info
+        with _rendezvous(info):
+            self.store = _open_store(info)
+            self._links = self._accept()
         self._answers: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
         self._failure = ""  # of another process
         self._failed = threading.Event()
         self._calling = self._cut_off = self._stopping = self._ended = False
 
     @property
-    def whole(self) -> bool:
+    def intact(self) -> bool:
         """Every process is there, and waits for the next call."""
         return not (self._failure or self._cut_off)
 
-    def _admit(self) -> dict[Connection, int]:
-        seat, token = self.seat, secrets.token_hex(16)
-        if seat.local_size == seat.size:
+    def _accept(self) -> dict[Connection, int]:
+        info, token = self.info, secrets.token_hex(16)
+        if info.local_world_size == info.world_size:
             server = socket.create_server(("127.0.0.1", 0))
         elif socket.has_dualstack_ipv6():
             server = socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
         else:
             server = socket.create_server(("", 0))
-        awaited = {f"{token} {rank}\n".encode(): rank for rank in range(1, seat.size)}
+        awaited = {f"{token} {rank}\n".encode(): rank for rank in range(1, info.world_size)}
         links = {}
         with server:
-            server.settimeout(_MEETING_SECONDS)
-            self.store.set("door", f"{server.getsockname()[1]} {token}")
+            server.settimeout(_RENDEZVOUS_SECONDS)
+            self.store.set("address", f"{server.getsockname()[1]} {token}")
             while awaited:
                 with server.accept()[0] as channel, suppress(OSError):
-                    channel.settimeout(_GREETING_SECONDS)
+                    channel.settimeout(_HANDSHAKE_SECONDS)
                     with channel.makefile("rb") as lines:
-                        greeting = lines.readline(100)
-                    if greeting in awaited:
+                        handshake = lines.readline(100)
+                    if handshake in awaited:
                         link = _link(channel)
-                        links[link] = awaited.pop(greeting)
+                        links[link] = awaited.pop(handshake)
         return links
 
-    def together(self, own: object, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Call a method in every process, here on `own`. Arguments and results are in the order of the ranks."""
-        if not self.whole:
+    def call_all(self, worker: object, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Call a method in every process, here on `worker`. Arguments and results are in the order of the ranks."""
+        if not self.intact:
             self._stopping = True
             raise AgentRError(self._failure or f"An earlier call to the other processes was cut off. {_AGAIN}")
         self._calling = self._cut_off = True
         try:
             for link, rank in self._links.items():
                 link.send(pickle.dumps((method, arguments[rank])))
-            results = {0: getattr(own, method)(*arguments[0])}
-            while len(results) < self.seat.size and (answer := self._answers.get()):
+            results = {0: getattr(worker, method)(*arguments[0])}
+            while len(results) < self.info.world_size and (answer := self._answers.get()):
                 results[answer[0]] = pickle.loads(answer[1])
         except (OSError, RuntimeError):  # which is also how a collective says that another process has gone
             if not self._failed.wait(4 * _CAUSE_SECONDS):
@@ -138,7 +138,7 @@ class Leader:
         if self._failure:
             raise AgentRError(self._failure)
         self._cut_off = False
-        return [results[rank] for rank in range(self.seat.size)]
+        return [results[rank] for rank in range(self.info.world_size)]
 
     @contextmanager
     def leading(self) -> Iterator[None]:
@@ -152,7 +152,7 @@ class Leader:
                 (terminate if callable(terminate) else signal.default_int_handler)(number, frame)
 
         signal.signal(signal.SIGTERM, terminate_once)
-        threading.Thread(target=self._watch, name="team", daemon=True).start()
+        threading.Thread(target=self._watch, name="process-group", daemon=True).start()
         notice = _STOPPED
         try:
             yield
@@ -163,7 +163,7 @@ class Leader:
             raise
         finally:
             self._stopping = self._ended = True
-            if not self.whole:  # torch may wait at exit for a collective that will never finish
+            if not self.intact:  # torch may wait at exit for a collective that will never finish
                 signal.alarm(_CLOSING_SECONDS)
             for link in self._links:
                 with suppress(OSError):
@@ -179,11 +179,11 @@ class Leader:
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(_CLOSING_SECONDS)
         if not self._ended:
-            _leave(1, f"Error: {failure}")
+            _exit_now(1, f"Error: {failure}")
 
     def _first_failure(self) -> str:
         """Passes on answers until then."""
-        while not _orphaned(self.seat):
+        while not _orphaned(self.info):
             ready = wait(list(self._links), timeout=1)
             for link, rank in self._links.items():
                 if link not in ready:
@@ -199,49 +199,49 @@ class Leader:
 
 
 class Follower:
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
-        with _meeting(seat):
-            self.store = _open_store(seat)
-            port, token = self.store.get("door").decode().split()
-            host = "127.0.0.1" if seat.local_size == seat.size else seat.host
-            with socket.create_connection((host, int(port)), _MEETING_SECONDS) as channel:
-                channel.sendall(f"{token} {seat.rank}\n".encode())
+    def __init__(self, info: RankInfo) -> None:
+        self._info = info
+        with _rendezvous(info):
+            self.store = _open_store(info)
+            port, token = self.store.get("address").decode().split()
+            host = "127.0.0.1" if info.local_world_size == info.world_size else info.host
+            with socket.create_connection((host, int(port)), _RENDEZVOUS_SECONDS) as channel:
+                channel.sendall(f"{token} {info.rank}\n".encode())
                 self._link = _link(channel)
         # The launcher signals every process. Process 0 needs the others for the step that it is in, then ends them.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
         self._calls: SimpleQueue[bytes] = SimpleQueue()
         self._stopped = False
-        threading.Thread(target=self._listen, name="team", daemon=True).start()
+        threading.Thread(target=self._listen, name="process-group", daemon=True).start()
 
-    def serve(self, own: object) -> NoReturn:
+    def serve(self, worker: object) -> NoReturn:
         try:
             while True:
                 method, arguments = pickle.loads(self._calls.get())
-                self._link.send(pickle.dumps(getattr(own, method)(*arguments)))
+                self._link.send(pickle.dumps(getattr(worker, method)(*arguments)))
         except AgentRError as error:
             reason = str(error)
         except Exception as error:
             time.sleep(_CAUSE_SECONDS)
             if not self._stopped:
                 traceback.print_exc()
-            reason = f"{type(error).__name__}: {_first_line(error)} Mend that, and run the same command to carry on."
+            reason = f"{type(error).__name__}: {_first_line(error)} Fix that, and run the same command to carry on."
         with suppress(OSError):
             self._link.send(reason)
-        _leave(1)
+        _exit_now(1)
 
     def _listen(self) -> None:
         with suppress(EOFError, OSError):
-            while not _orphaned(self._seat):
+            while not _orphaned(self._info):
                 if not self._link.poll(1):
                     continue
                 message = self._link.recv()
                 if isinstance(message, bytes):
                     self._calls.put(message)
                 elif message == _DONE:
-                    _leave(0)
+                    _exit_now(0)
                 else:  # stay until process 0 has said why: the launcher ends it as soon as another fails
                     self._stopped = True
-        lost = f"Error: Process {self._seat.rank} stops, since process 0 or the launcher has gone. {_AGAIN}"
-        _leave(1, "" if self._stopped else lost)
+        lost = f"Error: Process {self._info.rank} stops, since process 0 or the launcher has gone. {_AGAIN}"
+        _exit_now(1, "" if self._stopped else lost)

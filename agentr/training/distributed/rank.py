@@ -1,158 +1,69 @@
-"""One process's part in training. Every process runs each method at the same time.
+"""A process's rank, as the launcher's environment variables give it."""
 
-Only process 0 has an optimiser at work. It sends out the weights before each call, and the gradients are summed there.
-"""
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
 
-import sys
-from collections.abc import Callable, Sequence
-from datetime import timedelta
-from hashlib import blake2b
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
-import torch.distributed as dist
-from peft import PeftConfig
-from torch import Tensor
-from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
-
-from agentr.config import Engine, Settings, Train
 from agentr.errors import UsageError
-from agentr.model.loading import choose_device, free_memory
-from agentr.training.distributed.launch import Seat
-from agentr.training.examples import Example, Tokens
-from agentr.training.objectives import Objective, Sft
-from agentr.training.packing import Batch
-from agentr.training.trainer import Trainer, load_trainable
 
-_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
-_FILLER = Example((Tokens(np.arange(16, dtype=np.int32), np.array([15])),))
-_SAMPLED_WEIGHTS = 64
+NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT")
+_UNSUPPORTED = {
+    "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "a parallelism_config",
+    "FSDP_OFFLOAD_PARAMS": "fsdp_offload_params",
+}
 
 
-class Share(NamedTuple):
-    batches: Sequence[Batch]
-    fillers: int  # passes that count for nothing: under FSDP, each process needs the others in every pass
+class RankInfo(NamedTuple):
+    """A process's place among those that the launcher started."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    port: int
+    host: str
+    sharded: bool  # FSDP, not DDP
+    launcher_has_store: bool
+    attempt: str  # a launcher that restarts its processes keeps its store
+    launcher: int | None  # its process id
 
 
-class Done(NamedTuple):
-    result: Any
-    computed_tokens: int
+def _on(variables: Mapping[str, str], name: str) -> bool:
+    return variables.get(name, "").lower() in ("1", "true", "yes")
 
 
-def device_of(engine: Engine, seat: Seat) -> torch.device:
-    """Each process of a machine takes the next GPU, counting from engine.device."""
-    kind, _, first = (choose_device(engine).type if engine.device == "auto" else engine.device).partition(":")
-    if kind == "cpu":
-        return torch.device("cpu")
-    if kind != "cuda" or not (first or "0").isdecimal():
-        raise UsageError(f"Several processes train on cuda, cuda:N or cpu, not on {kind}. Set engine.device.")
-    if (needed := int(first or 0) + seat.local_size) > (found := torch.cuda.device_count()):
-        raise UsageError(
-            f"{seat.local_size} processes on a machine need GPUs up to cuda:{needed - 1}, and it shows {found}. Lower "
-            "--num_processes, or check CUDA_VISIBLE_DEVICES and engine.device."
-        )
-    return torch.device("cuda", int(first or 0) + seat.local_rank)
+def among_several(variables: Mapping[str, str]) -> bool:
+    """Job schedulers set RANK too, so it is LOCAL_RANK that shows a launcher."""
+    return "LOCAL_RANK" in variables and variables.get("WORLD_SIZE", "1") != "1"
 
 
-def _fingerprint(adapted: Any) -> str:
-    """Of every shape and dtype, and of the start of each frozen weight."""
-    hashed = blake2b(digest_size=16)
-    for name, each in adapted.named_parameters():
-        hashed.update(f"{name} {each.shape} {each.dtype}".encode())
-        if not each.requires_grad:
-            hashed.update(each.flatten()[:_SAMPLED_WEIGHTS].float().cpu().numpy().tobytes())
-    return hashed.hexdigest()
-
-
-class Part:
-    trainer: Trainer
-
-    def __init__(self, seat: Seat, store: Store) -> None:
-        self._seat, self._store = seat, store
-        self._adapted: Any = None
-        self._device = torch.device("cpu")
-
-    def load(self, settings: Settings, start: Path | PeftConfig | None, seed: int) -> str:
-        """Apart from `join`, since a download may take longer than a collective waits."""
-        self._device = device_of(settings.engine, self._seat)
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-        engine = settings.engine.model_copy(update={"device": str(self._device)})
-        settings = settings.model_copy(update={"engine": engine})
-        self._adapted = load_trainable(settings, start, seed, on_host=self._seat.sharded)
-        return _fingerprint(self._adapted)
-
-    def join(self, group: str, make: Callable[[Any, Train], Trainer], settings: Train) -> bool:
-        """The process group lasts only as long as the trainer. Returns whether rows are packed."""
-        seat, on_gpu, hook = self._seat, self._device.type == "cuda", sys.excepthook
-        dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
-            store=PrefixStore(group, self._store),
-            rank=seat.rank,
-            world_size=seat.size,
-            timeout=_COLLECTIVE_TIMEOUT,
-            device_id=self._device if on_gpu else None,
-        )
-        sys.excepthook = hook  # torch wraps it once more for each group
-        if seat.sharded:
-            from agentr.training.distributed.sharding import shard_base
-
-            shard_base(self._adapted.get_base_model(), self._device, seat.size)
-        self.trainer = make(self._adapted, settings)
-        return self.trainer.scorer.packed
-
-    def close(self) -> None:
-        if hasattr(self, "trainer"):
-            vars(self.trainer).clear()  # the caller's name for it outlives the block
-            del self.trainer
-            dist.destroy_process_group()
-        self._adapted = None
-        free_memory()
-
-    def score(self, share: Share, temperature: float) -> Done:
-        trainer, before = self.trainer, self.trainer.scorer.computed_tokens
-        self._share_weights()
-        scored = trainer.score_batches(share.batches, temperature)
-        trainer.score_batches([[_FILLER.sequences]] * share.fillers, temperature)
-        return Done(scored, trainer.scorer.computed_tokens - before)
-
-    def backward(self, share: Share, objective: Objective, count: float) -> Done:
-        trainer, before = self.trainer, self.trainer.scorer.computed_tokens
-        self._share_weights()
-        means = trainer.backward_batches(share.batches, objective, count)
-        parameters = list(trainer.parameters.values())
-        gradients = _take_gradients(parameters)
-        trainer.backward_batches([[_FILLER.sequences]] * share.fillers, Sft(), 1)
-        _take_gradients(parameters)
-        self._sum_gradients(parameters, gradients)
-        return Done(means, trainer.scorer.computed_tokens - before)
-
-    @torch.no_grad()
-    def _share_weights(self) -> None:
-        parameters = list(self.trainer.parameters.values())
-        flat = torch.cat([each.flatten() for each in parameters])
-        dist.broadcast(flat, src=0)
-        if self._seat.rank:
-            for each, weights in zip(parameters, flat.split([each.numel() for each in parameters]), strict=True):
-                each.copy_(weights.view_as(each))
-
-    def _sum_gradients(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
-        """A weight that no process used keeps no gradient, as in one process: the optimiser would act on a zero."""
-        pairs = zip(parameters, gradients, strict=True)
-        pieces = [each.new_zeros(each.numel()) if own is None else own.flatten() for each, own in pairs]
-        used = torch.tensor([own is not None for own in gradients], dtype=torch.float32, device=self._device)
-        flat = torch.cat([*pieces, used])
-        dist.reduce(flat, dst=0)
-        if self._seat.rank == 0:
-            *sums, used = flat.split([*map(len, pieces), len(used)])
-            for each, total, users in zip(parameters, sums, used.tolist(), strict=True):
-                each.grad = total.view_as(each).to(each.dtype) if users else None
-
-
-def _take_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None]:
-    gradients = [each.grad for each in parameters]
-    for each in parameters:
-        each.grad = None
-    return gradients
+def read_rank_info(variables: Mapping[str, str]) -> RankInfo | None:
+    """None if this process is alone."""
+    if not among_several(variables):
+        return None
+    for name, feature in _UNSUPPORTED.items():
+        if _on(variables, name):
+            raise UsageError(f"Agent-R does not train with {feature}. Launch it with --multi_gpu or plain --use_fsdp.")
+    for name in (*NUMBERS, "MASTER_ADDR"):
+        if not variables.get(name) or (name in NUMBERS and not variables[name].isdecimal()):
+            raise UsageError(
+                f"LOCAL_RANK says that a launcher started this process, but {name} is missing or not valid. Use "
+                "accelerate launch or torchrun, or unset LOCAL_RANK."
+            )
+    rank, size, local_rank, local_size, port = (int(variables[name]) for name in NUMBERS)
+    if rank >= size:
+        raise UsageError(f"RANK is {rank}, but must be below WORLD_SIZE, {size}. Use accelerate launch or torchrun.")
+    return RankInfo(
+        rank,
+        size,
+        local_rank,
+        local_size,
+        port,
+        variables["MASTER_ADDR"],
+        sharded=_on(variables, "ACCELERATE_USE_FSDP"),
+        launcher_has_store=_on(variables, "TORCHELASTIC_USE_AGENT_STORE"),
+        attempt=variables.get("TORCHELASTIC_RESTART_COUNT", "0"),
+        launcher=os.getppid() if "TORCHELASTIC_RUN_ID" in variables else None,
+    )

@@ -1,0 +1,27 @@
+"""Opens the trainer that suits how the command was launched: on one process, or on several."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from agentr.config import Settings
+from agentr.model.loading import free_memory
+from agentr.training.distributed.launch import current_leader
+from agentr.training.trainer import Trainer, load_trainable
+
+
+@contextmanager
+def open_trainer(settings: Settings, start: Path | None, seed: int, *, critic: bool = False) -> Iterator[Trainer]:
+    leader = current_leader()
+    if leader is not None:
+        from agentr.training.distributed.parallel import open_distributed
+
+        with open_distributed(leader, settings, start, seed, critic) as distributed:
+            yield distributed
+        return
+    trainer = Trainer(load_trainable(settings, start, seed), settings.train, critic=critic)
+    try:
+        yield trainer
+    finally:
+        vars(trainer).clear()  # the caller's name for it outlives the block
+        free_memory()
