@@ -75,7 +75,8 @@ def warn_if_incomplete(iteration: Iteration) -> None:
 def read_verdict_texts(iteration: Iteration, tree_file: Path) -> dict[int, tuple[str, str]]:
     """The label and the reason for each judged node of a tree, by node id."""
     path = iteration.verdicts / tree_file.name
-    return dict(read_verdicts(path)[1]) if path.exists() else {}
+    verdicts = read_verdicts(path)[1] if path.exists() else {}
+    return {node: (verdict.label, verdict.reason) for node, verdict in verdicts.items()}
 
 
 def _read(path: Path, convert: Callable[[dict[str, Any]], T]) -> Iterator[T]:
