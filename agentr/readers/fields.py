@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +12,7 @@ from agentr.chat.calls import read_json_at, to_json
 
 Fields = dict[str, Any]
 _WORDS = {"true": 1.0, "false": 0.0}
+_DECIMAL_COMMA = re.compile(r"(?<=^0),|,(?=\d\d?$)")  # as spreadsheets write it; 1,000 could mean either
 
 
 class BadRow(Exception):
@@ -47,8 +49,10 @@ def shown_keys(fields: Fields) -> str:
 
 def number_of(value: Any) -> float:
     """A number or a truth value, also as text. Anything else gives NaN."""
+    if isinstance(value, str):
+        value = _WORDS.get(value.strip().lower(), _DECIMAL_COMMA.sub(".", value))
     try:
-        return float(_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value)
+        return float(value)
     except (TypeError, ValueError, OverflowError):
         return math.nan
 

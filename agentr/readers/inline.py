@@ -12,13 +12,13 @@ from agentr.readers.fields import Fields, SkippedRow, decoded
 from agentr.readers.tools import UNREADABLE_CALL, calls_of
 
 _LABEL = r"^[ \t*#]{{0,8}}(?:{})(?: ?\d{{1,4}})?\**[:\uff1a]"
-_ACTION = re.compile(_LABEL.format("Action|Action Input"), re.MULTILINE)
+_ACTION = re.compile(_LABEL.format("Action|Action Input"), re.MULTILINE | re.IGNORECASE)
 _NEXT_LABEL = _LABEL.format("Thought|Action|Final Answer")
 _TAGGED_ACTION = re.compile(r"</(?:tool_call|search|code|action)>")
 _OBSERVATIONS = re.compile(
-    rf"{_LABEL.format('Observation')}.*?(?={_NEXT_LABEL}|\Z)"
+    rf"(?:{_LABEL.format('Observation')}|(?<=[}}\]]) ?Observation:).*?(?={_NEXT_LABEL}|\Z)"
     r"|<(tool_response|tool_result|information|interpreter|observation)>.*?(?:</\1>|\Z)",
-    re.MULTILINE | re.DOTALL,
+    re.MULTILINE | re.DOTALL | re.IGNORECASE,
 )
 _NEXT_RESULT = re.compile(r"</tool_response>\s*<tool_response>")
 _SYNTAXES = (
@@ -64,7 +64,7 @@ def _split(message: Message, observations: Iterable[re.Match[str]], notes: Count
         if reply := text[start : found.start()].strip():
             yield message._replace(content=reply, tool_calls=())
             message = message._replace(reasoning="")
-        if text[found.start() :].strip() != "Observation:":  # a bare label at the end was only a stop word
+        if text[found.start() :].strip().lower() != "observation:":  # a bare label at the end was only a stop word
             yield Message("user", found[0].strip())
         start = found.end()
     if start == 0:
@@ -90,8 +90,7 @@ def with_bare_results(messages: Sequence[Message], *, from_user: bool) -> list[M
 
 def with_structured_calls(messages: Sequence[Message], tools: Sequence[Schema], notes: Counter[str]) -> list[Message]:
     """Calls written as text become `Call`s, so that each model trains them in its own syntax."""
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
-    schemas = {name: parameters if isinstance(parameters, dict) else {} for name, parameters in schemas.items()}
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
     structured: list[Message] = []
     for index, message in enumerate(messages):
         if message.role == "assistant" and not message.tool_calls:
@@ -135,7 +134,10 @@ def _with_calls(message: Message, schemas: Fields, notes: Counter[str]) -> Messa
 def _first_calls(text: str, schemas: Fields) -> tuple[tuple[Call, ...], str]:
     """What the block at the start of `text` holds, and the text after it."""
     for syntax in _SYNTAXES:
-        found = syntax.find(text, schemas)
+        try:
+            found = syntax.find(text, schemas)
+        except (AttributeError, TypeError):  # the file's schema is malformed, so the arguments' types are unknown
+            raise SkippedRow(UNREADABLE_CALL) from None
         if found and found.start == 0 and isinstance(found.call, Call):
             return (found.call,), text[found.end :]
     block, closed, rest = text.removeprefix("<tool_call>").partition("</tool_call>")

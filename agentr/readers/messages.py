@@ -131,7 +131,7 @@ def _holds_results(content: Any) -> bool:
 def _spoken(fields: Fields, speaker: str, what: str, notes: Counter[str]) -> list[Message]:
     """The message, after any results that were blocks of its content."""
     role, content = _ROLES[speaker], _content(fields)
-    if speaker in _CALLERS:
+    if speaker in _CALLERS and not (isinstance(content, str) and content.rstrip().endswith("</tool_call>")):
         return [_calling(fields, content)]
     if speaker == "reasoning" or fields.get("channel") == "analysis":
         return [Message(role, "", reasoning=_reasoning(fields, what, notes))]
@@ -169,11 +169,10 @@ def _spoken(fields: Fields, speaker: str, what: str, notes: Counter[str]) -> lis
 
 
 def _calling(fields: Fields, content: Any) -> Message:
-    """A message that is a call. LLaMA-Factory lets a `<think>` block and tags surround it."""
+    """A message that is a call. LLaMA-Factory lets a `<think>` block open it."""
     reasoning = ""
     if isinstance(content, str):
         reasoning, content = split_reasoning(storable(content))
-        content = content.strip().removeprefix("<tool_call>").removesuffix("</tool_call>")
     calls = calls_of(content or fields.get("tool_calls") or fields)
     return Message("assistant", "", False, reasoning, calls, "", fields.get("reflection") is True)
 

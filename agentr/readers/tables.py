@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TextIO
 
 from agentr.errors import UsageError
@@ -38,7 +39,8 @@ def _opened(path: Path, kind: str) -> Any:
     if path.is_dir():
         return Dataset.load_from_disk(path)
     if kind == PARQUET:
-        return IterableDataset.from_parquet(glob.escape(str(path.absolute())), batch_size=_BATCH)
+        with TemporaryDirectory() as cache:  # it only takes a lock there, and the home folder may be read-only
+            return IterableDataset.from_parquet(glob.escape(str(path.absolute())), cache_dir=cache, batch_size=_BATCH)
     if kind == FEATHER:
         return Dataset(pyarrow.ipc.open_file(pyarrow.memory_map(str(path))).read_all(), fingerprint="unused")
     return IterableDataset.from_file(str(path))
@@ -53,7 +55,8 @@ def csv_rows(stream: TextIO, name: str, max_cell: int) -> Iterator[tuple[str, An
     lines = enumerate(stream, 1)
     first, header = next(((n, line) for n, line in lines if not re.fullmatch(r'(sep=.)?[\s,;"]*', line)), (1, ""))
     delimiter = max(_DELIMITERS, key=header.count)
-    reader = csv.reader(chain([header], (line for _, line in lines)), delimiter=delimiter, strict=True)
+    text = chain([header], (line for _, line in lines))
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
     place = f"{name}, line {first}"
     try:
         columns = next(reader, [])

@@ -123,6 +123,10 @@ DIALECTS = {
         "conversations": sharegpt(("function_call", json.dumps(CALLS)), *(("observation", text) for text in RESULTS)),
         "tools": json.dumps(FUNCTIONS),
     },
+    "llamafactory with tags": {
+        "conversations": sharegpt(("function_call", TAGGED), *(("observation", text) for text in RESULTS)),
+        "tools": json.dumps(FUNCTIONS),
+    },
     "typed parts": {"messages": episode(said("assistant", _PARTS), *UNNAMED), "tools": TOOLS},
     "swift": {
         "messages": episode(

@@ -244,7 +244,7 @@ def test_rows_of_format_1_are_read_as_the_store_reads_them():
     [(None, "abf"), (0, "abcf"), (1, "af"), (-1, "abcdefg")],
 )
 def test_failed_episodes_are_left_out_unless_the_setting_keeps_them(min_reward, kept, read):
-    outcomes = [{"reward": 1}, {"reward": "0.5"}, {"Reward": 0}, {"reward": -1}, {"success": False}]
+    outcomes = [{"reward": 1}, {"reward": "0,5"}, {"Reward": 0}, {"reward": -1}, {"success": False}]
     outcomes += [{"reward": None, "success": True}, {"reward": 1, "success": "False"}]
     rows = ({"prompt": "?", "completion": name} | outcome for name, outcome in zip("abcdefg", outcomes, strict=True))
     found, counts = read(*rows, reader=partial(read_conversations, min_reward=min_reward))

@@ -113,6 +113,7 @@ def test_reasoning_is_trained_in_its_block_or_its_loss_is_counted(dialect, read)
     [
         ('Action: stock\nAction Input: {"item": "rope"}', "Observation: 7 coils\non shelf B", "Final Answer: Seven."),
         ("Thought 1: Count.\nAction 1: stock", "Observation 1: 7", "Thought 2: Done.\nAction 2: Finish[7]"),
+        ("action: stock", "OBSERVATION: 7", "final answer: 7"),
         ("<search>rope</search>", "<information>7</information>", "<answer>7</answer>"),
     ],
 )
@@ -182,6 +183,7 @@ def test_one_result_for_several_calls_stays_one(read):
         ({"messages": episode(calling(lambda _: {"n": float("nan")}), *ANSWERED)}, "value that is not plain JSON"),
         ({"messages": episode({"type": "web_search_call", "id": "1"})}, "call of a tool that is not a function"),
         ({"messages": episode(), "tools": [{"type": "web_search"}]}, "tool that is not a function"),
+        (DIALECTS["a tag for each argument"] | {"tools": [{"name": "stock", "parameters": []}]}, "call that cannot"),
         ({"messages": episode(), "images": ["hall.png"]}, "content that is not text"),
         ({"messages": episode(), "video": "hall.mp4"}, "content that is not text"),
         ({"messages": episode(calling(), UNNAMED[0], said("tool", [{"type": "image", "source": {}}]))}, "content that"),

@@ -62,7 +62,7 @@ def test_parquet_rows_are_numbered_across_groups(tmp_path):
 
 
 @pytest.mark.parametrize("saving", SAVED_AS)
-@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("delimiter", [",", ";", "\t", ", "])
 def test_the_cells_of_a_csv_file_stay_text(saving, delimiter, tmp_path):
     text = 'prompt,completion\n"a ""b""",007\n,\nNA,1.50\n'.replace(",", delimiter)
     (tmp_path / "f.CSV").write_bytes(SAVED_AS[saving](text))
@@ -92,3 +92,10 @@ def test_a_json_column_keeps_its_nulls(tmp_path):
     features = datasets.Features({"messages": datasets.List(datasets.Json())})
     datasets.Dataset.from_list(values, features).to_parquet(tmp_path / "f")
     assert [row.value for row in read_rows(tmp_path / "f")] == values
+
+
+def test_a_picture_is_never_decoded(tmp_path):
+    table = pyarrow.table({"image": [{"bytes": b"no picture", "path": "hall.png"}]})
+    schema = datasets.Features({"image": datasets.Image()}).arrow_schema
+    pyarrow.parquet.write_table(table.cast(schema), tmp_path / "f")
+    assert [row.value for row in read_rows(tmp_path / "f")] == table.to_pylist()
