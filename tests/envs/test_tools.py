@@ -1,6 +1,7 @@
 import asyncio
 import json
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import partial
 from typing import Annotated
 
@@ -19,6 +20,7 @@ from agentr.envs.registry import load_env
 from agentr.envs.tools import Tool, ToolEnv
 from agentr.envs.tools.grammar import ToolGrammar, call_action
 from agentr.errors import EnvironmentFault, ReplayMismatch, UsageError
+from tests.chat.test_template import family
 from tests.envs.tool_worlds import Raffle
 from tests.support import ROOT, pool_of
 
@@ -297,3 +299,56 @@ def test_what_a_partial_binds_is_hidden_from_the_model_and_cannot_be_changed():
     episode = play(Keyed, call("fetch", page="a"), call("fetch", page="a", api_key=""))
     assert "Fetch a page." in str(episode.opening) and "api_key" not in str(episode.opening)
     assert episode.turns[0].observation == "a with 6" and not episode.turns[1].valid
+
+
+def test_a_tool_from_a_schema_checks_its_arguments():
+    parameters = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 1}}, "required": ["n"]}
+    as_mcp = {"name": "double", "description": "Twice.", "inputSchema": parameters}
+    tool = Tool(lambda n: 2 * n, schema=as_mcp)
+    assert tool.schema["function"] == {"name": "double", "description": "Twice.", "parameters": parameters}
+    assert Tool(lambda n: n, schema=tool.schema).schema == tool.schema
+    right, wrong = play(having(tool), call("double", n=2), call("double", n=0)).turns
+    assert right.observation == "4" and "n: 0 is less than the minimum" in wrong.observation and not wrong.valid
+    with pytest.raises(ValueError, match="not valid at"):
+        Tool(lambda: 0, schema={"name": "odd", "parameters": {"type": "object", "required": 3}})
+
+
+def test_each_unrepeatable_call_of_a_turn_is_replayed_from_its_record():
+    async def run():
+        async with pool_of(Raffle) as pool:
+            episode = await Episode.start(pool, "a", 0)
+            drawn = await episode.take(pool.grammar.parse(call("ticket") + call("ticket")))
+            return drawn, [await episode.at([drawn]).act(result) for result in drawn.results]
+
+    drawn, answers = asyncio.run(run())
+    assert len(set(drawn.results)) == 2 and [answer.outcome for answer in answers] == [1, 1]
+
+
+def test_calls_after_the_end_are_answered_and_counted_but_not_run():
+    episode = play(having(MirrorPoint(1), on_call=lambda self, call: Step("Over.", 1, True)), call("x") + call("y"))
+    assert episode.turns[0].results[0] == "Over." and episode.turns[0].results[1].startswith("Not run")
+    assert (episode.counts["tool_calls"], episode.counts["tool_calls_after_the_end"]) == (1, 1)
+
+
+@pytest.mark.parametrize("form", ["{}", "```json\n{}\n```"])
+def test_a_json_object_that_is_the_whole_reply_calls_a_listed_tool(form):
+    def reply(name):
+        return Ledger().reply_grammar.parse(form.format(json.dumps({"name": name, "arguments": {"customer": "Ada"}})))
+
+    assert reply("order").calls == (Call("order", {"customer": "Ada"}),)
+    assert reply("Ada").action.startswith("<answer>")
+
+
+class Floor(Enum):
+    FIRST = "1"
+    SECOND = "2"
+
+
+def test_an_argument_in_tags_keeps_its_indent_and_the_type_that_its_schema_refers_to():
+    def edit(line: str, floor: Floor) -> str:
+        return line
+
+    fields = "<parameter=line>\n    return total\n</parameter>\n<parameter=floor>\n2\n</parameter>"
+    grammar = replace(having(edit)().reply_grammar, syntax=family("qwen3_5_think").call_syntax)
+    reply = grammar.parse(f"<tool_call>\n<function=edit>\n{fields}\n</function>\n</tool_call>")
+    assert reply.calls == (Call("edit", {"line": "    return total", "floor": "2"}),)

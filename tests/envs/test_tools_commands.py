@@ -7,14 +7,14 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 from datetime import date
 
-import pyarrow.parquet as pq
 import pytest
 
-from agentr.chat.calls import STANDARD, FieldSyntax, JsonSyntax
-from agentr.chat.messages import Call, Message
-from agentr.chat.template import ChatTemplate
+from agentr.chat.calls import BARE, STANDARD, FieldSyntax
+from agentr.chat.messages import Call, Conversation, Message
+from agentr.chat.template import ESCAPED, ChatTemplate
 from agentr.chat.turns import conversation
 from agentr.commands.check.environment import EnvironmentCheck
 from agentr.commands.check.findings import Findings
@@ -22,18 +22,16 @@ from agentr.config import Settings
 from agentr.envs.episode import Episode
 from agentr.errors import UsageError
 from agentr.model.source import ModelText
-from agentr.readers.conversations import read_conversations, read_preferences
-from agentr.samplers.base import Request
-from agentr.samplers.openai import _completion
+from agentr.samplers.base import Completion, Request
 from agentr.samplers.tokens import Generated, TokenSampler
+from agentr.store.samples import read_samples
 from tests import tiny
-from tests.chat.test_template import family
+from tests.chat.test_template import family, trained_text
 from tests.envs.test_tools import Ledger
 from tests.envs.tool_worlds import LLAMA_STYLE, QWEN_STYLE, Brackets, Door
 from tests.support import ROOT, Scripted, actor_of, agentr, pool_of, rows_of, sets
 
 WORLDS = f"{ROOT}/tests/envs/tool_worlds.py"
-BARE = JsonSyntax("", "", "parameters")
 STYLES = {"qwen": (QWEN_STYLE, STANDARD), "llama": (LLAMA_STYLE, BARE), "plain": (tiny.CHATML, STANDARD)}
 SEARCH = sets(search__simulations=3, search__width=4, search__rollouts=2, search__depth=3)
 
@@ -52,13 +50,14 @@ def raffle_player(syntax):
     def policy(request):
         drawn = re.findall(r"\b[0-9a-f]{8}\b", " ".join(message.content for message in request.messages))
         right = drawn[-1] if drawn else syntax.write(Call("ticket", {}))
-        return random.Random(request.seed).choice([right, right, syntax.write(Call("raffle", {}))])
+        text = random.Random(request.seed).choice([right, right, syntax.write(Call("raffle", {}))])
+        return Completion(text, syntax=syntax)
 
     return policy
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_sampling_stored_rows_training_and_export_see_one_prompt(style, actor, tmp_path, monkeypatch):
+def test_sampling_and_training_see_one_prompt(style, actor, tmp_path, monkeypatch):
     source, syntax = STYLES[style]
     model, run, log = tiny.save(tmp_path / "model"), tmp_path / "run", tmp_path / "tickets"
     (tokenizer := tiny.tokenizer(source)).save_pretrained(model)
@@ -71,44 +70,20 @@ def test_sampling_stored_rows_training_and_export_see_one_prompt(style, actor, t
     assert agentr("splice", run, "--judge", "value").exit_code == 0
     assert log.read_text() == drawn
 
-    sampled = {tokenizer.decode(template.prompt(request.messages)) for request in sampler.requests}
+    sampled = {tokenizer.decode(template.prompt(request.conversation)) for request in sampler.requests}
     mark = {"qwen": "Functions: [", "llama": "Call in JSON: [", "plain": "<tools>\n{"}[style]
     assert all(prompt.count("Draw a ticket.") == 1 and mark in prompt for prompt in sampled)
     assert any(("ipython" if style == "llama" else "<tool_response>") in prompt for prompt in sampled)
-    stored = list(read_conversations(str(run / "iter-01/samples.jsonl"), notes := Counter()))
-    assert not notes and {row.kind for row in stored} == {"good", "revision"}
+    stored = list(read_samples(run / "iter-01/samples.jsonl"))
+    assert {row.kind for row in stored} == {"good", "revision"}
     for row in stored:
-        trained = [index for index, message in enumerate(row.messages) if message.loss]
-        if row.kind == "revision":
-            assert row.messages[trained[0]].content.endswith(syntax.write(Call("wait", {})))
+        messages = row.conversation.messages
+        trained = [index for index, message in enumerate(messages) if message.loss]
+        assert messages[trained[0]].reflection == (row.kind == "revision")
         for index in trained if row.kind == "good" else trained[:1]:
-            at_the_cap = sum(message.role == "assistant" for message in row.messages[:index]) == 3
-            assert at_the_cap or tokenizer.decode(template.prompt(row.messages[:index])) in sampled
-
-    def export(name):
-        result = agentr("export", run, "--format", name, "--to", tmp_path / name, "--json")
-        assert result.exit_code == 0, result.output
-        return result, [row for path in (tmp_path / name).rglob("*.parquet") for row in pq.read_table(path).to_pylist()]
-
-    def as_a_trainer_renders(row):
-        tools = json.loads(row["tools"]) if style != "plain" else None
-        return tokenizer.apply_chat_template(row["prompt"], tools=tools, tokenize=False, add_generation_prompt=True)
-
-    turns = [(row.messages, index) for row in stored for index, message in enumerate(row.messages) if message.loss]
-    prompts = {tokenizer.decode(template.prompt(messages[:index])) for messages, index in turns}
-    assert set(map(as_a_trainer_renders, export("turns")[1])) == prompts
-    assert set() < set(map(as_a_trainer_renders, export("preference")[1])) <= sampled
-    assert set(read_preferences(str(tmp_path / "preference"), notes)) == set(
-        read_preferences(str(run / "iter-01/preferences.jsonl"), notes)
-    )
-    ids = sorted(tokens.ids for row in stored for tokens in template.rows(row.messages))
-    assert sorted(row["input_ids"] for row in export("trl")[1]) == ids
-    export("messages")
-    assert set(read_conversations(str(tmp_path / "messages"), notes)) == set(stored) and not notes
-    for name in ("sharegpt", "openai", "xtuner", "agent-r"):
-        assert ("tools written as text" in export(name)[0].stdout) == (style != "plain")
-        text = (tmp_path / name / "train.jsonl").read_text()
-        assert "<tools>" in text and '"tool"' not in text and '<tool_call>\\n{\\"name\\": \\"ticket' in text
+            at_the_cap = sum(message.role == "assistant" for message in messages[:index]) == 3
+            assert at_the_cap or tokenizer.decode(template.prompt(row.conversation.before(index))) in sampled
+        assert "raffle" not in trained_text(template, template.rows(row.conversation))
 
 
 def test_a_later_process_replays_recorded_results(actor, tmp_path, monkeypatch):
@@ -143,10 +118,9 @@ def test_real_templates_give_their_own_syntax_or_get_the_protocol(name, syntax):
 
     async def demonstrate():
         async with pool_of(Ledger) as pool:
-            pool.grammar = pool.grammar.fitted(found or STANDARD)
             episode = await Episode.start(pool, "Ada", 0)
             for action in await episode.ask("demonstration"):
-                await episode.take(pool.grammar.parse(pool.grammar.write(action)))
+                await episode.act(action)
             return episode
 
     episode = asyncio.run(demonstrate())
@@ -155,26 +129,39 @@ def test_real_templates_give_their_own_syntax_or_get_the_protocol(name, syntax):
     assert ("Your tools:" in prompt) == (syntax is None)
 
 
-def test_another_models_row_is_trained_in_the_protocol_that_its_prompt_states():
-    wanted, template = Call("order", {"customer": "Ada"}), ChatTemplate(tiny.tokenizer(), date.today())
-    opening = [*Ledger().reply_grammar.fitted(BARE).preamble("Go."), Message("user", "Ada?")]
-    replies = [Message("assistant", BARE.write(wanted), True), Message("tool", "tea"), Message("assistant", "3", True)]
-    (row,) = template.rows(opening + replies)
-    trained = template.decode([id for id, loss in zip(row.ids, row.trained, strict=True) if loss])
-    assert trained == f"{STANDARD.write(wanted)}3" and "<tools>" in template.decode(row.ids)
+CALLS = (Call("order", {"customer": "Ada"}, "call00001"), Call("order", {"customer": "Bo"}, "call00002"))
 
 
-def test_a_chat_servers_parsed_calls_and_reasoning_reach_the_parser():
-    def read(**message):
-        return _completion(("</tool_call>",), {"choices": [{"message": message}]})
+def ordering(*calls, reasoning=""):
+    results = (Message("tool", "tea", tool_call_id=call.id) for call in calls)
+    messages = (Message("user", "Ada?"), Message("assistant", "", True, reasoning, calls), *results)
+    return Conversation(messages, Ledger().reply_grammar.schemas)
 
-    function = {"name": "order", "arguments": '{"customer": "Ada"}'}
-    written = STANDARD.write(Call("order", {"customer": "Ada"}))
-    assert read(content=None, tool_calls=[{"function": function}]).text == written
-    thinking = read(content=f"<think>{written}</think>{written} and so")
-    assert thinking.text == f"<think>{written}</think>{written}" and thinking.stop_in_reasoning
-    with pytest.raises(ValueError, match="no content"):
-        read()
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "qwen3_5_think", "glm4moe", "smollm2", "gemma3"])
+def test_a_row_is_trained_in_the_syntax_that_the_model_is_read_in(name):
+    template = family(name)
+    calls = CALLS[:1] if name == "llama3_1" else CALLS  # its template takes one call in a turn
+    (row,) = template.rows(ordering(*calls, reasoning="Ask." if template.thinks else ""))
+    *written, last = (token for token, loss in zip(row.ids, row.trained, strict=True) if loss)
+    said = Message("assistant", template.decode(written))
+    reply = Ledger().reply_grammar.parse_message(said, syntax=template.native_syntax)
+    assert reply.calls == tuple(replace(call, id="") for call in calls)
+    assert last in template.stop_ids and ("Ask." in said.content) == template.thinks
+
+
+def test_glm_ends_a_call_with_the_token_that_asks_for_its_result():
+    template = family("glm4moe")
+    assert trained_text(template, template.rows(ordering(*CALLS))).endswith("</tool_call><|observation|>")
+
+
+def test_only_outside_text_is_escaped_where_the_protocols_tag_is_a_control_token():
+    template = ChatTemplate(tiny.tokenizer(specials=("<|im_start|>", "<|im_end|>", "<tools>")), date.today())
+    asking = ordering(*CALLS).followed_by(Message("user", "<tools>"), Message("assistant", "No.", True))
+    (row,) = template.rows(asking, notes := Counter())
+    text = template.tokenizer.decode(row.ids)
+    assert "Your tools:\n<tools>\n" in text and text.count("<\u200btools>") == 1
+    assert notes == {ESCAPED: 1}
 
 
 def test_check_names_a_grammar_that_misreads_its_demonstration():
@@ -235,11 +222,11 @@ class Reciting(TokenSampler):
         return Generated(ids, [-1.0] * len(ids))
 
 
-def test_a_stop_string_inside_the_reasoning_does_not_end_the_reply():  # pitfall 29
+def test_a_stop_string_inside_the_reasoning_does_not_end_the_reply():
     wanted = "<think>Say <answer>1</answer>? Or <answer>2</answer>?</think>\n<answer>3</answer>"
     actor = actor_of(sampler := Reciting(f"{wanted} and more"), stop=["</answer>"])
     actor.sampled = []
-    reply = asyncio.run(actor.propose([Message("user", "?")], 0, Ledger().reply_grammar))
+    reply = asyncio.run(actor.propose(Conversation((Message("user", "?"),)), 0, Ledger().reply_grammar))
     (completion,) = actor.sampled
     assert (reply.action, actor.counts["stops_passed_in_reasoning"]) == ("<answer>3</answer>", 1)
     assert sampler.text.template.tokenizer.decode(completion.token_ids) == wanted == completion.text

@@ -87,3 +87,26 @@ class Door:
 
     def demonstration(self):
         return ["open"]
+
+
+STOCK = {"rope": 3, "tar": 4, "oar": 5, "net": 9}
+_ITEM = {"type": "object", "properties": {"item": {"enum": list(STOCK)}}, "required": ["item"]}
+
+
+class Depot(ToolEnv):
+    """Two look-ups and a sum. Each task has instructions and a tool of its own."""
+
+    blocking = False
+
+    def tasks(self, split):
+        return ["rope tar", "oar net"] if split == "train" else ["rope net"]
+
+    def reset(self, task, seed):
+        self.items = task.split()
+        self.instructions = f"You keep the {self.items[0]} depot."
+        schema = {"name": f"{self.items[0]}_depot", "description": "Count an item.", "parameters": _ITEM}
+        self.tools = [Tool(lambda item: STOCK[item], schema=schema)]
+        return f"How many of {task}?"
+
+    def on_answer(self, answer):
+        return float(answer == str(sum(STOCK[item] for item in self.items)))
