@@ -16,6 +16,7 @@ from agentr.chat.verdicts import parse_verdict
         "Action: `open hatch`",
         "Action 3: open hatch",
         "Action:\nopen hatch",
+        "Thought\uff1a先开门。\nAction\uff1aopen hatch",
         "Action:\n```\nopen hatch\n```",
         "ACTION: open hatch\r\n",
         "Thought: It is shut. Action: open hatch",

@@ -12,7 +12,7 @@ from datetime import date
 
 import pytest
 
-from agentr.chat.calls import BARE, STANDARD, FieldSyntax
+from agentr.chat.calls import STANDARD, FieldSyntax, JsonSyntax
 from agentr.chat.messages import Call, Conversation, Message
 from agentr.chat.template import ESCAPED, ChatTemplate
 from agentr.chat.turns import conversation
@@ -32,6 +32,7 @@ from tests.envs.tool_worlds import LLAMA_STYLE, QWEN_STYLE, Brackets, Door
 from tests.support import ROOT, Scripted, actor_of, agentr, pool_of, rows_of, sets
 
 WORLDS = f"{ROOT}/tests/envs/tool_worlds.py"
+BARE = JsonSyntax("", "", "parameters")
 STYLES = {"qwen": (QWEN_STYLE, STANDARD), "llama": (LLAMA_STYLE, BARE), "plain": (tiny.CHATML, STANDARD)}
 SEARCH = sets(search__simulations=3, search__width=4, search__rollouts=2, search__depth=3)
 

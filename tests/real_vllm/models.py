@@ -7,8 +7,11 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from agentr.chat.messages import Message
+from agentr.chat.messages import Call, Message
+from agentr.chat.template import ChatTemplate
+from agentr.chat.turns import Turn, conversation
 from agentr.samplers.base import Request
+from tests.envs.tool_worlds import QWEN_STYLE, STOCK, Depot
 from tests.real_vllm.serve import MODEL
 
 TODAY = date(2026, 1, 1)
@@ -25,7 +28,7 @@ def make_model(folder):
     model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=2.0)
     model.save_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(MODEL, bos_token="<|endoftext|>", add_bos_token=True)
-    tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
+    tokenizer.chat_template = "{{ bos_token }}" + QWEN_STYLE
     tokenizer.save_pretrained(folder)
     return str(folder)
 
@@ -34,6 +37,31 @@ def make_adapter(model, folder, seed, rank=8):
     torch.manual_seed(seed)
     config = LoraConfig(r=rank, lora_alpha=4 * rank, target_modules="all-linear", init_lora_weights=False)
     get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(folder)
+    return folder
+
+
+def make_clerk(model, folder):
+    """An adapter that has learned one task of the depot by heart: two calls at once, half of the time a wrong one."""
+    depot, template = Depot(), ChatTemplate(AutoTokenizer.from_pretrained(model), TODAY)
+    question = depot.reset("rope tar", 0)
+    opening = depot.reply_grammar.opening(depot.instructions, question)
+    rows = []
+    for items, answer in ((("rope", "tar"), "7"), (("rope", "net"), "12")):
+        calls = tuple(Call("rope_depot", {"item": item}) for item in items)
+        turns = [Turn("", "", "", calls=calls, results=tuple(str(STOCK[item]) for item in items)), Turn(answer, "", "")]
+        rows += template.rows(conversation(opening, turns, [True, True]))
+    torch.manual_seed(0)
+    config = LoraConfig(r=16, lora_alpha=64, target_modules="all-linear")
+    network = get_peft_model(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), config)
+    optimizer = torch.optim.Adam([weight for weight in network.parameters() if weight.requires_grad], lr=3e-3)
+    for _ in range(40):
+        for row in rows:
+            ids, trained = torch.tensor(row.ids), torch.tensor(row.trained).nonzero()[:, 0]
+            logits = network(ids[None], logits_to_keep=trained - 1).logits[0]
+            torch.nn.functional.cross_entropy(logits, ids[trained]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    network.save_pretrained(folder)
     return folder
 
 

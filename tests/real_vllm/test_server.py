@@ -1,5 +1,7 @@
 import asyncio
+import json
 import shutil
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -8,16 +10,19 @@ from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow
 from agentr.samplers.openai import OpenAISampler
 from agentr.samplers.vllm.server import VllmServerSampler
-from tests.real_vllm.models import TODAY, ask, assert_sampled_from, make_adapter, misname
+from tests.real_vllm.models import TODAY, ask, assert_sampled_from, make_adapter, make_clerk, misname
 from tests.real_vllm.serve import vllm_serve
 from tests.samplers.fake_server import closing
+from tests.samplers.strict_server import malformed
+from tests.support import ROOT, agentr, rows_of, sets
 
-LONG = [Message("user", "word " * 300)]
+LONG = [Message("user", "word " * 600)]
 
 
 @pytest.fixture(scope="module")
 def settings(small_model):
-    with vllm_serve(small_model, "--logprobs-mode", "processed_logprobs", context=256) as url:
+    flags = ("--logprobs-mode", "processed_logprobs", "--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+    with vllm_serve(small_model, *flags, context=512) as url:
         yield load_settings(overrides={"model": small_model, "server": url})
 
 
@@ -51,7 +56,7 @@ def test_adapters_load_resume_and_unload(settings, tmp_path):
 def test_bad_adapters_and_long_prompts(settings, tmp_path):
     async def run():
         async with closing(VllmServerSampler(settings, TODAY)) as sampler:
-            with pytest.raises(ContextOverflow, match="holds 256"):
+            with pytest.raises(ContextOverflow, match="holds 512"):
                 await sampler.sample(ask(messages=LONG))
             await sampler.use(misname(make_adapter(settings.model, tmp_path / "misnamed", seed=1)))
             with pytest.raises(BackendError, match="changes nothing"):
@@ -80,3 +85,32 @@ def test_the_openai_backend(settings):
                 await chat.sample(ask(**greedy))
 
     asyncio.run(run())
+
+
+@pytest.fixture(scope="module")
+def clerk(settings, tmp_path_factory):
+    folder = make_clerk(settings.model, tmp_path_factory.mktemp("clerk"))
+    body = json.dumps({"lora_name": "clerk", "lora_path": str(folder)}).encode()
+    urlopen(Request(f"{settings.server[0]}/load_lora_adapter", body, {"Content-Type": "application/json"})).close()
+    return folder
+
+
+@pytest.mark.parametrize("backend", ["openai", "vllm-server"])
+def test_native_calls_are_searched_spliced_and_exported(backend, settings, clerk, tmp_path):
+    actor = ("--model", "clerk") if backend == "openai" else ("--model", settings.model, "--adapter", clerk)
+    server = ("--backend", backend, "--server", settings.server[0], *actor)
+    search = sets(search__simulations=1, search__width=8, search__rollouts=1, search__depth=2, sampling__max_tokens=80)
+    depot, run = ("--env", f"{ROOT}/tests/envs/tool_worlds.py:Depot", "--tasks", "rope tar"), tmp_path / "run"
+    built = agentr("build-trees", *depot, *server, *search, "--out", run, "--json")
+    assert built.json["solved_tasks"] == 1 and "are native" in built.stderr, built.output
+    assert agentr("splice", run, "--judge", "end", "--json").json["revision"]
+    assert agentr("export", run, "--format", "openai", "--to", tmp_path / "out").exit_code == 0
+    rows = rows_of(tmp_path / "out/train.jsonl")
+    assert rows and not any(map(malformed, rows))
+    trained = [message["tool_calls"] for row in rows for message in row["messages"] if _is_trained_call(message)]
+    asked = {tuple(json.loads(call["function"]["arguments"])["item"] for call in calls) for calls in trained}
+    assert asked == {("rope", "tar")}
+
+
+def _is_trained_call(message):
+    return message.get("weight") and "tool_calls" in message
