@@ -16,7 +16,7 @@ def malformed(body):
     for message in body["messages"]:
         if unknown := message.keys() - FIELDS:
             return f"unknown fields {unknown}"
-        if "<tool_" in (message.get("content") or ""):
+        if "<tool_" in (message.get("content") or "") and message.get("weight") != 0:  # a garbled call stays text
             return "a call or a result written as text"
         if message["role"] == "tool":
             if message.get("tool_call_id") not in waiting:
