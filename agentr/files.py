@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing files that are either whole or absent."""
 
 import errno
+import io
 import json
 import os
 import secrets
@@ -21,9 +22,8 @@ def open_text(path: Path, max_bytes: int | None = None) -> Iterator[TextIO]:
     try:
         if max_bytes is not None and (size := path.stat().st_size) > max_bytes:
             raise UsageError(f"{path} has {size:,} bytes; the limit for this kind of file is {max_bytes:,}.")
-        with path.open("rb") as raw:
-            encoding = json.detect_encoding(raw.read(4))
-        stream = path.open(encoding=encoding)
+        raw = path.open("rb")  # once, since a pipe cannot be read twice
+        stream = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     with stream:

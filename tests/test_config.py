@@ -1,3 +1,4 @@
+import os
 import re
 import runpy
 import time
@@ -208,3 +209,13 @@ def test_no_page_is_made_while_a_setting_has_no_description(page_script):
 
     with pytest.raises(ValueError, match=r"extra\.size has no description"):
         page_script["table"]("Extra", Extra, "extra.")
+
+
+def test_settings_can_come_from_a_pipe():
+    reading, writing = os.pipe()
+    os.write(writing, b"seed = 4\n")
+    os.close(writing)
+    try:
+        assert load_settings(f"/dev/fd/{reading}").seed == 4
+    finally:
+        os.close(reading)

@@ -119,7 +119,7 @@ class _Job:
 
     def _mix(self, writer: DatasetWriter, source: str) -> None:
         needed = general_rows_needed(self.tally.agent_train, self.settings.train.eta)
-        conversations = read_conversations(source, self.tally.general_reader)
+        conversations = read_conversations(source, self.tally.general_reader, self.settings.train.min_reward)
         drawn = draw(conversations, needed, derive_seed(self.settings.seed, "export", "general"))
         for conversation in drawn:
             writer.add_general(conversation)
@@ -186,8 +186,8 @@ class _Job:
         return Exported(result | {"trainer_settings": settings}, "\n".join([*lines, "", settings]))
 
 
-def _check_general_data(source: str) -> None:
+def _check_general_data(source: str, min_reward: float | None) -> None:
     """Find a wrong name or shape before the agent's rows are written."""
     skipped = Tally().general_reader
-    if next(read_conversations(source, skipped), None) is None:
+    if next(read_conversations(source, skipped, min_reward), None) is None:
         raise UsageError(f"--general-data {source} holds no conversation to train on ({listing(skipped) or 'empty'}).")

@@ -28,9 +28,7 @@ def make_model(folder):
     model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=2.0)
     model.save_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(MODEL, bos_token="<|endoftext|>", add_bos_token=True)
-    # The server adds fields to each tool's schema, which would confuse a model that learns one prompt by heart.
-    names_only = QWEN_STYLE.replace("tools | tojson", "tools | map(attribute='function.name') | join(', ')")
-    tokenizer.chat_template = "{{ bos_token }}" + names_only
+    tokenizer.chat_template = "{{ bos_token }}" + QWEN_STYLE
     tokenizer.save_pretrained(folder)
     return str(folder)
 
