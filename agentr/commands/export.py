@@ -101,7 +101,7 @@ class _Job:
                 warn_if_incomplete(iteration)
         request, settings, tally = self.request, self.settings, self.tally
         if general := settings.train.general_data:
-            _check_general_data(general)
+            _check_general_data(general, settings.train.min_reward)
         split_of = split_by_task(self.sources, request, settings.seed)
         with closing(DatasetWriter(folder, request.format, Trainee(settings, self.sources), tally)) as writer:
             for iteration, row in selected_rows(self.sources, request, tally):

@@ -84,7 +84,7 @@ def _arm_run(folder: Path, comparison: Comparison, contents: Contents) -> Run | 
     if first and first.run:
         path = PurePath(first.run)
         if path.is_absolute() or ".." in path.parts:
-            raise UsageError(f"{folder / 'compare.json'} names a run outside its folder: {first.run!r}. Mend it.")
+            raise UsageError(f"{folder / 'compare.json'} names a run outside its folder: {first.run!r}. Correct it.")
         if (run := Run(folder / path)).config.exists():
             contents.shown_arm = f"{name}, seed {first.seed}"
             return run

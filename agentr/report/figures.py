@@ -186,7 +186,7 @@ def checked(kind: type[F], values: Any, place: object) -> F:
     except ValidationError as error:
         first = error.errors()[0]
         name = ".".join(map(str, first["loc"]))
-        raise UsageError(f"{place} is damaged ({name!r}: {first['msg']}). Mend it or remove it.") from None
+        raise UsageError(f"{place} is damaged ({name!r}: {first['msg']}). Correct it or remove it.") from None
 
 
 def read_figures(kind: type[F], path: Path) -> F | None:
