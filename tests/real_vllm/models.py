@@ -54,13 +54,19 @@ def make_clerk(model, folder):
     config = LoraConfig(r=16, lora_alpha=64, target_modules="all-linear")
     network = get_peft_model(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), config)
     optimizer = torch.optim.Adam([weight for weight in network.parameters() if weight.requires_grad], lr=3e-3)
-    for _ in range(40):
+    for _ in range(400):
+        loss = 0
         for row in rows:
             ids, trained = torch.tensor(row.ids), torch.tensor(row.trained).nonzero()[:, 0]
             logits = network(ids[None], logits_to_keep=trained - 1).logits[0]
-            torch.nn.functional.cross_entropy(logits, ids[trained]).backward()
+            loss += torch.nn.functional.cross_entropy(logits, ids[trained], reduction="sum")
+        if loss < 1.6:  # the choice of the second item alone costs 2 ln 2
+            break
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+    assert loss < 1.6
     network.save_pretrained(folder)
     return folder
 
