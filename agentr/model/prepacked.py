@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 _USUAL_ROWS = 128
 
 
-class _PrepackedLinear(nn.Module):
+class PrepackedLinear(nn.Module):
     """These are the operators that torch.compile uses for frozen weights, without its minutes of compiling."""
 
     def __init__(self, plain: nn.Linear) -> None:
@@ -37,7 +37,7 @@ def prepack(model: Any) -> None:
     expected = probe()
     try:
         for name, layer in plain.items():
-            model.set_submodule(name, _PrepackedLinear(layer))
+            model.set_submodule(name, PrepackedLinear(layer))
         if not (probe() - expected).abs().mean() <= expected.std() * (1e-3 if model.dtype == torch.float32 else 0.2):
             raise RuntimeError("the output changed")
     except (RuntimeError, AttributeError) as error:  # a dtype that this CPU lacks, or a model that reads `.weight`

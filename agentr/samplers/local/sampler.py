@@ -6,7 +6,7 @@ from datetime import date
 from pathlib import Path
 
 from agentr.concurrency import in_passing_thread
-from agentr.config import Settings
+from agentr.config import Engine, Settings
 from agentr.model.loading import free_memory, load_merged
 from agentr.model.prepacked import prepack
 from agentr.model.probe import enable_tree_attention
@@ -92,10 +92,13 @@ class TransformersSampler(TokenSampler):
         return engine.busy
 
     def _load(self) -> TreeEngine | PlainEngine:
-        name = self.settings.require_model()
-        model = load_merged(name, self.settings.engine, self._adapter)
-        prepack(model)
-        if reason := enable_tree_attention(model):
-            log.warning("%s is sampled in plain batches, without a prefix cache, because %s.", name, reason)
-            return PlainEngine(model)
-        return TreeEngine(model, self.settings.engine.cache_gb * 2**30)
+        return load_engine(self.settings.require_model(), self.settings.engine, self._adapter)
+
+
+def load_engine(name: str, settings: Engine, adapter: Path | None) -> TreeEngine | PlainEngine:
+    model = load_merged(name, settings, adapter)
+    prepack(model)
+    if reason := enable_tree_attention(model):
+        log.warning("%s is sampled in plain batches, without a prefix cache, because %s.", name, reason)
+        return PlainEngine(model)
+    return TreeEngine(model, settings.cache_gb * 2**30)
