@@ -1,6 +1,5 @@
 """Load a causal language model on the best device, in the faster dtype."""
 
-import gc
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,9 @@ def choose_dtype(engine: Engine, device: torch.device) -> torch.dtype:
         native = torch.backends.mps.is_macos_or_newer(14, 0)
     else:
         features = torch.cpu.get_capabilities()
-        native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+        # Without AMX, Intel's bfloat16 instructions are slower than its float32 ones. AMD's and Arm's are faster.
+        needed = ("amx_bf16",) if "Intel" in str(features.get("cpu_name")) else ("avx512_bf16", "bf16")
+        native = any(map(features.get, needed))
     return torch.bfloat16 if native else torch.float32
 
 
@@ -86,11 +87,3 @@ def save_merged(name: str, engine: Engine, adapter: Path, folder: Path) -> None:
 
     load_merged(name, engine, adapter, torch.device("cpu")).save_pretrained(folder)
     AutoTokenizer.from_pretrained(name, trust_remote_code=engine.trust_remote_code).save_pretrained(folder)
-
-
-def free_memory() -> None:
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-    elif torch.mps.is_available():
-        torch.mps.empty_cache()

@@ -19,7 +19,11 @@ class PrepackedLinear(nn.Module):
         self.bias = plain.bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self._packed, self.bias, "none", [], "")
+        output: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, self._packed, self.bias, "none", [], "")
+        return output
+
+    def then_silu(self, inputs: Tensor) -> Tensor:
+        output: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, self._packed, self.bias, "swish", [], "")
         return output
 
 

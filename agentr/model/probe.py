@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentr.model.attention import TREE_ATTENTION, BlockLayout, Layout, Segment, UnsupportedAttention, tree_logits
+from agentr.model.attention import TREE_ATTENTION, Layout, Segment, UnsupportedAttention, tree_logits
+from agentr.model.blocks import BlockLayout
 
 LayoutMaker = Callable[[Sequence[Segment], torch.device], Layout]
 _SHARED, _BRANCH = 4, 6

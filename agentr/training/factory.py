@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from agentr.config import Settings
-from agentr.model.loading import free_memory
+from agentr.model.memory import free_memory
 from agentr.training.distributed.launch import current_leader
 from agentr.training.trainer import Trainer, load_trainable
 

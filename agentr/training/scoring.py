@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from agentr.errors import UsageError
-from agentr.model.attention import BlockLayout, Indices, tree_logits
+from agentr.model.attention import Indices, tree_logits
+from agentr.model.blocks import BlockLayout
 from agentr.model.probe import LayoutMaker, enable_tree_attention
 from agentr.training.examples import Tokens
 from agentr.training.logprobs import token_logprobs

@@ -194,7 +194,7 @@ def test_prepacked_layers_give_the_plain_output_and_are_undone_if_they_do_not(mo
     prepacked.prepack(packed)
     assert not any(isinstance(layer, torch.nn.Linear) for layer in packed.modules())
     assert torch.allclose(packed(ids).logits, plain(ids).logits, atol=1e-4)
-    right = prepacked._PrepackedLinear.forward
-    monkeypatch.setattr(prepacked._PrepackedLinear, "forward", lambda self, inputs: right(self, inputs) * 2)
+    right = prepacked.PrepackedLinear.forward
+    monkeypatch.setattr(prepacked.PrepackedLinear, "forward", lambda self, inputs: right(self, inputs) * 2)
     prepacked.prepack(undone)
     assert torch.equal(undone(ids).logits, plain(ids).logits)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from agentr.model.attention import BlockLayout, Segment
+from agentr.model.attention import Segment
+from agentr.model.blocks import DenseBlocks, plan_blocks
+from agentr.model.sparse import is_cheaper_sparse, sparse_buckets
 from agentr.samplers.local.drawing import Draw, Style
 
 
@@ -31,7 +33,7 @@ class PrefixCache:
         self.capacity = capacity
         self.pinned = 0
         self.root = Token(-1, None, -1)
-        self.tables: list[Tensor] = []  # one for each layer; pages are touched only as slots are used
+        self.tables: list[Tensor] = []  # each layer's keys, then its values; memory is touched only as slots are used
         self._tokens: dict[int, Token] = {}
         self._free: list[int] = []
         self._clock = 0
@@ -63,18 +65,44 @@ class PrefixCache:
             self._free.append(token.slot)
 
 
-class CachedLayout(BlockLayout):
+class CachedLayout:
     """One forward pass: each layer writes its new keys and values to their slots, then reads from the cache."""
 
     def __init__(self, segments: Sequence[Segment], slots: Tensor, cache: PrefixCache) -> None:
-        super().__init__(segments, slots.device)
         self._slots = slots
         self._cache = cache
-        self._layer = 0
+        self._written = 0
+        sparse, dense = [], []
+        for block in plan_blocks(segments, slots.device):
+            (sparse if slots.is_cpu and is_cheaper_sparse(block) else dense).append(block)
+        self._buckets = sparse_buckets(sparse)
+        self._dense = DenseBlocks(dense, slots.device) if dense else None
+        places = [torch.arange(block.start, block.start + block.queries) for block in dense]
+        order = torch.cat([*places, *(bucket.places for bucket in self._buckets)]).argsort()
+        self._order = None if order.equal(torch.arange(len(order))) else order.to(slots.device)
 
-    def stored(self, fresh: Tensor) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        keys = self._stored(key[0].float() if key.is_cpu else key[0].to(value.dtype))  # sparse scores need float32
+        inputs = (query[0].transpose(0, 1), keys, self._stored(value[0]), scale or query.shape[-1] ** -0.5, window)
+        outputs = self._dense.attend(*inputs) if self._dense else []
+        output = torch.cat([*outputs, *(bucket.attend(*inputs) for bucket in self._buckets)]).flatten(1, 2)
+        return (output if self._order is None else output.index_select(0, self._order))[None]
+
+    def _stored(self, fresh: Tensor) -> Tensor:
         tables = self._cache.tables
-        if self._layer == len(tables):
-            tables.append(torch.empty((self._cache.capacity, *fresh.shape[1:]), dtype=fresh.dtype, device=fresh.device))
-        self._layer += 1
-        return tables[self._layer - 1].index_copy_(0, self._slots, fresh)
+        if self._written == len(tables):
+            tables.append(fresh.new_empty(len(fresh), self._cache.capacity, fresh.shape[-1]))
+        self._written += 1
+        return tables[self._written - 1].index_copy_(1, self._slots, fresh)
+
+
+class Uncached:
+    """The engine's attention with a cache of its own for each layer, so that a model can be probed with it."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self._segments = segments
+        self._slots = torch.arange(sum(segment.queries for segment in segments), device=device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        layout = CachedLayout(self._segments, self._slots, PrefixCache(len(self._slots)))
+        return layout.attend(query, key, value, scale, window)

@@ -7,10 +7,13 @@ from pathlib import Path
 
 from agentr.concurrency import in_passing_thread
 from agentr.config import Engine, Settings
-from agentr.model.loading import free_memory, load_merged
+from agentr.model.fused import fuse
+from agentr.model.loading import load_merged
+from agentr.model.memory import free_memory, reuse_freed_memory
 from agentr.model.prepacked import prepack
 from agentr.model.probe import enable_tree_attention
 from agentr.samplers.base import Request, through_stop
+from agentr.samplers.local.cache import Uncached
 from agentr.samplers.local.drawing import Job
 from agentr.samplers.local.plain_engine import PlainEngine
 from agentr.samplers.local.tree_engine import TreeEngine
@@ -97,8 +100,10 @@ class TransformersSampler(TokenSampler):
 
 def load_engine(name: str, settings: Engine, adapter: Path | None) -> TreeEngine | PlainEngine:
     model = load_merged(name, settings, adapter)
+    reuse_freed_memory()
     prepack(model)
-    if reason := enable_tree_attention(model):
+    fuse(model)
+    if reason := enable_tree_attention(model, Uncached):
         log.warning("%s is sampled in plain batches, without a prefix cache, because %s.", name, reason)
         return PlainEngine(model)
     return TreeEngine(model, settings.cache_gb * 2**30)

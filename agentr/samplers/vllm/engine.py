@@ -15,7 +15,8 @@ import torch
 from agentr.concurrency import in_passing_thread
 from agentr.config import Settings
 from agentr.errors import AgentRError, BackendError, RequestFault, UsageError
-from agentr.model.loading import choose_dtype, free_memory, save_merged
+from agentr.model.loading import choose_dtype, save_merged
+from agentr.model.memory import free_memory
 from agentr.samplers.base import Completion, Once, Request
 from agentr.samplers.tokens import Generated, TokenSampler
 from agentr.samplers.vllm.adapter import PROBE_TOKENS, Adapter, lora_rank, probe_prompt, read_adapter

@@ -19,7 +19,8 @@ from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from agentr.config import Engine, Settings, Train
 from agentr.errors import UsageError
-from agentr.model.loading import choose_device, free_memory
+from agentr.model.loading import choose_device
+from agentr.model.memory import free_memory
 from agentr.training.distributed.rank import RankInfo
 from agentr.training.examples import Example, Tokens
 from agentr.training.objectives import Objective, Sft
