@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from agentr import activity
 from agentr.chat.grammar import DEFAULT_GRAMMAR, Grammar, read_reply
 from agentr.chat.messages import Conversation
 from agentr.chat.replies import Reply
@@ -64,6 +65,7 @@ class Actor:
             return None
         finally:
             self._gate.leave()
+        activity.replied(completion.completion_tokens)
         self.tool_protocol = completion.protocol
         self.counts["model_calls"] += 1
         self.counts["prompt_tokens"] += completion.prompt_tokens
@@ -102,4 +104,5 @@ async def play_out(actor: Actor, episode: Episode, max_turns: int, seed: int) ->
             return Ending.CONTEXT
         await episode.take(reply)
         used += 1
+        activity.advance(1 / max_turns)
     return ending

@@ -6,6 +6,7 @@
 import argparse
 import importlib
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,9 @@ from statistics import median
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
+MANY_TREES = 32
+GGUF_KINDS = ("F16", "Q8_0")
+ON_REQUEST = ("quickstart_vs_release",)  # it takes two whole quickstarts
 Figures = dict[str, list[float]]
 
 
@@ -47,15 +51,16 @@ class Bench:
         self.work = options.work.resolve()
         self.repeats = range(options.repeats)
         self._rates: list[float] = []
+        self._limits: Figures = {}
 
     def _need_actor(self) -> None:
         if not (self.work / "actor").exists():
             isolated("generation.prepare", work=self.work, model=self.options.model)
 
-    def _search(self, backend: str, python: str = sys.executable) -> list[float]:
+    def _search(self, backend: str, python: str = sys.executable, **changes: Any) -> list[float]:
         self._need_actor()
         size = {"tasks": self.options.tasks, "repeats": self.options.repeats}
-        return isolated("generation.search", python, work=self.work, backend=backend, **size)
+        return isolated("generation.search", python, work=self.work, backend=backend, **size | changes)
 
     def _our_rates(self) -> list[float]:
         self._rates = self._rates or self._search("transformers")
@@ -72,17 +77,55 @@ class Bench:
             print(f"search_vs_vllm is skipped: no vLLM here or in {python}. Run scripts/test-vllm.sh.", file=sys.stderr)
             return {"search_vs_vllm": []}
         ours, theirs = self._our_rates(), self._search("vllm", python)
-        return {"search_vs_vllm": ratios(ours, theirs), "vllm_rate": theirs}
+        many = {"tasks": MANY_TREES, "name": "many-trees"}
+        ours_many, theirs_many = self._search("transformers", **many), self._search("vllm", python, **many)
+        few_ratios, many_ratios = ratios(ours, theirs), ratios(ours_many, theirs_many)
+        return {
+            "search_vs_vllm": min(few_ratios, many_ratios, key=median),
+            "search_vs_vllm_few_trees": few_ratios,
+            "search_vs_vllm_many_trees": many_ratios,
+            "vllm_rate": theirs,
+            "vllm_rate_many_trees": theirs_many,
+        }
+
+    def search_vs_llama_cpp(self) -> Figures:
+        program = shutil.which(self.options.llama_server)
+        if program is None:
+            print("search_vs_llama_cpp is skipped: install llama.cpp, or pass --llama-server.", file=sys.stderr)
+            return {"search_vs_llama_cpp": []}
+        ours, size = self._our_rates(), {"tasks": self.options.tasks, "repeats": self.options.repeats}
+        half, q8 = (isolated("llama_cpp.search", work=self.work, program=program, kind=k, **size) for k in GGUF_KINDS)
+        return {"search_vs_llama_cpp": ratios(ours, half), "search_vs_llama_cpp_q8": ratios(ours, q8)}
+
+    def decode_vs_limit(self) -> Figures:
+        if not self._limits:
+            runs = [isolated("limits.against_limits", model=self.options.model, seed=seed) for seed in self.repeats]
+            self._limits = {name: [run[name] for run in runs] for name in runs[0]}
+        return self._limits
+
+    def prefill_vs_limit(self) -> Figures:
+        return self.decode_vs_limit()
+
+    def quickstart_vs_release(self) -> Figures:
+        times = isolated("quickstart.against_release")
+        figures = {f"quickstart_{stage}_seconds": [seconds] for stage, seconds in times["now"].items()}
+        return {"quickstart_vs_release": [times["release"]["total"] / times["now"]["total"]], **figures}
 
     def continuous_batching(self) -> Figures:
         self._our_rates()
         return {"continuous_batching_rate": [isolated("generation.continuous", work=self.work, samples=64)]}
 
+    def _epochs(self, rows: str) -> list[list[dict[str, float]]]:
+        sides = ("ours", "trl")
+        return [[isolated("training.epoch", work=self.work, trainer=t, rows=rows) for t in sides] for _ in self.repeats]
+
     def train_vs_trl(self) -> Figures:
         self._need_actor()
         rows = isolated("training.choose_rows", work=self.work, tasks=self.options.train_tasks)
-        runs = [[isolated("training.epoch", work=self.work, trainer=t) for t in ("ours", "trl")] for _ in self.repeats]
+        runs, unshared = self._epochs("revisions"), self._epochs("unshared")
         return {
+            "train_dtype_bits": [runs[0][0]["bits"]],
+            "train_vs_trl_unshared": [trl["seconds"] / ours["seconds"] for ours, trl in unshared],
             "train_vs_trl": [trl["seconds"] / ours["seconds"] for ours, trl in runs],
             "train_memory_vs_trl": [ours["megabytes"] / trl["megabytes"] for ours, trl in runs],
             "train_tokens_saved": [ours["row_tokens"] / ours["computed_tokens"] for ours, _ in runs],
@@ -129,13 +172,17 @@ class Bench:
 ROWS: dict[str, Callable[[Bench], Figures]] = {
     row.__name__: row
     for row in (
+        Bench.decode_vs_limit,
+        Bench.prefill_vs_limit,
         Bench.search_vs_sequential,
+        Bench.search_vs_llama_cpp,
         Bench.search_vs_vllm,
         Bench.continuous_batching,
         Bench.train_vs_trl,
         Bench.engine_busy,
         Bench.samples_per_second,
         Bench.growth,
+        Bench.quickstart_vs_release,
     )
 }
 
@@ -144,12 +191,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print each row's median as one JSON object")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW")
+    parser.add_argument(
+        "--only", nargs="+", choices=ROWS, default=[r for r in ROWS if r not in ON_REQUEST], metavar="ROW"
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tasks", type=int, default=4, help="trees in each repeat of a real search")
     parser.add_argument("--train-tasks", type=int, default=1, help="tasks whose revisions make the epoch")
     parser.add_argument("--work", type=Path, help="keeps the warm-started actor; default: runs/bench/MODEL")
     parser.add_argument("--vllm-python", default=str(ROOT / ".venv-vllm/bin/python"))
+    parser.add_argument("--llama-server", default="llama-server", help="the program; llama-quantize lies beside it")
     parser.add_argument("--call", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.call:

@@ -28,7 +28,12 @@ _FLAGS = {
     "model": click.option("--model", metavar="M", help="A Hub id, a folder, or a server's model name."),
     "adapter": click.option("--adapter", metavar="DIR", help="A LoRA adapter, or a run for its newest one."),
     "backend": click.option("--backend", metavar="B", help="auto, vllm, vllm-server, openai or transformers."),
-    "server": click.option("--server", multiple=True, metavar="URL", help="Ends in /v1. Repeat it for replicas."),
+    "server": click.option(
+        "--server",
+        multiple=True,
+        metavar="URL",
+        help="The base URL, such as http://HOST:PORT/v1. Repeat it for replicas.",
+    ),
     "tasks": click.option("--tasks", metavar="N|FILE", help="How many tasks of the split, or a file of ids."),
     "seed": click.option("--seed", type=int, help="The seed from which all others derive."),
     "concurrency": click.option("--concurrency", type=click.IntRange(1), help="Most model requests in flight."),

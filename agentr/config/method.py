@@ -140,8 +140,9 @@ class Train(Section):
     """A row of more tokens than this is dropped and counted. Rows are never cut."""
     packing: bool = True
     """If true, a prefix that several rows share is computed once."""
-    gradient_checkpointing: bool = True
-    """If true, activations are computed again in the backward pass, which takes less memory and more time."""
+    gradient_checkpointing: bool | None = None
+    """If true, activations are computed again in the backward pass, which takes less memory and more time. By default
+    that is done only where a pass of `train.batch_tokens` would need more than half of the free memory."""
     general_data: str | None = None
     """General chat rows from this [file or Hub dataset](inputs.md) are mixed with the agent's rows."""
     eta: Annotated[float, Field(ge=0.001, le=1)] = 0.2

@@ -56,7 +56,7 @@ class SparseBucket:
         scores, padding = self._patterns[window]
         rows = query.index_select(0, self.places).view(-1, size).to(keys.dtype)
         torch.sparse.sampled_addmm(scores, rows, keys.view(-1, size).T, beta=0, alpha=scale, out=scores)
-        weights = (scores.values().view(len(self.places), heads, -1) + padding).softmax(dim=-1)
+        weights = scores.values().view(len(self.places), heads, -1).add_(padding).softmax(dim=-1)
         output = embedding_bag(
             scores.col_indices(),
             values.flatten(0, 1),

@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
+from agentr import activity
 from agentr.concurrency import for_each
 from agentr.config import Settings
 from agentr.errors import AgentRError, EnvironmentFault, RequestFault, TooManyFailures
 from agentr.files import storable
-from agentr.runtime.progress import progress
+from agentr.runtime.progress import TaskProgress
 from agentr.store.run import Run
 from agentr.types import Task
 
@@ -47,7 +48,8 @@ class TaskRunner:
 
         async def guarded(task: Task) -> list[T]:
             try:
-                result = await work(task)
+                with activity.part(1.0, of=self._progress):
+                    result = await work(task)
             except TASK_FAULTS as fault:
                 self.failed(task, fault)
                 return []
@@ -71,12 +73,12 @@ class TaskRunner:
         """
         self._allowed = max(_FEW_FAILURES, self._max_failed * (tasks + done_before))
         label = f"{self._stage} {self._iteration}" if self._run else self._stage
-        with progress(label, tasks, "task") as self._bar:
+        with closing(TaskProgress(label, tasks)) as self._progress:
             yield
 
     def done(self, task: Task) -> None:
         if self._failures.pop(task, None) is None:  # a worker that took over may succeed where a lost one failed
-            self._bar.update()
+            self._progress.finished()
 
     def failed(self, task: Task, fault: Exception) -> None:
         if len(self._failures) > self._allowed:  # the stage is stopping, and this one was just as far

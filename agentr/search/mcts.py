@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Protocol
 
+from agentr import activity
 from agentr.chat.replies import Reply
 from agentr.chat.turns import Turn
 from agentr.concurrency import gather
@@ -110,7 +111,8 @@ class _Search:
             if checkpoint and self.counts["simulations"]:
                 checkpoint.save_if_due(self.tree)
             try:
-                await self._simulate(chosen)
+                with activity.part(len(chosen) / self.settings.simulations):
+                    await self._simulate(chosen)
             except BaseException as cause:
                 if checkpoint and self.counts["simulations"]:
                     self._undo(chosen, size)
@@ -183,6 +185,7 @@ class _Search:
                 for front, branches in zip(fronts, results, strict=True)
                 for following in self._attach(front, branches, ends)
             ]
+            activity.advance(1 / self.settings.depth)
         for leaf, rollouts in ends:
             back_up(leaf, rollouts)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentr import activity
 from agentr.concurrency import gather
 from agentr.config import Settings
 from agentr.envs.builtin.textcraft.labels import step_labeller
@@ -61,6 +62,7 @@ class _Evaluation:
         self.keeps_failures = settings.eval.from_failure
         self.counts: Counter[str] = Counter()
         self.search_counts: Counter[str] = Counter()
+        self._parts = 1 + settings.eval.recovery + settings.eval.from_failure + settings.eval.search  # of each task
         self._labellers = {name: step_labeller(pool.spec) for name, pool in pools.items()}
         self._sampling = settings.sampling.model_copy(update={"temperature": settings.eval.temperature})
 
@@ -70,7 +72,8 @@ class _Evaluation:
     async def _play(self, task: Task, episode: Episode, kind: object, max_turns: int) -> Played:
         actor, given = self.policy.actor(task, self._sampling), len(episode.turns)
         seed = derive_seed(self.settings.seed, "evaluation", kind, *task)
-        ending = await play_out(actor, episode, max_turns, seed)
+        with activity.part(1 / self._parts):
+            ending = await play_out(actor, episode, max_turns, seed)
         self.counts.update(actor.counts)
         useless = [kind is True and index < given for index in range(len(episode.turns))]  # the planted steps
         if labeller := self._labellers[task.env]:
@@ -122,7 +125,8 @@ class _Evaluation:
         settings, actor = self.settings, self.policy.actor(task)
         search = settings.search.model_copy(update={"depth": turn_limit(self.pools[task.env], self.settings)})
         seed = derive_seed(settings.seed, "evaluation", "search", *task)
-        tree = await grow_tree(actor, await self._start(task), search, seed, enough=1.0)
+        with activity.part(1 / self._parts):
+            tree = await grow_tree(actor, await self._start(task), search, seed, enough=1.0)
         self.search_counts.update(actor.counts)
         return tree.best_outcome
 

@@ -17,6 +17,7 @@ from agentr.training.objectives import Dpo, Objective, Sft
 from agentr.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+_NOT_SHAPING = {"batch_tokens", "packing", "gradient_checkpointing", "min_reward"}  # the last only chooses the rows
 
 
 class Checkpoint(NamedTuple):
@@ -44,7 +45,7 @@ def with_reference(trainer: Trainer, examples: Sequence[Example], temperature: f
 
 def _fingerprint(trainer: Trainer, steps: Sequence[Sequence[Example]]) -> str:
     """Of all that decides where training ends up. The memory settings do not."""
-    shaping = trainer.settings.model_dump_json(exclude={"batch_tokens", "packing", "gradient_checkpointing"})
+    shaping = trainer.settings.model_dump_json(exclude=_NOT_SHAPING)
     hashed = blake2b(shaping.encode(), digest_size=16)
     for sequence in (sequence for step in steps for example in step for sequence in example.sequences):
         hashed.update(sequence.ids.tobytes() + sequence.trained.tobytes())

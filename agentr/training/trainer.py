@@ -13,7 +13,9 @@ from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 
 from agentr.config import Settings, Train
+from agentr.model.fused import fuse
 from agentr.model.loading import attach_adapter, choose_device, choose_dtype, load_base
+from agentr.model.memory import activation_bytes, free_bytes, reuse_freed_memory
 from agentr.training.examples import Example, Floats, Tokens
 from agentr.training.objectives import Objective
 from agentr.training.packing import Batch, Unit
@@ -63,9 +65,12 @@ class Trainer:
         self.settings = settings
         model = adapted.get_base_model()
         self.scorer = Scorer(model, settings.packing, critic=critic)
-        if settings.gradient_checkpointing and model.supports_gradient_checkpointing:
-            # transformers renamed it within the versions that vLLM and we support.
-            (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+        self._checkpointing = False
+        self._activation_room = free_bytes(model.device) / 2
+        if settings.gradient_checkpointing:
+            self._enable_checkpointing()
+        reuse_freed_memory()
+        fuse(model)
         model.train()
         for module in model.modules():  # a shared prefix could not have a dropout mask for each row
             if isinstance(module, torch.nn.Dropout):
@@ -75,6 +80,20 @@ class Trainer:
         self._starting = [each.detach().to("cpu", copy=True) for each in self._policy]
         groups = [self._policy, *([list(self.scorer.critic.parameters())] if self.scorer.critic else [])]
         self._optimiser = torch.optim.AdamW([{"params": group} for group in groups], weight_decay=0.0, foreach=True)
+
+    def _enable_checkpointing(self) -> None:
+        model = self.scorer.model
+        if model.supports_gradient_checkpointing and not self._checkpointing:
+            # transformers renamed it within the versions that vLLM and we support.
+            (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+        self._checkpointing = True
+
+    def _make_room(self, batch: Batch) -> None:
+        """From the first batch that may not fit, activations are computed again."""
+        if self.settings.gradient_checkpointing is None:
+            tokens = max(self.settings.batch_tokens, *(sum(len(each.ids) for each in unit) for unit in batch))
+            if tokens * activation_bytes(self.scorer.model) > self._activation_room:
+                self._enable_checkpointing()
 
     def _computing(self) -> AbstractContextManager[None]:
         # Under autocast the adapter computes in the model's dtype, so peft's copy of each input is wasted.
@@ -130,6 +149,7 @@ class Trainer:
         means: dict[str, float] = defaultdict(float)
         with self._computing():
             for batch in batches:
+                self._make_room(batch)
                 sums = objective.sums(batch, self._forward(batch, objective.reading))
                 (sums["loss"] / count).backward()
                 for name, total in sums.items():

@@ -48,10 +48,11 @@ def prepare(work: Path, model: str) -> None:
         save_merged(model, settings.engine, adapter, folder)
 
 
-def search(work: Path, backend: str, tasks: int, repeats: int) -> list[float]:
+def search(work: Path, backend: str, tasks: int, repeats: int, name: str = "", **changes: Any) -> list[float]:
     """Samples a second of `build-trees`, once the model is loaded."""
-    shutil.rmtree(work / backend, ignore_errors=True)
-    settings = settings_for(work, tasks, backend=backend, out=work / backend)
+    out = work / (name or backend)
+    shutil.rmtree(out, ignore_errors=True)
+    settings = settings_for(work, tasks, backend=backend, out=out, **changes)
 
     async def run() -> list[float]:
         rates = []
@@ -70,7 +71,7 @@ def search(work: Path, backend: str, tasks: int, repeats: int) -> list[float]:
                 chosen = await train_tasks(pools, own, repeat + 1)
                 result = await search_stage(policy, pools, chosen, own, run.iteration(repeat + 1))
                 rates.append(result.model_calls / (time.perf_counter() - started))
-                (work / backend / f"requests-{repeat}.json").write_text(json.dumps(requests))
+                (out / f"requests-{repeat}.json").write_text(json.dumps(requests))
                 requests.clear()
         return rates
 

@@ -58,6 +58,7 @@ def choose_rows(work: Path, tasks: int) -> dict[str, float]:
     if not chosen:
         sys.exit(f"No tree gave {LEAST_ROWS} revisions. Raise --train-tasks.")
     (work / "revisions.jsonl").write_text("".join(f"{line}\n" for rows in chosen for line in rows))
+    (work / "unshared.jsonl").write_text("".join(f"{rows[0]}\n" for rows in by_task.values()))
     return {"tasks": len(chosen), "rows": sum(map(len, chosen)), "tree_file_vs_text": size / text}
 
 
@@ -75,6 +76,10 @@ def _trl(model: Any, examples: list[Example], settings: Any) -> dict[str, float]
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
+    from agentr.model.memory import reuse_freed_memory
+
+    reuse_freed_memory()  # it is a setting of the process, so both sides get it
+    batch = 1 if model.device.type == "cpu" else 8  # a CPU is busy with one row, and then pads nothing
     rows = []
     for sequence in (sequence for example in examples for sequence in example.sequences):
         ids, trained = sequence.ids, sequence.trained
@@ -87,9 +92,9 @@ def _trl(model: Any, examples: list[Example], settings: Any) -> dict[str, float]
             folder,
             num_train_epochs=1,
             max_length=None,
-            per_device_train_batch_size=8,
-            gradient_accumulation_steps=settings.train.batch_rows // 8,
-            gradient_checkpointing=settings.train.gradient_checkpointing,
+            per_device_train_batch_size=batch,
+            gradient_accumulation_steps=settings.train.batch_rows // batch,
+            gradient_checkpointing=False,
             learning_rate=settings.train.learning_rate,
             bf16=model.dtype == torch.bfloat16,
             use_cpu=model.device.type == "cpu",
@@ -103,11 +108,12 @@ def _trl(model: Any, examples: list[Example], settings: Any) -> dict[str, float]
         return {"seconds": time.perf_counter() - started, "loss": loss}
 
 
-def epoch(work: Path, trainer: str) -> dict[str, float]:
+def epoch(work: Path, trainer: str, rows: str) -> dict[str, float]:
     from agentr.training.trainer import load_trainable
 
     settings = settings_for(work)
-    rows = read_conversations(str(work / "revisions.jsonl"), Counter())
-    examples = list(tokenise(rows, load_text(settings, date.today()).template, settings.train.max_length, Counter()))
-    result = {"ours": _ours, "trl": _trl}[trainer](load_trainable(settings, None, 0), examples, settings)
-    return result | {"megabytes": peak_megabytes()}
+    read = read_conversations(str(work / f"{rows}.jsonl"), Counter())
+    examples = list(tokenise(read, load_text(settings, date.today()).template, settings.train.max_length, Counter()))
+    model = load_trainable(settings, None, 0)
+    result = {"ours": _ours, "trl": _trl}[trainer](model, examples, settings)
+    return result | {"megabytes": peak_megabytes(), "bits": 8 * model.dtype.itemsize}

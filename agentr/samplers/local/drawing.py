@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from agentr.errors import BackendError
 
 Style = tuple[float, float]  # temperature and top-p
+_GROUP = 128
 
 
 class Draw(NamedTuple):
@@ -59,7 +61,9 @@ def draw_tokens(logits: Tensor, wanted: Sequence[tuple[int, Job]]) -> dict[Job, 
         step = 16 if logits.device.type == "cpu" else 256  # a few rows at a time stay in the CPU's cache
         for start in range(0, len(rows), step):
             chunk = rows[start : start + step]
-            draws |= _draw(logits[chunk].float(), style, [by_row[row] for row in chunk])
+            in_order = chunk == list(range(chunk[0], chunk[-1] + 1))  # a slice needs no copy
+            part = logits[chunk[0] : chunk[-1] + 1] if in_order else logits[chunk]
+            draws |= _draw(part.float(), style, [by_row[row] for row in chunk])
     return draws
 
 
@@ -77,12 +81,29 @@ def _draw(logits: Tensor, style: Style, jobs: list[list[Job]]) -> dict[Job, Draw
         if top_p < 1:
             ranked, order = probabilities.sort(dim=-1, descending=True)
             probabilities.scatter_(1, order, ranked.masked_fill(ranked.cumsum(dim=-1) - ranked >= top_p, 0))
-        cumulative = probabilities.cumsum(dim=-1)
-        mass = cumulative[:, -1:].clone()
-        cumulative /= mass
-        uniforms = [[job.uniform for job in row] + [0.0] * (width - len(row)) for row in jobs]
-        tokens = torch.searchsorted(cumulative, logits.new_tensor(uniforms), right=True)
-        chance, high = probabilities.gather(1, tokens) / mass, cumulative.gather(1, tokens)
-        low = cumulative.gather(1, (tokens - 1).clamp(min=0)) * (tokens > 0)
+        uniforms = logits.new_tensor([[job.uniform for job in row] + [0.0] * (width - len(row)) for row in jobs])
+        tokens, chance, low, high = _invert(probabilities, uniforms)
     table = zip(jobs, tokens.tolist(), chance.log().tolist(), low.tolist(), high.tolist(), strict=True)
     return {job: Draw(*fields) for row in table for job, *fields in zip(*row, strict=False)}
+
+
+def _invert(probabilities: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The token that each uniform number selects, its chance, and the range of the numbers that select it.
+
+    A group of tokens is found first, since a running sum over the whole vocabulary takes longer than the softmax.
+    """
+    rows, vocabulary = probabilities.shape
+    if vocabulary % _GROUP:
+        probabilities = pad(probabilities, (0, -vocabulary % _GROUP))
+    groups = probabilities.view(rows, -1, _GROUP)
+    outer = pad(groups.sum(dim=-1).cumsum(dim=-1), (1, 0))
+    mass = outer[:, -1:].clone()
+    outer /= mass
+    group = torch.searchsorted(outer, uniforms, right=True) - 1
+    start, end = outer.gather(1, group)[..., None], outer.gather(1, group + 1)[..., None]
+    members = groups[torch.arange(rows, device=group.device)[:, None], group]
+    inner = pad(members.cumsum(dim=-1), (1, 0))
+    inner = torch.lerp(start, end, inner / inner[..., -1:])  # exact at both ends, so that the ranges leave no gap
+    member = torch.searchsorted(inner, uniforms[..., None], right=True) - 1
+    low, high = inner.gather(2, member)[..., 0], inner.gather(2, member + 1)[..., 0]
+    return group * _GROUP + member[..., 0], members.gather(2, member)[..., 0] / mass, low, high
