@@ -8,4 +8,4 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest "$@"
+pytest --numprocesses auto --maxprocesses 8 --dist loadfile "$@"

@@ -4,6 +4,8 @@ import pytest
 
 # Tiny models gain nothing from more threads, and a busy machine makes them far slower.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

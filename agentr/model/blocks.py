@@ -40,7 +40,9 @@ class Block:
 
     def query_places(self) -> Indices:
         """Padded with the last query."""
-        return self.start + np.arange(self.height).clip(max=self.queries - 1)
+        places = np.arange(self.start, self.start + self.height)
+        places[self.queries :] = self.start + self.queries - 1
+        return places
 
     def key_places(self) -> Indices:
         """Padded with the first key, hidden there: a place that was never written could hold NaN."""

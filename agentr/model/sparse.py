@@ -76,7 +76,7 @@ class SparseBucket:
         padding = np.zeros(slots.shape, dtype=np.float32)
         for row, path in enumerate(paths):
             slots[row, 0, : len(path)], slots[row, 0, len(path) :] = path, path[-1]
-            padding[row, 0, len(path) :] = -np.inf
+            padding[row, 0, len(path) :] = -1e30  # finite, since the next product multiplies what it overwrites by 0
         offsets = (np.arange(heads, dtype=np.int32) // (heads // key_heads) * capacity)[:, None]
         columns = torch.from_numpy((slots + offsets).ravel())
         starts = torch.arange(0, len(columns) + 1, width, dtype=torch.int32)

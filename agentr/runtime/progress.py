@@ -16,7 +16,7 @@ _bars: list["tqdm[Any]"] = []  # the latest that was shown
 class _Lines(tqdm):  # type: ignore[type-arg]
     """For a log file, where a carriage return would join all updates into one line."""
 
-    def display(self, msg: str | None = None, pos: int | None = None) -> bool:  # type: ignore[override]
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         if msg is None:
             print(self, file=sys.stderr, flush=True)
         return False

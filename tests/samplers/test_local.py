@@ -10,8 +10,10 @@ from agentr.chat.messages import Message
 from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow, UsageError
 from agentr.model import prepacked
+from agentr.model.fused import fuse
 from agentr.model.probe import enable_tree_attention
 from agentr.samplers.base import Request
+from agentr.samplers.local.cache import Uncached
 from agentr.samplers.local.drawing import Job, draw_tokens
 from agentr.samplers.local.plain_engine import PlainEngine
 from agentr.samplers.local.sampler import TransformersSampler
@@ -36,7 +38,9 @@ def finish(engine, jobs, joining=100):
 
 def engine_for(kind, cache_bytes=1e7, **changes):
     model = tiny.model(kind, **changes)
-    assert enable_tree_attention(model) is None
+    prepacked.prepack(model.requires_grad_(False))
+    fuse(model)
+    assert enable_tree_attention(model, Uncached) is None
     return TreeEngine(model, cache_bytes)
 
 
@@ -72,6 +76,29 @@ def test_other_architectures_fall_back_to_plain_batches(kind):
     assert enable_tree_attention(model)
     jobs = [job(prompt, temperature=i % 2, seed=i) for i, prompt in enumerate(branching_prompts(6))]
     assert_plain(kind, finish(PlainEngine(model), jobs))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_stays_close_to_the_plain_model(dtype):
+    model = tiny.model(initializer_range=0.05).to(dtype).requires_grad_(False)
+    fuse(model)
+    assert enable_tree_attention(model, Uncached) is None
+    prompts = [*branching_prompts(6), list(range(300))]
+    plain = tiny.model(initializer_range=0.05)
+    for done in finish(TreeEngine(model, 1e7), [job(prompt, temperature=1.0) for prompt in prompts]):
+        expected = plain(torch.tensor([done.prompt + done.ids])).logits[0, len(done.prompt) - 1 : -1].log_softmax(-1)
+        assert done.logprobs == pytest.approx(expected[range(6), done.ids].tolist(), abs=0.03)
+
+
+def test_every_uniform_number_selects_the_token_whose_range_holds_it():
+    torch.manual_seed(0)
+    logits = torch.randn(1, 1000).mul(3).masked_fill(torch.rand(1000) < 0.5, -torch.inf)
+    jobs = [job([0], temperature=1.0, seed=seed) for seed in range(2000)]
+    jobs[0].uniform, jobs[1].uniform = 0.0, 1 - 2**-24
+    ends = logits[0].double().softmax(-1).cumsum(-1)
+    for each, draw in draw_tokens(logits, [(0, each) for each in jobs]).items():
+        assert draw.low <= each.uniform < draw.high == pytest.approx(ends[draw.token].item(), abs=1e-6)
+        assert draw.logprob == pytest.approx(logits[0].log_softmax(-1)[draw.token].item(), abs=1e-4)
 
 
 def test_a_model_whose_branches_leak_is_caught():

@@ -211,3 +211,14 @@ def test_resized_rows_are_used_as_evenly_as_they_can_be(count):
     examples = [Example((number,), f"task {number % 5}") for number in range(10)]
     uses = Counter(example.sequences for example in resized(examples, count, 0))
     assert uses.total() == count and len(uses) == min(10, count) and max(uses.values()) - min(uses.values()) <= 1
+
+
+@pytest.mark.parametrize(("free", "passes"), [(10**12, 1), (1000, 2)])
+def test_activations_are_computed_again_only_where_memory_is_short(free, passes, monkeypatch):
+    monkeypatch.setattr("agentr.training.trainer.free_bytes", lambda device: free)
+    model, calls = tiny.model(), []
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    trainer = Trainer(get_peft_model(model, LoraConfig(r=2, target_modules="all-linear")), Train())
+    calls.clear()
+    trainer.backward(random_tree(0), Sft())
+    assert len(calls) == passes

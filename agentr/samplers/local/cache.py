@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from agentr.model.attention import Segment
-from agentr.model.blocks import DenseBlocks, plan_blocks
+from agentr.model.blocks import Block, DenseBlocks, plan_blocks
 from agentr.model.sparse import is_cheaper_sparse, sparse_buckets
 from agentr.samplers.local.drawing import Draw, Style
 
@@ -72,7 +72,8 @@ class CachedLayout:
         self._slots = slots
         self._cache = cache
         self._written = 0
-        sparse, dense = [], []
+        sparse: list[Block] = []
+        dense: list[Block] = []
         for block in plan_blocks(segments, slots.device):
             (sparse if slots.is_cpu and is_cheaper_sparse(block) else dense).append(block)
         self._buckets = sparse_buckets(sparse)
