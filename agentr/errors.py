@@ -38,6 +38,10 @@ class DiskFull(AgentRError):
     """A write found no room. What was stored before it is whole."""
 
 
+class BudgetSpent(AgentRError):
+    """The run has used the tokens that `budget.tokens` allows. It resumes under a higher cap."""
+
+
 class TooManyFailures(AgentRError):
     """More of a stage's tasks failed than `max_failed` allows, so the rest were stopped."""
 

@@ -51,6 +51,7 @@ class EnvPool:
         self.spec = spec
         self.name = spec.name
         self.counts: Counter[str] = Counter()
+        self.held_out: list[str] = []  # the run's validation tasks, which nothing may train on; see splits.py
         self._limit = max_instances
         self._timeout = timeout
         self._live: set[Instance] = set()

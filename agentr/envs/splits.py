@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
 from agentr.config import TaskChoice
@@ -12,15 +13,46 @@ from agentr.seeds import shuffled
 
 log = logging.getLogger(__name__)
 _CARVED_SHARE = 0.1
+_MIN_CARVED = 4
+MIN_TASKS_TO_CARVE = 16  # with fewer, validation would take too many of them from training
+
+
+async def hold_out(pool: EnvPool, choice: TaskChoice | None, *, required: bool) -> None:
+    """Set a run's validation tasks aside, so that no list of training tasks holds one from now on.
+
+    They are the environment's own validation split, or else a tenth of its training tasks. Unless that tenth is
+    `required`, it has enough tasks to choose by or none, and it spares the tasks in the file `choice` where it can.
+    """
+    pool.held_out = []
+    if await _has_validation(pool):
+        pool.held_out = await _listed(pool, "validation")
+        return
+    train = await _listed(pool, "train")
+    if required:
+        pool.held_out = _carved(train, 1)
+    elif len(train) >= MIN_TASKS_TO_CARVE:
+        named = await _from_file(pool, Path(choice)) if isinstance(choice, str) else []
+        pool.held_out = _carved(train, _MIN_CARVED, spared=set(named))
+
+
+def _carved(train: list[str], at_least: int, spared: Collection[str] = ()) -> list[str]:
+    order = sorted(shuffled(train, "validation"), key=spared.__contains__)
+    held = set(order[: max(at_least, round(len(train) * _CARVED_SHARE))])
+    return [task for task in train if task in held]
 
 
 async def split_tasks(pool: EnvPool, split: str, *, validating: bool = False) -> list[str]:
-    """A split's ids. While `validating`, an environment without a validation split gives up a tenth of train."""
-    if split != "test" and (validating or split == "validation") and not await _has_validation(pool):
-        train = await _listed(pool, "train")
-        held = set(shuffled(train, "validation")[: max(1, round(len(train) * _CARVED_SHARE))])
-        return [task for task in train if (task in held) == (split == "validation")]
-    return await _listed(pool, split)
+    """A split's ids. The training split never holds the tasks that were held out.
+
+    If none were, an environment without a validation split gives up a tenth of train while `validating`.
+    """
+    held = pool.held_out
+    if not held and split != "test" and (validating or split == "validation") and not await _has_validation(pool):
+        held = _carved(await _listed(pool, "train"), 1)
+    if held and split == "validation":
+        return list(held)
+    tasks, excluded = await _listed(pool, split), set(held if split == "train" else ())
+    return [task for task in tasks if task not in excluded]
 
 
 async def _listed(pool: EnvPool, split: str) -> list[str]:
@@ -45,7 +77,8 @@ async def choose_tasks(
 ) -> list[str]:
     """All of a split, a seeded draw of N (the next N for each `window`), or the ids in a file."""
     if isinstance(choice, str):
-        return await _from_file(pool, Path(choice))
+        named = await _from_file(pool, Path(choice))
+        return _without_held_out(pool, named, choice) if split == "train" else named
     tasks = await split_tasks(pool, split, validating=validating)
     if not tasks:
         raise UsageError(f"{pool.name} has no {split} tasks with these settings.")
@@ -57,6 +90,17 @@ async def choose_tasks(
         log.warning("%s has only %d %s tasks, not %d; all are used.", pool.name, len(tasks), split, choice)
     order = shuffled(tasks, seed, "tasks", pool.name, split)
     return [order[(window * choice + index) % len(order)] for index in range(min(choice, len(order)))]
+
+
+def _without_held_out(pool: EnvPool, named: list[str], file: str) -> list[str]:
+    held = set(pool.held_out)
+    kept = [task for task in named if task not in held]
+    remedy = "To train on them, turn validation off with --set eval.validate=false."
+    if not kept:
+        raise UsageError(f"--tasks {file} names only validation tasks, which are never trained on. {remedy}")
+    if len(kept) < len(named):
+        log.warning("%s: %d are validation tasks, and are left out. %s", file, len(named) - len(kept), remedy)
+    return kept
 
 
 async def _from_file(pool: EnvPool, path: Path) -> list[str]:

@@ -90,6 +90,19 @@ def compare_arms(played: Mapping[str, Seeds]) -> dict[str, Any]:
     return {"tasks": len(tasks), "arms": arms, "differences": differences, "summary": summary}
 
 
+def compare_actors(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """Our lead over them, task by task. Each is an evaluation with its episodes."""
+    tasks = [(each["env"], each["task"]) for each in ours["episodes"]]
+    leads = {kind: _table([ours], kind, tasks) - _table([theirs], kind, tasks) for kind in ("plain", "planted")}
+    figures: dict[str, Any] = {"paired_tasks": int((~np.isnan(leads["plain"])).sum())}
+    for key, kind in (("difference", "plain"), ("recovery_difference", "planted")):
+        figures[key], figures[f"{key}_interval"] = _difference(leads[kind])
+    for key, sign in (("won", 1), ("lost", -1)):
+        ahead = (task for task, lead in zip(tasks, leads["plain"][0], strict=True) if sign * lead > 0)
+        figures[key] = [{"env": env, "task": task} for env, task in ahead]
+    return figures
+
+
 def _sentences(lead: str, differences: Sequence[Mapping[str, Any]], seeds: int) -> list[str]:
     sentences = []
     for measure in _KINDS:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from agentr.chat.messages import Conversation
 from agentr.chat.turns import Turn
 from agentr.types import Ending
 
@@ -25,6 +26,7 @@ class Played:
     ending: Ending
     tokens: int
     measures: dict[str, float]
+    conversation: Conversation | None = None
 
 
 def kind_of(turn: Turn, useless: bool = False) -> str:

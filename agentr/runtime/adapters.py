@@ -1,9 +1,10 @@
-"""Which LoRA adapter the policy has at each point of a run."""
+"""Which adapter the policy has at each point of a run."""
 
 from pathlib import Path
 
 from agentr.config import Settings
 from agentr.model.source import adapter_config
+from agentr.store.best import standings
 from agentr.store.run import Iteration, Run
 
 
@@ -19,9 +20,22 @@ def given_adapter(settings: Settings) -> Path | None:
     return folder
 
 
+def iteration_before(iteration: Iteration) -> Iteration:
+    """The one whose actor an iteration starts from: the newest that has an adapter, or the best if that did harm."""
+    run = iteration.run
+    trained = [it.number for it in run.iterations() if it.number < iteration.number and it.adapter.exists()]
+    found, newest = standings(run, before=iteration.number), max(trained, default=0)
+    return run.iteration(found.best if found.best is not None and newest in found.harm else newest)
+
+
 def adapter_before(iteration: Iteration, settings: Settings) -> Path | None:
     """The adapter that searches and judges in an iteration, and from which its training starts."""
-    for earlier in reversed(iteration.run.iterations()):
-        if earlier.number < iteration.number and earlier.adapter.exists():
-            return earlier.adapter
+    earlier = iteration_before(iteration)
+    if earlier.number < iteration.number and earlier.adapter.exists():
+        return earlier.adapter
     return given_adapter(settings)
+
+
+def adapter_after(iteration: Iteration, settings: Settings) -> Path | None:
+    """The adapter that an iteration ends with. Without a warm start, iteration 0 trains none of its own."""
+    return iteration.adapter if iteration.adapter.exists() else adapter_before(iteration, settings)

@@ -44,6 +44,7 @@ class MetricsLine(LogLine):
     revision_length: dict[str, float] | None = None
     rows: int | None = None
     loss: float | None = None
+    earlier_rows: int = 0
 
     def figures(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True, exclude={"format", "iteration", "stage"})

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from agentr.errors import UsageError
 from agentr.search.tree import Tree
-from agentr.store.results import read_eval_result, read_splice_result
+from agentr.store.results import read_eval_result, read_splice_result, read_validation
 from agentr.store.run import Iteration
 from agentr.store.samples import read_preferences, read_samples
 from agentr.store.trees import load_tree
@@ -66,11 +66,12 @@ def repair_samples(iteration: Iteration) -> None:
 
 
 def repair_evaluation(iteration: Iteration) -> None:
-    try:
-        if iteration.evaluation.exists():
-            read_eval_result(iteration)
-    except UsageError as error:
-        _discard(iteration.evaluation, error, "the evaluation is made again")
+    for path, read in ((iteration.evaluation, read_eval_result), (iteration.validation, read_validation)):
+        try:
+            if path.exists():
+                read(iteration)
+        except UsageError as error:
+            _discard(path, error, "the evaluation is made again")
 
 
 def _discard(path: Path, error: UsageError, remedy: str) -> None:

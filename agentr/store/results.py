@@ -99,6 +99,7 @@ class TrainResult(Result):
     objective: str
     sources: dict[str, int]  # agent and general rows, and how many of each are distinct
     dropped: dict[str, int]  # by reason
+    earlier_rows: int = 0  # the good rows of earlier iterations that were offered beside this one's own
 
     def __post_init__(self) -> None:
         if not {"agent", "general"} <= self.sources.keys():
@@ -169,6 +170,7 @@ class EvalResult(Result, Scores):
     failures: list[str]
     seconds: float
     episodes: list[TaskEpisodes]
+    actor: str = ""  # from `agentr eval --out`: a digest of who played, and where
 
 
 R = TypeVar("R", bound=Result)
@@ -216,3 +218,7 @@ def read_rl_train_result(iteration: Iteration) -> RlTrainResult:
 
 def read_eval_result(iteration: Iteration) -> EvalResult:
     return _read(EvalResult, iteration.evaluation, "Delete it, and the same command evaluates again.")
+
+
+def read_validation(iteration: Iteration) -> EvalResult:
+    return _read(EvalResult, iteration.validation, "Run the self-train command again, which validates anew.")

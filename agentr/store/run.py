@@ -67,6 +67,10 @@ class Iteration:
     def evaluation(self) -> Path:
         return self.folder / "eval.json"
 
+    @property
+    def validation(self) -> Path:
+        return self.folder / "validation.json"
+
     def tree_path(self, env: str, task: str) -> Path:
         """A task id is never a raw path: it gives a readable stem, and a digest keeps names apart."""
         stem = re.sub(r"[^a-z0-9]+", "-", f"{env} {task}".lower()).strip("-")[:60]

@@ -19,6 +19,7 @@ from agentr.store.verdicts import read_verdicts
 from agentr.versions import current
 
 MAX_ROW_CHARACTERS = 64_000_000
+_SPLICE_AGAIN = "run agentr splice again"
 _SAMPLE = TypeAdapter(Sample)
 _PREFERENCE = TypeAdapter(Preference)
 
@@ -43,11 +44,11 @@ class _Pair(Stored):
 
 
 def read_samples(path: Path) -> Iterator[Sample]:
-    return _read(path, _sample)
+    return read_rows(path, _sample, _SPLICE_AGAIN)
 
 
 def read_preferences(path: Path) -> Iterator[Preference]:
-    return _read(path, _preference)
+    return read_rows(path, _preference, _SPLICE_AGAIN)
 
 
 def read_splice_report(iteration: Iteration) -> dict[str, Any]:
@@ -79,7 +80,7 @@ def read_verdict_texts(iteration: Iteration, tree_file: Path) -> dict[int, tuple
     return {node: (verdict.label, verdict.reason) for node, verdict in verdicts.items()}
 
 
-def _read(path: Path, convert: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+def read_rows(path: Path, convert: Callable[[dict[str, Any]], T], remedy: str) -> Iterator[T]:
     with open_text(path) as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
             place = f"{path}, line {number}"
@@ -90,7 +91,7 @@ def _read(path: Path, convert: Callable[[dict[str, Any]], T]) -> Iterator[T]:
             try:
                 row = convert(_in_range(current(orjson.loads(line), place)))
             except ValueError as error:
-                raise UsageError(f"{place}: {_problem(error)}. Correct the line, or run agentr splice again.") from None
+                raise UsageError(f"{place}: {_problem(error)}. Correct the line, or {remedy}.") from None
             yield row
 
 
