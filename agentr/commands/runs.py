@@ -13,6 +13,7 @@ from agentr.cluster.shards import in_turn, shard_of
 from agentr.config import Cluster, Settings, load_settings
 from agentr.envs.episode import Episode
 from agentr.envs.registry import env_name
+from agentr.envs.rubric import has_rubric
 from agentr.envs.splits import split_tasks
 from agentr.errors import EnvironmentFault, UsageError
 from agentr.files import copy_whole
@@ -96,6 +97,8 @@ def record_settings(
     if adapter := given_adapter(settings):
         inputs = inputs | {"starting adapter": content_digest(adapter / ADAPTER_WEIGHTS)}
     inputs = inputs | {f"instructions of {name}": digest(pool.instructions) for name, pool in pools.items()}
+    if has_rubric(settings):  # another judge would give other rewards
+        inputs["model that grades by the rubric"] = digest(settings.splice.judge_model)
     credits = {name: pool.credit for name, pool in pools.items() if pool.credit}
     wanted = Record(settings.model_copy(update={"cluster": Cluster()}), inputs=inputs, credits=credits)
     if shard_of(settings) and run.config.exists() and len(run.working_shards()) > 1:

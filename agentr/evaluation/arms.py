@@ -3,6 +3,7 @@
 from typing import Any
 
 from agentr.config import ARMS, Settings, flatten, load_settings
+from agentr.envs.rubric import has_rubric
 from agentr.errors import UsageError
 
 START = "start"
@@ -16,6 +17,8 @@ def _built_in(settings: Settings) -> dict[str, dict[str, Any]]:
     splice = settings.splice
     room = splice.max_pairs + splice.max_good + splice.verdict_rows
     unjudged = {"splice.judge": "end", "splice.judge_model": None, "splice.verdict_rows": 0, "splice.fallback": "last"}
+    if has_rubric(settings):  # the judge's model also gives the rewards, which all arms must share
+        del unjudged["splice.judge_model"]
     return {
         "good-only": unjudged | {"splice.max_pairs": 0, "splice.max_good": room},
         "direct-revision": unjudged | {"splice.max_pairs": room - splice.max_good},
@@ -40,6 +43,11 @@ def arm_settings(settings: Settings) -> dict[str, Settings]:
                 raise UsageError(
                     f"compare.settings.{name} cannot set {key}: arms share their actor, search, evaluation and "
                     "training budget, and differ in how they splice and train."
+                )
+            if key == "splice.judge_model" and has_rubric(settings):
+                raise UsageError(
+                    f"compare.settings.{name} cannot set {key}: that model grades by the rubric, so the arms' scores "
+                    "could not be compared."
                 )
         arms[name] = load_settings(overrides=presets.get(name, {}) | changes, base=settings.model_dump())
     return arms

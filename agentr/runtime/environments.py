@@ -11,6 +11,7 @@ from agentr.envs.pool import EnvPool
 from agentr.envs.registry import env_name, load_env
 from agentr.envs.splits import choose_tasks
 from agentr.errors import UsageError
+from agentr.runtime.rubrics import with_rubric
 from agentr.seeds import derive_seed
 from agentr.types import Task
 
@@ -34,7 +35,7 @@ async def open_environments(settings: Settings) -> AsyncIterator[Pools]:
         pools = {}
         for spec in specs:
             pool = EnvPool(
-                spec,
+                await with_rubric(spec, settings, stack),
                 max_instances=settings.pool.max_instances,
                 timeout=settings.pool.timeout,
                 verbatim=settings.sampling.tools == "verbatim",

@@ -42,6 +42,10 @@ def _vllm_has_gpu(settings: Settings) -> bool:
     return torch.cuda.device_count() > 0
 
 
+def runs_vllm_engine(settings: Settings) -> bool:
+    return settings.backend == "vllm" or (settings.backend == "auto" and _vllm_has_gpu(settings))
+
+
 def make_sampler(settings: Settings, today: date) -> Sampler:
     backend = settings.backend
     if backend == "openai":
@@ -52,7 +56,7 @@ def make_sampler(settings: Settings, today: date) -> Sampler:
         from agentr.samplers.vllm.server import VllmServerSampler
 
         return VllmServerSampler(settings, today)
-    if backend == "vllm" or (backend == "auto" and _vllm_has_gpu(settings)):
+    if runs_vllm_engine(settings):
         from agentr.samplers.vllm.engine import VllmSampler
 
         return VllmSampler(settings, today)

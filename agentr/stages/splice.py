@@ -15,19 +15,19 @@ from agentr.critique.judges import ActorJudge, EndJudge, Judge, ValueJudge
 from agentr.critique.tree_rows import TreeRows, TreeSplicer
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
+from agentr.envs.rubric import has_rubric
 from agentr.errors import NothingToTrain, ReplayMismatch, UsageError
 from agentr.files import json_line, staged
 from agentr.runtime.adapters import adapter_before
 from agentr.runtime.environments import Pools
 from agentr.runtime.policy import Policy, open_policy
+from agentr.runtime.rubrics import judge_model_settings
 from agentr.runtime.tasks import TaskRunner, require_no_failures
-from agentr.samplers.backends import check_backend
 from agentr.search.tree import Tree
 from agentr.seeds import digest
 from agentr.store.record import content_digest
 from agentr.store.results import SpliceResult, read_splice_result, write_result
 from agentr.store.run import Iteration
-from agentr.store.tool_protocol import with_protocol
 from agentr.store.trees import load_tree
 from agentr.store.verdicts import load_verdicts, save_verdicts
 from agentr.types import Task
@@ -131,19 +131,11 @@ def judge_settings(settings: Settings) -> Settings | None:
     """The settings under which another model judges, if one does."""
     if settings.splice.judge_model is None:
         return None
-    if settings.splice.judge != "actor":
-        raise UsageError(f"splice.judge_model is asked only with --judge actor, not {settings.splice.judge}.")
-    where = settings.judge
-    engine = settings.engine.model_copy(update={"api_key_env": where.api_key_env, "tokenizer": None})
-    changes = {"model": settings.splice.judge_model, "adapter": None, "engine": engine}
-    judging = settings.model_copy(update=changes | {"backend": where.backend, "server": where.server})
-    if settings.sampling.tools == "native":  # that was said of the actor
-        judging = with_protocol(judging, "auto")
-    try:
-        check_backend(judging, adapters=False)
-    except UsageError as error:
-        raise UsageError(f"For splice.judge_model, with judge.backend and judge.server: {error}") from None
-    return judging
+    if settings.splice.judge == "actor":
+        return judge_model_settings(settings)
+    if has_rubric(settings):  # the model only grades episodes
+        return None
+    raise UsageError(f"splice.judge_model is asked only with --judge actor, not {settings.splice.judge}.")
 
 
 async def splice(policy: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> SpliceResult:

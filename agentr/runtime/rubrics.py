@@ -1,0 +1,79 @@
+"""Connects an environment's rubric to the model that grades by it.
+
+That model is `splice.judge_model`, or else the base model. It has a sampler of its own and never an adapter, so
+training the actor cannot move the grades, and those of all iterations can be compared.
+"""
+
+import logging
+from contextlib import AsyncExitStack
+from dataclasses import replace
+
+from agentr.chat.messages import Conversation
+from agentr.config import Settings
+from agentr.envs.registry import EnvSpec
+from agentr.envs.rubric import Answer, Rubric
+from agentr.errors import UsageError
+from agentr.files import storable
+from agentr.runtime.policy import open_policy
+from agentr.samplers.backends import check_backend, runs_vllm_engine
+from agentr.seeds import derive_seed
+from agentr.store.tool_protocol import with_protocol
+from agentr.types import Task
+
+log = logging.getLogger(__name__)
+
+
+def judge_model_settings(settings: Settings) -> Settings:
+    """The settings under which `splice.judge_model` is sampled."""
+    where = settings.judge
+    engine = settings.engine.model_copy(update={"api_key_env": where.api_key_env, "tokenizer": None})
+    changes = {"model": settings.splice.judge_model, "adapter": None, "engine": engine}
+    judging = settings.model_copy(update=changes | {"backend": where.backend, "server": where.server})
+    if settings.sampling.tools == "native":  # that was said of the actor
+        judging = with_protocol(judging, "auto")
+    try:
+        check_backend(judging, adapters=False)
+    except UsageError as error:
+        raise UsageError(f"For splice.judge_model, with judge.backend and judge.server: {error}") from None
+    return judging
+
+
+def grader_settings(settings: Settings, name: str) -> Settings:
+    """The settings under which the rubric of the environment `name` is graded."""
+    if settings.splice.judge_model:
+        grading = judge_model_settings(settings)
+    elif settings.model:
+        grading = settings.model_copy(update={"adapter": None})
+        check_backend(grading, adapters=False)
+    else:
+        raise UsageError(f"envs.{name}.rubric needs a model to grade by it. Set splice.judge_model, or pass --model.")
+    if grading.server:
+        return grading
+    if grading.backend == "vllm" or runs_vllm_engine(settings):
+        raise UsageError(
+            f"envs.{name}.rubric is graded while the actor plays, and the vllm backend leaves no room for a second "
+            "model. Serve the judge (splice.judge_model, judge.backend and judge.server), or serve the actor with "
+            "--backend vllm-server."
+        )
+    return grading.model_copy(update={"backend": "transformers"})
+
+
+async def with_rubric(spec: EnvSpec, settings: Settings, stack: AsyncExitStack) -> EnvSpec:
+    """`spec` with a `Rubric` in place of the text, if its class takes one. The judge loads at the first grade."""
+    text = spec.options.get("rubric")
+    if text is None or not getattr(spec.cls, "takes_rubric", False):
+        return spec
+    if not isinstance(text, str) or not text.strip():
+        raise UsageError(f"envs.{spec.name}.rubric must be text that says what a good episode does.")
+    grading = grader_settings(settings, spec.name)
+    if not settings.splice.judge_model:
+        log.info("The base model grades by envs.%s.rubric. Set splice.judge_model for a stronger judge.", spec.name)
+    judge = await stack.enter_async_context(open_policy(grading))
+    await judge.use(None)
+
+    async def ask(request: Conversation) -> Answer | None:
+        actor = judge.actor(Task(spec.name, "rubric"))
+        said = await actor.complete(request, derive_seed("grade"), settings.splice.judge_max_tokens, temperature=0.0)
+        return None if said is None else Answer(storable(said.text), said.cut_short)
+
+    return replace(spec, options={**spec.options, "rubric": Rubric(storable(text.strip()), ask)})
