@@ -136,6 +136,7 @@ def test_the_baselines_in_eval(data, monkeypatch):
         sampler.requests.clear()
         result = agentr("eval", "--env", "qa", *server, *options, "--json").json
         shown = " ".join(message.content for message in sampler.requests[0].messages)
+        assert result["invalid_share"] == (baseline == "none")  # a reply that is scored as an answer is not invalid
         return result["score"], "painter" in shown, bool(sampler.requests[0].tools)
 
     assert score("naive-rag") == (0.5, True, False)

@@ -51,7 +51,7 @@ class Bandit(Game):
         self._risky_is_better = risky_mean > self._safe_payoff
 
     def outcome(self) -> float:
-        return float(self._pulled == (self._risky if self._risky_is_better else self._safe))
+        return float(self._pulled == self._better_arm())
 
     def measures(self) -> dict[str, float]:
         return super().measures() | {"payoff": self._payoff, "first_arm": float(self._pulled == self._actions()[0])}
@@ -64,9 +64,17 @@ class Bandit(Game):
         """In this order each two share a prompt and pull different arms, so any even number favours nothing."""
         return self.tasks("train")
 
+    def expert(self) -> list[str] | None:
+        if self._pulled is None:
+            return [self._better_arm()]
+        return [] if self.outcome() else None
+
     def wrong_actions(self) -> list[str]:
         """None: a pull ends the episode, so there is nothing to recover from."""
         return []
+
+    def _better_arm(self) -> str:
+        return self._risky if self._risky_is_better else self._safe
 
     def _start(self) -> None:
         names = self._test_names if self._task.split == "test" else self._names

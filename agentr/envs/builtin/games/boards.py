@@ -19,6 +19,10 @@ class Board(Protocol):
     @property
     def lost(self) -> bool: ...
 
+    @property
+    def hopeless(self) -> bool:
+        """True only where no moves can solve it. Searches go no further from there."""
+
     def moved(self, move: str) -> Self: ...
 
     def rotated(self) -> Self: ...
@@ -58,7 +62,7 @@ def shortest_solution(board: Board, limit: int) -> list[str] | None:
             for move in MOVES:
                 if (after := position.moved(move)).solved:
                     return [*path, move]
-                if after not in seen and not after.lost:
+                if after not in seen and not after.hopeless:
                     seen.add(after)
                     layer.append((after, [*path, move]))
     return None

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from agentr.envs.builtin.games.game import RAGEN, Effect
+from agentr.envs.builtin.games.game import RAGEN, SEPARATOR, Effect
 from agentr.envs.builtin.games.grid import GridGame, settled
 from agentr.envs.builtin.games.lakes import Lake, Lakes, best_moves, slips
 from agentr.envs.builtin.games.options import number, symbol_set, whole
@@ -53,6 +53,14 @@ class FrozenLake(GridGame[Lake]):
 
     def measures(self) -> dict[str, float]:
         return super().measures() | {"slips": float(self._counts["slips"]), "fell": float(self._board.lost)}
+
+    def expert(self) -> list[str] | None:
+        """On slippery ice it gives the next turn alone, chosen from the chances, and must be asked again after it."""
+        plan = super().expert()
+        if not (plan and self._slippery):
+            return plan
+        pace = math.ceil(self._horizon / self.max_turns)  # the moves of a turn, if all turns were used
+        return [f" {SEPARATOR} ".join(self._best_turn(math.ceil(self._moves_left() / pace)))]
 
     def _play(self, action: str) -> Effect:
         chances = slips(action, self._intended_chance)

@@ -97,6 +97,14 @@ class GridGame(Game, Generic[B]):
                 break
         return turns
 
+    def expert(self) -> list[str] | None:
+        """A shortest solution within the moves that are left. The turn cap is the caller's to keep."""
+        moves = None if self._board.lost else shortest_solution(self._board, self._moves_left())
+        if moves is None:
+            return None
+        size = self._actions_per_turn
+        return [f" {SEPARATOR} ".join(moves[start : start + size]) for start in range(0, len(moves), size)]
+
     def wrong_actions(self) -> list[str]:
         """Two moves that bring a solution no nearer, and leave one within the moves that remain. Or none."""
         start = self._board

@@ -37,6 +37,10 @@ class Lake(NamedTuple):
     def lost(self) -> bool:
         return self.player in self.holes
 
+    @property
+    def hopeless(self) -> bool:
+        return self.lost
+
     def at(self, cell: Cell) -> "Lake":
         return Lake(self.size, self.holes, self.goal, cell)
 

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from agentr.envs.builtin.games.boards import MOVES, Cell, beside, offsets, places, quarter_turn, sentences, square, ways
@@ -32,6 +33,10 @@ class Room(NamedTuple):
     @property
     def lost(self) -> bool:
         return False  # a stuck box does not end the game
+
+    @property
+    def hopeless(self) -> bool:
+        return not self.boxes <= _live_cells(self.floor, self.targets)
 
     def moved(self, move: str) -> "Room":
         ahead, boxes = beside(self.player, move), self.boxes
@@ -127,6 +132,20 @@ class Rooms:
                             if after is not boxes:
                                 pulled.append(position)
         return distances, pulled
+
+
+@lru_cache(maxsize=256)
+def _live_cells(floor: frozenset[Cell], targets: frozenset[Cell]) -> frozenset[Cell]:
+    """Those from which a lone box could be pushed onto a target."""
+    live, waiting = set(targets), list(targets)
+    while waiting:
+        cell = waiting.pop()
+        for move in MOVES:
+            box, player = beside(cell, move), beside(cell, move, 2)
+            if box in floor and player in floor and box not in live:
+                live.add(box)
+                waiting.append(box)
+    return frozenset(live)
 
 
 def _displacement(boxes: frozenset[Cell], targets: frozenset[Cell]) -> int:

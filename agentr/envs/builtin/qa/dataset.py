@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+from agentr.envs.builtin.qa.generated import generate, is_generated
 from agentr.envs.builtin.qa.metrics import words
 from agentr.envs.builtin.qa.questions import Passage, Question, read_question
 from agentr.envs.builtin.qa.retrieval import Bm25
@@ -59,6 +60,11 @@ def _load(data: Sources, test: Sources, stamps: object) -> Dataset:
     train: list[Question] = []
     held_out: list[Question] = []
     for source in (ON_THE_HUB.get(name.lower(), name) for name in data):
+        if is_generated(source):
+            own, tested = generate(source)
+            train += own
+            held_out += [] if test else tested
+            continue
         files, others = _training_files(source, notes, tested=not test)
         questions = _read(files, notes)
         if test or others:
@@ -70,7 +76,10 @@ def _load(data: Sources, test: Sources, stamps: object) -> Dataset:
             held_out += ranked[:count]
             train += ranked[count:]
     for source in (ON_THE_HUB.get(name.lower(), name) for name in test):
-        held_out += _read(_held_out_files(source) or list(source_files(source, Counter())), notes)
+        if is_generated(source):
+            held_out += generate(source)[1]
+        else:
+            held_out += _read(_held_out_files(source) or list(source_files(source, Counter())), notes)
     dataset = _pooled(train, held_out, notes)
     for note, count in sorted((+notes).items()):
         log.warning("qa: %s (%d).", note, count)

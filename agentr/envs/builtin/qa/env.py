@@ -10,6 +10,7 @@ from agentr.chat.calls import TagSyntax
 from agentr.chat.replies import answer_start
 from agentr.config import AnyCase, Count, OneOrMore, Section
 from agentr.envs.builtin.qa.dataset import load_dataset
+from agentr.envs.builtin.qa.generated import is_generated
 from agentr.envs.builtin.qa.metrics import f1, holds_answer
 from agentr.envs.builtin.qa.plans import plan_queries
 from agentr.envs.builtin.qa.questions import Passage
@@ -67,6 +68,9 @@ class MultiHopQA(ToolEnv):
         server = Server(options.url, options.api_key) if options.url else None
         self._dataset = load_dataset(options.data, options.test)
         self._retriever: Retriever = server or self._dataset.index
+        self.format_demonstrations = any(question.guess for question in self._dataset.questions.values())
+        if all(map(is_generated, options.data + options.test)):
+            self.credit = "The questions and paragraphs are invented by Agent-R."
         self._reward = REWARDS[options.reward]
         self._searches = 0 if options.baseline == "naive-rag" else options.searches
         self._tool = Tool(self.search, repeatable=server is None)
@@ -141,7 +145,8 @@ class MultiHopQA(ToolEnv):
         self._note_form(None)
         if self.options.baseline and (start := answer_start(self.reply)) is not None:
             self._progress.answer = self.reply[start:]  # an untrained model is scored on its answer, not on its tags
-        return self._end("The reply held neither a search nor an answer.", valid=False)
+        answered = bool((self._progress.answer or "").strip())
+        return self._end("The reply held neither a search nor an answer.", valid=answered)
 
     def out_of_turns(self) -> float:
         """Reflections never reach `step`, so without this a policy could stall its way past a penalty."""
@@ -171,9 +176,13 @@ class MultiHopQA(ToolEnv):
         }
 
     async def demonstration(self) -> list[str]:
-        queries = await plan_queries(self._question, self._find, self._searches)
+        question = self._question
+        if question.guess:
+            queries, answer = [question.guess[0]][: self._searches], question.guess[1]
+        else:
+            queries, answer = await plan_queries(question, self._find, self._searches), question.answers[0]
         actions = [self._thinking(f"I need to look up: {query}") + self._tool.action(query=query) for query in queries]
-        return [*actions, self._thinking("I can answer now.") + answer_action(self._question.answers[0])]
+        return [*actions, self._thinking("I can answer now.") + answer_action(answer)]
 
     def wrong_actions(self) -> list[str]:
         """Searches for other questions' subjects. None if they would leave no search to recover with."""

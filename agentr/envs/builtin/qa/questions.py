@@ -29,6 +29,7 @@ class Question(NamedTuple):
     answers: tuple[str, ...]
     hops: tuple[Hop, ...]
     passages: tuple[Passage, ...]
+    guess: tuple[str, str] | None = None  # a blind query and answer, to demonstrate the format and nothing more
 
 
 def read_question(value: Any, notes: Counter[str]) -> Question:

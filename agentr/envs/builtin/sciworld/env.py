@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from agentr.envs.builtin.sciworld import rules
 from agentr.envs.builtin.sciworld.jvm import Jvm, find_jar, find_java
+from agentr.envs.builtin.sciworld.plans import Played, ways_on
 from agentr.envs.builtin.sciworld.tasks import NUMBERINGS, Task, choose_types, parse_task, split_tasks
 from agentr.errors import EnvironmentFault
 from agentr.seeds import rng_for
@@ -34,6 +35,8 @@ class ScienceWorld:
         self._jvm: Jvm | None = None
         self._task: Task | None = None
         self._outcome = 0.0
+        self._played: Played = []  # since the start
+        self._solution: list[str] = []  # the last that the expert checked, from the start
 
     def tasks(self, split: str) -> list[str]:
         return split_tasks(self._types, split)
@@ -43,7 +46,9 @@ class ScienceWorld:
 
     def reset(self, task: str, seed: int) -> str:
         """The variation fixes the whole world, so `seed` is not used."""
-        self._task = parse_task(task, self._numbering)
+        wanted = parse_task(task, self._numbering)
+        if wanted != self._task:
+            self._task, self._solution = wanted, []
         if self._jvm is None or not self._jvm.alive:
             self.close()
             self._jvm = Jvm()
@@ -57,7 +62,9 @@ class ScienceWorld:
         rules.checked_text(observation)
         before, self._outcome = self._outcome, rules.outcome_of(score)
         reward = round(self._outcome - before, 2)
-        return Step(observation, reward, complete or score < 0, valid=not rules.is_refusal(observation))
+        step = Step(observation, reward, complete or score < 0, valid=not rules.is_refusal(observation))
+        self._played.append((action, step))
+        return step
 
     def outcome(self) -> float:
         return self._outcome
@@ -65,16 +72,28 @@ class ScienceWorld:
     def demonstration(self) -> list[str]:
         """The gold path up to the step that ends the task, without its refused actions if it can spare them."""
         jvm, task = self._playing()
-        played = self._try(jvm.gold_path(task))
-        reached = self._outcome
-        actions = [action for action, _ in played]
-        accepted = [action for action, step in played if step.valid]
-        if accepted != actions:
-            shorter = self._try(accepted)
-            if self._outcome >= reached:
-                actions = [action for action, _ in shorter]
+        played = self._without_refusals([], jvm.gold_path(task))
         self._restart()
-        return actions
+        return [action for action, _ in played]
+
+    def expert(self) -> list[str] | None:
+        """The rest of the gold path, after a walk back to it. None if that no longer scores as the gold path does.
+
+        The simulator cannot be copied, so each plan is tried in it, and then the episode is replayed.
+        """
+        history = self._played
+        if history and history[-1][1].done:
+            return [] if self._outcome == 1 else None
+        actions = [action for action, _ in history]
+        if len(self._solution) <= len(actions) or self._solution[: len(actions)] != actions:
+            try:
+                plan = self._checked_plan(history)
+            finally:
+                self._try(actions)
+            if plan is None:
+                return None
+            self._solution = actions + plan
+        return self._solution[len(actions) :]
 
     def wrong_actions(self) -> list[str]:
         """Two refused actions. A walk into a wrong room would not do: most tasks give points for any first move."""
@@ -94,14 +113,35 @@ class ScienceWorld:
             raise EnvironmentFault("ScienceWorld has no episode. Call reset() first.")
         return self._jvm, self._task
 
+    def _checked_plan(self, history: Played) -> list[str] | None:
+        jvm, task = self._playing()
+        gold = self._without_refusals([], jvm.gold_path(task))
+        wanted = sum(step.reward for _, step in gold)
+        for plan in ways_on(self._restart(), history, gold):
+            played = self._without_refusals([action for action, _ in history], plan)
+            if played and round(sum(step.reward for _, step in history + played) - wanted, 2) >= 0:
+                return [action for action, _ in played]
+        return None
+
+    def _without_refusals(self, before: Sequence[str], actions: Sequence[str]) -> Played:
+        """Play `actions` after `before`, until the episode ends. Refused ones are left out if the rest earn as much."""
+        played = self._try([*before, *actions])[len(before) :]
+        reached = self._outcome
+        accepted = [action for action, step in played if step.valid]
+        if len(accepted) == len(played):
+            return played
+        shorter = self._try([*before, *accepted])[len(before) :]
+        return shorter if self._outcome >= reached else played
+
     def _restart(self) -> str:
         jvm, task = self._playing()
         description = jvm.load(task)
         room, _, _ = jvm.step("look around")
         self._outcome = 0.0  # any points that the start is worth count in the first step's reward
+        self._played = []
         return rules.opening(description, room)
 
-    def _try(self, actions: Sequence[str]) -> list[tuple[str, Step]]:
+    def _try(self, actions: Sequence[str]) -> Played:
         """Play actions from the start until the episode ends."""
         self._restart()
         played = []

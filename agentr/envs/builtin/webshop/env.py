@@ -6,7 +6,7 @@ from pathlib import Path
 
 from agentr.envs.builtin.webshop.goals import Goal
 from agentr.envs.builtin.webshop.pages import Page, Receipt, Results, Start
-from agentr.envs.builtin.webshop.plans import detour, purchase
+from agentr.envs.builtin.webshop.plans import choices, detour, purchase, purchase_from
 from agentr.envs.builtin.webshop.products import WHERE
 from agentr.errors import UsageError
 from agentr.types import Step
@@ -79,6 +79,13 @@ class WebShop:
 
     def demonstration(self) -> list[str]:
         return purchase(self._catalogue, self._goal)
+
+    def expert(self) -> list[str] | None:
+        page, goal, reward = self._page, self._goal, self._catalogue.scorer.reward
+        if not isinstance(page, Receipt):
+            return purchase_from(page, self._catalogue, goal)
+        exact = reward(goal, goal.product, choices(goal).values())  # which may be below 1
+        return [] if reward(goal, page.product, page.chosen.values()) >= exact else None
 
     def wrong_actions(self) -> list[str]:
         return detour(self._catalogue, self._goal)

@@ -1,10 +1,10 @@
-"""Scripted actions: a purchase of the goal's product, and a wrong turn to recover from."""
+"""Scripted actions: a purchase of the goal's product from any page, and a wrong turn to recover from."""
 
 import re
 from typing import TYPE_CHECKING
 
 from agentr.envs.builtin.webshop.goals import Goal
-from agentr.envs.builtin.webshop.pages import BUY, NEXT, PAGE_SIZE
+from agentr.envs.builtin.webshop.pages import BUY, NEXT, PAGE_SIZE, PREVIOUS, Details, Item, Page, Results
 from agentr.seeds import rng_for
 
 if TYPE_CHECKING:
@@ -27,6 +27,35 @@ def purchase(catalogue: "Catalogue", goal: Goal) -> list[str]:
             labels = [*[NEXT] * (asins.index(product.asin) // PAGE_SIZE), product.asin, *goal.options.values(), BUY]
             return [f"search[{query}]", *(f"click[{label}]" for label in labels)]
     return []
+
+
+def purchase_from(page: Page, catalogue: "Catalogue", goal: Goal) -> list[str] | None:
+    """The shorter way on: through the pages that are open, or by a new search. None if neither reaches the product."""
+    labels = _clicks_from(page, goal)
+    by_clicks = [f"click[{label}]" for label in labels or ()]
+    return min(filter(None, (by_clicks, purchase(catalogue, goal))), key=len, default=None)
+
+
+def _clicks_from(page: Page, goal: Goal) -> list[str] | None:
+    if isinstance(page, Item) and page.product is goal.product:
+        return [*(value for name, value in choices(goal).items() if page.chosen.get(name) != value), BUY]
+    if isinstance(page, Item | Details):
+        onward = _clicks_from(page.results if isinstance(page, Item) else page.item, goal)
+        return onward and [PREVIOUS, *onward]
+    if isinstance(page, Results) and goal.product.asin in (asins := [hit.asin for hit in page.hits]):
+        ahead = asins.index(goal.product.asin) // PAGE_SIZE + 1 - page.number
+        return [*[NEXT if ahead > 0 else PREVIOUS] * abs(ahead), goal.product.asin, *choices(goal).values(), BUY]
+    return None
+
+
+def choices(goal: Goal) -> dict[str, str]:
+    """What clicking the goal's options leaves chosen. A value may belong to two options, or be no legal label."""
+    item = Item(Results(()), goal.product)
+    for value in goal.options.values():
+        after = item.click(value)
+        if isinstance(after, Item) and value and not re.search(r"[\[\n]", value):
+            item = after
+    return item.chosen
 
 
 def detour(catalogue: "Catalogue", goal: Goal) -> list[str]:
