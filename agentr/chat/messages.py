@@ -28,6 +28,7 @@ class Message(NamedTuple):
     tool_calls: tuple[Call, ...] = ()
     tool_call_id: str = ""  # on a tool's result: the call that it answers
     reflection: bool = False  # the assistant admits an error here
+    failed: bool = False  # on a result in a log that marks it as an error; it is not stored
 
     def as_dict(self) -> dict[str, Any]:
         """`role`, `content` and `loss`, and whichever other fields are set."""

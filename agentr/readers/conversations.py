@@ -25,8 +25,8 @@ from agentr.readers.tools import tools_of
 from agentr.versions import FORMAT, current
 
 _TASK_KEYS = ("task", "task_id", "task_num", "item_id")
-_VERDICT_KEYS = ("label", "kto_tag")  # unpaired preference data marks a bad reply on the row
-_SUCCESS_KEYS = ("success", "resolved")
+VERDICT_KEYS = ("label", "kto_tag")  # unpaired preference data marks a bad reply on the row
+SUCCESS_KEYS = ("success", "resolved")
 _SWIFT_REJECTED = ("rejected_response", "rejected_messages")
 _MEDIA_FILE = re.compile(r"^data:|\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac|ogg|avi|mov|webm)$", re.IGNORECASE)
 
@@ -38,15 +38,16 @@ def read_conversations(source: str, counts: Counter[str], min_reward: float | No
 
     `min_reward` is the setting `train.min_reward`.
     """
-    return _read(source, counts, partial(_conversation, min_reward=min_reward))
+    return read_each(source, counts, partial(_conversation, min_reward=min_reward))
 
 
 def read_preferences(source: str, counts: Counter[str]) -> Iterator[PreferencePair]:
     """Stream pairs of single replies to one prompt. `counts` is as in `read_conversations`."""
-    return _read(source, counts, _preference)
+    return read_each(source, counts, _preference)
 
 
-def _read(source: str, counts: Counter[str], convert: Callable[[Fields, Counter[str]], T]) -> Iterator[T]:
+def read_each(source: str, counts: Counter[str], convert: Callable[[Fields, Counter[str]], T]) -> Iterator[T]:
+    """What `convert` notes about a row is counted only if the row is kept."""
     for place, value in source_rows(source, counts):
         notes: Counter[str] = Counter()
         try:
@@ -71,6 +72,11 @@ def _conversation(row: Fields, notes: Counter[str], min_reward: float | None) ->
     if shapes.side_keys(row):
         raise SkippedRow("preference row")
     _require_success(row, min_reward)  # first, since a run that crashed may have logged no messages
+    return through_last_trained(whole_conversation(row, notes), notes)
+
+
+def whole_conversation(row: Fields, notes: Counter[str]) -> Conversation:
+    """Every message of a row. Its calls still have the file's ids."""
     columns = shapes.conversation_columns(row)
     whole = _assembled(row, columns, _with_losses(row, columns, notes), notes)
     messages = list(whole.messages)
@@ -78,6 +84,12 @@ def _conversation(row: Fields, notes: Counter[str], min_reward: float | None) ->
         if message.loss and not (message.content.strip() or message.tool_calls):
             notes["not trained: empty turn"] += 1
             messages[index] = message._replace(loss=False)
+    return replace(whole, messages=tuple(messages))
+
+
+def through_last_trained(whole: Conversation, notes: Counter[str]) -> Conversation:
+    """A training row: it ends on a trained reply, and its calls are numbered and matched with their results."""
+    messages = list(whole.messages)
     if not any(message.loss for message in messages):
         raise SkippedRow("nothing to train")
     while not messages[-1].loss:
@@ -87,10 +99,10 @@ def _conversation(row: Fields, notes: Counter[str], min_reward: float | None) ->
 
 
 def _require_success(row: Fields, min_reward: float | None) -> None:
-    if any(number_of(row.get(key)) == 0 for key in _VERDICT_KEYS):
+    if any(number_of(row.get(key)) == 0 for key in VERDICT_KEYS):
         raise SkippedRow("row labelled as bad")
     keeps_failures = min_reward is not None and min_reward < 0
-    if not keeps_failures and any(number_of(row.get(key)) == 0 for key in _SUCCESS_KEYS):
+    if not keeps_failures and any(number_of(row.get(key)) == 0 for key in SUCCESS_KEYS):
         raise SkippedRow("failed episode (a negative train.min_reward keeps it)")
     if row.get("reward", "") == "":
         return
@@ -220,7 +232,12 @@ def _label(value: Any) -> str:
     return storable(str(value)) if isinstance(value, str | int) else ""
 
 
-def _group(row: Fields) -> str:
+def env_and_task(row: Fields) -> tuple[str, str]:
+    """Either is empty if the row does not name it."""
     labels = (_label(row.get(key)) for key in _TASK_KEYS)
-    task, env = next(filter(None, labels), ""), _label(row.get("env"))
+    return _label(row.get("env")), next(filter(None, labels), "")
+
+
+def _group(row: Fields) -> str:
+    env, task = env_and_task(row)
     return f"{env}/{task}" if env and task else task

@@ -17,6 +17,7 @@ from agentr.readers.fields import (
     first_key,
     first_value,
     json_value,
+    number_of,
     shown,
     shown_keys,
 )
@@ -221,7 +222,9 @@ def _result(fields: Fields, what: str) -> Message:
     elif not isinstance(content, str):
         content = "" if content is None else to_json(json_value(content))
     answers = first_value(fields, "tool_call_id", "tool_use_id", "call_id", "name", "tool_name")
-    return Message("tool", storable(content), tool_call_id=str(answers or ""))
+    # Anthropic and MCP mark an error with a flag, LangChain and Bedrock with a status.
+    failed = number_of(first_value(fields, "is_error", "iserror")) == 1 or str(fields.get("status")).lower() == "error"
+    return Message("tool", storable(content), tool_call_id=str(answers or ""), failed=failed)
 
 
 def _part_type(item: Any) -> Any:
