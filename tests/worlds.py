@@ -109,3 +109,8 @@ class Flaky(Lamp):
         if self.task in self.broken:
             raise RuntimeError("the server fell over")
         return super().step(action)
+
+
+class GuidedLamp(Lamp):
+    def expert(self):
+        return ["take"] * (not self.taken) + ["buy"] * (not self.matches) + ["Thought: All is ready.\nAction: strike"]

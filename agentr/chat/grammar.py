@@ -81,3 +81,17 @@ def write_reply(grammar: Grammar, action: str, thought: str = "") -> Reply:
     if not isinstance(reply.text, str):
         raise EnvironmentFault(f"{name} must return a string, not {type(reply.text).__name__}.")
     return reply
+
+
+def scripted_reply(grammar: Grammar, item: str) -> Reply:
+    """An item of `demonstration()` or `expert()`, which is an action or a whole reply with its thought."""
+    as_reply = read_reply(grammar, item)
+    if as_reply.empty or grammar.calls_tool(item):
+        return write_reply(grammar, item)
+    as_action = write_reply(grammar, item)
+    if read_reply(grammar, as_action.whole).action == item:
+        return as_action
+    # A grammar may take any text for an answer. Only an action that the item spells out makes it a whole reply.
+    return (
+        as_reply if as_reply.calls or write_reply(grammar, as_reply.action or "").text != as_action.text else as_action
+    )

@@ -80,6 +80,11 @@ class Splice(Section):
     """Each task gives at most this many rows of good paths."""
     max_candidates: Count = 128
     """For each task, at most this many pairs are put before the `actor` judge, and this many cuts are replayed."""
+    max_errors: Count = 1
+    """A revision keeps up to this many errors in a row before its reflection. The paper keeps only the first."""
+    style: Annotated[Literal["auto", "turn", "inline"], AnyCase] = "auto"
+    """With `turn`, a reflection is a turn of its own, as in the paper. With `inline`, it opens the next real reply, so
+    an agent's loop meets nothing new. `auto` is `inline` for `--env agent` and `--env mcp`, and `turn` otherwise."""
     reflection: Annotated[Literal["generic", "judge"], AnyCase] = "generic"
     """With `generic`, a reflection is one of `splice.reflections`. With `judge`, it is the judge's stated reason."""
     reflections: Annotated[list[Annotated[str, AfterValidator(_one_line)]], OneOrMore] = []
@@ -108,6 +113,26 @@ class JudgeEngine(Section):
     """The judge's backend calls this base URL, or a list of replicas."""
     api_key_env: str = "OPENAI_API_KEY"
     """The key of the judge's server is read from the environment variable of this name."""
+
+
+class Guide(Section):
+    """A tree without a good path yields no rows, unless a guide [plays on from its errors](method.md#guidance)."""
+
+    source: Annotated[Literal["none", "expert", "teacher"], AnyCase] = "none"
+    """`expert` is the environment's `expert()`, and `teacher` is `teacher.model`. `none` is the paper's method."""
+
+
+class Teacher(Section):
+    """A stronger model can guide the actor, or write its warm start."""
+
+    model: str | None = None
+    """The teacher is this model: a Hub id, a folder, or a server's model name."""
+    backend: Backend = "auto"
+    """The teacher runs on this backend, which has the same choices as `backend`."""
+    server: Servers = []
+    """The teacher's backend calls this base URL, or a list of replicas."""
+    api_key_env: str = "OPENAI_API_KEY"
+    """The key of the teacher's server is read from the environment variable of this name."""
 
 
 class Train(Section):
@@ -158,7 +183,10 @@ class WarmStart(Section):
     """A model that cannot yet play an environment can be trained on demonstrations before the first search."""
 
     demonstrations: Natural = 0
-    """The `demonstration()` of this many tasks of each environment is trained."""
+    """This many training tasks of each environment are demonstrated."""
+    source: Annotated[Literal["environment", "teacher"], AnyCase] = "environment"
+    """With `environment`, its `demonstration()` is trained. With `teacher`, `teacher.model` plays the tasks, and the
+    episodes that reach the first `splice.alpha` are trained."""
     data: str | None = None
     """All the demonstrations in this file are trained."""
     epochs: Count = 2

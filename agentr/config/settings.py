@@ -22,7 +22,7 @@ from agentr.config.fields import (
     Table,
     Tasks,
 )
-from agentr.config.method import Compare, Eval, JudgeEngine, Search, Splice, Train, WarmStart
+from agentr.config.method import Compare, Eval, Guide, JudgeEngine, Search, Splice, Teacher, Train, WarmStart
 from agentr.config.rl import Rl
 from agentr.errors import UsageError
 
@@ -149,6 +149,8 @@ class Settings(Section):
     search: Search = Field(default=Search(), title="Search")
     splice: Splice = Field(default=Splice(), title="Splicing")
     judge: JudgeEngine = Field(default=JudgeEngine(), title="Another model as the judge")
+    guide: Guide = Field(default=Guide(), title="Guidance")
+    teacher: Teacher = Field(default=Teacher(), title="The teacher")
     train: Train = Field(default=Train(), title="Training")
     warm_start: WarmStart = Field(default=WarmStart(), title="The warm start")
     eval: Eval = Field(default=Eval(), title="Evaluation")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from agentr.chat.messages import Conversation
 from agentr.chat.turns import Turn, conversation
 from agentr.config import Splice
-from agentr.critique.judges import evidence_against
+from agentr.critique.evidence import STRAY, Evidence
 from agentr.critique.samples import Sample, identity
 from agentr.errors import ReplayMismatch
 from agentr.search.tree import Node, Tree
@@ -15,7 +15,7 @@ from agentr.seeds import digest
 
 LABELS = ("good", "bad", "uncertain", "unparsed")
 # For each class of step, whether a judge should call it bad. None: the reference cannot tell.
-BY_VALUES: dict[str, bool | None] = {"refused": True, "setback": True, "sound": False, "unknown": None}
+BY_VALUES: dict[str, bool | None] = {"refused": True, "setback": True, "stray": True, "sound": False, "unknown": None}
 BY_SOLVER: dict[str, bool | None] = {"refused": True, "useless": True, "useful": False}
 Solver = Callable[[str, Iterable[Turn]], Sequence[str]]
 
@@ -51,11 +51,11 @@ def _replies_digest(row: Conversation, count: int) -> str:
     return digest(identity(Conversation(tuple(replies[:count]))))
 
 
-def value_class(node: Node, settings: Splice) -> str:
+def value_class(node: Node, evidence: Evidence) -> str:
     """A step that never led to any reward is not known to be sound, even if its siblings did no better."""
-    if evidence_against(node, settings):
-        return "setback" if node.turn.valid else "refused"
-    return "sound" if node.visits >= settings.min_visits and node.value > 0 else "unknown"
+    if verdict := evidence.against(node):
+        return "stray" if verdict is STRAY else "setback" if node.turn.valid else "refused"
+    return "sound" if evidence.is_known(node) and node.value > 0 else "unknown"
 
 
 def solver_labels(tree: Tree, solver: Solver | None) -> dict[Node, str]:
@@ -106,6 +106,7 @@ class Audit:
 
     def add(self, tree: Tree, verdicts: Mapping[int, str], cuts: Iterable[StoredCut], solver: Solver | None) -> None:
         self._trees += 1
+        evidence = Evidence(self._settings)
         steps = {node.id: node for node in tree.nodes[1:] if not node.turn.reflection}
         usable = {id: label for id, label in verdicts.items() if id in steps and label in LABELS}
         self.skipped["verdicts that fit no step of their tree"] += len(verdicts) - len(usable)
@@ -114,7 +115,7 @@ class Audit:
         self.skipped["trees that the solver could not replay"] += bool(solver and steps and not truth)
         self._solved_trees += bool(truth)
         for id, node in steps.items():
-            name = value_class(node, self._settings)
+            name = value_class(node, evidence)
             self._values.add(name, usable.get(id), by_values=bool(BY_VALUES[name]))
             if truth:
                 self._solver.add(truth[node], usable.get(id), by_values=bool(BY_VALUES[name]))
@@ -122,15 +123,15 @@ class Audit:
             if (path := cut.bad_path(tree)) is None or path[cut.cut - 1].turn.reflection:
                 self.skipped["revisions that do not fit their tree"] += 1
             else:
-                self._add_cut(cut, path, truth)
+                self._add_cut(cut, path, truth, evidence)
 
-    def _add_cut(self, cut: StoredCut, path: list[Node], truth: Mapping[Node, str]) -> None:
+    def _add_cut(self, cut: StoredCut, path: list[Node], truth: Mapping[Node, str], evidence: Evidence) -> None:
         node = path[cut.cut - 1]
         last = all(later.turn.reflection for later in path[cut.cut :])
         self._cuts.update(total=1, found=int(cut.found), on_last_step=int(last))
         self._from_start[cut.cut] += 1
         self._from_fork[cut.cut - cut.fork] += 1
-        self._values.classes[value_class(node, self._settings)]["cuts"] += 1
+        self._values.classes[value_class(node, evidence)]["cuts"] += 1
         if truth:
             self._solver.classes[truth[node]]["cuts"] += 1
             first = next((step.depth for step in path[cut.fork :] if BY_SOLVER.get(truth[step])), None)

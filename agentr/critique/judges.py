@@ -8,28 +8,17 @@ from typing import Protocol
 from agentr.chat.turns import conversation
 from agentr.chat.verdicts import Verdict, judge_request, parse_verdict
 from agentr.config import Splice
+from agentr.critique.evidence import Evidence
 from agentr.files import storable
 from agentr.rollout import Actor
 from agentr.search.tree import Node, Tree
 from agentr.seeds import derive_seed
 
-REFUSED = Verdict("bad", "It was refused.")
-SETBACK = Verdict("bad", "It led away from the goal.")
 NO_OPINION = Verdict("uncertain")
 
 
 class Judge(Protocol):
     async def verdict(self, node: Node) -> Verdict: ...
-
-
-def evidence_against(node: Node, settings: Splice) -> Verdict | None:
-    """What the tree holds against a step: a refusal, or a well-supported drop below its best sibling."""
-    if not node.turn.valid:
-        return REFUSED
-    if node.parent is None or node.turn.reflection or node.visits < settings.min_visits:
-        return None
-    best = max(sibling.value for sibling in node.parent.children if sibling.visits >= settings.min_visits)
-    return SETBACK if best - node.value >= settings.margin - 1e-9 else None
 
 
 class EndJudge:
@@ -40,11 +29,11 @@ class EndJudge:
 
 
 class ValueJudge:
-    def __init__(self, settings: Splice) -> None:
-        self._settings = settings
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
 
     async def verdict(self, node: Node) -> Verdict:
-        return evidence_against(node, self._settings) or NO_OPINION
+        return self._evidence.against(node) or NO_OPINION
 
 
 class ActorJudge:

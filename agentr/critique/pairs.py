@@ -51,8 +51,10 @@ def find_pairs(tree: Tree, alpha: float, beta: float, seed: int) -> list[Pair]:
             if route and route[1].turn.outcome - bad.turn.outcome > beta + _ROUNDING:
                 pairs.append(Pair(bad, route[1], start, route[0]))
     # A branch that can still succeed has its error further down, where a nearer fork serves it better.
-    # Otherwise early forks come first: their recoveries are the longest.
-    pairs.sort(key=lambda pair: (pair.bad_start.turn.valid and pair.bad_start in routes, pair.fork))
+    # Otherwise early and late forks take turns, so that a small cap still covers both.
+    pairs = interleave(sorted(pairs, key=lambda pair: pair.fork), lambda pair: pair.bad_start)
+    pairs = interleave(pairs, lambda pair: pair.fork)
+    pairs.sort(key=lambda pair: pair.bad_start.turn.valid and pair.bad_start in routes)
     return interleave(pairs, lambda pair: pair.bad_start)
 
 

@@ -1,12 +1,15 @@
-"""The turn in which the actor admits an error."""
+"""The words in which the actor admits an error."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from agentr.chat.grammar import THOUGHT
-from agentr.chat.replies import format_reply
+from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, read_reply
+from agentr.chat.messages import Message
+from agentr.chat.replies import Reply, answer_start, format_reply
 from agentr.chat.turns import REFLECTION_ANSWER, Turn
+from agentr.config import Splice
+from agentr.search.tree import Tree
 from agentr.seeds import derive_seed
 
 SENTENCES = (
@@ -26,14 +29,32 @@ SENTENCES = (
 _TAG = re.compile(r"</?\w+>")
 
 
-def reflection_turn(
-    action: str, reason: str, sentences: Sequence[str], *place: object, form: Turn | None = None
-) -> Turn:
-    """The judge's reason where there is one, else a sentence drawn by `place`. `form` is the tree's, if it has one."""
-    choices = sentences or SENTENCES
+class Reflection(NamedTuple):
+    thought: str
+    turn: Turn  # the thought as a turn of its own
+    inline: bool = False  # it opens the next reply instead
+
+    def opening(self, reply: Reply, grammar: Grammar) -> Reply:
+        """`reply` with the thought in front, read as if the actor had written it so."""
+        if grammar is DEFAULT_GRAMMAR:
+            start = answer_start(reply.text) or 0
+            reasoning, answer = reply.text[:start], reply.text[start:].lstrip()
+            rest = answer.removeprefix("Thought:") if answer.startswith("Thought:") else f"\n{answer}"
+            text = f"{reasoning}\nThought: {self.thought}{rest}".lstrip()
+        else:
+            text = f"{self.thought}\n{reply.text}".strip()
+        return read_reply(grammar, Message("assistant", text, reasoning=reply.reasoning, tool_calls=reply.calls))
+
+
+def reflection_for(tree: Tree, settings: Splice, reason: str, *place: object) -> Reflection:
+    """The judge's `reason` where that is wanted and given, else a sentence drawn by `place`."""
+    choices, form, action = settings.reflections or SENTENCES, tree.reflection_form, tree.reflection_action
+    reason = reason if settings.reflection == "judge" else ""
     # A tag that the judge quotes must not become the reflection's own action.
     reason = _TAG.sub("", reason) if form else reason.replace("<think>", "").replace("</think>", "")
     thought = reason or choices[derive_seed(*place) % len(choices)]
     if form:
-        return replace(form, reply=form.reply.replace(THOUGHT, thought))
-    return Turn(format_reply(action, thought), action, REFLECTION_ANSWER, reflection=True)
+        turn = replace(form, reply=form.reply.replace(THOUGHT, thought))
+    else:
+        turn = Turn(format_reply(action, thought), action, REFLECTION_ANSWER, reflection=True)
+    return Reflection(thought, turn, settings.style == "inline")

@@ -1,39 +1,76 @@
 """Run a spliced episode in the environment, and search for a real recovery where it fails."""
 
 from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
 
+from agentr.chat.grammar import DEFAULT_GRAMMAR
 from agentr.config import Search
 from agentr.critique.pairs import good_leaves
 from agentr.critique.splice import Revision
 from agentr.envs.episode import Episode
 from agentr.rollout import Actor
 from agentr.search.mcts import grow_tree
+from agentr.search.tree import Tree
 
 
-async def _after_reflection(start: Episode, revision: Revision) -> Episode:
+class Replayed(NamedTuple):
+    revision: Revision  # with the observations that really follow
+    outcome: float
+
+
+async def after_reflection(start: Episode, revision: Revision) -> Episode:
+    """The episode in which the recovery is to be played."""
     episode = start.at(revision.context)
-    await episode.take(revision.reflection.as_reply())
+    if not revision.reflection.inline:
+        await episode.take(revision.reflection.turn.as_reply())
     return episode
 
 
-async def verify(start: Episode, revision: Revision, goal: float) -> tuple[Revision, float] | None:
-    """The revision with the observations that really follow, and its outcome, if that reaches `goal`."""
-    episode = await _after_reflection(start, revision)
+async def verify(start: Episode, revision: Revision, goal: float) -> Replayed | None:
+    """None unless the episode reaches `goal`. An inline reflection is played as part of its reply."""
+    episode = await after_reflection(start, revision)
+    given = len(episode.turns)
     try:
-        for turn in revision.recovery:
-            if (await episode.take(turn.as_reply(), turn.recorded)).done:
+        for index, turn in enumerate(revision.recovery):
+            reply = turn.as_reply()
+            if index == 0 and revision.reflection.inline:
+                reply = revision.reflection.opening(reply, episode.grammar)
+            if (await episode.take(reply, turn.recorded)).done:
                 break
     finally:
         episode.close()
-    replayed = episode.turns[len(revision.context) + 1 :]
-    return (revision._replace(recovery=replayed), episode.outcome) if episode.outcome >= goal else None
+    if episode.outcome < goal:
+        return None
+    return Replayed(revision._replace(recovery=episode.turns[given:]), episode.outcome)
 
 
 async def repair(
     actor: Actor, start: Episode, revision: Revision, goal: float, search: Search, seed: int, counts: Counter[str]
-) -> tuple[Revision, float] | None:
+) -> Replayed | None:
     """Search on from the reflection, with a fresh budget, until some episode reaches `goal`."""
-    tree = await grow_tree(actor, await _after_reflection(start, revision), search, seed, enough=goal)
+    tree = await grow_tree(actor, await after_reflection(start, revision), search, seed, enough=goal)
     counts["repair_calls"] += actor.counts["model_calls"]
     best = next(iter(good_leaves(tree, goal)), None)
-    return (revision._replace(recovery=best.turns()), best.turn.outcome) if best else None
+    if best is None:
+        return None
+    repaired = revision._replace(recovery=best.turns(), sources=())
+    return await verify(start, repaired, goal) if revision.reflection.inline else Replayed(repaired, best.turn.outcome)
+
+
+def unplayed(revision: Revision, tree: Tree, outcome: float) -> Replayed | None:
+    """The splice as text. With no environment to try it in, an inline reflection must leave the action as it is."""
+    if not revision.reflection.inline:
+        return Replayed(revision, outcome)
+    if not revision.recovery:
+        return None
+    first, *rest = revision.recovery
+    if tree.reflection_form is None:
+        reply = revision.reflection.opening(first.as_reply(), DEFAULT_GRAMMAR)
+    elif first.calls:
+        reply = first.as_reply()._replace(text=f"{revision.reflection.thought}\n{first.reply}".strip())
+    else:
+        return None
+    if reply.action != first.action:
+        return None
+    return Replayed(revision._replace(recovery=[replace(first, reply=reply.text), *rest]), outcome)

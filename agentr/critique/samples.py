@@ -49,6 +49,7 @@ class Sample:
     good_node: int | None = None  # ids in the tree
     bad_node: int | None = None
     format: int = FORMAT  # that it was stored in
+    guide: Literal["expert", "teacher"] | None = None  # who played the trained steps, if not the actor
 
     @property
     def id(self) -> str:
@@ -56,7 +57,10 @@ class Sample:
 
     def as_row(self) -> dict[str, Any]:
         messages = [message.as_dict() for message in self.conversation.messages]
-        return _row(self, "conversation", self.conversation) | {"messages": messages}
+        row = _row(self, "conversation", self.conversation) | {"messages": messages}
+        if self.guide is None:
+            del row["guide"]
+        return row
 
 
 @dataclass(frozen=True, slots=True)

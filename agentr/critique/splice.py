@@ -1,53 +1,82 @@
 """The heart of the method: where to cut, the splice, and which turns carry loss."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import dropwhile
 from typing import NamedTuple
 
 from agentr.chat.messages import Conversation
 from agentr.chat.turns import Turn, conversation, through_last_reply
 from agentr.config import Splice
+from agentr.critique.evidence import Evidence
 from agentr.critique.judges import Judge, ValueJudge, first_error
-from agentr.critique.pairs import Pair
+from agentr.critique.reflections import Reflection
 from agentr.search.tree import Node
+from agentr.seeds import rng_for
 
 
 class Cut(NamedTuple):
-    pair: Pair
-    node: Node  # the last step kept of the bad path
+    errors: tuple[Node, ...]  # the steps that the reflection blames, one after another
     found: bool
     reason: str = ""
     by_value: bool = False  # the judge found none, and the tree's own evidence did
 
+    @property
+    def node(self) -> Node:
+        """The last step kept of the bad path."""
+        return self.errors[-1]
+
 
 class Revision(NamedTuple):
     context: list[Turn]
-    reflection: Turn
+    reflection: Reflection
     recovery: list[Turn]
+    sources: Sequence[Node] = ()  # the steps of the tree that the recovery repeats, if it does
 
 
-async def choose_cut(pair: Pair, judge: Judge, settings: Splice, *, must_go_on: bool) -> Cut | str:
-    """The first error after the fork, or else the fallback. A string is the reason why there is no cut."""
-    steps = [node for node in pair.bad.path()[pair.fork :] if not node.turn.reflection]
+async def choose_cut(
+    branch: Sequence[Node], judge: Judge, evidence: Evidence, settings: Splice, seed: int, *, must_go_on: bool
+) -> Cut | str:
+    """The branch's first error, or else the fallback. A string is the reason why there is no cut."""
+    steps = [node for node in branch if not node.turn.reflection]
     if not steps:
         return "only_reflections"
+    values = ValueJudge(evidence)
     if error := await first_error(judge, steps):
-        cut = Cut(pair, error[0], True, error[1].reason)
+        cut = Cut((error[0],), True, error[1].reason)
     elif settings.fallback == "drop":
         return "no_error_found"
-    elif settings.fallback == "value" and (error := await first_error(ValueJudge(settings), steps)):
-        cut = Cut(pair, error[0], False, error[1].reason, by_value=True)
+    elif settings.fallback == "value" and (error := await first_error(values, steps)):
+        cut = Cut((error[0],), False, error[1].reason, by_value=True)
     else:
-        cut = Cut(pair, steps[-1], False)
-    if must_go_on and cut.node.turn.done:  # nothing can follow the step that ended the episode
-        return Cut(pair, steps[-2], False) if len(steps) > 1 else "terminal_error"
+        cut = Cut((steps[-1],), False)
+    if must_go_on and cut.node.turn.done:
+        # Nothing can follow the step that ended the episode, and an earlier step may have been right.
+        error = await first_error(values, steps[-2::-1])
+        return Cut((error[0],), False, error[1].reason, by_value=True) if error else "terminal_error"
+    return await _through_later_errors(cut, branch, judge if cut.found else values, settings.max_errors, seed)
+
+
+async def _through_later_errors(cut: Cut, branch: Sequence[Node], judge: Judge, most: int, seed: int) -> Cut:
+    """Keep some of the errors that directly follow the first, so that the actor also learns to stop after several."""
+    if most == 1:
+        return cut
+    count = rng_for(seed, "errors", cut.node.id).randint(1, most)
+    for node in branch[branch.index(cut.node) + 1 :][: count - 1]:
+        if node.turn.done or node.turn.reflection or (await judge.verdict(node)).label != "bad":
+            break
+        cut = cut._replace(errors=(*cut.errors, node))
     return cut
 
 
-def splice(cut: Cut, reflection: Turn) -> Revision:
-    """Keep the bad path through its first error, reflect, then take the good branch from the fork."""
-    good_branch = cut.pair.good.turns()[cut.pair.fork :]
-    return Revision(cut.node.turns(), reflection, list(dropwhile(lambda turn: turn.reflection, good_branch)))
+def splice(cut: Cut, reflection: Reflection, good_branch: Sequence[Node]) -> Revision:
+    """Keep the bad path through its error, reflect, then take the good branch from the fork."""
+
+    def is_no_start(node: Node) -> bool:
+        return node.turn.reflection or (reflection.inline and not node.turn.valid)
+
+    sources = list(dropwhile(is_no_start, good_branch))
+    return Revision(cut.node.turns(), reflection, [node.turn for node in sources], sources)
 
 
 def losses(turns: Sequence[Turn], errors: Sequence[bool] = ()) -> list[bool]:
@@ -56,10 +85,24 @@ def losses(turns: Sequence[Turn], errors: Sequence[bool] = ()) -> list[bool]:
     return [(i > 0 and wrong[i - 1]) if turn.reflection else turn.valid for i, turn in enumerate(turns)]
 
 
-def revision_row(opening: Conversation, revision: Revision) -> Conversation:
-    """Only the reflection and what follows it are trained."""
-    turns = [*revision.context, revision.reflection, *revision.recovery]
-    return training_row(opening, turns, [False] * len(revision.context) + [True] + losses(revision.recovery))
+def revision_row(opening: Conversation, revision: Revision, blamed: Collection[Node] = ()) -> Conversation | None:
+    """Only the reflection and what follows it are trained, but for steps that another revision has `blamed`.
+
+    None if an inline reflection would open a reply that deserves no loss.
+    """
+    trained = losses(revision.recovery)
+    for index, source in enumerate(revision.sources[: len(trained)]):
+        trained[index] &= source not in blamed
+    context, untrained = revision.context, [False] * len(revision.context)
+    if not revision.reflection.inline:
+        turns = [*context, revision.reflection.turn, *revision.recovery]
+        return training_row(opening, turns, [*untrained, True, *trained])
+    if not any(trained[:1]):
+        return None
+    row = training_row(opening, [*context, *revision.recovery], untrained + trained)
+    place = next(index for index, message in enumerate(row.messages) if message.loss)
+    marked = row.messages[place]._replace(reflection=True)
+    return replace(row, messages=(*row.messages[:place], marked, *row.messages[place + 1 :]))
 
 
 def training_row(opening: Conversation, turns: Sequence[Turn], loss: Sequence[bool]) -> Conversation:

@@ -3,23 +3,30 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from agentr.chat.messages import Conversation, PreferencePair
 from agentr.chat.turns import conversation, through_last_reply
 from agentr.concurrency import gather
 from agentr.config import Settings, scheduled
-from agentr.critique.judges import Judge, evidence_against
-from agentr.critique.pairs import Pair, find_pairs, good_leaves, interleave
-from agentr.critique.reflections import reflection_turn
-from agentr.critique.replay import repair, verify
+from agentr.critique.cut_queue import CutQueue, PairCut
+from agentr.critique.evidence import Evidence
+from agentr.critique.guidance import Guide
+from agentr.critique.guided_rows import GuidedSplicer
+from agentr.critique.judges import Judge
+from agentr.critique.pairs import Pair, find_pairs, good_leaves
+from agentr.critique.reflections import reflection_for
+from agentr.critique.replay import repair, unplayed, verify
 from agentr.critique.samples import Preference, Sample
-from agentr.critique.splice import Cut, choose_cut, losses, revision_row, splice, training_row
+from agentr.critique.splice import Cut, Revision, choose_cut, losses, revision_row, splice, training_row
 from agentr.critique.verdict_rows import verdict_rows
 from agentr.envs.episode import Episode
 from agentr.rollout import Actor
 from agentr.search.tree import Node, Tree
 from agentr.seeds import derive_seed
+
+_ROUNDING = 1e-9
+Status = Literal["verified", "repaired", "off"]
 
 
 @dataclass
@@ -31,9 +38,12 @@ class TreeRows:
     replay: Counter[str] = field(default_factory=Counter)  # spliced episodes: possible, repaired, dropped
 
 
-def _error(cut: Cut) -> tuple[str | None, str]:
-    """The same wrong action with the same result is the same error, wherever in the tree it was made."""
-    return cut.node.turn.action, cut.node.turn.observation
+class _Revised(NamedTuple):
+    pair: Pair
+    cut: Cut
+    revision: Revision
+    outcome: float
+    status: Status
 
 
 class TreeSplicer:
@@ -47,29 +57,44 @@ class TreeSplicer:
         judge: Judge,
         start: Episode | None,
         new_actor: Callable[[], Actor],
+        guide: Guide | None = None,
     ) -> None:
         self._tree = tree
         self._settings = settings.splice
+        if self._settings.style == "auto":
+            style = "inline" if tree.inline_reflections else "turn"
+            self._settings = self._settings.model_copy(update={"style": style})
         self._repair_search = settings.search.model_copy(update={"simulations": settings.splice.repair_simulations})
         self._iteration = iteration
         self._alpha = scheduled(settings.splice.alpha, iteration)
         self._seed = derive_seed(settings.seed, "splice", iteration, tree.env, tree.task)
         self._judge = judge
+        self._evidence = Evidence(settings.splice)
         self._start = start
         self._new_actor = new_actor
+        self._guide = guide
         self._rows = TreeRows()
         self._seen: set[Conversation] = set()
+        self._blamed: set[Node] = set()  # a step that one row calls a mistake has no loss in any other
 
     async def run(self) -> TreeRows:
         tree, rows = self._tree, self._rows
         pairs = find_pairs(tree, self._alpha, self._settings.beta, self._seed)
         rows.counts["pairs"] = len(pairs)
         rows.counts["unfinished_paths"] = sum(not (node.children or node.finished) for node in tree.nodes)
-        await self._add_revisions(await self._cuts(pairs))
+        revised = await self._revisions(pairs)
+        self._blamed.update(error for each in revised for error in each.cut.errors)
+        for each in revised:
+            self._add_revision(each)
         self._add_good_paths()
-        for row in verdict_rows(tree, self._settings, self._alpha, self._iteration):
+        for row in verdict_rows(tree, self._settings, self._alpha, self._iteration, self._blamed):
             self._keep(row, "verdict_duplicate")
         self._add_preferences(pairs)
+        if self._guide and self._start and not good_leaves(tree, self._alpha):
+            place = (tree, self._settings, self._iteration)
+            guided = GuidedSplicer(*place, self._guide, self._start, self._alpha - _ROUNDING, self._seed)
+            rows.samples += await guided.run()
+            rows.dropped += guided.dropped
         return rows
 
     def _keep(self, sample: Sample, duplicate: str) -> bool:
@@ -80,92 +105,74 @@ class TreeSplicer:
         self._rows.samples.append(sample)
         return True
 
-    async def _cuts(self, pairs: list[Pair]) -> list[Cut]:
-        """One cut for each step that was blamed: found ones first, and different errors before repeats."""
-        settings, dropped = self._settings, self._rows.dropped
-        costly = settings.judge == "actor"
-        waiting = pairs[: settings.max_candidates] if costly else pairs
-        cuts: dict[Node, Cut] = {}
-        examined = 0
-        while examined < len(waiting) and (missing := settings.max_pairs - self._errors_found(cuts)) > 0:
-            wave = waiting[examined : examined + missing] if costly else waiting
-            examined += len(wave)
-            choices = [choose_cut(pair, self._judge, settings, must_go_on=self._start is not None) for pair in wave]
-            for cut in await gather(choices) if costly else [await choice for choice in choices]:
-                if isinstance(cut, str):
-                    dropped[cut] += 1
-                elif (rival := cuts.setdefault(cut.node, cut)) is not cut:
-                    dropped["same_cut"] += 1
-                    cuts[cut.node] = max(rival, cut, key=lambda c: (c.found, c.pair.good.turn.outcome, c.pair.fork))
-        dropped["over_cap"] += len(pairs) - examined
-        ranks = ((True, False), (False, True), (False, False))
-        kinds = ([cut for cut in cuts.values() if (cut.found, cut.by_value) == rank] for rank in ranks)
-        return [cut for kind in kinds for cut in interleave(kind, _error)]
+    async def _cut(self, pair: Pair) -> Cut | str:
+        branch, must_go_on = pair.bad.path()[pair.fork :], self._start is not None
+        return await choose_cut(branch, self._judge, self._evidence, self._settings, self._seed, must_go_on=must_go_on)
 
-    @staticmethod
-    def _errors_found(cuts: dict[Node, Cut]) -> int:
-        return len({_error(cut) for cut in cuts.values() if cut.found})
+    async def _revisions(self, pairs: list[Pair]) -> list[_Revised]:
+        """Judge and replay by turns, so that a cut that fails its replay leaves its place to another."""
+        queue = CutQueue(pairs, self._cut, self._settings, self._rows.dropped)
+        revised: list[_Revised] = []
+        while wave := await queue.take([each.cut for each in revised]):
+            revised += filter(None, await gather(self._revise(each) for each in wave))
+        self._rows.dropped["over_cap"] += queue.left
+        return revised
 
-    async def _add_revisions(self, cuts: list[Cut]) -> None:
-        waiting = cuts[: max(self._settings.max_candidates, self._settings.max_pairs)]
-        tried = kept = 0
-        while wave := waiting[tried : tried + self._settings.max_pairs - kept]:
-            tried += len(wave)
-            for cut, sample in zip(wave, await gather(self._revise(cut) for cut in wave), strict=True):
-                if sample is not None and self._keep(sample, "duplicate"):
-                    kept += 1
-                    self._rows.counts["cuts_by_value"] += cut.by_value
-        self._rows.dropped["over_cap"] += len(cuts) - tried
-
-    async def _revise(self, cut: Cut) -> Sample | None:
-        tree, settings, rows = self._tree, self._settings, self._rows
-        reason = cut.reason if settings.reflection == "judge" else ""
-        rows.counts["reflections_without_reason"] += settings.reflection == "judge" and not reason
-        reflection = reflection_turn(
-            tree.reflection_action, reason, settings.reflections, self._seed, cut.node.id, form=tree.reflection_form
-        )
-        revision, outcome = splice(cut, reflection), cut.pair.good.turn.outcome
-        status: Literal["verified", "repaired", "off"] = "off"
-        if self._start is not None:
+    async def _revise(self, chosen: PairCut) -> _Revised | None:
+        (pair, cut), settings, rows = chosen, self._settings, self._rows
+        rows.counts["reflections_without_reason"] += settings.reflection == "judge" and not cut.reason
+        reflection = reflection_for(self._tree, settings, cut.reason, self._seed, cut.node.id)
+        revision, outcome = splice(cut, reflection, pair.good.path()[pair.fork :]), pair.good.turn.outcome
+        status: Status = "off"
+        if self._start is None:
+            real = unplayed(revision, self._tree, outcome)
+        else:
             # Within the tolerance of the good path, but never below alpha.
-            goal = max(outcome - settings.tolerance, min(outcome, self._alpha)) - 1e-9
+            goal = max(outcome - settings.tolerance, min(outcome, self._alpha)) - _ROUNDING
             status, real = "verified", await verify(self._start, revision, goal)
             if real is None and settings.replay == "repair":
                 seed = derive_seed(self._seed, "repair", cut.node.id)
-                actor, search = self._new_actor(), self._repair_search
-                status, real = (
-                    "repaired",
-                    await repair(actor, self._start, revision, goal, search, seed, rows.counts),
-                )
+                status, search = "repaired", self._repair_search
+                real = await repair(self._new_actor(), self._start, revision, goal, search, seed, rows.counts)
             rows.replay["dropped" if real is None else "possible" if status == "verified" else status] += 1
-            if real is None:
-                rows.dropped["replay_failed"] += 1
-                return None
-            revision, outcome = real
-        if cut.node.turn.valid and [turn.action for turn in revision.recovery[:1]] == [cut.node.turn.action]:
+        if real is None:
+            rows.dropped["replay_failed" if self._start else "no_room_to_reflect"] += 1
+            return None
+        if cut.node.turn.valid and [turn.action for turn in real.revision.recovery[:1]] == [cut.node.turn.action]:
             rows.dropped["repeats_the_error"] += 1  # it would blame a step and then teach that very step
             return None
-        return Sample(
+        return _Revised(pair, cut, *real, status)
+
+    def _add_revision(self, revised: _Revised) -> None:
+        tree, pair, cut = self._tree, revised.pair, revised.cut
+        row = revision_row(tree.opening, revised.revision, self._blamed)
+        if row is None:
+            self._rows.dropped["no_room_to_reflect"] += 1
+            return
+        sample = Sample(
             "revision",
             tree.env,
             tree.task,
             tree.seed,
             self._iteration,
-            revision_row(tree.opening, revision),
-            fork=cut.pair.fork,
+            row,
+            fork=pair.fork,
             cut=cut.node.depth,
             cut_found=cut.found,
-            good_reward=outcome,
-            bad_reward=cut.pair.bad.turn.outcome,
-            judge=settings.judge,
-            replay=status,
-            good_node=cut.pair.good.id,
-            bad_node=cut.pair.bad.id,
+            good_reward=revised.outcome,
+            bad_reward=pair.bad.turn.outcome,
+            judge=self._settings.judge,
+            replay=revised.status,
+            good_node=pair.good.id,
+            bad_node=pair.bad.id,
         )
+        if self._keep(sample, "duplicate"):
+            self._rows.counts["cuts_by_value"] += cut.by_value
 
     def _losses(self, path: list[Node]) -> list[bool]:
-        errors = [evidence_against(node, self._settings) is not None for node in path]
-        return losses([node.turn for node in path], errors)
+        errors = [node in self._blamed or self._evidence.against(node) is not None for node in path]
+        deserved = losses([node.turn for node in path], errors)
+        return [loss and node not in self._blamed for node, loss in zip(path, deserved, strict=True)]
 
     def _add_good_paths(self) -> None:
         tree, dropped = self._tree, self._rows.dropped

@@ -1,10 +1,12 @@
 """Rows that teach the actor to judge, labelled from the tree's own evidence."""
 
+from collections.abc import Collection
+
 from agentr.chat.messages import Message
 from agentr.chat.turns import conversation
 from agentr.chat.verdicts import Verdict, format_verdict, judge_request
 from agentr.config import Splice
-from agentr.critique.judges import evidence_against
+from agentr.critique.evidence import Evidence
 from agentr.critique.pairs import good_leaves, interleave
 from agentr.critique.samples import Sample
 from agentr.search.tree import Node, Tree
@@ -13,16 +15,17 @@ from agentr.seeds import shuffled
 PROGRESS = Verdict("good", "It brought the goal closer.")
 
 
-def verdict_rows(tree: Tree, settings: Splice, alpha: float, iteration: int) -> list[Sample]:
+def verdict_rows(tree: Tree, settings: Splice, alpha: float, iteration: int, blamed: Collection[Node]) -> list[Sample]:
     """As many good steps as bad ones. A good step lies on the best path, with no evidence against it."""
     best = good_leaves(tree, alpha)[:1] if settings.verdict_rows else []
     if not best:
         return []
     path = best[0].path()
-    good = [node for node in path if not node.turn.reflection and evidence_against(node, settings) is None]
+    evidence = Evidence(settings)
+    good = [node for node in path if not (node.turn.reflection or node in blamed or evidence.against(node))]
     # Bad steps come from beside that path first: they differ from the good ones in the action alone.
     beside = {tree.root, *path}
-    faults = {node: verdict for node in tree.nodes if (verdict := evidence_against(node, settings))}
+    faults = {node: verdict for node in tree.nodes if (verdict := evidence.against(node))}
     bad = sorted(shuffled(faults, tree.seed, iteration), key=lambda node: node.parent not in beside)
     bad = interleave(bad, faults.__getitem__)
     labelled = [

@@ -11,7 +11,9 @@ Beyond `Environment`, it may define any of:
 - `reply_grammar`: a `chat.grammar.Grammar` that reads and writes its replies, in place of `Action: ...`.
 - `step_reply(action, reply, recorded) -> Played`: called in place of `step`, by an environment that scores a reply's
   form or draws on something unrepeatable. On replay, `recorded` is what the step returned as such before.
-- `demonstration() -> list[str]`: actions that solve the task just reset.
+- `inline_reflections = True`: on the class, it makes `splice.style` default to `inline`.
+- `demonstration() -> list[str]`: actions that solve the task just reset. Each may be a whole reply with its thought.
+- `expert() -> list[str] | None`: the same from the state that it is now in, or None if the task is lost.
 - `format_demonstrations = True`: its demonstrations teach only the format, so the warm start keeps those that fail.
 - `demonstration_tasks() -> list[str]`: training ids in the order that the warm start takes them, in place of a draw.
 - `wrong_actions() -> list[str]`: mistakes to plant at the start of the task just reset, to measure recovery.

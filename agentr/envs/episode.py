@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Self
 
-from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, write_reply
+from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, scripted_reply, write_reply
 from agentr.chat.messages import Conversation
 from agentr.chat.replies import Reply
 from agentr.chat.turns import REFLECTION_ANSWER, Turn, conversation
@@ -125,13 +125,38 @@ class Episode:
         return await self.take(write_reply(self.grammar, action), recorded)
 
     async def ask(self, method: str) -> list[str]:
-        """Call `demonstration` or `wrong_actions` on a freshly reset instance."""
+        """The actions of `demonstration` or `wrong_actions`, called on a freshly reset instance."""
+        if method == "demonstration":
+            return [reply.action or "" for reply in await self.demonstration()]
+        return await self._ask_after_reset(method)
+
+    async def demonstration(self) -> list[Reply]:
+        return [scripted_reply(self.grammar, item) for item in await self._ask_after_reset("demonstration")]
+
+    async def expert(self) -> list[Reply] | None:
+        """The replies with which the environment's expert would finish from here, or None if it is lost."""
+        instance, ours = await self.pool.take(self)
+        try:
+            await self._catch_up(instance, ours)
+            items = await instance.call("expert")
+        except BaseException:
+            await self.pool.discard(instance)
+            raise
+        self._played = len(self.turns)
+        self.pool.put(instance, self)
+        if items is None:
+            return None
+        return [scripted_reply(self.grammar, item) for item in self._texts(items, "expert")]
+
+    async def _ask_after_reset(self, method: str) -> list[str]:
         async with self.pool.borrow() as instance:
             await self._reset(instance)
-            actions = await instance.call(method)
-        if not isinstance(actions, list | tuple) or not all(isinstance(action, str) for action in actions):
+            return self._texts(await instance.call(method), method)
+
+    def _texts(self, items: object, method: str) -> list[str]:
+        if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
             raise EnvironmentFault(f"{self.pool.name}.{method}() must return a list of action strings.")
-        return list(actions)
+        return list(items)
 
     async def out_of_turns(self) -> float:
         """The environment's reward for an episode that stops here, unfinished. Nothing may be played after it."""

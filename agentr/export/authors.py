@@ -25,6 +25,8 @@ class AuthorsRows:
         path = iteration.tree_path(sample.env, sample.task)
         if sample.kind == "verdict":
             raise Unfit("verdict rows have no place in this format")
+        if sample.guide:
+            raise Unfit("guided rows have no good path in their tree")
         if not path.exists():
             raise Unfit("tree is missing")
         tree = self._tree(path)

@@ -45,7 +45,7 @@ PARQUET_FORMATS = ("messages", "trl", "turns", "preference")  # the readers of t
 
 
 def column_names(layout: str) -> list[str]:
-    return [*_COLUMNS[layout], "tools"]
+    return [*_COLUMNS[layout], "tools", *["guide"] * (layout == "messages")]
 
 
 def schema_of(layout: str, constants: dict[str, Any], used: Collection[str]) -> Any:
@@ -56,6 +56,8 @@ def schema_of(layout: str, constants: dict[str, Any], used: Collection[str]) -> 
         columns["messages"] = pa.list_(pa.struct([*columns["messages"].value_type, *optional]))
     elif optional:  # some chat templates take a null `tool_calls` for a call
         columns |= {name: _OBJECTS for name in MESSAGE_COLUMNS if name in columns}
+    if "guide" in used:
+        columns["guide"] = _TEXT
     if "tools" in used:
         columns["tools"] = _OBJECTS if layout == "openai" else _TEXT
     return pa.schema(columns | {name: pa.scalar(value).type for name, value in constants.items()})

@@ -13,13 +13,14 @@ from agentr.chat.calls import to_json
 from agentr.chat.messages import Call, Conversation, Message
 from agentr.config import Splice
 from agentr.critique.audit import Solver, StoredCut, solver_labels, value_class
+from agentr.critique.evidence import Evidence
 from agentr.critique.samples import Sample
 from agentr.search.tree import Node, Tree
 from agentr.store.run import Iteration
 from agentr.store.samples import read_samples, read_verdict_texts
 from agentr.store.trees import load_tree
 
-_ROW_FIELDS = ("id", "kind", "fork", "cut", "cut_found", "good_reward", "bad_reward", "judge", "replay")
+_ROW_FIELDS = ("id", "kind", "fork", "cut", "cut_found", "good_reward", "bad_reward", "judge", "replay", "guide")
 
 
 class TreeSummary(NamedTuple):
@@ -97,10 +98,10 @@ def pack_trees(
 def _pack(
     tree: Tree, rows: _Rows, verdicts: Mapping[int, tuple[str, str]], settings: Splice, solver: Solver | None
 ) -> str:
-    labels = solver_labels(tree, solver)
+    labels, evidence = solver_labels(tree, solver), Evidence(settings)
     packed = {
         "opening": rows.messages(tree.opening),
-        "nodes": [_node(node, rows, settings, verdicts.get(node.id), labels.get(node)) for node in tree.nodes],
+        "nodes": [_node(node, rows, evidence, verdicts.get(node.id), labels.get(node)) for node in tree.nodes],
         "rows": [row | {"fits": _fits(tree, row["good_node"], cut)} for row, cut in rows.rows],
         "texts": list(rows.texts),
     }
@@ -109,11 +110,13 @@ def _pack(
 
 def _fits(tree: Tree, good_node: int | None, cut: StoredCut | None) -> bool:
     """Whether the row's paths can be shown in this tree."""
-    return good_node is not None and 0 < good_node < len(tree.nodes) and (cut is None or bool(cut.bad_path(tree)))
+    if good_node is None:  # a guide played on, outside the tree
+        return bool(cut and cut.bad_path(tree))
+    return 0 < good_node < len(tree.nodes) and (cut is None or bool(cut.bad_path(tree)))
 
 
 def _node(
-    node: Node, rows: _Rows, settings: Splice, verdict: tuple[str, str] | None, label: str | None
+    node: Node, rows: _Rows, evidence: Evidence, verdict: tuple[str, str] | None, label: str | None
 ) -> dict[str, Any]:
     turn = node.turn
     fields: dict[str, Any] = {"visits": node.visits, "value": round(node.value, 4)}
@@ -126,7 +129,7 @@ def _node(
     }
     optional = {
         "action": None if turn.action is None else rows.text(" ".join(map(_written, turn.calls)) or turn.action),
-        "kind": "reflection" if turn.reflection else value_class(node, settings),
+        "kind": "reflection" if turn.reflection else value_class(node, evidence),
         "reward": turn.reward or None,
         "ending": node.ending,
         "outcome": turn.outcome if node.finished else None,

@@ -66,6 +66,8 @@ class Spliced(Figures):
     pairs: int = 0
     revision: int = 0
     good: int = 0
+    guided_revision: int = 0
+    guided_good: int = 0
     verdict: int = 0
     preference: int = 0
     unfinished_paths: int = 0

@@ -5,6 +5,7 @@ from agentr.report.figures import Audited, Reference
 CLASSES = {
     "refused": "refused",
     "setback": "fell below a sibling",
+    "stray": "is on no best path",
     "sound": "held its value",
     "unknown": "too little evidence",
     "useless": "legal but useless",

@@ -16,6 +16,10 @@ _MEANINGS = {
     "replay_failed": "the spliced episode could not have happened",
     "repeats_the_error": "the recovery begins with the action that was blamed",
     "duplicate": "the same row exists",
+    "no_room_to_reflect": "no reply could open with an inline reflection",
+    "guided_over_cap": "the task had enough guided rows, or reached splice.max_candidates",
+    "guided_same_cut": "another failed path has the same first error",
+    "guided_not_solved": "the guide did not reach alpha",
     "good_over_cap": "the task had splice.max_good good rows",
     "good_without_loss": "no step of the path deserves loss",
     "good_duplicate": "the same row exists",
@@ -35,7 +39,12 @@ _MEANINGS = {
 _SEARCH_FLAWS = (
     "context_overflows", "rollouts_over_budget", "replies_without_action", "replies_truncated", "replies_trimmed",
 )  # fmt: skip
-_OTHER_ROWS = {"good": "Good rows", "verdict": "Verdict rows", "preference": "Preference pairs"}
+_OTHER_ROWS = {
+    "good": "Good rows",
+    "verdict": "Verdict rows",
+    "preference": "Preference pairs",
+    "guided": "Guided rows",
+}
 
 
 class Loss(NamedTuple):
@@ -112,7 +121,7 @@ def _trees(
     if trees and spliced and spliced.alpha is not None:
         good = [tree for tree in trees if tree.best >= spliced.alpha - 1e-9]
         short = Loss(grown - len(good), "below alpha", f"no episode reached an outcome of {spliced.alpha:g}")
-        revised = {(tree.env, tree.task) for tree in trees if tree.revisions}
+        revised = {(tree.env, tree.task) for tree in good if tree.revisions}
         barren = {(tree.env, tree.task) for tree in good} - revised
         own = [each for each in failures if (each.env, each.task) in barren] if spliced.failed_tasks else []
         losses = _faults(own, "splice", set())
@@ -134,21 +143,23 @@ def _trees(
 
 def _pairs(spliced: Spliced) -> Group:
     dropped = {reason: count for reason, count in spliced.dropped.items() if reason.split("_")[0] not in _OTHER_ROWS}
-    losses = _balanced(spliced.pairs, spliced.revision, _losses(dropped))
+    revisions = spliced.revision - spliced.guided_revision
+    losses = _balanced(spliced.pairs, revisions, _losses(dropped))
     replays = [
         Loss(count, result, f"in {env}, when replayed")
         for env, results in spliced.replay.items()
         for result, count in results.items()
         if count
     ]
-    return Group("Pairs", [Stage("Pairs", spliced.pairs), Stage("Revisions", spliced.revision, losses)], replays)
+    return Group("Pairs", [Stage("Pairs", spliced.pairs), Stage("Revisions", revisions, losses)], replays)
 
 
 def _rows(spliced: Spliced) -> Group:
-    stages = [Stage("Revisions", spliced.revision)]
+    stages = [Stage("Revisions", spliced.revision - spliced.guided_revision)]
+    guided = {"good": spliced.good - spliced.guided_good, "guided": spliced.guided_revision + spliced.guided_good}
     for kind, name in _OTHER_ROWS.items():
         dropped = {reason: count for reason, count in spliced.dropped.items() if reason.split("_")[0] == kind}
-        if (stage := Stage(name, getattr(spliced, kind), _losses(dropped))).offered:
+        if (stage := Stage(name, guided[kind] if kind in guided else getattr(spliced, kind), _losses(dropped))).offered:
             stages.append(stage)
     return Group("Rows", stages)
 

@@ -39,6 +39,7 @@ def find_row(folder: Path, id: str | None, task: str | None, number: int | None)
     """
     run, id = open_run(folder), None if id is None else id.strip().lower()
     iterations = [each for each in run.iterations() if number in (None, each.number) and each.samples.exists()]
+    iterations = [each for each in iterations if each.number or id]  # the warm start's rows hold no revision
     where = run.folder if number is None else run.iteration(number).folder
     if not iterations:
         raise UsageError(f"{where} holds no samples. Name a run on which agentr splice has run.")
@@ -87,4 +88,5 @@ def _part(row: Sample, step: int) -> str | None:
     if row.fork is None or row.cut is None:
         return None
     starts = {1: "shared steps", row.fork + 1: "bad branch", row.cut: "the step that is blamed"}
-    return (starts | {row.cut + 1: "cut, then the reflection", row.cut + 2: "good branch"}).get(step)
+    recovery = f"the {row.guide} plays on" if row.guide else "good branch"
+    return (starts | {row.cut + 1: "cut, then the reflection", row.cut + 2: recovery}).get(step)

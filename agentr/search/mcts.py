@@ -91,6 +91,7 @@ class _Search:
         self.seed = seed
         self.tree = Tree(start.pool.name, start.task, start.seed, start.opening, start.pool.reflection_action)
         self.tree.reflection_form = start.reflection_form
+        self.tree.inline_reflections = bool(getattr(start.pool.spec.cls, "inline_reflections", False))
         self.exhausted: set[Node] = set()
         self.counts: Counter[str] = Counter()
         self.overflowed: list[Node] = []  # in the simulations under way
@@ -224,13 +225,13 @@ class _Search:
             if child is None:
                 child = self.tree.add(front.node, branch.episode.turns[-1])
                 child.ending = ending_of(child.turn.done, child.depth, self.settings.depth)
+            rollouts = self.settings.rollouts if front.expanding else branch.draws
             if child.ending is None:
-                rollouts = self.settings.rollouts if front.expanding else branch.draws
                 following.append(_Front(child, branch.episode, rollouts))
                 continue
             branch.episode.close()
             if child.finished:
-                ends.append((child, branch.draws))
+                ends.append((child, rollouts))
         return following
 
     def _affordable(self) -> float:

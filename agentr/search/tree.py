@@ -57,6 +57,7 @@ class Tree:
     nodes: list[Node] = field(default_factory=lambda: [Node()])
     counts: dict[str, int] = field(default_factory=dict)  # what the search used, and what it cut
     reflection_form: Turn | None = None  # a reflection in the environment's own reply grammar, if it has one
+    inline_reflections: bool = False  # its environment wants no reflection as a turn of its own
     tool_protocol: str = ""  # the value of `sampling.tools` that its tools were shown by, if it has any
 
     @property

@@ -1,31 +1,44 @@
-"""Iteration 0: teach the reply format from a few demonstrations, so that the search has something to find."""
+"""Iteration 0: train on demonstrations, so that the search has something to find."""
 
 from collections import Counter
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from agentr.chat.messages import Conversation
+from agentr.chat.turns import Turn
 from agentr.config import Settings, WarmStart
+from agentr.critique.guidance import Teacher
+from agentr.critique.judges import EndJudge
+from agentr.critique.samples import Sample
 from agentr.critique.splice import losses, training_row
+from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
 from agentr.envs.splits import split_tasks
 from agentr.errors import UsageError
-from agentr.runtime.environments import Pools, start_training_episode
+from agentr.files import json_line, staged
+from agentr.runtime.environments import Pools, start_training_episode, turn_limit
 from agentr.runtime.policy import Policy
 from agentr.runtime.tasks import TaskRunner
-from agentr.seeds import shuffled
+from agentr.runtime.teacher import open_teacher
+from agentr.seeds import derive_seed, shuffled
 from agentr.stages.train import train_adapter
 from agentr.store.results import TrainResult
 from agentr.store.run import Iteration
 from agentr.training.data import Item, read_items
 from agentr.types import Task
 
+Play = Callable[[Task, Episode], Coroutine[Any, Any, list[Turn] | None]]
+
 
 def wants_warm_start(pools: Pools, warm: WarmStart) -> bool:
-    if warm.demonstrations and not any(pool.offers("demonstration") for pool in pools.values()):
+    if warm.source == "teacher":
+        if not warm.demonstrations:
+            raise UsageError("warm_start.source=teacher needs a number of tasks: --set warm_start.demonstrations=100")
+    elif warm.demonstrations and not any(pool.offers("demonstration") for pool in pools.values()):
         raise UsageError(
             f"warm_start.demonstrations needs a demonstration() method, which {', '.join(pools)} lacks. "
-            "Add one, or give a file: --set warm_start.data=FILE"
+            "Add one, let a stronger model play (warm_start.source=teacher), or give a file: --set warm_start.data=FILE"
         )
     return bool(warm.demonstrations or warm.data)
 
@@ -38,41 +51,68 @@ async def warm_start(policy: Policy, pools: Pools, settings: Settings, iteration
     if not iteration.adapter.exists():
         tasks = []
         for name, pool in pools.items():
-            if pool.offers("demonstration"):
-                ids = await split_tasks(pool, "train", validating=settings.eval.split == "validation")
-                tasks += [Task(name, id) for id in (await _in_order(pool, ids, settings.seed))[: warm.demonstrations]]
+            if warm.source == "teacher" or pool.offers("demonstration"):
+                tasks += (await demonstration_tasks(pool, settings))[: warm.demonstrations]
             else:
                 dropped[f"{name} has no demonstrations"] += warm.demonstrations
-        runner = TaskRunner("demonstrate", settings, iteration.run)
-        failures = await runner.run(tasks, partial(_rows, pools, settings.seed, dropped), rows.extend)
-        dropped["demonstrations that hit a fault"] += len(failures)
+        samples = await demonstrate(policy, pools, tasks, settings, iteration, dropped)
+        rows += (replace(sample.conversation, group=f"{sample.env}/{sample.task}") for sample in samples)
         rows += read_items(warm.data, train, dropped) if warm.data else []
     settings = settings.model_copy(update={"train": train})
     return await train_adapter(policy, iteration, rows, settings, warm.epochs, dropped)
 
 
-async def _in_order(pool: EnvPool, ids: list[str], seed: int) -> list[str]:
+async def demonstration_tasks(pool: EnvPool, settings: Settings) -> list[Task]:
+    """All the training tasks that may be demonstrated, in the order in which they are taken."""
+    ids = await split_tasks(pool, "train", validating=settings.eval.split == "validation")
     if not pool.offers("demonstration_tasks"):
-        return shuffled(ids, seed, "demonstrations")
+        return [Task(pool.name, id) for id in shuffled(ids, settings.seed, "demonstrations")]
     async with pool.borrow() as instance:
         wanted = await instance.call("demonstration_tasks")
     if not isinstance(wanted, list | tuple) or not all(isinstance(id, str) for id in wanted):
         raise UsageError(f"{pool.name}.demonstration_tasks() must return a list of task ids.")
     allowed = set(ids)  # never a held-out task
-    return [id for id in wanted if id in allowed]
+    return [Task(pool.name, id) for id in wanted if id in allowed]
 
 
-async def _rows(pools: Pools, seed: int, dropped: Counter[str], task: Task) -> list[Conversation]:
-    """A demonstration as it really plays out, or nothing if it fails."""
-    episode = await start_training_episode(pools, task, seed, 0)
+async def demonstrate(
+    policy: Policy, pools: Pools, tasks: list[Task], settings: Settings, iteration: Iteration, dropped: Counter[str]
+) -> list[Sample]:
+    """Play the tasks' demonstrations, and store those that succeed as the iteration's samples."""
+    by_teacher = settings.warm_start.source == "teacher"
+    samples: list[Sample] = []
+
+    async def row(play: Play, task: Task) -> list[Sample]:
+        episode = await start_training_episode(pools, task, settings.seed, iteration.number)
+        turns = await play(task, episode)
+        if not turns:
+            dropped["tasks that the teacher did not solve" if by_teacher else "demonstrations that earned nothing"] += 1
+            return []
+        conversation = training_row(episode.opening, turns, losses(turns))
+        sample = Sample("good", *task, episode.seed, iteration.number, conversation, good_reward=turns[-1].outcome)
+        return [replace(sample, guide="teacher" if by_teacher else "expert")]
+
+    async with open_teacher(settings, policy, wanted=by_teacher) as teacher:
+        play: Play = partial(_by_teacher, teacher, settings) if teacher else _by_environment
+        runner = TaskRunner("demonstrate", settings, iteration.run, iteration.number)
+        failures = await runner.run(tasks, partial(row, play), samples.extend)
+    dropped["demonstrations that hit a fault"] += len(failures)
+    if samples:
+        with staged(iteration.samples) as path:
+            path.write_bytes(b"".join(json_line(sample.as_row()) for sample in samples))
+    return samples
+
+
+async def _by_environment(task: Task, episode: Episode) -> list[Turn] | None:
     try:
-        for action in await episode.ask("demonstration"):
-            if (await episode.act(action)).done:
+        for reply in await episode.demonstration():
+            if (await episode.take(reply)).done:
                 break
     finally:
         episode.close()
-    if not episode.turns or (episode.outcome == 0 and not episode.pool.format_demonstrations):
-        dropped["demonstrations that earned nothing"] += 1
-        return []
-    row = training_row(episode.opening, episode.turns, losses(episode.turns))
-    return [replace(row, group=f"{task.env}/{task.id}")]
+    return episode.turns if episode.outcome > 0 or episode.pool.format_demonstrations else None
+
+
+async def _by_teacher(teacher: Policy, settings: Settings, task: Task, episode: Episode) -> list[Turn] | None:
+    guide = Teacher(partial(teacher.actor, task), EndJudge(), turn_limit(episode.pool, settings))
+    return await guide.play_on(episode, settings.splice.alpha[0], derive_seed(settings.seed, "teacher", *task))

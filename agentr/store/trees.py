@@ -75,6 +75,7 @@ class _Tree(Stored):
     seed: int
     reflection_action: str
     reflection_form: _ReflectionForm | None = None
+    inline_reflections: bool = False
     tools: Tools = Field(default_factory=list)
     tool_protocol: Literal["", "native", "text", "verbatim"] = ""
     opening: Annotated[list[StoredMessage], Field(min_length=1)]
@@ -84,7 +85,7 @@ class _Tree(Stored):
     def tree(self) -> Tree:
         opening = Conversation(tuple(message.message() for message in self.opening), tuple(self.tools))
         tree = Tree(self.env, self.task, self.seed, opening, self.reflection_action, counts=self.counts)
-        tree.tool_protocol = self.tool_protocol
+        tree.tool_protocol, tree.inline_reflections = self.tool_protocol, self.inline_reflections
         if form := self.reflection_form:
             action = self.reflection_action
             tree.reflection_form = Turn(
@@ -114,6 +115,7 @@ def save_tree(tree: Tree, path: Path) -> None:
     form = tree.reflection_form
     optional = {
         "reflection_form": form and {"reply": form.reply, "from_tool": form.from_tool},
+        "inline_reflections": tree.inline_reflections,
         "tools": list(tree.opening.tools),
         "tool_protocol": tree.tool_protocol,
     }

@@ -4,6 +4,7 @@ import pytest
 
 from agentr.chat.verdicts import QUESTION
 from agentr.config import load_settings
+from agentr.critique.evidence import Evidence
 from agentr.critique.judges import ActorJudge, EndJudge, ValueJudge
 from agentr.critique.pairs import find_pairs
 from agentr.critique.reflections import SENTENCES
@@ -36,7 +37,7 @@ def spliced(*episodes, sampler=None, visits=1, env=Lamp, edit=None, **splice):
                 edit(tree)
             judges = {
                 "actor": ActorJudge(actor_of(sampler), tree, settings.splice, {}),
-                "value": ValueJudge(settings.splice),
+                "value": ValueJudge(Evidence(settings.splice)),
                 "end": EndJudge(),
             }
             start = None if settings.splice.replay == "off" else start
@@ -48,7 +49,7 @@ def spliced(*episodes, sampler=None, visits=1, env=Lamp, edit=None, **splice):
     result.revisions = [row for row in result.samples if row.kind == "revision"]
     lost = sum(n for reason, n in result.dropped.items() if not reason.startswith(("good_", "preference_", "verdict_")))
     assert result.counts["pairs"] == len(result.revisions) + lost
-    for row in result.samples:  # pitfall 15
+    for row in result.samples:
         assert [m.role for m in row.conversation.messages] == ["system"] + ["user", "assistant"] * (
             len(row.conversation.messages) // 2
         )
@@ -79,7 +80,7 @@ def test_without_a_bad_verdict_the_cut_falls_on_the_last_step_that_is_no_reflect
     assert steps(row) == "look buy WAIT TAKE STRIKE" and not row.cut_found
 
 
-def test_a_judge_prompt_that_is_too_long_is_unparsed():  # pitfall 22
+def test_a_judge_prompt_that_is_too_long_is_unparsed():
     def overflow(request):
         raise ContextOverflow("too long")
 
@@ -100,7 +101,7 @@ def test_the_reflection_can_be_the_judges_reason():
     assert row.conversation.messages[4].content == "Thought: It wastes time.\nAction: wait"
 
 
-def test_replay_drops_an_episode_that_could_not_have_happened():  # pitfall 4
+def test_replay_drops_an_episode_that_could_not_have_happened():
     result = spliced(GOOD, ["burn"], ["look"])
     (row,) = result.revisions
     assert steps(row) == "look WAIT TAKE STRIKE"
@@ -135,24 +136,80 @@ def test_a_step_refused_in_the_replay_gets_no_loss():
     assert steps(row) == "take WAIT LOOK take STRIKE"
 
 
-def test_a_cut_on_the_episodes_end_moves_back_or_leaves_only_the_preference():
-    (row,) = spliced(GOOD, ["look", "jump"], sampler=blaming("jump")).revisions
-    assert steps(row) == "look WAIT TAKE STRIKE" and not row.cut_found
+def test_a_cut_on_the_episodes_end_moves_back_only_onto_a_step_that_the_tree_blames():
+    (row,) = spliced(GOOD, ["dance", "jump"], sampler=blaming("jump")).revisions
+    assert steps(row) == "dance WAIT TAKE STRIKE" and not row.cut_found
+    right_then_wrong = spliced(["look", *GOOD], ["take", "jump"], sampler=blaming("jump"), min_visits=99)
+    assert right_then_wrong.revisions == [] and right_then_wrong.dropped["terminal_error"] == 1
     result = spliced(GOOD, ["take", "jump"])
     assert result.revisions == [] and result.dropped["terminal_error"] == 1
     (only,) = result.preferences
     assert (only.pair.chosen.content, only.pair.rejected.content, only.fork) == ("Action: strike", "Action: jump", 1)
 
 
-def test_a_good_path_trains_neither_refused_steps_nor_needless_reflections():  # pitfall 8
+def test_a_good_path_trains_neither_refused_steps_nor_needless_reflections():
     (row,) = spliced(["wait", "strike", "wait", "take", "wait", "strike"]).samples
     assert steps(row) == "wait strike WAIT TAKE wait STRIKE"
 
 
-@pytest.mark.parametrize(("visits", "expected"), [(4, (1, True)), (1, (3, False))])
-def test_the_value_judge_needs_enough_visits(visits, expected):
-    (row,) = spliced(GOOD, ["look", "look", "look"], judge="value", visits=visits).revisions
+@pytest.mark.parametrize(("visits", "expected"), [(4, (1, True)), (1, (2, False))])
+def test_a_drop_in_value_needs_enough_visits(visits, expected):
+    (row,) = spliced(["look", "buy", *GOOD], ["buy", "take"], judge="value", visits=visits).revisions
     assert (row.cut, row.cut_found) == expected
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "blamed"),
+    [(GOOD, ["buy", "take"], "buy"), (["take", "look", "strike"], ["look"] * 3, "look look")],
+)
+def test_the_value_judge_blames_a_legal_step_that_no_good_path_needs(good, bad, blamed):
+    (row,) = spliced(good, bad, judge="value", min_visits=99, replay="off").revisions
+    assert steps(row).startswith(f"{blamed} WAIT") and row.cut_found
+
+
+def test_a_step_that_a_revision_blames_has_no_loss_in_any_row():
+    episodes = (GOOD, ["look", *GOOD], ["look", "burn"], ["dance"])
+    result = spliced(*episodes, sampler=blaming("look", "dance"), verdict_rows=8)
+    assert "look WAIT TAKE STRIKE" in map(steps, result.revisions)
+    assert "look TAKE STRIKE" in [steps(row) for row in result.samples if row.kind == "good"]
+    assert not any("LOOK" in steps(row) for row in result.samples)
+    assert not any(each.pair.chosen.content == "Action: look" for each in result.preferences)
+
+
+@pytest.mark.parametrize("cap", [1, 2, 3, 4])
+def test_a_cut_that_fails_its_replay_leaves_its_place_under_the_cap_to_another(cap):
+    lost = [["burn", word] for word in ("a", "b", "c", "d", "e", "f")]
+    sound = [["look", word] for word in ("g", "h", "i", "j")]
+    result = spliced(GOOD, *lost, *sound, sampler=blaming(*"abcdefghij"), max_pairs=cap)
+    assert len(result.revisions) == cap
+
+
+def test_revisions_can_keep_several_errors_in_a_row_but_no_sound_step_after_them():
+    episodes = [[word, "dance", "sing", "take"] for word in "abcdefghij"]
+    result = spliced(GOOD, *episodes, judge="value", max_errors=4)
+    assert {row.cut for row in result.revisions} == {1, 2, 3}
+
+
+def test_a_small_cap_takes_both_early_and_late_errors():
+    episodes = [["a"], ["b"], ["c"], ["take", "d"]]
+    assert sorted(row.fork for row in spliced(GOOD, *episodes, sampler=blaming(*"abcd"), max_pairs=2).revisions) == [
+        0,
+        1,
+    ]
+
+
+@pytest.mark.parametrize("replay", ["verify", "off"])
+def test_an_inline_reflection_opens_the_next_real_reply(replay):
+    (row,) = spliced(GOOD, ["look"], style="inline", reflections="Oops.", replay=replay).revisions
+    assert steps(row) == "look TAKE STRIKE"
+    (marked,) = [message for message in row.conversation.messages if message.reflection]
+    assert marked.content == "Thought: Oops.\nAction: take"
+
+
+def test_a_repaired_revision_can_be_inline():
+    (row,) = spliced(GOOD, ["burn"], sampler=blaming("burn"), replay="repair", style="inline").revisions
+    assert steps(row) in ("burn BUY TAKE STRIKE", "burn TAKE BUY STRIKE")
+    assert [message.reflection for message in row.conversation.messages if message.loss] == [True, False, False]
 
 
 def test_the_cap_takes_found_cuts_and_different_errors_first():

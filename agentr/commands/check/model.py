@@ -14,6 +14,7 @@ from agentr.commands.check.environment import report_fault
 from agentr.commands.check.findings import Findings
 from agentr.commands.check.transcripts import Script
 from agentr.config import Search, Settings, scheduled
+from agentr.critique.evidence import Evidence
 from agentr.critique.judges import ValueJudge
 from agentr.critique.tree_rows import TreeSplicer
 from agentr.envs.tools.grammar import ToolGrammar
@@ -170,7 +171,7 @@ async def forecast(policy: Policy, settings: Settings, pilot: Pilot, tasks: int,
     samples = 0.0
     for tree in pilot.trees:
         rows = await TreeSplicer(
-            tree, settings, 1, ValueJudge(settings.splice), None, lambda: policy.actor(Task("", ""))
+            tree, settings, 1, ValueJudge(Evidence(settings.splice)), None, lambda: policy.actor(Task("", ""))
         ).run()
         kinds = Counter[str](row.kind for row in rows.samples)
         for kind, cap in (("revision", settings.splice.max_pairs), ("good", settings.splice.max_good)):

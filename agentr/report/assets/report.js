@@ -59,7 +59,7 @@ function pathTo(node) {
 // The parts of a tree that a row was made from, each a run of steps.
 function routesOf(tree, row) {
   if (!row?.fits) return {};
-  const good = pathTo(tree.nodes[row.good_node]);
+  const good = pathTo(tree.nodes[row.good_node]); // none where a guide played on
   if (row.kind !== "revision") return { good };
   const bad = pathTo(tree.nodes[row.bad_node]);
   return {
@@ -158,7 +158,7 @@ const turnOf = (tree, node) => [
   ...node.results.map((result) => message("user", "result", [["", tree.texts[result]]])),
 ];
 
-const KINDS = { refused: "refused", setback: "value fell below a sibling's", reflection: "reflection" };
+const KINDS = { refused: "refused", setback: "value fell below a sibling's", stray: "on no best path", reflection: "reflection" };
 const USES = { useless: "bad", useful: "good" };
 const ENDINGS = { done: "the episode ended", turns: "out of turns", context: "out of context" };
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from agentr.chat.grammar import DEFAULT_GRAMMAR, scripted_reply
 from agentr.envs.builtin.textcraft.env import TextCraft
 from agentr.envs.builtin.textcraft.recipes import load_rules, read_recipe_files, recipe_folder
 from agentr.envs.episode import Episode
@@ -217,3 +218,24 @@ def test_it_plays_and_replays_through_the_pool():
             return [turn.action for turn in episode.turns], episode.outcome
 
     assert asyncio.run(play()) == (["get 4 planks", "craft 1 crafting table using 4 planks"], 1)
+
+
+@pytest.mark.parametrize("options", [{"level": "easy"}, {}, {"thoughts": True}])
+def test_the_expert_finishes_every_goal_after_stray_steps(options):
+    env, draw = TextCraft(**options), random.Random(0)
+    for task in [*env.tasks("train"), *env.tasks("validation"), *env.tasks("test")]:
+        env.reset(task, 0)
+        begun = [scripted_reply(DEFAULT_GRAMMAR, item).action for item in env.demonstration()][:-1]
+        for action in draw.choices([*begun, *env.wrong_actions()[:-1], "get 3 bamboo"], k=4):
+            env.step(action)
+        played = [env.step(scripted_reply(DEFAULT_GRAMMAR, item).action) for item in env.expert()]
+        assert all(step.valid for step in played) and played[-1].done, task
+
+
+def test_variants_pose_only_training_goals_and_leave_the_other_prompts_alone():
+    plain, varied = TextCraft(), TextCraft(variants=3)
+    tasks = varied.tasks("train")
+    assert len(set(tasks)) == 3 * len(plain.tasks("train")) and varied.tasks("test") == plain.tasks("test")
+    assert {task.partition(" #")[0] for task in tasks} == set(plain.tasks("train"))
+    assert varied.reset("oak door", 0) == plain.reset("oak door", 0) != varied.reset("Oak_Door #2", 0)
+    assert varied.reset("oak door #2", 0).endswith("Goal: craft oak door.")

@@ -5,10 +5,12 @@ import re
 from collections.abc import Mapping
 
 from agentr.envs.builtin.textcraft.commands import Craft, Get, parse
-from agentr.envs.builtin.textcraft.levels import LEVELS, Puzzle, load_level
+from agentr.envs.builtin.textcraft.levels import LEVELS, VARIANT, Puzzle, load_level
 from agentr.types import Step
 
 _DEPTHS = (1, 2, 3, 4)
+_MAX_VARIANTS = 100
+_VARIANT = re.compile(rf"([^#]+){VARIANT}([1-9][0-9]{{0,2}})")
 _NUMBERED = re.compile(r"(?:textcraft )?([0-9]{1,9})")
 
 
@@ -20,14 +22,22 @@ class TextCraft:
     )
     _puzzle: Puzzle
 
-    def __init__(self, level: str = "standard", depth: int | list[int] | None = None) -> None:
+    def __init__(
+        self, level: str = "standard", depth: int | list[int] | None = None, variants: int = 1, thoughts: bool = False
+    ) -> None:
         name = str(level).strip().lower()
         if name not in LEVELS:
             raise ValueError(f"level must be {' or '.join(LEVELS)}, not {level!r}.")
         depths = _DEPTHS if depth is None else depth if isinstance(depth, list | tuple) else [depth]
         if not depths or not all(type(each) is int and each in _DEPTHS for each in depths):
             raise ValueError(f"depth must be a number from 1 to 4, or a list such as [1, 2], not {depth!r}.")
+        if type(variants) is not int or not 1 <= variants <= _MAX_VARIANTS:
+            raise ValueError(f"variants must be a number from 1 to {_MAX_VARIANTS}, not {variants!r}.")
+        if not isinstance(thoughts, bool) or (thoughts and name == "easy"):
+            raise ValueError("thoughts must be true or false, and the easy level asks for none.")
         self._depths = depths
+        self._variants = variants
+        self._thoughts = thoughts
         self._level = load_level(name)
         self._rules = self._level.rules
         self._inventory: dict[str, int] = {}
@@ -38,11 +48,15 @@ class TextCraft:
     def tasks(self, split: str) -> list[str]:
         if split not in self._level.splits:
             raise ValueError(f"there is no split {split!r}. Choose from {', '.join(self._level.splits)}.")
-        return [goal for goal in self._level.splits[split] if self._rules.depth[goal] in self._depths]
+        goals = [goal for goal in self._level.splits[split] if self._rules.depth[goal] in self._depths]
+        variants = range(2, self._variants + 1) if split == "train" else ()
+        return goals + [f"{goal}{VARIANT}{number}" for number in variants for goal in goals]
 
     def resolve_task(self, task: str) -> str:
         if self._level.has(task):
             return task
+        if variant := _VARIANT.fullmatch(task):
+            return f"{self.resolve_task(variant[1])}{VARIANT}{variant[2]}"
         goals = self._rules.goals
         goal = " ".join(task.lower().replace("_", " ").split()).removeprefix("minecraft:")
         if numbered := _NUMBERED.fullmatch(goal):
@@ -74,7 +88,13 @@ class TextCraft:
         return Step(f"Inventory: {held or 'You are not carrying anything.'}", 0.0, False)
 
     def demonstration(self) -> list[str]:
+        if self._thoughts:
+            return self._level.expert(self._puzzle.goal, {}, thoughts=True)
         return self._level.solution(self._puzzle.goal)
+
+    def expert(self) -> list[str]:
+        """No step loses a goal, since whatever was used up can be fetched again."""
+        return [] if self._solved else self._level.expert(self._puzzle.goal, self._inventory, thoughts=self._thoughts)
 
     def wrong_actions(self) -> list[str]:
         """Crafting each distractor, then the goal. An empty inventory refuses them all."""

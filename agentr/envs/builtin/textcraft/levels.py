@@ -1,14 +1,17 @@
-"""The two levels: their goals, splits and prompts. A prompt depends on the goal alone, never on the seed."""
+"""The two levels: their goals, splits and prompts. A prompt depends on the task alone, never on the seed."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from agentr.envs.builtin.textcraft.expert import expert_steps
 from agentr.envs.builtin.textcraft.needs import Needs
 from agentr.envs.builtin.textcraft.recipes import Recipe, Rules, load_rules
 from agentr.envs.builtin.textcraft.solver import direct_plan, plan
 from agentr.seeds import digest, rng_for, shuffled
 
+VARIANT = " #"
 _TEST_GOALS = 100
 _VALIDATION_GOALS = 50
 
@@ -37,10 +40,13 @@ class Level(ABC):
     def solution(self, goal: str) -> list[str]: ...
 
     @abstractmethod
+    def expert(self, goal: str, inventory: Mapping[str, int], *, thoughts: bool) -> list[str]: ...
+
+    @abstractmethod
     def _test_goals(self, goals: list[str]) -> set[str]: ...
 
     @abstractmethod
-    def _build(self, goal: str) -> Puzzle: ...
+    def _build(self, goal: str, task: str) -> Puzzle: ...
 
     @cached_property
     def splits(self) -> dict[str, list[str]]:
@@ -54,13 +60,15 @@ class Level(ABC):
             "test": [goal for goal in goals if goal in test],
         }
 
-    def puzzle(self, goal: str) -> Puzzle:
-        if goal not in self._puzzles:
-            self._puzzles[goal] = self._build(goal)
-        return self._puzzles[goal]
+    def puzzle(self, task: str) -> Puzzle:
+        """A task is a goal, or a variant of one: `oak planks #2` has other distractors and another order of lines."""
+        if task not in self._puzzles:
+            self._puzzles[task] = self._build(task.partition(VARIANT)[0], task)
+        return self._puzzles[task]
 
-    def _pose(self, goal: str, useful: list[Recipe], distractors: list[Recipe], fetchable: frozenset[str]) -> Puzzle:
-        commands = shuffled((recipe.command for recipe in useful + distractors), "textcraft lines", self.name, goal)
+    def _pose(self, task: str, useful: list[Recipe], distractors: list[Recipe], fetchable: frozenset[str]) -> Puzzle:
+        goal = task.partition(VARIANT)[0]
+        commands = shuffled((recipe.command for recipe in useful + distractors), "textcraft lines", self.name, task)
         prompt = "\n".join(["Crafting commands:", *commands, "", f"Goal: craft {goal}."])
         too_early = next(recipe for recipe in useful if recipe.output == goal)
         mistakes = tuple(recipe.command for recipe in [*distractors, too_early])
@@ -88,11 +96,14 @@ class Standard(Level):
     def solution(self, goal: str) -> list[str]:
         return plan(self.rules, goal)
 
+    def expert(self, goal: str, inventory: Mapping[str, int], *, thoughts: bool) -> list[str]:
+        return list(expert_steps(self.rules, goal, inventory, thoughts=thoughts))
+
     def _test_goals(self, goals: list[str]) -> set[str]:
         return {self.rules.goals[number] for number in self._TEST_NUMBERS}
 
-    def _build(self, goal: str) -> Puzzle:
-        rng = rng_for("textcraft distractors", self.name, goal)
+    def _build(self, goal: str, task: str) -> Puzzle:
+        rng = rng_for("textcraft distractors", self.name, task)
         useful = self.rules.leading_to(goal)
         pool: set[Recipe] = set()
         for recipe in useful:
@@ -100,7 +111,7 @@ class Standard(Level):
                 uses = self.rules.uses[name]
                 pool.update(rng.sample(uses, min(len(uses), self._DISTRACTORS)))
         others = sorted(pool.difference(useful))
-        return self._pose(goal, useful, rng.sample(others, min(len(others), self._DISTRACTORS)), self.rules.raw)
+        return self._pose(task, useful, rng.sample(others, min(len(others), self._DISTRACTORS)), self.rules.raw)
 
 
 class Easy(Level):
@@ -124,14 +135,17 @@ class Easy(Level):
         return goal in self._recipes
 
     def solution(self, goal: str) -> list[str]:
-        return direct_plan(self._recipes[goal])
+        return direct_plan(self._recipes[goal], {})
+
+    def expert(self, goal: str, inventory: Mapping[str, int], *, thoughts: bool) -> list[str]:
+        return direct_plan(self._recipes[goal], inventory)
 
     def _test_goals(self, goals: list[str]) -> set[str]:
         return set(goals[:_TEST_GOALS])
 
-    def _build(self, goal: str) -> Puzzle:
+    def _build(self, goal: str, task: str) -> Puzzle:
         recipe = self._recipes[goal]
-        rng = rng_for("textcraft distractors", self.name, goal)
+        rng = rng_for("textcraft distractors", self.name, task)
         others = [other for other in self._recipes.values() if other is not recipe]
         distractors: list[Recipe] = []
         while len(distractors) < self._DISTRACTORS:
@@ -139,7 +153,7 @@ class Easy(Level):
             if not self._feeds(recipe, other) and not self._feeds(other, recipe):
                 distractors.append(other)
         shown = {name for each in (recipe, *distractors) for name, _ in each.ingredients}
-        return self._pose(goal, [recipe], distractors, self.rules.raw | shown)
+        return self._pose(task, [recipe], distractors, self.rules.raw | shown)
 
     def _feeds(self, first: Recipe, second: Recipe) -> bool:
         return any(self.rules.serves_as(first.output, name) for name, _ in second.ingredients)

@@ -25,9 +25,12 @@ class Recipe(NamedTuple):
     ingredients: tuple[Stack, ...]
 
     @property
+    def pieces(self) -> str:
+        return ", ".join(f"{count} {name}" for name, count in self.ingredients)
+
+    @property
     def command(self) -> str:
-        pieces = ", ".join(f"{count} {name}" for name, count in self.ingredients)
-        return f"craft {self.amount} {self.output} using {pieces}"
+        return f"craft {self.amount} {self.output} using {self.pieces}"
 
 
 class Rules:

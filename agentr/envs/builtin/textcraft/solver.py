@@ -1,14 +1,16 @@
 """A plan for any goal: short, though not always the shortest."""
 
 from collections import Counter
+from collections.abc import Mapping
 from math import ceil
 
 from agentr.envs.builtin.textcraft.recipes import Recipe, Rules
 
 
-def direct_plan(recipe: Recipe) -> list[str]:
+def direct_plan(recipe: Recipe, held: Mapping[str, int]) -> list[str]:
     """The plan where every ingredient can be fetched."""
-    return [*(f"get {count} {name}" for name, count in recipe.ingredients), recipe.command]
+    gets = (f"get {count} {name}" for name, count in recipe.ingredients if held.get(name, 0) < count)
+    return [*gets, recipe.command]
 
 
 def plan(rules: Rules, goal: str) -> list[str]:
@@ -23,7 +25,7 @@ def plan(rules: Rules, goal: str) -> list[str]:
         if name in rules.raw:
             gets.append(f"get {needed[name]} {name}")
             continue
-        recipe = _simplest(rules, name)
+        recipe = simplest(rules, name)
         batches = ceil(needed[name] / recipe.amount)
         crafts += [recipe.command] * batches
         for ingredient, count in recipe.ingredients:
@@ -31,10 +33,18 @@ def plan(rules: Rules, goal: str) -> list[str]:
     return gets[::-1] + crafts[::-1]
 
 
-def _simplest(rules: Rules, item: str) -> Recipe:
-    """The item's shallowest recipe, or the one of those that yields most, with an item in place of each tag."""
-    recipe = min(rules.recipes[item], key=lambda recipe: (rules.recipe_depth(recipe), -recipe.amount))
-    ingredients = tuple(
-        (min(rules.members.get(name, [name]), key=rules.depth.__getitem__), count) for name, count in recipe.ingredients
-    )
-    return recipe._replace(ingredients=ingredients)
+def simplest(rules: Rules, item: str, held: Mapping[str, int] = {}) -> Recipe:
+    """The item's shallowest recipe, or the one of those that yields most, with an item in place of each tag.
+
+    A recipe whose ingredients are all `held` comes before any other, and so does a kind of which enough is held.
+    """
+
+    def kind(name: str, count: int) -> str:
+        return min(rules.members.get(name, [name]), key=lambda each: (held.get(each, 0) < count, rules.depth[each]))
+
+    def rank(recipe: Recipe) -> tuple[bool, int, int]:
+        lacking = any(held.get(kind(name, count), 0) < count for name, count in recipe.ingredients)
+        return lacking, rules.recipe_depth(recipe), -recipe.amount
+
+    recipe = min(rules.recipes[item], key=rank)
+    return recipe._replace(ingredients=tuple((kind(name, count), count) for name, count in recipe.ingredients))

@@ -1,0 +1,82 @@
+"""What a tree itself holds against a step. No model and no expert is asked."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from agentr.chat.verdicts import Verdict
+from agentr.config import Splice
+from agentr.search.tree import Node
+
+REFUSED = Verdict("bad", "It was refused.")
+SETBACK = Verdict("bad", "It led away from the goal.")
+STRAY = Verdict("bad", "It was of no use.")
+_NUMBER = re.compile(r"\d+")
+_ROUNDING = 1e-9
+
+
+class Evidence:
+    """For finished trees: what their best paths do is worked out once."""
+
+    def __init__(self, settings: Splice) -> None:
+        self._settings = settings
+        self._best_paths: dict[Node, _BestPaths] = {}  # by the tree's root
+
+    def against(self, node: Node) -> Verdict | None:
+        """A refusal, a well-supported drop below the best sibling, or a step that no best path takes."""
+        if not node.turn.valid:
+            return REFUSED
+        if node.parent is None or node.turn.reflection:
+            return None
+        if self.is_known(node):
+            best = max(sibling.value for sibling in node.parent.children if self.is_known(sibling))
+            if best - node.value >= self._settings.margin - _ROUNDING:
+                return SETBACK
+        *_, root = node.lineage()
+        if root not in self._best_paths:
+            self._best_paths[root] = _BestPaths(root, self._settings.margin)
+        return STRAY if self._best_paths[root].do_without(node) else None
+
+    def is_known(self, node: Node) -> bool:
+        """Whether its value can be trusted. The outcome of a step that ended the episode needs no rollouts."""
+        return node.turn.done or node.visits >= self._settings.min_visits
+
+
+class _BestPaths:
+    """The paths that come within `margin` of a tree's best outcome.
+
+    A legal step that wastes a turn costs no reward until the turns run out, so values rarely show it.
+    """
+
+    def __init__(self, root: Node, margin: float) -> None:
+        leaves = list(_finished(root))
+        best = max((leaf.turn.outcome for leaf in leaves), default=0.0)
+        self._times: Counter[str | None] = Counter()  # the most times that one of them takes each action
+        self._texts: set[str] = set()
+        for leaf in leaves:
+            if best >= margin and best - leaf.turn.outcome < margin:
+                turns = [turn for turn in leaf.turns() if turn.valid and not turn.reflection]
+                self._times |= Counter(turn.action for turn in turns)
+                self._texts.update(_blurred(text) for turn in turns for text in (turn.action, turn.observation))
+
+    def do_without(self, node: Node) -> bool:
+        """Whether the step repeats an action more often than they do, or neither it nor its result is like theirs."""
+        turn = node.turn
+        if turn.action in self._times:
+            taken = sum(each.turn.valid and each.turn.action == turn.action for each in node.lineage())
+            return taken > self._times[turn.action]
+        return bool(self._times) and self._texts.isdisjoint(map(_blurred, (turn.action, turn.observation)))
+
+
+def _blurred(text: str | None) -> str:
+    """Another amount of the right thing is no stray step."""
+    return _NUMBER.sub("0", text or "")
+
+
+def _finished(root: Node) -> Iterator[Node]:
+    waiting = [root]
+    while waiting:
+        node = waiting.pop()
+        waiting += node.children
+        if node.finished:
+            yield node

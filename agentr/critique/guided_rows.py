@@ -1,0 +1,99 @@
+"""The rows of a tree that holds no good path. Every failed path ends as a row or under a reason in `dropped`."""
+
+from collections import Counter
+from functools import partial
+
+from agentr.chat.messages import Conversation
+from agentr.config import Splice
+from agentr.critique.evidence import Evidence
+from agentr.critique.guidance import Guide
+from agentr.critique.pairs import interleave
+from agentr.critique.reflections import reflection_for
+from agentr.critique.replay import after_reflection, verify
+from agentr.critique.samples import Sample
+from agentr.critique.splice import Cut, Revision, choose_cut, losses, revision_row, training_row
+from agentr.envs.episode import Episode
+from agentr.search.tree import Node, Tree
+from agentr.seeds import derive_seed, shuffled
+
+
+class GuidedSplicer:
+    def __init__(
+        self, tree: Tree, settings: Splice, iteration: int, guide: Guide, start: Episode, goal: float, seed: int
+    ) -> None:
+        self.dropped: Counter[str] = Counter()
+        self._tree = tree
+        self._settings = settings
+        self._guide = guide
+        self._start = start
+        self._goal = goal
+        self._seed = seed
+        self._sample = partial(
+            Sample,
+            env=tree.env,
+            task=tree.task,
+            seed=tree.seed,
+            iteration=iteration,
+            replay="verified",
+            guide=guide.source,
+        )
+
+    async def run(self) -> list[Sample]:
+        settings, evidence = self._settings, Evidence(self._settings)
+        leaves = shuffled((node for node in self._tree.nodes[1:] if not node.children), self._seed)
+        leaves = interleave(leaves, lambda leaf: leaf.path()[0])
+        rows: dict[Conversation, Sample] = {}
+        tried: set[Node] = set()
+        for number, leaf in enumerate(leaves):
+            if len(rows) == settings.max_pairs or number == settings.max_candidates:
+                self.dropped["guided_over_cap"] += len(leaves) - number
+                break
+            cut = await choose_cut(leaf.path(), self._guide.judge, evidence, settings, self._seed, must_go_on=False)
+            if isinstance(cut, str) or cut.errors[0] in tried:
+                self.dropped[f"guided_{cut if isinstance(cut, str) else 'same_cut'}"] += 1
+                continue
+            tried.add(cut.errors[0])
+            row = await self._revision(cut, leaf)
+            if row is None:
+                row = await self._in_place_of(cut.errors[0])
+            if isinstance(row, str) or rows.setdefault(row.conversation, row) is not row:
+                self.dropped[f"guided_{row if isinstance(row, str) else 'duplicate'}"] += 1
+        return list(rows.values())
+
+    async def _revision(self, cut: Cut, leaf: Node) -> Sample | str | None:
+        """None if the guide finds no way on after the error."""
+        if cut.node.turn.done:
+            return None
+        reflection = reflection_for(self._tree, self._settings, cut.reason, self._seed, cut.node.id)
+        revision = Revision(cut.node.turns(), reflection, [])
+        episode = await after_reflection(self._start, revision)
+        recovery = await self._guide.play_on(episode, self._goal, derive_seed(self._seed, "guide", cut.node.id))
+        if not recovery:
+            return None
+        if cut.node.turn.valid and recovery[0].action == cut.node.turn.action:
+            return "repeats_the_error"
+        real = await verify(self._start, revision._replace(recovery=recovery), self._goal)
+        row = real and revision_row(self._tree.opening, real.revision)
+        if real is None or row is None:
+            return "replay_failed"
+        return self._sample(
+            "revision",
+            conversation=row,
+            fork=cut.errors[0].depth - 1,
+            cut=cut.node.depth,
+            cut_found=cut.found,
+            good_reward=real.outcome,
+            bad_reward=leaf.turn.outcome,
+            judge="expert" if self._guide.source == "expert" else self._settings.judge,
+            bad_node=leaf.id,
+        )
+
+    async def _in_place_of(self, error: Node) -> Sample | str:
+        """Nothing mends this error, so the guide shows what to do instead."""
+        context = error.turns()[:-1]
+        seed = derive_seed(self._seed, "guide before", error.id)
+        turns = await self._guide.play_on(self._start.at(context), self._goal, seed)
+        if not turns or not any(losses(turns)):
+            return "not_solved"
+        row = training_row(self._tree.opening, context + turns, [False] * len(context) + losses(turns))
+        return self._sample("good", conversation=row, good_reward=turns[-1].outcome)
