@@ -52,7 +52,10 @@ def test_format_1_resumes_as_finished_and_splices_to_the_same_rows(run, tmp_path
     resumed = agentr("self-train", "--config", ROOT / "tests/fixtures/run-format-1.toml", "--out", run.folder, "--json")
     assert [row["iteration"] for row in resumed.json["iterations"]] == [0, 1]
     assert agentr("splice", run.folder, "--out", tmp_path / "copy").exit_code == 0
-    assert samples_of(tmp_path / "copy") == samples_of(run.folder)
+    again, stored = samples_of(tmp_path / "copy"), samples_of(run.folder)
+    assert len(again) == len(stored)
+    # Verdict rows are labelled by the tree's evidence, and that release saw less of it.
+    assert [row for row in again if row.kind != "verdict"] == [row for row in stored if row.kind != "verdict"]
     assert scripted.requests == []
 
 

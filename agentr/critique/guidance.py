@@ -84,9 +84,9 @@ def _actions(replies: Sequence[Reply]) -> list[str | None]:
 class Teacher:
     source: Literal["expert", "teacher"] = "teacher"
 
-    def __init__(self, new_actor: Callable[[], Actor], judge: Judge, max_turns: int) -> None:
+    def __init__(self, new_actor: Callable[[], Actor], judge: Judge, max_turns: int, counts: Counter[str]) -> None:
         self.judge = judge
-        self.counts: Counter[str] = Counter()
+        self._counts = counts
         self._new_actor = new_actor
         self._max_turns = max_turns
 
@@ -98,7 +98,7 @@ class Teacher:
                 await play_out(actor, tried, self._max_turns, derive_seed(seed, attempt))
             finally:
                 tried.close()
-                self.counts["teacher_calls"] += actor.counts["model_calls"]
+                self._counts["teacher_calls"] += actor.counts["model_calls"]
             if tried.outcome >= goal:
                 return tried.turns[len(episode.turns) :]
         return None

@@ -19,6 +19,7 @@ _SLOW_START_SECONDS = 3600.0
 _OPTIONAL_METHODS = (
     "demonstration",
     "demonstration_tasks",
+    "expert",
     "wrong_actions",
     "resolve_task",
     "outcome",

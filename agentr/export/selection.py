@@ -65,7 +65,8 @@ def selected_rows(sources: Sequence[Source], request: Request, tally: Tally) -> 
 def _stored(sources: Sequence[Source], *, samples: bool, pairs: bool) -> Iterator[tuple[Iteration, Stored]]:
     for source in sources:
         for iteration in source.iterations:
-            if samples and iteration.samples.exists():
+            # A warm start's rows are demonstrations, not the run's own work, so they go only when asked for alone.
+            if samples and iteration.samples.exists() and (iteration.number or len(source.iterations) == 1):
                 yield from ((iteration, row) for row in read_samples(iteration.samples))
             if pairs and iteration.preferences.exists():
                 yield from ((iteration, row) for row in read_preferences(iteration.preferences))

@@ -15,9 +15,9 @@ from agentr.envs.rubric import Answer, Rubric
 from agentr.errors import UsageError
 from agentr.files import storable
 from agentr.runtime.policy import open_policy
+from agentr.runtime.teacher import other_model_settings
 from agentr.samplers.backends import check_backend, runs_vllm_engine
 from agentr.seeds import derive_seed
-from agentr.store.tool_protocol import with_protocol
 from agentr.types import Task
 
 log = logging.getLogger(__name__)
@@ -25,17 +25,9 @@ log = logging.getLogger(__name__)
 
 def judge_model_settings(settings: Settings) -> Settings:
     """The settings under which `splice.judge_model` is sampled."""
-    where = settings.judge
-    engine = settings.engine.model_copy(update={"api_key_env": where.api_key_env, "tokenizer": None})
-    changes = {"model": settings.splice.judge_model, "adapter": None, "engine": engine}
-    judging = settings.model_copy(update=changes | {"backend": where.backend, "server": where.server})
-    if settings.sampling.tools == "native":  # that was said of the actor
-        judging = with_protocol(judging, "auto")
-    try:
-        check_backend(judging, adapters=False)
-    except UsageError as error:
-        raise UsageError(f"For splice.judge_model, with judge.backend and judge.server: {error}") from None
-    return judging
+    assert settings.splice.judge_model
+    named = "splice.judge_model, with judge.backend and judge.server"
+    return other_model_settings(settings, settings.splice.judge_model, settings.judge, named)
 
 
 def grader_settings(settings: Settings, name: str) -> Settings:

@@ -11,6 +11,8 @@ from typing import Any, BinaryIO
 
 from agentr.chat.verdicts import QUESTION
 from agentr.config import Settings, scheduled
+from agentr.critique.evidence import Evidence
+from agentr.critique.guidance import Expert, Guide, Teacher
 from agentr.critique.judges import ActorJudge, EndJudge, Judge, ValueJudge
 from agentr.critique.tree_rows import TreeRows, TreeSplicer
 from agentr.envs.episode import Episode
@@ -19,10 +21,11 @@ from agentr.envs.rubric import has_rubric
 from agentr.errors import NothingToTrain, ReplayMismatch, UsageError
 from agentr.files import json_line, staged
 from agentr.runtime.adapters import adapter_before
-from agentr.runtime.environments import Pools
+from agentr.runtime.environments import Pools, turn_limit
 from agentr.runtime.policy import Policy, open_policy
 from agentr.runtime.rubrics import judge_model_settings
 from agentr.runtime.tasks import TaskRunner, require_no_failures
+from agentr.runtime.teacher import check_guide, open_teacher
 from agentr.search.tree import Tree
 from agentr.seeds import digest
 from agentr.store.record import content_digest
@@ -46,6 +49,7 @@ class _Splicer:
     def __init__(self, policy: Policy, judge: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> None:
         self.policy = policy
         self.judge = judge
+        self.teacher: Policy | None = None
         self.pools = pools
         self.settings = settings
         judging = judge_settings(settings) or settings
@@ -69,22 +73,32 @@ class _Splicer:
         settings, path = self.settings, self.paths[task]
         tree = load_tree(path)
         start = await self._start(tree) if settings.splice.replay != "off" else None
-        tree_splicer = partial(TreeSplicer, tree, settings, self.iteration.number, start=start)
-        new_actor = partial(self.policy.actor, task)
         if settings.splice.judge != "actor":
-            judge: Judge = ValueJudge(settings.splice) if settings.splice.judge == "value" else EndJudge()
-            return task.env, await tree_splicer(judge=judge, new_actor=new_actor).run()
+            by_values = settings.splice.judge == "value"
+            judge: Judge = ValueJudge(Evidence(settings.splice)) if by_values else EndJudge()
+            return task.env, await self._rows(task, tree, judge, start)
         key = digest(*self.question, path.read_bytes())
         verdicts = load_verdicts(self.iteration.verdicts / path.name, key)
         stored, actor = len(verdicts), self.judge.actor(task)
         try:
-            judge = ActorJudge(actor, tree, settings.splice, verdicts)
-            return task.env, await tree_splicer(judge=judge, new_actor=new_actor).run()
+            return task.env, await self._rows(task, tree, ActorJudge(actor, tree, settings.splice, verdicts), start)
         finally:
             self.counts["judge_calls"] += actor.counts["model_calls"]
             self.verdicts.update(verdict.label for verdict in verdicts.values())
             if len(verdicts) > stored:
                 save_verdicts(self.iteration.verdicts / path.name, key, verdicts)
+
+    async def _rows(self, task: Task, tree: Tree, judge: Judge, start: Episode | None) -> TreeRows:
+        guide: Guide | None = None
+        if start and self.teacher:
+            guide = Teacher(
+                partial(self.teacher.actor, task), judge, turn_limit(start.pool, self.settings), self.counts
+            )
+        elif start and self.settings.guide.source == "expert":
+            guide = Expert(start) if start.pool.offers("expert") else None
+            self.counts["trees_without_expert"] += guide is None
+        new_actor = partial(self.policy.actor, task)
+        return await TreeSplicer(tree, self.settings, self.iteration.number, judge, start, new_actor, guide).run()
 
     async def _start(self, tree: Tree) -> Episode:
         start = await Episode.start(self.pools[tree.env], tree.task, tree.seed)
@@ -102,6 +116,7 @@ class _Splicer:
         preferences.writelines(json_line(row.as_row()) for row in rows.preferences)
         self.counts.update(rows.counts, preference=len(rows.preferences))
         self.counts.update(row.kind for row in rows.samples)
+        self.counts.update(f"guided_{row.kind}" for row in rows.samples if row.guide)
         self.counts["cuts_found"] += sum(bool(row.cut_found) for row in rows.samples)
         self.dropped += rows.dropped
         for row in rows.samples:
@@ -154,10 +169,12 @@ async def _splice(
     started = time.monotonic()
     if not iteration.tree_paths():
         raise UsageError(f"{iteration.trees} holds no trees. Run agentr build-trees first.")
+    check_guide(pools, settings)
+    guidance = [] if settings.guide.source == "none" else [settings.guide.source, settings.teacher.model]
     origin = {
         "settings": settings.splice.model_dump(mode="json"),
         "trees_digest": iteration.trees_digest(),
-        "inputs_digest": digest(settings.model, [_source_digest(pool) for pool in pools.values()]),
+        "inputs_digest": digest(settings.model, [_source_digest(pool) for pool in pools.values()], *guidance),
     }
     if iteration.splice_report.exists() and iteration.samples.exists() and iteration.preferences.exists():
         stored = read_splice_result(iteration)
@@ -166,12 +183,13 @@ async def _splice(
     splicer = _Splicer(policy, judge, pools, settings, iteration)
     for pool in pools.values():
         _warn_of_idle_wins(pool, scheduled(settings.splice.alpha, iteration.number))
-    if judge is not policy:
-        await judge.use(None)
-    if (settings.splice.judge == "actor" and judge is policy) or settings.splice.replay == "repair":
-        await policy.use(adapter_before(iteration, settings))
-    policy.expect(len(splicer.paths))
-    failures = await _write_rows(splicer, settings, iteration)
+    async with open_teacher(settings, policy, wanted=settings.guide.source == "teacher") as splicer.teacher:
+        if judge is not policy:
+            await judge.use(None)
+        if (settings.splice.judge == "actor" and judge is policy) or settings.splice.replay == "repair":
+            await policy.use(adapter_before(iteration, settings))
+        policy.expect(len(splicer.paths))
+        failures = await _write_rows(splicer, settings, iteration)
     figures = splicer.figures(failures)
     result = SpliceResult.of({**figures, "failures": failures[:1], **origin})
     write_result(iteration.splice_report, result)
@@ -249,7 +267,8 @@ def require_samples(result: SpliceResult, **place: str) -> None:
         why = (
             f"0 pairs: best reward {result.best_outcome:.2f} is below alpha {result.alpha} in all "
             f"{result.trees} trees, and {result.share_without_action:.0%} of replies held no action. Try a "
-            "stronger model, a lower --alpha, or a new run with a warm start: --set warm_start.demonstrations=10"
+            "stronger model, a lower --alpha, a guide (guide.source), or a new run with a warm start: "
+            "--set warm_start.demonstrations=10"
         )
     else:
         why = _why_no_revision(result)

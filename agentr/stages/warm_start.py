@@ -114,5 +114,5 @@ async def _by_environment(task: Task, episode: Episode) -> list[Turn] | None:
 
 
 async def _by_teacher(teacher: Policy, settings: Settings, task: Task, episode: Episode) -> list[Turn] | None:
-    guide = Teacher(partial(teacher.actor, task), EndJudge(), turn_limit(episode.pool, settings))
+    guide = Teacher(partial(teacher.actor, task), EndJudge(), turn_limit(episode.pool, settings), Counter())
     return await guide.play_on(episode, settings.splice.alpha[0], derive_seed(settings.seed, "teacher", *task))

@@ -64,6 +64,8 @@ class SpliceResult(Result):
     good: int
     verdict: int
     preference: int
+    guided_revision: int = 0  # those of the revisions and good rows that a guide played
+    guided_good: int = 0
     pairs: int
     cuts_found: int
     cuts_by_value: int = 0

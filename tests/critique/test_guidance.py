@@ -1,4 +1,5 @@
 import asyncio
+from collections import Counter
 
 import pytest
 
@@ -29,7 +30,7 @@ def guided(*episodes, env=GuidedLamp, teacher=None, **splice):
     async def run():
         async with pool_of(env) as pool:
             tree, start = await tree_of(pool, *episodes)
-            guide = Teacher(lambda: actor_of(teacher), EndJudge(), 30) if teacher else Expert(start)
+            guide = Teacher(lambda: actor_of(teacher), EndJudge(), 30, Counter()) if teacher else Expert(start)
             return await TreeSplicer(tree, settings, 1, EndJudge(), start, None, guide).run()
 
     return asyncio.run(run())

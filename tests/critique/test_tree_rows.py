@@ -185,7 +185,7 @@ def test_a_cut_that_fails_its_replay_leaves_its_place_under_the_cap_to_another(c
 
 
 def test_revisions_can_keep_several_errors_in_a_row_but_no_sound_step_after_them():
-    episodes = [[word, "dance", "sing", "take"] for word in "abcdefghij"]
+    episodes = [[word, "dance", "sing", "take"] for word in "abcdefghijklmnopqrstuvwx"]
     result = spliced(GOOD, *episodes, judge="value", max_errors=4)
     assert {row.cut for row in result.revisions} == {1, 2, 3}
 
@@ -214,7 +214,7 @@ def test_a_repaired_revision_can_be_inline():
 
 def test_the_cap_takes_found_cuts_and_different_errors_first():
     same_error = [["look"] * count + ["dance"] for count in range(4)]
-    result = spliced(GOOD, ["buy", "buy"], *same_error, ["look", "sing"], judge="value", max_pairs=2, min_visits=99)
+    result = spliced(GOOD, ["buy", "buy"], *same_error, ["look", "sing"], sampler=blaming("dance", "sing"), max_pairs=2)
     assert sorted(steps(row).split(" WAIT")[0].split()[-1] for row in result.revisions) == ["dance", "sing"]
     assert result.dropped["over_cap"] == 4
 
@@ -244,7 +244,7 @@ def test_verdict_rows_are_balanced_and_labelled_by_evidence():
     labels = {
         row.conversation.messages[-3].content[8:]: row.conversation.messages[-1].content.split()[-1] for row in rows
     }
-    assert labels == {"dance": "Bad", "take": "Good"}  # `burn` has no sibling with enough visits
+    assert labels == {"dance": "Bad", "take": "Good", "burn": "Bad", "strike": "Good"}
     assert all([m.loss for m in row.conversation.messages].count(True) == 1 for row in rows)
 
 

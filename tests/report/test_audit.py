@@ -62,13 +62,13 @@ def test_a_judge_that_spots_only_refusals_is_shown_up_by_the_solver(run, scripte
     assert audit["verdicts"] == {"good": 1, "bad": 2, "uncertain": 0, "unparsed": 0} and audit["unparsed_share"] == 0
     assert audit["solver"]["classes"] == {
         "refused": {"steps": 2, "flagged_by_values": 2, "judged": 2, "flagged": 2, "cuts": 2},
-        "useless": {"steps": 3, "flagged_by_values": 1, "judged": 1, "flagged": 0, "cuts": 0},
+        "useless": {"steps": 3, "flagged_by_values": 3, "judged": 1, "flagged": 0, "cuts": 0},
         "useful": {"steps": 2, "flagged_by_values": 0, "judged": 0, "flagged": 0, "cuts": 0},
     }
     assert audit["solver"]["first_error"] == {"before": 0, "at": 1, "after": 1, "none": 0}
     assert audit["solver"]["agreement"] == audit["values"]["agreement"] == pytest.approx(2 / 3)
     steps = {name: counts["steps"] for name, counts in audit["values"]["classes"].items()}
-    assert steps == {"refused": 2, "setback": 1, "sound": 2, "unknown": 2}
+    assert steps == {"refused": 2, "setback": 1, "stray": 2, "sound": 2, "unknown": 0}
     cuts = audit["cuts"]
     assert (cuts["found"], cuts["on_last_step"], cuts["from_fork"], cuts["mean_from_start"]) == (
         2,
