@@ -2,55 +2,29 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property, lru_cache
 from typing import Any
 
-from jinja2 import TemplateError
-
 from agentr.chat.calls import PROBE_CALL, STANDARD, CallSyntax, syntax_of
-from agentr.chat.messages import Call, Conversation, Message, Schema, call_id, rewrite_json
+from agentr.chat.markup import Markup
+from agentr.chat.messages import Call, Conversation, Message, rewrite_json
+from agentr.chat.rendering import ANSWER, DIALOGUE, QUESTION, Renderer, calling
 from agentr.chat.replies import split_reasoning
 from agentr.chat.text_protocol import escaped_result, spelled_out
-from agentr.errors import TemplateRefusal, UsageError
+from agentr.errors import UsageError
 
 ESCAPED = "changed: control-token text defused"
 REASONING_LEFT_OUT = "cut: reasoning, for which the chat template has no place"
+THINKING_IS_OFF = "cut: reasoning, since the prompt switches thinking off (see sampling.template)"
 TEXT_LEFT_OUT = "cut: text beside a call, for which the chat template has no place"
+CALLS_LEFT_OUT = "cut: calls after the first of a last turn, since the chat template writes one call a turn"
 
-_PROBE = (
-    Message("user", "PROBE-1"),
-    Message("assistant", "PROBE-2"),
-    Message("user", " PROBE-3 \n"),
-    Message("assistant", "PROBE-4"),
-    Message("user", "PROBE-5"),
-)
-_CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _TEXT_TAGS = {f"<{slash}{name}>" for name in ("think", "tool_call", "tool_response") for slash in ("", "/")}
 _PROTOCOL_TAGS = re.compile(r"(</?tools>)")  # special tokens in Granite, and our own words in a system message
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_PROBE_PARAMETERS = {
-    "type": "object",
-    "properties": {key: {"type": "string", "description": "A text."} for key in PROBE_CALL.arguments},
-}
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {"name": PROBE_CALL.name, "description": "PROBE-6", "parameters": _PROBE_PARAMETERS},
-}
-
-
-def _pinned_to(today: date, source: str) -> dict[str, Any]:
-    """Arguments that stop the template's clock. It takes only plain data, so its calls become look-ups."""
-    dates: list[str] = []
-
-    def look_up(call: re.Match[str]) -> str:
-        dates.append(today.strftime(call[2]))
-        return f"pinned_dates[{len(dates) - 1}]"
-
-    pinned = _CLOCK_CALL.sub(look_up, source)
-    return {"chat_template": pinned, "pinned_dates": dates, "date_string": today.strftime("%d %b %Y")}
+_PROMPT_END = 48  # tokens, which hold any opening of a reasoning block
 
 
 @dataclass(slots=True)
@@ -59,6 +33,7 @@ class Row:
 
     ids: list[int]
     trained: list[bool]
+    reflections: list[bool] = field(default_factory=list)  # for each trained turn, whether it is one
 
 
 class ChatTemplate:
@@ -74,19 +49,19 @@ class ChatTemplate:
             raise UsageError(f"{tokenizer.name_or_path} has no chat template. Use an instruction-tuned model.")
         self.tokenizer = tokenizer
         self._wanted_protocol = tools
-        self._options = _pinned_to(today, tokenizer.get_chat_template()) | dict(options or {})
-        self._tool_options = _pinned_to(today, tokenizer.get_chat_template(tools=[_PROBE_TOOL])) | dict(options or {})
+        self._renderer = Renderer(tokenizer, today, options or {})
+        self._render, self._markup = self._renderer.render, self._renderer.markup
         self._controls: re.Pattern[str] | None = None
-        self._reasoning_key, self._reasons_in_tags = self._find_reasoning_key()
-        self._fold_system = False
-        self._fold_system = not self._shows_system()
-        probe = self._render(_PROBE, generate=True)
+        probe = self._render(DIALOGUE, generate=True)
         added = {token.content: token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
         controls = {text for text, token in added.items() if token.special or text in probe} - _TEXT_TAGS
+        if self._markup:
+            controls |= {*self._markup.marks, self._markup.closing.strip()}
         if controls:
             self._controls = re.compile("|".join(map(re.escape, sorted(controls, key=lambda c: (-len(c), c)))))
         self.terminator = self._find_terminator()
-        self.opens_reasoning = probe.rstrip().endswith("<think>")
+        self.opens_reasoning = self._opens_reasoning(probe)
+        self._closes_reasoning = bool(self._markup and probe.rstrip().endswith(self.reasoning_end))
         self._piece_ids = lru_cache(maxsize=16_384)(lambda text: tuple(self._tokenise(text)))
         self._piecewise = True
         self._piecewise = self._encode(probe) == self._tokenise(probe)
@@ -98,15 +73,41 @@ class ChatTemplate:
 
     @property
     def thinks(self) -> bool:
-        """Whether a `<think>` block is this model's reasoning channel. In any other model's reply it is plain text."""
-        return self.opens_reasoning or self._reasons_in_tags
+        """Whether the model has a reasoning channel. In any other model's reply, a `<think>` block is plain text."""
+        marked = self._markup is not None and self._renderer.shows_reasoning
+        return marked or self.opens_reasoning or self._renderer.reasons_in_tags
+
+    @property
+    def reasoning_end(self) -> str:
+        """The mark with which the model itself ends its reasoning."""
+        return self._markup.closing.strip() if self._markup else "</think>"
+
+    def require_readable(self) -> None:
+        """Refuse a model whose reasoning could not be told from its answer: a rejected action would be played."""
+        if self._markup is None:
+            return
+        for reasoning in ("", "PROBE-7" * (self.thinks and not self._closes_reasoning)):
+            prompt, reply = self._turn(Conversation((QUESTION,)), ANSWER._replace(reasoning=reasoning), Counter())
+            read = split_reasoning(self.decode(reply, prompt))
+            ends_early = not self.stop_ids.isdisjoint(reply[:-1])
+            if ends_early or (read[0].strip(), read[1].strip()) != (reasoning, ANSWER.content):
+                raise UsageError(
+                    f"{self.tokenizer.name_or_path} marks its reasoning in a way that Agent-R cannot read "
+                    f"({self._markup.opening.strip()} ... {self.reasoning_end}). Serve it with its own reasoning "
+                    "parser and use --backend openai, or choose a family that docs/models.md lists."
+                )
 
     @cached_property
     def call_syntax(self) -> CallSyntax | None:
-        """How this template writes a tool call. None if it has no tools, or none that plain text can call."""
+        """How a decoded reply holds this template's tool calls. None if it has no tools, or none that can be read."""
+        around = self._renderer.around
         try:
-            before, _, after = self._around(Message("assistant", "PROBE-2")).partition("PROBE-2")
-            rendered = [self._around(_calling(arguments)) for arguments in (PROBE_CALL.arguments, {})]
+            rendered = [around(calling(arguments)) for arguments in (PROBE_CALL.arguments, {})]
+            if self._markup and self._markup.read_call:
+                read = self._markup.translate(self._marked(self._markup, calling(PROBE_CALL.arguments), ""))
+                shown = "PROBE-6" in rendered[0] and "PROBE-3" in rendered[0]
+                return STANDARD if shown and read == STANDARD.write(PROBE_CALL) else None
+            before, _, after = around(ANSWER).partition("PROBE-2")
         except UsageError:
             return None
         before = before.rstrip()
@@ -132,12 +133,20 @@ class ChatTemplate:
         prepared = self._prepared(conversation, Counter())
         return self._encode(self._render(prepared.messages, prepared.tools, generate=True))
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """A sampled reply's text, with the `<think>` that the prompt wrote for it, if it did."""
-        text: str = self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
-        if self._controls:
-            text = self._controls.sub("", text)
-        return f"<think>{text}" if self.opens_reasoning and not text.lstrip().startswith("<think>") else text
+    def spelled(self, ids: Sequence[int]) -> str:
+        """The tokens' own text, control tokens included. An engine looks for stop strings in this."""
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def decode(self, ids: Sequence[int], prompt: Sequence[int] | None = None) -> str:
+        """A sampled reply's text. In every family, its reasoning is in a `<think>` block, even if `prompt` began it."""
+        text = self.spelled(ids)
+        opened = self.opens_reasoning if prompt is None else self._opens_reasoning(self.spelled(prompt[-_PROMPT_END:]))
+        opening = self._markup.opening if self._markup else "<think>"
+        if opened and not text.lstrip().startswith(opening.strip()):
+            text = opening + text
+        if self._markup:  # before its marks are removed
+            text = self._markup.translate(text)
+        return self._controls.sub("", text) if self._controls else text
 
     def rows(self, conversation: Conversation, notes: Counter[str] | None = None) -> list[Row]:
         """Sequences in which each trained turn follows exactly the prompt that a sampler would get.
@@ -157,10 +166,15 @@ class ChatTemplate:
             row = rows[-1]
             row.trained += [False] * (len(prompt) - len(row.ids)) + [True] * len(reply)
             row.ids = prompt + reply
+            row.reflections.append(message.reflection)
         return rows
+
+    def _opens_reasoning(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self._markup.opening.strip() if self._markup else "<think>")
 
     def _prepared(self, conversation: Conversation, notes: Counter[str]) -> Conversation:
         """With outside text defused, and tools in the protocol that is in use."""
+        takes_reasoning = self.thinks and self._renderer.shows_reasoning and not self._closes_reasoning
 
         def defuse(text: str) -> str:
             defused = self._defuse(text)
@@ -176,31 +190,32 @@ class ChatTemplate:
             if message.role == "tool" and (escaped := escaped_result(message.content)) != message.content:
                 notes[ESCAPED] += len(escaped) - len(message.content)
                 message = message._replace(content=escaped)
-            if message.role == "assistant" and self._reasons_in_tags and not message.reasoning:
+            if message.role == "assistant" and takes_reasoning and not message.reasoning:
                 reasoning, content = split_reasoning(message.content)  # newer templates read only the field
                 message = message._replace(reasoning=reasoning, content=content)
             return message.rewritten(defuse)
 
         tools = tuple(rewrite_json(conversation.tools, defuse))
         prepared = replace(conversation, messages=tuple(map(prepare, conversation.messages)), tools=tools)
-        return spelled_out(prepared) if prepared.uses_tools and self.native_syntax is None else prepared
+        if prepared.uses_tools and self.native_syntax is None:
+            return spelled_out(prepared)
+        if self._markup and not self._markup.several_calls:
+            return replace(prepared, messages=tuple(_one_call_a_turn(prepared.messages, notes)))
+        return prepared
 
     def _turn(self, history: Conversation, message: Message, notes: Counter[str]) -> tuple[list[int], list[int]]:
         """The ids of the prompt, and of the assistant's turn after it, through its terminator."""
         before = self._render(history.messages, history.tools, generate=True)
-        whole = self._render([*history.messages, message], history.tools, generate=False)
         terminator = self._call_terminator if message.tool_calls else self.terminator
-        reply, ended, _ = whole[len(before) :].rpartition(terminator)
-        reasoning, content = message.reasoning.strip(), message.content.strip()
-        if message.tool_calls:
-            complete = all(reply.count(call.name) >= _times_called(call, message) for call in message.tool_calls)
+        if self._markup is None:
+            reply = self._rendered(history, message, before, terminator)
         else:
-            complete = content in reply
-        complete &= not self.thinks or reasoning in reply
-        if not (whole.startswith(before) and ended and complete) or terminator in reply:
-            reply = self._as_sampled(message)  # the template drops a part, or has no terminator here
-        for part, reason in ((reasoning, REASONING_LEFT_OUT), (content, TEXT_LEFT_OUT)):
-            if part not in reply.replace("<think>", "") and part not in f"<think>{reply}":
+            if message.reasoning.strip() and before.rstrip().endswith(self.reasoning_end):
+                notes[THINKING_IS_OFF] += 1
+                message = message._replace(reasoning="")
+            reply = self._marked(self._markup, message, before)
+        for part, reason in ((message.reasoning, REASONING_LEFT_OUT), (message.content, TEXT_LEFT_OUT)):
+            if part.strip() not in reply.replace("<think>", "") and part.strip() not in f"<think>{reply}":
                 notes[reason] += 1
         prompt = self._encode(before)
         joined = self._encode(before + reply + terminator)
@@ -208,73 +223,64 @@ class ChatTemplate:
             return prompt, joined[len(prompt) :]
         return prompt, self._tokenise(reply + terminator)  # the reply's start merged with the role header
 
-    def _as_sampled(self, message: Message) -> str:
-        text = message.content
+    def _rendered(self, history: Conversation, message: Message, before: str, terminator: str) -> str:
+        """The turn as the template writes it after the prompt `before`."""
+        whole = self._render([*history.messages, message], history.tools, generate=False)
+        reply, ended, rest = whole[len(before) :].rpartition(terminator)
+        if not ended:  # in GLM, the next turn's first token ends this one
+            reply = rest.rstrip()
+        reasoning, content = message.reasoning.strip(), message.content.strip()
+        if message.tool_calls:
+            complete = all(reply.count(call.name) >= _times_called(call, message) for call in message.tool_calls)
+        else:
+            complete = content in reply
+        complete &= not self.thinks or reasoning in reply
+        if whole.startswith(before) and complete and terminator not in reply:
+            return reply
+        return self._as_sampled(message, before)  # the template drops a part, or rewrites the prompt
+
+    def _marked(self, markup: Markup, message: Message, before: str) -> str:
+        """The turn as the template writes it in a conversation of its own, fitted to the prompt `before`.
+
+        These templates rewrite earlier turns, and Gemma's prompt opens or closes a block that its history lacks.
+        """
+        lead = ""
+        if message.tool_calls and before.rstrip().endswith(self.reasoning_end):
+            lead, message = message.content, message._replace(content="")
+        header = self._renderer.header
+        reply = self._render([QUESTION, message], generate=False)[len(header) :].rstrip("\n")
+        reply = reply.removesuffix(self.terminator).removesuffix(markup.call_end or "")
+        reasoning = markup.arranged(message).reasoning
+        if self.thinks and reasoning and markup.closing.strip() not in reply:  # the template left it out
+            reply = f"{markup.opening}{reasoning}{markup.closing}{reply}"
+        if not self._opens_reasoning(before) or self._opens_reasoning(header):
+            return lead + reply
+        return reply.removeprefix(markup.opening) if reply.startswith(markup.opening) else self.reasoning_end + reply
+
+    def _as_sampled(self, message: Message, before: str) -> str:
+        text, opened = message.content, self._opens_reasoning(before)
         if message.tool_calls:
             text = (self.call_syntax or STANDARD).appended(text, message.tool_calls)
         if message.reasoning and self.thinks:
-            opening = "" if self.opens_reasoning else "<think>\n"
+            opening = "" if opened else "<think>\n"
             return f"{opening}{message.reasoning}\n</think>\n\n{text}"
-        if self.opens_reasoning:
-            return text.removeprefix("<think>") if "</think>" in text else f"</think>\n\n{text}"
+        if opened:
+            return text.removeprefix("<think>") if "</think>" in text else f"</think>{self._after_reasoning}{text}"
         return text
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Schema] = (), *, generate: bool) -> str:
-        names = {call.id: call.name for message in messages for call in message.tool_calls}
-        turns = [self._fields(message, names) for message in messages]
-        if self._fold_system and len(turns) > 1 and turns[0]["role"] == "system":
-            turns[:2] = [{"role": "user", "content": f"{turns[0]['content']}\n\n{turns[1]['content']}"}]
-        return self._apply(turns, tools, generate=generate)
-
-    def _fields(self, message: Message, call_names: Mapping[str, str]) -> dict[str, Any]:
-        """A message as chat templates take it."""
-        fields: dict[str, Any] = {"role": message.role, "content": message.content}
-        if message.reasoning and self._reasoning_key:
-            fields[self._reasoning_key] = message.reasoning
-        if message.tool_calls:
-            fields["tool_calls"] = [call.as_dict() for call in message.tool_calls]
-        if message.tool_call_id:
-            fields |= {"tool_call_id": message.tool_call_id, "name": call_names.get(message.tool_call_id, "")}
-        return fields
-
-    def _apply(self, turns: list[dict[str, Any]], tools: Sequence[Schema], *, generate: bool) -> str:
-        options = self._tool_options | {"tools": list(tools)} if tools else self._options
-        try:
-            return str(
-                self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=generate, **options)
-            )
-        except (TemplateError, TypeError) as error:
-            raise TemplateRefusal(self.tokenizer.name_or_path, str(error)) from error
-
-    def _around(self, reply: Message) -> str:
-        """A trial of tool use, with `reply` as the assistant's turn."""
-        result = Message("tool", "PROBE-3", tool_call_id=call_id(1))
-        return self._render([_PROBE[0], reply, result], [_PROBE_TOOL], generate=True)
-
-    def _shows_system(self) -> bool:
-        try:
-            return "PROBE-0" in self._render([Message("system", "PROBE-0"), *_PROBE], generate=True)
-        except UsageError:
-            return False
-
-    def _find_reasoning_key(self) -> tuple[str | None, bool]:
-        """The field from which the template takes reasoning, and whether it writes that in a `<think>` block."""
-        for key in _REASONING_KEYS:
-            turns = [
-                {"role": "user", "content": "PROBE-1"},
-                {"role": "assistant", "content": "PROBE-2", key: "PROBE-7"},
-            ]
-            before, found, _ = self._apply(turns, (), generate=False).partition("PROBE-7")
-            if found:
-                return key, before.rstrip().endswith("<think>")
-        return None, False
+    @cached_property
+    def _after_reasoning(self) -> str:
+        """The space between `</think>` and the answer: two line breaks in Qwen, and none in GLM-4.7."""
+        whole = self._render([QUESTION, ANSWER._replace(reasoning="PROBE-7")], generate=False)
+        found = re.search(r"</think>(\s*)PROBE-2", whole)
+        return found[1] if found else "\n\n"
 
     def _defuse(self, text: str) -> str:
         """Break up control-token text with a zero-width space, so that it can never become a turn boundary."""
         return self._controls.sub(lambda found: f"{found[0][0]}\u200b{found[0][1:]}", text) if self._controls else text
 
     def _find_terminator(self) -> str:
-        for messages in (_PROBE[:2], _PROBE[:3]):  # some templates give it to the next message
+        for messages in (DIALOGUE[:2], DIALOGUE[:3]):  # some templates give it to the next message
             after = self._render(messages, generate=False).partition("PROBE-2")[2].partition("PROBE-3")[0]
             if self._controls and (found := self._controls.search(after)):
                 return found[0]
@@ -285,9 +291,11 @@ class ChatTemplate:
     @cached_property
     def _call_terminator(self) -> str:
         """What ends a turn that calls a tool. GLM has a token of its own for that."""
+        if self._markup and self._markup.read_call:
+            return self._markup.call_end or self.terminator
         if self.call_syntax is None or self._controls is None:
             return self.terminator
-        after = self._around(_calling(PROBE_CALL.arguments)).rpartition("probe value")[2]
+        after = self._renderer.around(calling(PROBE_CALL.arguments)).rpartition("probe value")[2]
         found = self._controls.search(after)
         return found[0] if found else self.terminator
 
@@ -306,8 +314,21 @@ class ChatTemplate:
         return ids
 
 
-def _calling(arguments: dict[str, Any]) -> Message:
-    return Message("assistant", "", tool_calls=(Call(PROBE_CALL.name, arguments, call_id(1)),))
+def _one_call_a_turn(messages: Sequence[Message], notes: Counter[str]) -> Iterator[Message]:
+    """Each further call of a turn becomes a turn of its own, just before its result."""
+    waiting: list[Message] = []
+    for message in messages:
+        if len(message.tool_calls) > 1:
+            first, *further = message.tool_calls
+            waiting = [Message("assistant", "", message.loss, tool_calls=(call,)) for call in further]
+            yield message._replace(tool_calls=(first,))
+            continue
+        if message.role == "tool":
+            yield from (turn for turn in waiting if turn.tool_calls[0].id == message.tool_call_id)
+            waiting = [turn for turn in waiting if turn.tool_calls[0].id != message.tool_call_id]
+        yield message
+    if waiting:
+        notes[CALLS_LEFT_OUT] += len(waiting)
 
 
 def _times_called(call: Call, message: Message) -> int:

@@ -30,6 +30,7 @@ FIRST_CONNECT, LATER_CONNECT = 4.0, 30.0  # a server that has answered before ma
 DOWN_SECONDS = 30.0  # for which a dead replica is tried last
 ROUNDS_AT_HOME = 2  # a passing fault is waited out on the replica that holds the tree's prefix
 LONGEST_RETRY_AFTER = 600.0
+NOTABLE_WAIT = 10.0  # a longer one is announced, since it would look like a hang
 HOPELESS_GROUPS = 3  # failing with no success between them: then the fault is the server's, not a request's
 MAX_REPLY_BYTES = 64 * 2**20
 
@@ -38,6 +39,7 @@ _OVERFLOW = re.compile(
     r"|too many (input )?tokens|`inputs` tokens \+|input token count",
     re.IGNORECASE,
 )
+_FLAGGED = re.compile(r"flagged|moderat|guardrail|content.(policy|filter)", re.IGNORECASE)
 _NO_MODEL = re.compile(r"(invalid|unknown|no such) model|model\b.{0,200}(does not exist|not found)", re.IGNORECASE)
 
 
@@ -71,6 +73,7 @@ class Servers:
         self._down_until: dict[str, float] = {}
         self._last_success = dict.fromkeys(self.urls, 0.0)
         self._given_up: set[str] = set()
+        self._quiet_until = 0.0  # the end of the last wait that was announced
 
     async def call(self, attempt: Callable[[str], Awaitable[T]], group: str = "", only: str | None = None) -> T:
         """Run `attempt(url)` on the group's replica, then on the others, in rounds until it stops being `Transient`.
@@ -95,7 +98,7 @@ class Servers:
                     raise self._give_up(
                         failure, group, rounds, stop=bool(only) or (failure.down and not alive)
                     ) from None
-                await _back_off(rounds, failure)
+                await self._back_off(rounds, failure)
         self._given_up.clear()
         return result
 
@@ -107,7 +110,7 @@ class Servers:
             except Transient as failure:
                 if failure.down or failure.silent:
                     raise
-                await _back_off(rounds, failure)
+                await self._back_off(rounds, failure)
         return await step()
 
     async def send(self, url: str, route: str, body: dict[str, Any] | None = None) -> bytes:
@@ -155,6 +158,16 @@ class Servers:
         session, self._session = self._session, None
         if session is not None:
             await session.close()
+
+    async def _back_off(self, rounds: int, failure: Transient) -> None:
+        wait = min(FIRST_WAIT * 2.0 ** min(rounds - 1, 30), LONGEST_WAIT) * random.uniform(0.5, 1)
+        wait = max(wait, min(failure.retry_after, LONGEST_RETRY_AFTER))
+        if wait >= NOTABLE_WAIT and time.monotonic() >= self._quiet_until:  # once for all the requests that wait
+            self._quiet_until = time.monotonic() + wait
+            asked = f" (it asks for {failure.retry_after:.0f} s)" if failure.retry_after > 0 else ""
+            remedy = " A lower --concurrency may stay within its limit." if failure.status == 429 else ""
+            log.warning("%s. Waiting %.0f s before trying again%s.%s", failure, wait, asked, remedy)
+        await asyncio.sleep(wait)
 
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:
@@ -204,20 +217,22 @@ class Servers:
 
     def _refusal(self, url: str, route: str, response: aiohttp.ClientResponse, content: bytes) -> Exception:
         status = response.status
+        said = self._quote(content)
+        if status == 403 and _FLAGGED.search(said):  # OpenRouter's answer to one prompt; the key is good
+            return RequestFault(f"{url} refused a prompt (HTTP 403): {said}.")
         if status in (401, 403):  # the body may quote a part of the key
             problem = "rejected the key" if self._key else "wants a key"
             return BackendError(
                 f"{url} {problem} (HTTP {status}). Put a valid one in the variable {self._engine.api_key_env}, or "
                 "name another variable in engine.api_key_env."
             )
-        said = self._quote(content)
         what = f"{url}{route} answered HTTP {status}: {said}"
         if status in (408, 429) or status >= 500:
             wait = _retry_after(response.headers.get("Retry-After", ""))
             return Transient(what, status=status, down=status in (502, 503), retry_after=wait)
         kind: type[AgentRError] = RequestFault
         if status == 413 or _OVERFLOW.search(said):
-            kind = ContextOverflow
+            kind, what = ContextOverflow, f"{what}. That limit is the server's: give it a longer context there."
         elif status in (404, 405) or _NO_MODEL.search(said):
             kind, what = NotFound, f"{what}. Check --model and --server."
         elif status < 400 or status == 402:
@@ -238,11 +253,6 @@ class Servers:
             text = text.replace(self._key, "[key]")
         words = "".join(c if c.isprintable() else " " for c in storable(text[:500])).split()
         return " ".join(words).rstrip(".") or "(nothing)"
-
-
-async def _back_off(rounds: int, failure: Transient) -> None:
-    wait = min(FIRST_WAIT * 2.0 ** min(rounds - 1, 30), LONGEST_WAIT) * random.uniform(0.5, 1)
-    await asyncio.sleep(max(wait, min(failure.retry_after, LONGEST_RETRY_AFTER)))
 
 
 def _parse(content: bytes) -> Any:

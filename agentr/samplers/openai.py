@@ -1,18 +1,25 @@
 """Any chat-completions server. It needs no tokenizer, and cannot take an adapter."""
 
+import logging
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from agentr.chat.calls import call_of, to_json
+from agentr.chat.markup import markup_in
 from agentr.chat.messages import Call, Conversation, Message
+from agentr.chat.replies import answer_start, split_reasoning
 from agentr.chat.text_protocol import escaped_result, spelled_out
 from agentr.config import Settings
 from agentr.errors import BackendError, RequestFault, UsageError
 from agentr.files import storable
 from agentr.samplers.base import Completion, Request, announce_protocol, stop_in_reasoning, through_answer_stop
 from agentr.samplers.http import Servers
+from agentr.samplers.limits import ReasoningLimit
+
+log = logging.getLogger(__name__)
 
 # What a server may refuse, known by the words of its refusal. The request is then sent again without it.
 _REFUSALS = {
@@ -23,6 +30,13 @@ _REFUSALS = {
     ),
     "reasoning": re.compile(r"reasoning_content"),
 }
+# Sampling fields that some hosted models do not take. Where a refusal names several, the least needed goes first.
+_OPTIONAL_FIELDS = ("seed", "top_p", "temperature")
+_UNSUPPORTED = re.compile(
+    r"HTTP 4(00|22)\b.*(un(support|known|recogni[sz]|expected)|(not|n't) (\w+ )?(support|permit|allow|accept)"
+    r"|cannot both|deprecated|extra_forbidden|only .{0,30}(support|allow))",
+    re.I,
+)
 _NO_TOOLS = re.compile(
     r"enable-auto-tool-choice|tool-call-parser|--jinja"  # vLLM, llama.cpp
     r"|(not|n't|no|un) ?(support|recogni[sz]|known|expected|allow)\w*[^.]{0,60}\b(tools?|function.?call\w*)\b"
@@ -39,6 +53,9 @@ class OpenAISampler:
         self._refused: frozenset[str] = frozenset()
         self._wanted_protocol = settings.sampling.tools
         self._native = self._wanted_protocol in ("auto", "native")
+        self._reasoning_limit = ReasoningLimit(settings)
+        self._reasons = False  # a reply's reasoning has reached the default limit
+        self._dropped: frozenset[str] = frozenset()  # of the optional fields
         self._settled = False  # a request with tools was answered, so the protocol can no longer change
 
     async def use(self, adapter: Path | None) -> None:
@@ -51,12 +68,31 @@ class OpenAISampler:
     async def sample(self, request: Request) -> Completion:
         if request.logprobs:
             raise UsageError("--backend openai gives no token ids or log-probabilities. Use --backend vllm-server.")
+        limit = self._reasoning_limit
+        asked = limit.raise_for_reasoning(request.max_tokens) if self._reasons else request.max_tokens
+        completion, reasoned = await self._sample(replace(request, max_tokens=asked), {})
+        if completion.cut_short and reasoned:
+            if limit.raise_for_reasoning(request.max_tokens) > asked:
+                self._reasons = True
+                again = await self.sample(request)
+                return replace(  # both requests were paid for
+                    again,
+                    prompt_tokens=again.prompt_tokens + completion.prompt_tokens,
+                    completion_tokens=again.completion_tokens + completion.completion_tokens,
+                )
+            if not completion.text or answer_start(completion.text) is None:
+                limit.report_cut(asked)
+        return completion
+
+    async def _sample(self, request: Request, dropping: dict[str, str]) -> tuple[Completion, bool]:
+        """`dropping` holds fields that this request is tried without, each with the refusal that named it."""
         refused, native = self._refused, self._native
-        body = self._body(request)
+        left_out = self._dropped | dropping.keys()
+        body = {name: value for name, value in self._body(request).items() if name not in left_out}
         protocol = ("native" if native else "text") if request.tools else ""
         read = partial(_completion, request.stop, protocol)
         try:
-            completion = await self._servers.call(
+            answered = await self._servers.call(
                 lambda url: self._servers.fetch(url, "/chat/completions", body, read), request.group
             )
         except RequestFault as fault:
@@ -67,13 +103,18 @@ class OpenAISampler:
                 self._refused |= {part}
             elif "tools" in body and not (self._settled and self._native) and _NO_TOOLS.search(said):
                 self._fall_back_on_text(said)
+            elif name := _unsupported_field(said, body):
+                dropping = dropping | {name: said}
             else:
                 raise
-            return await self.sample(request)
+            return await self._sample(request, dropping)
+        for name in sorted(dropping.keys() - self._dropped):  # only now is it known that the field was the cause
+            self._dropped |= {name}
+            log.warning("%s. So %s is no longer sent, and the server's own default applies.", dropping[name], name)
         if protocol and not self._settled:
             self._settled = True
             announce_protocol(self._model, native=native)
-        return completion
+        return answered
 
     def _fall_back_on_text(self, refusal: str) -> None:
         if self._wanted_protocol == "native":
@@ -110,6 +151,12 @@ class OpenAISampler:
         await self._servers.close()
 
 
+def _unsupported_field(refusal: str, body: dict[str, Any]) -> str | None:
+    found = _UNSUPPORTED.search(refusal)
+    words = set(re.findall(r"\w+", refusal[found.start() :].lower())) if found else set()
+    return next((name for name in _OPTIONAL_FIELDS if name in body and name in words), None)
+
+
 def _messages(conversation: Conversation, refused: frozenset[str]) -> list[dict[str, Any]]:
     turns: list[dict[str, Any]] = []
     for message in conversation.messages:
@@ -138,7 +185,8 @@ def _fields(message: Message, *, reasoning: bool) -> dict[str, Any]:
     return fields
 
 
-def _completion(stop: tuple[str, ...], protocol: str, reply: Any) -> Completion:
+def _completion(stop: tuple[str, ...], protocol: str, reply: Any) -> tuple[Completion, bool]:
+    """The reply, and whether the model reasoned. Some providers hide the reasoning, and only count its tokens."""
     choice = reply["choices"][0]
     message, ending = choice["message"], choice.get("finish_reason")
     if ending in ("abort", "error"):
@@ -149,11 +197,15 @@ def _completion(stop: tuple[str, ...], protocol: str, reply: Any) -> Completion:
     if not others and ("content" not in message or (message["content"] is None and ending is None)):
         raise ValueError("the reply has no content")
     whole = _text(message.get("content"))
-    reasoning = _text(message.get("reasoning_content") or message.get("reasoning"))
+    reasoning = _text(message.get("reasoning_content") or message.get("reasoning")) or _thinking(message.get("content"))
+    if markup := markup_in(whole):  # the server has no parser for this family, and left its marks in the text
+        marked, whole = split_reasoning(markup.translate(whole))
+        reasoning = reasoning or marked
     stopped = through_answer_stop(whole, stop)
     text, calls = _with_calls(stopped or whole, [call["function"] for call in message.get("tool_calls") or []])
     usage = reply.get("usage") or {}
-    return Completion(
+    hidden = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+    completion = Completion(
         text,
         cut_short=ending == "length" and stopped is None,
         prompt_tokens=int(usage.get("prompt_tokens") or 0),
@@ -164,6 +216,7 @@ def _completion(stop: tuple[str, ...], protocol: str, reply: Any) -> Completion:
         protocol=protocol,
         trimmed=bool(stopped and whole[len(stopped) :].strip()),
     )
+    return completion, bool(reasoning or hidden or split_reasoning(text)[0])
 
 
 def _with_calls(text: str, functions: list[dict[str, Any]]) -> tuple[str, tuple[Call, ...]]:
@@ -183,3 +236,9 @@ def _text(content: Any) -> str:
     if isinstance(content, list):
         content = "".join(part["text"] for part in content if part.get("type") == "text")
     return "" if content is None else storable(content)
+
+
+def _thinking(content: Any) -> str:
+    """Mistral's API gives reasoning as parts of the content."""
+    parts = content if isinstance(content, list) else []
+    return "".join(_text(part.get("thinking")) for part in parts if part.get("type") == "thinking")

@@ -19,6 +19,7 @@ from agentr.samplers.base import (
     through_answer_stop,
     through_stop,
 )
+from agentr.samplers.limits import ReasoningLimit
 from agentr.seeds import derive_seed
 
 
@@ -32,10 +33,13 @@ class TokenSampler(ABC):
     def __init__(self, settings: Settings, today: date) -> None:
         self.settings = settings
         self._today = today
+        self._reasoning_limit = ReasoningLimit(settings)
 
     @cached_property
     def text(self) -> ModelText:
-        return load_text(self.settings, self._today)
+        text = load_text(self.settings, self._today)
+        text.template.require_readable()
+        return text
 
     @cached_property
     def _call_syntax(self) -> CallSyntax | None:
@@ -48,20 +52,23 @@ class TokenSampler(ABC):
         """Sample until one of `text.stop_ids`, one of the request's stop strings, or `max_tokens`."""
 
     async def sample(self, request: Request) -> Completion:
-        prompt = self.text.template.prompt(request.conversation)
+        template = self.text.template
+        prompt = template.prompt(request.conversation)
         syntax = self._call_syntax if request.tools else None
         room = self.text.context - len(prompt)
         if room < 1:
-            raise ContextOverflow(f"The prompt has {len(prompt)} tokens; the context holds {self.text.context}.")
-        generated = await self._past_reasoning(prompt, request, min(request.max_tokens, room))
+            raise self._overflow(f"The prompt has {len(prompt)} tokens; the context holds {self.text.context}.")
+        generated = await self._past_reasoning(prompt, request, room)
         ids = tuple(generated.ids)
         ended = bool(ids) and ids[-1] in self.text.stop_ids
-        text = self.text.template.decode(ids[:-1] if ended else ids)
+        text = template.decode(ids[:-1] if ended else ids, prompt)
         stopped = through_answer_stop(text, request.stop)
         cut_short = not ended and stopped is None
         if cut_short and room < request.max_tokens:
-            raise ContextOverflow(f"The reply reached the end of the context, at {self.text.context} tokens.")
-        reasoning, answer = split_reasoning(stopped or text) if self.text.template.thinks else ("", stopped or text)
+            raise self._overflow(f"The reply reached the end of the context, at {self.text.context} tokens.")
+        reasoning, answer = split_reasoning(stopped or text) if template.thinks else ("", stopped or text)
+        if cut_short and reasoning and not answer:
+            self._reasoning_limit.report_cut(len(ids))
         return Completion(
             answer,
             cut_short,
@@ -76,16 +83,32 @@ class TokenSampler(ABC):
             protocol=("native" if syntax else "text") if request.tools else "",
         )
 
-    async def _past_reasoning(self, prompt: list[int], request: Request, max_tokens: int) -> Generated:
-        """An engine stops at any stop string. If that lay in the reasoning, sample on from the very same ids."""
-        part = generated = await self.generate(prompt, request, max_tokens)
-        asked, decode = request, self.text.template.decode
-        while request.stop and 0 < len(generated.ids) < max_tokens and generated.ids[-1] not in self.text.stop_ids:
-            text = decode(generated.ids)
-            if through_answer_stop(text, request.stop) or not (part.ids and through_stop(text, asked.stop)):
+    def _overflow(self, what: str) -> ContextOverflow:
+        if self.text.context < self.settings.sampling.context:
+            return ContextOverflow(f"{what} That is all that the model or its server takes.")
+        return ContextOverflow(f"{what} Raise sampling.context.")
+
+    async def _past_reasoning(self, prompt: list[int], request: Request, room: int) -> Generated:
+        """An engine stops at any stop string, and at the limit. Where reasoning is the cause, sample on from there."""
+        template, limit = self.text.template, min(request.max_tokens, room)
+        part = generated = await self.generate(prompt, request, limit)
+        asked = request
+        while part.ids and generated.ids[-1] not in self.text.stop_ids:
+            text = template.decode(generated.ids, prompt)
+            if through_answer_stop(text, request.stop):
                 break
-            stop = request.stop if answer_start(text) is not None else ("</think>",)
-            asked = replace(request, stop=stop, seed=derive_seed(request.seed, len(generated.ids)))
-            part = await self.generate([*prompt, *generated.ids], asked, max_tokens - len(generated.ids))
+            if len(generated.ids) >= limit:
+                if template.thinks and split_reasoning(text)[0]:
+                    limit = min(self._reasoning_limit.raise_for_reasoning(request.max_tokens), room)
+                if len(generated.ids) >= limit:
+                    break
+            elif not through_stop(template.spelled(part.ids), asked.stop):
+                break
+            reasoning = request.stop and answer_start(text) is None
+            stop = (template.reasoning_end, "</think>") if reasoning else request.stop
+            asked = replace(
+                request, stop=tuple(dict.fromkeys(stop)), seed=derive_seed(request.seed, len(generated.ids))
+            )
+            part = await self.generate([*prompt, *generated.ids], asked, limit - len(generated.ids))
             generated = Generated([*generated.ids, *part.ids], [*generated.logprobs, *part.logprobs])
         return generated

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from agentr.chat.messages import Conversation, Message, PreferencePair
+from agentr.chat.messages import Conversation, PreferencePair
 from agentr.chat.template import ChatTemplate, Row
 from agentr.errors import TemplateRefusal
 from agentr.seeds import shuffled
@@ -52,13 +52,13 @@ def _rows(item: Conversation | PreferencePair, template: ChatTemplate, notes: Co
     return [row for side in sides for row in template.rows(side, notes)]
 
 
-def _weighted(sequences: Iterable[Tokens], messages: Sequence[Message], weight: float) -> Iterator[Tokens]:
+def _weighted(row: Row, weight: float) -> Tokens:
     """Each unbroken run of trained tokens is one trained turn."""
-    turns = (weight if message.reflection else 1.0 for message in messages if message.loss)
-    for sequence in sequences:
-        runs = np.split(sequence.trained, np.flatnonzero(np.diff(sequence.trained) > 1) + 1)
-        weights = [np.full(len(run), next(turns), dtype=np.float32) for run in runs]
-        yield replace(sequence, weights=np.concatenate(weights))
+    sequence = tokens_of(row)
+    runs = np.split(sequence.trained, np.flatnonzero(np.diff(sequence.trained) > 1) + 1)
+    turns = zip(runs, row.reflections, strict=True)
+    weights = [np.full(len(run), weight if reflection else 1.0, dtype=np.float32) for run, reflection in turns]
+    return replace(sequence, weights=np.concatenate(weights))
 
 
 def tokenise(
@@ -87,7 +87,7 @@ def tokenise(
             opening = next((message.content for message in conversation.messages if message.role == "user"), "")
             sequences: Iterable[Tokens] = map(tokens_of, rows)
             if reflection_weight != 1 and isinstance(item, Conversation):
-                sequences = _weighted(sequences, item.messages, reflection_weight)
+                sequences = (_weighted(row, reflection_weight) for row in rows)
             yield Example(tuple(sequences), conversation.group or opening)
 
 

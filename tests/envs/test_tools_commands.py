@@ -106,10 +106,10 @@ def test_check_passes_a_recorded_tool_and_names_one_that_is_not():
 @pytest.mark.parametrize(
     ("name", "syntax"),
     [
-        *[(name, STANDARD) for name in ("qwen2_5", "qwen3")],
+        *[(name, STANDARD) for name in ("qwen2_5", "qwen3", "gptoss")],
         *[(name, BARE) for name in ("llama3_1", "llama3_2")],
         *[(name, FieldSyntax) for name in ("qwen3_5_think", "glm4moe")],
-        *[(name, None) for name in ("smollm2", "gemma3", "phi3", "gptoss", "deepseek_r1_distill")],
+        *[(name, None) for name in ("smollm2", "gemma3", "phi3", "deepseek_r1_distill")],
     ],
 )
 def test_real_templates_give_their_own_syntax_or_get_the_protocol(name, syntax):

@@ -83,6 +83,20 @@ def test_retry_after_is_obeyed():
     assert http._retry_after("soon") == 0
 
 
+def test_a_long_wait_is_announced_once_for_all_the_requests_that_share_it(caplog):
+    server = FakeServer(refuse(429, "slow down", {"Retry-After": "300"}))
+
+    async def steps(client):
+        requests = [asyncio.create_task(post(client)) for _ in range(3)]
+        while len(server.bodies) < 3 or not caplog.records:
+            assert not (await asyncio.wait(requests, timeout=0.05))[0]
+        for request in requests:
+            request.cancel()
+
+    run(lambda client: asyncio.wait_for(steps(client), 60), server)
+    assert caplog.text.count("HTTP 429: slow down. Waiting 300 s") == 1 and "--concurrency" in caplog.text
+
+
 def test_one_bad_request_fails_alone_but_a_server_that_fails_all_stops_the_run():
     server = FakeServer(refuse(500))
 

@@ -95,3 +95,87 @@ def test_what_it_cannot_do_is_refused(tmp_path):
 def test_it_imports_no_model_library():
     code = "import sys, agentr.samplers.openai; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def two_requests(server, max_tokens=9):
+    async def main():
+        async with server, closing(OpenAISampler(load_settings(overrides={"model": "m", "server": server.url}))) as one:
+            return [await one.sample(Request([Message("user", "Go")], 5, max_tokens, 0.0)) for _ in range(2)]
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("field", "refusal"),
+    [
+        ("temperature", "Unsupported value: 'temperature' does not support 0 with this model."),
+        ("top_p", "Unsupported parameter: 'top_p' is not supported with this model."),
+        ("top_p", "`temperature` and `top_p` cannot both be specified for this model."),
+        ("seed", 'Invalid JSON payload received. Unknown name "seed": Cannot find field.'),
+    ],
+)
+def test_a_field_that_the_model_does_not_take_is_dropped_with_one_warning(field, refusal, caplog):
+    server = FakeServer(refuse(400, refusal), chat("ok"))
+    assert [reply.text for reply in two_requests(server)] == ["ok", "ok"]
+    assert [server.bodies[0].keys() - body.keys() for body in server.bodies[1:]] == [{field}, {field}]
+    assert caplog.text.count(f"{field} is no longer sent") == 1
+
+
+def test_a_field_that_a_refusal_only_quotes_is_sent_again(caplog):
+    quoting = refuse(400, "Unsupported image in {'seed': 5}")
+    server = FakeServer(quoting, quoting, chat("ok"))
+
+    async def main():
+        async with server, closing(OpenAISampler(load_settings(overrides={"model": "m", "server": server.url}))) as one:
+            with pytest.raises(RequestFault):
+                await one.sample(Request([Message("user", "Go")], 5, 9))
+            await one.sample(Request([Message("user", "Go")], 5, 9))
+
+    asyncio.run(main())
+    assert server.bodies[-1]["seed"] == 5 and "no longer sent" not in caplog.text
+
+
+def test_a_flagged_prompt_fails_its_task_and_not_the_run():
+    with pytest.raises(RequestFault, match="flagged"):
+        sample(FakeServer(refuse(403, "This model requires moderation, and your input was flagged.")))
+
+
+def test_a_servers_overflow_names_the_server_as_the_limit():
+    with pytest.raises(ContextOverflow, match=r"512 tokens.*That limit is the server's"):
+        sample(FakeServer(refuse(400, "This model's maximum context length is 512 tokens.")))
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        chat(None, "length", reasoning_content="Hm."),
+        chat("<think>Hm.", "length"),
+        chat("", "length") | {"usage": {"completion_tokens": 3, "completion_tokens_details": {"reasoning_tokens": 3}}},
+    ],
+)
+def test_reasoning_that_uses_up_the_default_limit_raises_it(cut, caplog):
+    server = FakeServer(cut, chat("Action: look"))
+    first, second = two_requests(server, 256)
+    assert (first.text, first.completion_tokens, second.completion_tokens) == ("Action: look", 6, 3)
+    assert [body["max_tokens"] for body in server.bodies] == [256, 4096, 4096]
+    assert caplog.text.count("may take 4096 tokens") == 1
+    server = FakeServer(cut)
+    assert all(reply.cut_short for reply in two_requests(server, 300)) and len(server.bodies) == 2
+    assert caplog.text.count("enable_thinking=false") == 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "<|channel>thought\nAction: jump\n<channel|>Action: wait",
+        "[THINK]Action: jump[/THINK]Action: wait",
+        "<|channel|>analysis<|message|>Action: jump<|end|><|start|>assistant<|channel|>final<|message|>Action: wait",
+        [
+            {"type": "thinking", "thinking": [{"type": "text", "text": "Action: jump"}]},
+            {"type": "text", "text": "Action: wait"},
+        ],
+    ],
+)
+def test_reasoning_that_the_server_left_in_the_content_is_taken_out(content):
+    completion = sample(FakeServer(chat(content)))
+    assert (completion.reasoning, completion.text) == ("Action: jump", "Action: wait")

@@ -49,11 +49,11 @@ class TransformersSampler(TokenSampler):
         await self.release()
 
     async def generate(self, prompt: list[int], request: Request, max_tokens: int) -> Generated:
-        stop_ids, decode = self.text.stop_ids, self.text.template.decode
+        stop_ids, spelled = self.text.stop_ids, self.text.template.spelled
         tail = 4 * max(map(len, request.stop), default=0)  # a character takes at most four tokens
 
         def stops(ids: list[int]) -> bool:
-            return ids[-1] in stop_ids or bool(tail and through_stop(decode(ids[-tail:]), request.stop))
+            return ids[-1] in stop_ids or bool(tail and through_stop(spelled(ids[-tail:]), request.stop))
 
         job = Job(prompt, max_tokens, (request.temperature, request.top_p), request.seed, stops)
         answer = self._answers[job] = asyncio.get_running_loop().create_future()

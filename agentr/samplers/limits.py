@@ -1,0 +1,41 @@
+"""The limit on a reply's length, where the model reasons before it answers."""
+
+import logging
+
+from agentr.config import Sampling, Settings
+
+log = logging.getLogger(__name__)
+_DEFAULT_LIMIT = Sampling().max_tokens  # the judge's too
+_SWITCH_OFF = 'sampling.template.enable_thinking=false (for gpt-oss, sampling.template.reasoning_effort="low")'
+
+
+class ReasoningLimit:
+    """The default limit suits a short thought and an action. Reasoning would use it up, and leave no action."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._model = settings.model or "The model"
+        self._raised = 4096
+        self._said_raised = self._said_cut = False
+
+    def raise_for_reasoning(self, limit: int) -> int:
+        """The limit of a reply that reasons. One that the user chose is kept."""
+        if limit != _DEFAULT_LIMIT or self._raised <= limit:
+            return limit
+        if not self._said_raised:
+            self._said_raised = True
+            log.warning(
+                "%s reasons at length, so replies and verdicts may take %d tokens, not %d "
+                "(sampling.reasoning_max_tokens). For a shorter run, --set %s.",
+                *(self._model, self._raised, limit, _SWITCH_OFF),
+            )
+        return self._raised
+
+    def report_cut(self, tokens: int) -> None:
+        """A reply was cut off before its reasoning ended. Each is counted by its stage, and the first is explained."""
+        if not self._said_cut and tokens > 1:  # a request for one token only loads the model
+            self._said_cut = True
+            log.warning(
+                "%s was cut off after %d tokens while still reasoning, so it gave no answer. Raise "
+                "sampling.max_tokens and splice.judge_max_tokens, within sampling.context, or --set %s.",
+                *(self._model, tokens, _SWITCH_OFF),
+            )
