@@ -1,25 +1,58 @@
 """agentr import."""
 
 import shlex
+from typing import Any
 
 import click
 
-from agentr.cli.options import emit, json_option
+from agentr.cli.options import emit, flags, overrides
+from agentr.errors import UsageError
 
 
 @click.command("import")
 @click.argument("path")
 @click.option("--out", required=True, metavar="RUN", help="The run folder to make.")
-@click.option("--env", metavar="NAME", help="A label for the trees' environment, such as textcraft. None is started.")
-@json_option
-def import_command(path: str, out: str, env: str | None, as_json: bool) -> None:
-    """Make a run from the Agent-R authors' tree files.
+@click.option("--env", metavar="NAME", help="A label for the environment, such as textcraft. None is started.")
+@click.option("--errors", metavar="REGEX", help="In logs, a result in which this is found also marks a failed call.")
+@flags("alpha", "beta")
+def import_command(path: str, out: str, env: str | None, errors: str | None, as_json: bool, **given: Any) -> None:
+    """Make a run from logged episodes, or from the Agent-R authors' tree files.
 
-    PATH is one search_results_N.json, or a folder of them.
+    PATH holds conversations with a reward, in any form that train reads. Or it is one search_results_N.json, or a
+    folder of them.
     """
-    from agentr.commands.import_trees import import_trees
+    from agentr.commands.import_logs import import_logs
+    from agentr.commands.import_trees import holds_trees, import_trees
+    from agentr.commands.runs import portable
+    from agentr.config import load_settings
 
-    result = import_trees(path, out, env)
+    settings = portable(load_settings(given["config"], overrides(given)))
+    if not holds_trees(path):
+        result = import_logs(path, out, settings, env, errors)
+        emit(result, as_json, _logs_text(result, out))
+    elif errors:
+        raise UsageError(f"--errors is for logged episodes, and {path} holds trees. Leave it out.")
+    else:
+        result = import_trees(path, out, env, settings)
+        emit(result, as_json, _trees_text(result, out))
+
+
+def _logs_text(result: dict[str, Any], out: str) -> str:
+    lines = [
+        f"Imported {result['episodes']:,} episodes into {out}. Rewards were read as 0 to {result['full_score']:g}.",
+        f"Good rows: {result['good']:,}. Steps in them that failed, and get no loss: {result['masked_steps']:,}, "
+        f"in {result['masked_episodes']:,} episodes.",
+        f"Pairs of a success and a failure of one task: {result['pairs']:,}. Failures that part from a success at a "
+        f"reply of the agent: {result['forks']:,}.",
+        f"Revisions, not replayed: {result['revision']:,}. Preference pairs: {result['preference']:,}.",
+        *(f"{count:>7,} dropped: {reason}" for reason, count in result["dropped"].items()),
+        *(f"{count:>7,} {reason}" for reason, count in result["changed"].items()),
+        f"Next: agentr train {shlex.quote(out)} --model MODEL",
+    ]
+    return "\n".join(lines)
+
+
+def _trees_text(result: dict[str, Any], out: str) -> str:
     lines = [
         f"Imported into {out}. Trees: {result['trees']:,} ({result['solved_tasks']:,} solved). "
         f"Nodes: {result['nodes']:,}. Scores were read as 0 to {result['full_score']}.",
@@ -28,4 +61,4 @@ def import_command(path: str, out: str, env: str | None, as_json: bool) -> None:
         *(f"{reason}: {count:,}" for reason, count in result["counts"].items()),
         f"Next: agentr splice {shlex.quote(out)} --judge value",
     ]
-    emit(result, as_json, "\n".join(lines))
+    return "\n".join(lines)

@@ -5,22 +5,42 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from agentr.config import load_settings
+from agentr.config import Settings, load_settings
 from agentr.critique.samples import identity
 from agentr.errors import UsageError
 from agentr.files import storable
+from agentr.readers.sources import source_rows
 from agentr.search.tree import Tree
 from agentr.seeds import digest
 from agentr.store.authors_trees import FULL_PERCENT, converted, read_authors_tree
+from agentr.store.origin import IMPORTED_TREES
 from agentr.store.record import Record, read_record, write_record
 from agentr.store.run import Run
 from agentr.store.trees import save_tree
 
 DEFAULT_ENV = "imported"
-_INPUT = "imported trees"
+_TREE_KEYS = (
+    {"state", "children"},
+    {"visits", "children"},
+    {"format", "nodes"},
+)  # the last are our own, which get a clear refusal
 
 
-def import_trees(path: str | Path, out: str | Path, env: str | None = None) -> dict[str, Any]:
+def holds_trees(path: str) -> bool:
+    """Whether `path` is for this importer, and not for that of logs. The authors' name for a file decides first."""
+    place = Path(os.path.expanduser(path))  # noqa: PTH111  (never raises)
+    files = place.rglob("*") if os.path.isdir(place) else [place]  # noqa: PTH112
+    if any(file.name.lower().startswith("search_results_") for file in files):
+        return True
+    first = next(source_rows(path, Counter()), None)
+    return (
+        first is not None and isinstance(first.value, dict) and any(keys <= first.value.keys() for keys in _TREE_KEYS)
+    )
+
+
+def import_trees(
+    path: str | Path, out: str | Path, env: str | None = None, settings: Settings | None = None
+) -> dict[str, Any]:
     """Convert a tree file, or a folder of them, into iteration 1 of `out`. A bad file stops it before any write."""
     counts: Counter[str] = Counter()
     sources = [read_authors_tree(file, counts) for file in _tree_files(Path(path).expanduser(), counts)]
@@ -45,7 +65,7 @@ def import_trees(path: str | Path, out: str | Path, env: str | None = None) -> d
     }
     run = Run(out)
     with run.locked():
-        _claim(run, digest(sorted(map(_fingerprint, trees))))
+        claim_run(run, {IMPORTED_TREES: digest(sorted(map(_fingerprint, trees)))}, settings or Settings())
         iteration = run.iteration(1)
         for tree in trees:
             if not (target := iteration.tree_path(tree.env, tree.task)).exists():
@@ -78,11 +98,11 @@ def _fingerprint(tree: Tree) -> str:
     return digest(tree.env, tree.task, identity(tree.opening), steps, search)
 
 
-def _claim(run: Run, fingerprint: str) -> None:
+def claim_run(run: Run, fingerprint: dict[str, str], settings: Settings) -> None:
     """Start the run's record, unless this same import already did."""
-    if run.config.exists() and read_record(run).inputs.get(_INPUT) == fingerprint:
+    if run.config.exists() and fingerprint.items() <= read_record(run).inputs.items():
         return
     if run.config.exists() or run.iterations():
         raise UsageError(f"{run.folder} already holds other work. Import into a new folder: choose another --out.")
-    settings = load_settings(overrides={"splice.replay": "off"})
-    write_record(run, Record(settings, inputs={_INPUT: fingerprint}, imported=True))
+    settings = load_settings(overrides={"splice.replay": "off"}, base=settings.model_dump())
+    write_record(run, Record(settings, inputs=dict(fingerprint), imported=True))

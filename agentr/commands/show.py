@@ -9,8 +9,9 @@ from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from agentr.commands.runs import newest_iteration, settings_of
 from agentr.config import load_settings
-from agentr.errors import NothingToTrain, UsageError
+from agentr.errors import NothingToTrain
 from agentr.model.source import load_text
 from agentr.report.transcript import Line, escaped
 from agentr.seeds import derive_seed
@@ -56,10 +57,15 @@ class Shown:
 
 
 def show(source: str, config: str | Path | None, overrides: Mapping[str, Any]) -> Shown:
-    if iterations := Run(source).iterations():
-        raise UsageError(f"{source} is a run. With --model, name a file of its rows, such as {iterations[-1].samples}.")
+    """A run stands for its newest rows."""
     settings = load_settings(config, overrides)
     settings.require_model()
+    if (run := Run(source)).iterations():
+        iteration = newest_iteration(run, None, lambda each: each.samples.exists(), "samples", "splice")
+        # A run may be a stranger's, so it cannot ask for remote code.
+        trust = {"engine.trust_remote_code": settings.engine.trust_remote_code}
+        settings = settings_of(run, config, {**overrides, **trust})
+        source = str(iteration.preferences if settings.train.objective == "dpo" else iteration.samples)
     counts: Counter[str] = Counter()
     items = list(read_items(source, settings.train, counts))  # a bad row is found before the tokenizer loads
     text = load_text(settings, date.today())

@@ -110,13 +110,9 @@ def test_a_pair_is_one_row_of_two_sequences(qwen, tmp_path):
     assert (shown["rows"], shown["skipped"]) == ([], {"skipped: preference row": 1})
 
 
-def test_a_file_needs_a_model_and_a_run_takes_none(run, tmp_path):
-    for arguments, words in (
-        ([written(tmp_path, DIALECTS["openai"])], "--model"),
-        ([run.folder, "--model", "m"], "is a run"),
-    ):
-        result = agentr("show", *arguments)
-        assert result.exit_code == 2 and words in result.stderr
+def test_a_file_needs_a_model(tmp_path):
+    result = agentr("show", written(tmp_path, DIALECTS["openai"]))
+    assert result.exit_code == 2 and "--model" in result.stderr
 
 
 @pytest.mark.skipif(not AIRLINE.is_file(), reason="tau-bench's logs are not here")
