@@ -17,7 +17,7 @@ from agentr.envs.rubric import has_rubric
 from agentr.envs.splits import split_tasks
 from agentr.errors import EnvironmentFault, UsageError
 from agentr.files import copy_whole
-from agentr.model.source import ADAPTER_WEIGHTS
+from agentr.model.source import check_start, weights_file
 from agentr.runtime.adapters import given_adapter
 from agentr.runtime.environments import Pools, eval_tasks, open_environments, train_tasks
 from agentr.runtime.policy import Policy, open_policy
@@ -95,7 +95,7 @@ def record_settings(
     recorded, since later commands start from the record.
     """
     if adapter := given_adapter(settings):
-        inputs = inputs | {"starting adapter": content_digest(adapter / ADAPTER_WEIGHTS)}
+        inputs = inputs | {"starting adapter": content_digest(weights_file(adapter))}
     inputs = inputs | {f"instructions of {name}": digest(pool.instructions) for name, pool in pools.items()}
     if has_rubric(settings):  # another judge would give other rewards
         inputs["model that grades by the rubric"] = digest(settings.splice.judge_model)
@@ -116,7 +116,9 @@ async def searching_run(settings: Settings, *, evaluates: bool) -> AsyncIterator
     check_trackers(settings)
     check_ray(settings)
     check_training_inputs(settings)
-    given_adapter(settings)
+    start = given_adapter(settings)
+    if evaluates:  # such a command also trains
+        check_start(settings, start)
     run = run_for(settings)
     settings = in_run_protocol(settings, run)
     async with open_environments(settings) as pools:

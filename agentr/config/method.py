@@ -2,9 +2,11 @@
 
 # ruff: noqa: RUF012  (pydantic copies a mutable default for each instance)
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, ValidationError, WrapValidator
 
 from agentr.config.fields import (
     AnyCase,
@@ -30,6 +32,14 @@ def _one_line(sentence: str) -> str:
     if not sentence or "\n" in sentence:
         raise ValueError("each sentence must be one line that is not empty")
     return sentence
+
+
+def _rank(value: Any, parse: Callable[[Any], int | str]) -> int | str:
+    with suppress(ValidationError):
+        rank = parse(value)
+        if isinstance(rank, str) or 1 <= rank <= 512:
+            return rank
+    raise ValueError('give a whole number from 1 to 512, or "full"')
 
 
 class Search(Section):
@@ -146,14 +156,18 @@ class Train(Section):
     """Training passes over the rows this many times. A list is a schedule: it has one value for each iteration, and
     the last holds from then on."""
     learning_rate: Positive = 2e-4
-    """AdamW's learning rate rises to this peak, and then falls along a cosine. The paper's 2e-5 is for tuning all
-    weights."""
+    """AdamW's learning rate rises to this peak, and then falls along a cosine. With `train.rank = "full"`, the
+    default is the paper's 2e-5."""
     warmup: Share = 0.03
     """The learning rate rises during this share of the steps."""
     max_grad_norm: Positive = 1.0
     """The gradient is clipped to this norm."""
-    rank: Annotated[int, Field(ge=1, le=512)] = 16
-    """A new adapter has this rank, which is at most 512, on all linear layers."""
+    rank: Annotated[int | Literal["full"], AnyCase, WrapValidator(_rank)] = 16
+    """A new adapter has this rank, which is at most 512. With `full`, there is no adapter, and
+    [all weights are trained](training-at-scale.md#training-all-weights)."""
+    load_in_4bit: bool = False
+    """If true, the frozen model is [held in 4 bits](training-at-scale.md#one-gpu) while its adapter is trained. It
+    needs the `4bit` extra."""
     lora_alpha: Count | None = None
     """A new adapter's output is scaled by this number over its rank. The default is twice the rank."""
     batch_rows: Count = 64

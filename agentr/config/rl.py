@@ -33,7 +33,7 @@ class Rl(Section):
     """This is taken off the reward for each reply without an action, and for each reflection that no action follows.
     The default is 0, or 0.1 for `starpo` and `starpo-s`."""
     learning_rate: Positive = 2e-5
-    """The adapter is trained at this learning rate."""
+    """The adapter is trained at this learning rate. With `train.rank = "full"`, the default is 1e-6."""
     value_learning_rate: Positive = 5e-3
     """The critic is trained at this learning rate."""
     warmup_steps: Natural = 0

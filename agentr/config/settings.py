@@ -4,7 +4,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from agentr.config.fields import (
     AnyCase,
@@ -157,6 +157,17 @@ class Settings(Section):
     compare: Compare = Field(default=Compare(), title="Comparing")
     rl: Rl = Field(default=Rl(), title="Online RL")
     cluster: Cluster = Field(default=Cluster(), title="Many machines")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rates_for_all_weights(cls, values: Any) -> Any:
+        """A LoRA adapter's learning rates would ruin a model whose every weight moves."""
+        train = values.get("train") if isinstance(values, dict) else None
+        if not isinstance(train, dict) or str(train.get("rank")).lower() != "full":
+            return values
+        values = values | {"train": {"learning_rate": 2e-5} | train}
+        rl = values.get("rl", {})
+        return values | {"rl": {"learning_rate": 1e-6} | rl} if isinstance(rl, dict) else values
 
     def require_model(self) -> str:
         if not self.model:

@@ -16,6 +16,7 @@ from agentr.export.request import Request
 from agentr.export.schemas import card_features
 from agentr.export.selection import Source, Stored
 from agentr.export.tally import Tally, listing
+from agentr.model.source import holds_all_weights
 from agentr.store.run import Iteration
 from agentr.versions import read_stored
 
@@ -136,20 +137,20 @@ def _shortened(value: str) -> str:
 
 def model_card(request: Request, source: Source, settings: Settings, chosen: Iteration, advice: str) -> str:
     is_adapter = request.format == "adapter"
-    base = hub_id(settings.model)
+    base, whole = hub_id(settings.model), holds_all_weights(chosen.adapter)
     metadata = {
         "library_name": "peft" if is_adapter else "transformers",
         "base_model": base,
         "base_model_relation": base and ("adapter" if is_adapter else "finetune"),
         "pipeline_tag": "text-generation",
         "license": request.license,
-        "tags": ["agent-r", "self-reflection", "lora"],
+        "tags": ["agent-r", "self-reflection", *([] if whole else ["lora"])],
     }
     history = Source(source.run, source.record, [one for one in source.run.iterations() if one.number <= chosen.number])
     trained_on = "This is the warm start, trained on demonstrations before any search."
     if chosen.number:
         trained_on = "The searched trajectories and verdicts that it learnt from are model-generated and unchecked."
-    what = "A LoRA adapter for" if is_adapter else "A LoRA adapter merged into"
+    what = "A LoRA adapter for" if is_adapter else "A full fine-tune of" if whole else "A LoRA adapter merged into"
     return markdown.page(
         metadata,
         [

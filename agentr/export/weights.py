@@ -9,7 +9,7 @@ from agentr.errors import UsageError
 from agentr.export.provenance import public_name
 from agentr.export.selection import Source
 from agentr.files import read_json, write_json
-from agentr.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config
+from agentr.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapter_config, holds_all_weights
 from agentr.store.run import Iteration
 
 
@@ -24,6 +24,8 @@ def newest_with_adapter(source: Source) -> Iteration:
 
 def write_adapter(folder: Path, adapter: Path, settings: Settings) -> None:
     """Only the two files that PEFT loads: anything else beside them may name local paths."""
+    if holds_all_weights(adapter):
+        raise UsageError(f"All weights were trained in {adapter}, so there is no LoRA adapter. Use --format merged.")
     config = adapter_config(adapter)
     config["base_model_name_or_path"] = settings.model or config.get("base_model_name_or_path")
     write_json(folder / ADAPTER_CONFIG, _without_paths(config), indent=True)

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.utils import logging as transformers_logging
 
 from agentr.config import Engine
 from agentr.errors import UsageError
-from agentr.model.source import ADAPTER_WEIGHTS, adapter_config, unloadable
+from agentr.model.source import ADAPTER_WEIGHTS, adapter_config, check_same_shape, holds_all_weights, unloadable
 
 
 def choose_device(engine: Engine) -> torch.device:
@@ -40,18 +40,27 @@ def choose_dtype(engine: Engine, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def load_base(name: str, engine: Engine, device: torch.device | None = None) -> Any:
+def _four_bits(dtype: torch.dtype) -> BitsAndBytesConfig:
+    """QLoRA's form: NF4 weights, whose scales are quantised too."""
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
+def load_base(name: str, engine: Engine, device: torch.device | None = None, *, in_4bit: bool = False) -> Any:
     device = device or choose_device(engine)
+    dtype = choose_dtype(engine, device)
     transformers_logging.disable_progress_bar()
     try:
         return AutoModelForCausalLM.from_pretrained(
             name,
-            dtype=choose_dtype(engine, device),
+            dtype=dtype,
             device_map=device,
             use_safetensors=True,
             trust_remote_code=engine.trust_remote_code,
+            **({"quantization_config": _four_bits(dtype)} if in_4bit else {}),
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise unloadable(name, error) from error
 
 
@@ -75,6 +84,9 @@ def attach_adapter(model: Any, folder: Path, *, trainable: bool = False) -> Any:
 
 def load_merged(name: str, engine: Engine, adapter: Path | None, device: torch.device | None = None) -> Any:
     """The model for inference, with the adapter added into its weights."""
+    if adapter is not None and holds_all_weights(adapter):
+        check_same_shape(engine, name, adapter)
+        name, adapter = str(adapter), None
     model = load_base(name, engine, device)
     if adapter is not None:
         model = attach_adapter(model, adapter).merge_and_unload()

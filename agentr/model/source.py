@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from agentr.chat.template import ChatTemplate
-from agentr.config import Settings
+from agentr.config import Engine, Settings
 from agentr.errors import UsageError
 from agentr.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MODEL_CONFIG = "config.json"
+MODEL_WEIGHTS = "model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,47 @@ def unloadable(name: str, error: Exception) -> UsageError:
     return UsageError(f"Cannot load the model {name}: {reason} Check --model: a Hub id or a folder with safetensors.")
 
 
+def holds_all_weights(folder: Path) -> bool:
+    """With train.rank = "full", a whole model takes the place of an adapter."""
+    return all((folder / name).is_file() for name in (MODEL_CONFIG, MODEL_WEIGHTS))
+
+
+def weights_file(folder: Path) -> Path:
+    return folder / (MODEL_WEIGHTS if holds_all_weights(folder) else ADAPTER_WEIGHTS)
+
+
+def check_start(settings: Settings, start: Path | None) -> None:
+    """A new adapter on top of other weights than the model's could not be loaded by any later step."""
+    if start is not None and holds_all_weights(start) and settings.train.rank != "full":
+        raise UsageError(
+            f"{start} holds all of a model's weights, so training goes on from it only with --set train.rank=full. "
+            "To put a LoRA adapter on top, export it with --format merged, and pass that as --model."
+        )
+
+
+def check_same_shape(settings: Engine, name: str, folder: Path) -> None:
+    """Whole weights are used with the tokenizer of the model `name`, so they must have come from it."""
+    from transformers import AutoConfig
+
+    def shape(source: str) -> list[Any]:
+        try:
+            config = AutoConfig.from_pretrained(source, trust_remote_code=settings.trust_remote_code)
+        except (OSError, ValueError) as error:
+            raise unloadable(source, error) from error
+        text = config.get_text_config()
+        return [getattr(text, key, None) for key in ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")]
+
+    if shape(name) != shape(str(folder)):
+        raise UsageError(f"The weights in {folder} are not those of a {name}. Use the model that they were trained on.")
+
+
 def adapter_config(folder: Path) -> dict[str, Any]:
-    """The configuration of a plain LoRA adapter, which every backend can serve. Anything else is refused."""
+    """The configuration of a plain LoRA adapter, or of a model that was trained whole. Anything else is refused."""
+    if holds_all_weights(folder):
+        config = read_json(folder / MODEL_CONFIG, max_bytes=10_000_000)
+        if not isinstance(config, dict) or "base_model_name_or_path" not in config:
+            raise UsageError(f"{folder} is not an adapter, but a model. Pass it as --model.")
+        return config
     if not (folder / ADAPTER_CONFIG).is_file():
         raise UsageError(f"{folder} is not an adapter: it has no {ADAPTER_CONFIG}. Try RUN/iter-NN/adapter.")
     if not (folder / ADAPTER_WEIGHTS).is_file():

@@ -30,6 +30,11 @@ def check_backend(settings: Settings, *, adapters: bool) -> None:
             "--backend openai cannot sample from an adapter, so it only searches, splices and evaluates. "
             "Use vllm-server, vllm or transformers."
         )
+    if backend == "vllm-server" and adapters and settings.train.rank == "full":
+        raise UsageError(
+            'A running server cannot load the weights that train.rank = "full" trains. Use --backend vllm or '
+            "transformers, or a LoRA rank."
+        )
     if backend == "vllm" and find_spec("vllm") is None:
         raise UsageError('vLLM is not installed. In the checkout, run pip install ".[vllm]"; or use --backend auto.')
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file, save_file
 
 from agentr.errors import NewerFormat
 from agentr.files import staged
@@ -27,7 +27,7 @@ class _Header(_Version):
 def save_state(trainer: Trainer, path: Path, owner: str, losses: Sequence[float] = ()) -> None:
     header = _Header(format=_FORMAT, owner=owner, losses=list(losses)).model_dump_json(exclude_defaults=True)
     with staged(path) as temporary:
-        temporary.write_bytes(save(trainer.state(), {"agentr": header}))
+        save_file(trainer.state(), temporary, {"agentr": header})
 
 
 def load_state(trainer: Trainer, path: Path, owner: str) -> list[float]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from agentr.chat.messages import Conversation, PreferencePair
@@ -20,6 +21,10 @@ def check_training_inputs(settings: Settings) -> None:
     """Read the files that training will need, so that a bad row is found before hours of search."""
     if settings.train.general_data and settings.train.objective == "dpo":
         raise UsageError("train.general_data cannot be mixed into train.objective=dpo, which takes pairs only.")
+    if settings.train.load_in_4bit and settings.train.rank == "full":
+        raise UsageError("Weights in 4 bits cannot be trained. Unset train.load_in_4bit, or give train.rank a number.")
+    if settings.train.load_in_4bit and find_spec("bitsandbytes") is None:
+        raise UsageError('train.load_in_4bit needs bitsandbytes. In the checkout, run pip install ".[4bit]".')
     for key, source in (
         ("train.general_data", settings.train.general_data),
         ("warm_start.data", settings.warm_start.data),

@@ -7,7 +7,8 @@ from pathlib import Path
 from agentr.config import Settings
 from agentr.model.memory import free_memory
 from agentr.training.distributed.launch import current_leader
-from agentr.training.trainer import Trainer, load_trainable
+from agentr.training.trainable import load_trainable, training_dtype
+from agentr.training.trainer import Trainer
 
 
 @contextmanager
@@ -19,7 +20,8 @@ def open_trainer(settings: Settings, start: Path | None, seed: int, *, critic: b
         with open_distributed(leader, settings, start, seed, critic) as distributed:
             yield distributed
         return
-    trainer = Trainer(load_trainable(settings, start, seed), settings.train, critic=critic)
+    dtype = training_dtype(settings.engine)
+    trainer = Trainer(load_trainable(settings, start, seed), settings.train, critic=critic, dtype=dtype)
     try:
         yield trainer
     finally:

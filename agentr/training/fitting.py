@@ -45,7 +45,9 @@ def with_reference(trainer: Trainer, examples: Sequence[Example], temperature: f
 
 def _fingerprint(trainer: Trainer, steps: Sequence[Sequence[Example]]) -> str:
     """Of all that decides where training ends up. The memory settings do not."""
-    shaping = trainer.settings.model_dump_json(exclude=_NOT_SHAPING)
+    settings = trainer.settings
+    # The checkpoints of format 1 were written before train.load_in_4bit existed, and must keep their fingerprints.
+    shaping = settings.model_dump_json(exclude=_NOT_SHAPING | (set() if settings.load_in_4bit else {"load_in_4bit"}))
     hashed = blake2b(shaping.encode(), digest_size=16)
     for sequence in (sequence for step in steps for example in step for sequence in example.sequences):
         hashed.update(sequence.ids.tobytes() + sequence.trained.tobytes())

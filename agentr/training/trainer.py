@@ -1,4 +1,4 @@
-"""The one LoRA trainer: scores, gradients and updates for any objective."""
+"""The one trainer: scores, gradients and updates for any objective."""
 
 import math
 from collections import defaultdict
@@ -8,42 +8,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from peft import LoraConfig, PeftConfig, get_peft_model
 from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 
-from agentr.config import Settings, Train
+from agentr.config import Train
 from agentr.model.fused import fuse
-from agentr.model.loading import attach_adapter, choose_device, choose_dtype, load_base
 from agentr.model.memory import activation_bytes, free_bytes, reuse_freed_memory
 from agentr.training.examples import Example, Floats, Tokens
 from agentr.training.objectives import Objective
 from agentr.training.packing import Batch, Unit
 from agentr.training.scoring import Reading, Scorer, Scores
+from agentr.training.trainable import save_trained, without_wrapper
 
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
-
-
-def load_trainable(settings: Settings, start: Path | PeftConfig | None, seed: int, *, on_host: bool = False) -> Any:
-    """The model with a LoRA adapter: the one in `start`, a new one of that shape, or one on every linear layer.
-
-    With `on_host`, it stays in host memory, in the dtype that suits its device.
-    """
-    engine, train = settings.engine, settings.train
-    if engine.dtype == "float16":  # its gradients underflow
-        engine = engine.model_copy(update={"dtype": "auto"})
-    device = choose_device(engine)
-    if on_host:
-        engine = engine.model_copy(update={"dtype": str(choose_dtype(engine, device)).removeprefix("torch.")})
-    model = load_base(settings.require_model(), engine, torch.device("cpu") if on_host else device)
-    if isinstance(start, Path):
-        return attach_adapter(model, start, trainable=True)
-    lora = start or LoraConfig(
-        r=train.rank, lora_alpha=train.lora_alpha or 2 * train.rank, target_modules="all-linear", task_type="CAUSAL_LM"
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        return get_peft_model(model, lora)
 
 
 class Scored(NamedTuple):
@@ -60,10 +37,14 @@ def by_sequence(batches: Sequence[Batch], scored: Sequence[Scored]) -> dict[Toke
 
 
 class Trainer:
-    def __init__(self, adapted: Any, settings: Train, *, critic: bool = False) -> None:
+    def __init__(
+        self, adapted: Any, settings: Train, *, critic: bool = False, dtype: torch.dtype | None = None
+    ) -> None:
+        """`dtype` is what the passes compute in, where that is not the dtype of the model's weights."""
         self.adapted = adapted
         self.settings = settings
-        model = adapted.get_base_model()
+        model = without_wrapper(adapted)
+        self._autocast = (dtype or model.dtype) == torch.bfloat16
         self.scorer = Scorer(model, settings.packing, critic=critic)
         self._checkpointing = False
         self._activation_room = free_bytes(model.device) / 2
@@ -79,7 +60,9 @@ class Trainer:
         self._policy = [each for name, each in self.parameters.items() if name.startswith("model.")]
         self._starting = [each.detach().to("cpu", copy=True) for each in self._policy]
         groups = [self._policy, *([list(self.scorer.critic.parameters())] if self.scorer.critic else [])]
-        self._optimiser = torch.optim.AdamW([{"params": group} for group in groups], weight_decay=0.0, foreach=True)
+        # The fused kernel needs no temporary copy of the weights, which matters when they are all trained.
+        kernel: dict[str, Any] = {"fused" if settings.rank == "full" else "foreach": True}
+        self._optimiser = torch.optim.AdamW([{"params": group} for group in groups], weight_decay=0.0, **kernel)
 
     def _enable_checkpointing(self) -> None:
         model = self.scorer.model
@@ -97,14 +80,11 @@ class Trainer:
 
     def _computing(self) -> AbstractContextManager[None]:
         # Under autocast the adapter computes in the model's dtype, so peft's copy of each input is wasted.
-        uncast: AbstractContextManager[None] = disable_input_dtype_casting(
-            self.adapted, active=self.scorer.model.dtype == torch.bfloat16
-        )
+        uncast: AbstractContextManager[None] = disable_input_dtype_casting(self.adapted, active=self._autocast)
         return uncast
 
     def _forward(self, batch: Batch, reading: Reading) -> list[Scores]:
-        model = self.scorer.model
-        with torch.autocast(model.device.type, model.dtype, enabled=model.dtype == torch.bfloat16):
+        with torch.autocast(self.scorer.model.device.type, torch.bfloat16, enabled=self._autocast):
             scores: list[Scores] = self.scorer(_sequences(batch), reading)
         return scores
 
@@ -186,12 +166,13 @@ class Trainer:
         _copy(list(self.parameters.values()), [tensors[name] for name in self.parameters])
         for name, each in self.parameters.items():
             if f"{name}:step" in tensors:
-                moments = {kind: tensors[f"{name}:{kind}"].clone() for kind in _MOMENTS}
-                self._optimiser.state[each] = {k: m if k == "step" else m.to(each.device) for k, m in moments.items()}
+                moments = {kind: tensors[f"{name}:{kind}"].to(each.device, copy=True) for kind in _MOMENTS}
+                if not self._optimiser.defaults["fused"]:  # only that kernel counts steps on the device
+                    moments["step"] = moments["step"].cpu()
+                self._optimiser.state[each] = moments
 
     def save(self, folder: Path) -> None:
-        self.adapted.save_pretrained(folder, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # peft's blank card
+        save_trained(self.adapted, folder)
 
 
 @torch.no_grad()

@@ -109,7 +109,7 @@ def _trl(model: Any, examples: list[Example], settings: Any) -> dict[str, float]
 
 
 def epoch(work: Path, trainer: str, rows: str) -> dict[str, float]:
-    from agentr.training.trainer import load_trainable
+    from agentr.training.trainable import load_trainable
 
     settings = settings_for(work)
     read = read_conversations(str(work / f"{rows}.jsonl"), Counter())

@@ -220,5 +220,5 @@ def test_activations_are_computed_again_only_where_memory_is_short(free, passes,
     model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     trainer = Trainer(get_peft_model(model, LoraConfig(r=2, target_modules="all-linear")), Train())
     calls.clear()
-    trainer.backward(random_tree(0), Sft())
+    trainer.backward([Example((sequence,)) for sequence in random_tree(0)], Sft())
     assert len(calls) == passes

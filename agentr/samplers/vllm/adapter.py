@@ -6,8 +6,16 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from agentr.config import Train
 from agentr.errors import BackendError, UsageError
-from agentr.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelText, adapter_config
+from agentr.model.source import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    ModelText,
+    adapter_config,
+    holds_all_weights,
+    weights_file,
+)
 from agentr.samplers.tokens import Generated
 from agentr.seeds import digest
 
@@ -20,6 +28,7 @@ class Adapter:
     folder: Path
     name: str  # changes with the files, since vLLM caches by name and would never notice
     rank: int  # the highest of any layer
+    whole: bool = False  # it holds all the model's weights, so only a new engine can load it
 
     def require_effect(self, base: Generated, adapted: Generated) -> None:
         """vLLM skips weights whose module names it does not find, and says nothing."""
@@ -38,12 +47,15 @@ class Adapter:
 
 def read_adapter(folder: Path) -> Adapter:
     config = adapter_config(folder)
+    whole, weights = holds_all_weights(folder), weights_file(folder)
     try:
-        with safe_open(folder / ADAPTER_WEIGHTS, "numpy"):
-            hashes = [_hash(folder / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+        with safe_open(weights, "numpy"):
+            hashes = [_hash(path) for path in ([weights] if whole else [folder / ADAPTER_CONFIG, weights])]
     except (SafetensorError, OSError) as error:
-        raise UsageError(f"Cannot read {folder / ADAPTER_WEIGHTS}: {error}. Copy or train it again.") from error
+        raise UsageError(f"Cannot read {weights}: {error}. Copy or train it again.") from error
     folder = folder.resolve()
+    if whole:
+        return Adapter(folder, f"agentr-{digest(*hashes)}", 1, whole=True)
     pattern = config.get("rank_pattern") or {}
     if not isinstance(pattern, dict) or not all(isinstance(rank, int) for rank in pattern.values()):
         raise UsageError(f"{folder / ADAPTER_CONFIG}: rank_pattern must map module names to whole numbers.")
@@ -56,6 +68,11 @@ def lora_rank(rank: int) -> int:
     if rank > LORA_RANKS[-1]:
         raise UsageError(f"vLLM serves LoRA ranks up to {LORA_RANKS[-1]}, not {rank}. Merge it into the model.")
     return next(size for size in LORA_RANKS if size >= rank)
+
+
+def highest_rank(train: Train, adapter: Adapter | None) -> int:
+    """Of the adapter in use and of those that training will make."""
+    return max(1 if train.rank == "full" else train.rank, adapter.rank if adapter else 1)
 
 
 def probe_prompt(text: ModelText) -> list[int]:

@@ -17,9 +17,10 @@ from agentr.config import Settings
 from agentr.errors import AgentRError, BackendError, RequestFault, UsageError
 from agentr.model.loading import choose_dtype, save_merged
 from agentr.model.memory import free_memory
+from agentr.model.source import MODEL_CONFIG, MODEL_WEIGHTS, check_same_shape
 from agentr.samplers.base import Completion, Once, Request
 from agentr.samplers.tokens import Generated, TokenSampler
-from agentr.samplers.vllm.adapter import PROBE_TOKENS, Adapter, lora_rank, probe_prompt, read_adapter
+from agentr.samplers.vllm.adapter import PROBE_TOKENS, Adapter, highest_rank, lora_rank, probe_prompt, read_adapter
 from agentr.samplers.vllm.process import EngineProcess, engine_arguments, load_platform
 
 # Engine arguments that the trainer must share, and the settings that give them to both.
@@ -109,13 +110,18 @@ class VllmSampler(TokenSampler):
             return False
         if not self._arguments["enable_lora"]:
             return adapter == self._serving
-        return adapter is None or adapter.rank <= self._arguments["max_lora_rank"]
+        return adapter is None or (not adapter.whole and adapter.rank <= self._arguments["max_lora_rank"])
 
     async def _start(self, adapter: Adapter | None) -> None:
         arguments = self._arguments = self._choose_arguments(await asyncio.to_thread(load_platform), adapter)
         engine_arguments(arguments)  # refuse a bad key before the slow work
         engine = self._engine = EngineProcess()
-        if adapter is not None and not arguments["enable_lora"]:
+        if adapter is not None and adapter.whole:
+            check_same_shape(self.settings.engine, arguments["model"], adapter.folder)
+            for name in (MODEL_CONFIG, MODEL_WEIGHTS):  # vLLM would read the training state beside them as weights
+                (engine.scratch / name).symlink_to(adapter.folder / name)
+            arguments["model"], self._serving = str(engine.scratch), adapter
+        elif adapter is not None and not arguments["enable_lora"]:
             # Merging refuses an adapter whose weights do not all find their place, so it needs no probe.
             merge = partial(save_merged, arguments["model"], self.settings.engine, adapter.folder, engine.scratch)
             await engine.run(partial(in_passing_thread, merge))
@@ -150,11 +156,13 @@ class VllmSampler(TokenSampler):
         else:
             arguments["gpu_memory_utilization"] = engine.gpu_memory
         arguments |= engine.vllm
+        if adapter is not None and adapter.whole:
+            arguments["enable_lora"] = False
         if arguments["enable_lora"]:
             asked = arguments.get("max_lora_rank", 1)
             if not isinstance(asked, int):
                 raise UsageError(f"Bad setting engine.vllm.max_lora_rank = {asked}: it must be a whole number.")
-            arguments["max_lora_rank"] = lora_rank(max(asked, self.settings.train.rank, adapter.rank if adapter else 1))
+            arguments["max_lora_rank"] = lora_rank(max(asked, highest_rank(self.settings.train, adapter)))
         return arguments
 
     async def _wake(self, before: Generated) -> None:

@@ -14,11 +14,11 @@ from typing import Any
 
 from agentr.concurrency import gather
 from agentr.config import Settings
-from agentr.errors import AgentRError, BackendError, RequestFault
+from agentr.errors import AgentRError, BackendError, RequestFault, UsageError
 from agentr.samplers.base import Completion, Once, Request
 from agentr.samplers.http import NotFound, Servers, Transient
 from agentr.samplers.tokens import Generated, TokenSampler
-from agentr.samplers.vllm.adapter import PROBE_TOKENS, Adapter, lora_rank, probe_prompt, read_adapter
+from agentr.samplers.vllm.adapter import PROBE_TOKENS, Adapter, highest_rank, lora_rank, probe_prompt, read_adapter
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +70,11 @@ class VllmServerSampler(TokenSampler):
 
     async def use(self, adapter: Path | None) -> None:
         wanted = await asyncio.to_thread(read_adapter, adapter) if adapter is not None else None
+        if wanted is not None and wanted.whole:
+            raise UsageError(
+                f"{adapter} holds all of a model's weights, which a running server cannot load. Use --backend vllm or "
+                "transformers, or serve the model that agentr export --format merged writes."
+            )
         if wanted is not None:
             lora_rank(wanted.rank)  # refuses a rank that no server takes
         await self._ready.reset()
@@ -203,7 +208,7 @@ class VllmServerSampler(TokenSampler):
             log.warning("%s did not unload the adapter %s, which is no longer used.", url, name)
 
     def _lora_remedy(self) -> str:
-        rank = lora_rank(max(self.settings.train.rank, self._adapter.rank if self._adapter else 1))
+        rank = lora_rank(highest_rank(self.settings.train, self._adapter))
         return (
             f"Start the server as: VLLM_ALLOW_RUNTIME_LORA_UPDATING=True vllm serve {self._model} --enable-lora "
             f"--max-lora-rank {rank}."

@@ -25,7 +25,8 @@ from agentr.training.distributed.rank import RankInfo
 from agentr.training.examples import Example, Tokens
 from agentr.training.objectives import Objective, Sft
 from agentr.training.packing import Batch
-from agentr.training.trainer import Trainer, load_trainable
+from agentr.training.trainable import load_trainable
+from agentr.training.trainer import Trainer
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 _DUMMY = Example((Tokens(np.arange(16, dtype=np.int32), np.array([15])),))

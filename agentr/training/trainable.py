@@ -1,0 +1,57 @@
+"""The model that is trained: a frozen base with a LoRA adapter, or a model whose every weight learns."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+
+from agentr.config import Engine, Settings
+from agentr.model.loading import attach_adapter, choose_device, choose_dtype, load_base, load_merged
+from agentr.model.source import check_start
+
+_ONE_FILE = 2**62
+
+
+def training_dtype(engine: Engine) -> torch.dtype:
+    """What the passes compute in. Never float16, whose gradients underflow."""
+    if engine.dtype == "float16":
+        engine = engine.model_copy(update={"dtype": "auto"})
+    return choose_dtype(engine, choose_device(engine))
+
+
+def load_trainable(settings: Settings, start: Path | PeftConfig | None, seed: int, *, on_host: bool = False) -> Any:
+    """`start` is the adapter to go on from, or the shape of a new one. With `on_host`, it stays in host memory."""
+    name, train = settings.require_model(), settings.train
+    folder = start if isinstance(start, Path) else None
+    check_start(settings, folder)
+    device = torch.device("cpu") if on_host else choose_device(settings.engine)
+    if train.rank == "full":
+        # In bfloat16 most of an update would be rounded away, so the weights are kept in float32.
+        model = load_merged(name, settings.engine.model_copy(update={"dtype": "float32"}), folder, device)
+        model.config.base_model_name_or_path = name
+        return model.requires_grad_(True)
+    dtype = str(training_dtype(settings.engine)).removeprefix("torch.")
+    engine = settings.engine.model_copy(update={"dtype": dtype})
+    model = load_base(name, engine, device, in_4bit=train.load_in_4bit)
+    if isinstance(start, Path):
+        return attach_adapter(model, start, trainable=True)
+    lora = start or LoraConfig(
+        r=train.rank, lora_alpha=train.lora_alpha or 2 * train.rank, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return get_peft_model(model, lora)
+
+
+def without_wrapper(trainable: Any) -> Any:
+    """The transformers model, with any adapter's layers in place."""
+    return trainable.get_base_model() if isinstance(trainable, PeftModel) else trainable
+
+
+def save_trained(trainable: Any, folder: Path) -> None:
+    if isinstance(trainable, PeftModel):
+        trainable.save_pretrained(str(folder), save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's blank card
+    else:
+        trainable.save_pretrained(folder, max_shard_size=_ONE_FILE)
