@@ -26,7 +26,7 @@ def import_logs(
     source: str, out: str | Path, settings: Settings, env: str | None = None, errors: str | None = None
 ) -> dict[str, Any]:
     """Write iteration 1 of `out`. A bad row stops it before any write. `errors` matches more failed results."""
-    if getattr(settings.splice, "style", "") == "turn":
+    if settings.splice.style == "turn":
         raise UsageError("A log's agent has no action for a reflection turn. Leave splice.style at auto or inline.")
     notes: Counter[str] = Counter()
     episodes = list(read_episodes(source, notes, _pattern(errors)))
@@ -51,8 +51,8 @@ def import_logs(
         )
     ]
     named = ("good", "revision", "preference", "masked_steps", "masked_episodes", "pairs", "forks")
-    result = {"episodes": read, **{name: tally.counts[name] for name in named}, "full_score": full_score}
-    result |= {"dropped": dict(tally.dropped.most_common()), "changed": dict(+tally.changed)}
+    result: dict[str, Any] = {"episodes": read, **{name: tally.counts[name] for name in named}}
+    result |= {"full_score": full_score, "dropped": dict(tally.dropped.most_common()), "changed": dict(+tally.changed)}
     if not tally.counts["good"]:
         raise NothingToTrain(
             f"{source} holds no success to train on ({listing(tally.dropped) or 'it has no rows'}). A success needs a "
