@@ -135,6 +135,16 @@ class Bench:
             "tree_file_vs_text": [rows["tree_file_vs_text"]],
         }
 
+    def rl_vs_trl(self) -> Figures:
+        given = {"model": self.options.model, "repeats": self.options.repeats}
+        ours, theirs = (isolated("rl.steps", trainer=trainer, **given) for trainer in ("ours", "trl"))
+        return {
+            "rl_vs_trl": ratios(ours["rates"], theirs["rates"]),
+            "rl_episodes_per_second": ours["rates"],
+            "trl_episodes_per_second": theirs["rates"],
+            "rl_reply_tokens_vs_trl": ratios(ours["reply_tokens"], theirs["reply_tokens"]),
+        }
+
     def engine_busy(self) -> Figures:
         return {"engine_busy": [isolated("overhead.engine_busy") for _ in self.repeats]}
 
@@ -179,6 +189,7 @@ ROWS: dict[str, Callable[[Bench], Figures]] = {
         Bench.search_vs_vllm,
         Bench.continuous_batching,
         Bench.train_vs_trl,
+        Bench.rl_vs_trl,
         Bench.engine_busy,
         Bench.samples_per_second,
         Bench.growth,

@@ -15,8 +15,11 @@ class PrepackedLinear(nn.Module):
 
     def __init__(self, plain: nn.Linear) -> None:
         super().__init__()
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(plain.weight.detach(), _USUAL_ROWS)
+        self.load(plain.weight.detach())
         self.bias = plain.bias
+
+    def load(self, weight: Tensor) -> None:
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
 
     def forward(self, inputs: Tensor) -> Tensor:
         output: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, self._packed, self.bias, "none", [], "")
