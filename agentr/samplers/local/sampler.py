@@ -12,8 +12,9 @@ from agentr.model.loading import load_merged
 from agentr.model.memory import free_memory, reuse_freed_memory
 from agentr.model.prepacked import prepack
 from agentr.model.probe import enable_tree_attention
+from agentr.model.swapping import AdapterSwap
 from agentr.samplers.base import Request, through_stop
-from agentr.samplers.local.cache import Uncached
+from agentr.samplers.local.cache import PrefixCache, Uncached
 from agentr.samplers.local.drawing import Job
 from agentr.samplers.local.plain_engine import PlainEngine
 from agentr.samplers.local.tree_engine import TreeEngine
@@ -28,19 +29,24 @@ class TransformersSampler(TokenSampler):
         super().__init__(settings, today)
         self.engine: TreeEngine | PlainEngine | None = None
         self._adapter: Path | None = None
+        self._swap: AdapterSwap | None = None
         self._arrivals: list[Job] = []
         self._answers: dict[Job, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
 
     async def use(self, adapter: Path | None) -> None:
-        await self.release()  # the cache belongs to the old weights
+        engine = self.engine
+        if engine is None or engine.busy or self._swap is None or not self._swap.to(adapter):
+            await self.release()
+        elif isinstance(engine, TreeEngine):
+            engine.cache = PrefixCache(engine.cache.capacity)  # its keys and values belong to the old weights
         self._adapter = adapter
 
     async def release(self) -> None:
         if self._driver is not None:
             self._driver.cancel()
             await asyncio.gather(self._driver, return_exceptions=True)
-            self.engine = self._driver = None
+            self.engine = self._swap = self._driver = None
             self._arrivals.clear()
             self._answers.clear()
             free_memory()
@@ -76,7 +82,7 @@ class TransformersSampler(TokenSampler):
                     if not (answer := self._answers.pop(job)).done():
                         answer.set_result(None)
         except Exception as error:
-            self.engine = None
+            self.engine = self._swap = None
             self._arrivals.clear()
             while self._answers:
                 if not (answer := self._answers.popitem()[1]).done():
@@ -95,7 +101,10 @@ class TransformersSampler(TokenSampler):
         return engine.busy
 
     def _load(self) -> TreeEngine | PlainEngine:
-        return load_engine(self.settings.require_model(), self.settings.engine, self._adapter)
+        name = self.settings.require_model()
+        engine = load_engine(name, self.settings.engine, self._adapter)
+        self._swap = AdapterSwap(engine.model, name, self.settings.engine, self._adapter)
+        return engine
 
 
 def load_engine(name: str, settings: Engine, adapter: Path | None) -> TreeEngine | PlainEngine:
