@@ -1,9 +1,10 @@
 """What differs between families of models: the class that loads one, and the layers that take an adapter."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from peft import PeftConfig, get_peft_model
 from torch import nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.pytorch_utils import Conv1D
@@ -66,6 +67,9 @@ def _ends_with(name: str, ending: str) -> bool:
     return f".{name}".endswith(f".{ending}")
 
 
-def text_only_keys(keys: Iterable[str]) -> bool:
-    """Whether an adapter was trained on a language model that was loaded without its wrapper, as Qwen3.5 once was."""
-    return all(key.startswith("base_model.model.model.layers.") for key in keys)
+def with_new_adapter(model: Any, lora: PeftConfig) -> Any:
+    names = getattr(lora, "target_modules", None)
+    adapted: Any = get_peft_model(model, lora)
+    # PEFT shortens the names, and on loading "down_proj" would also match routed experts.
+    adapted.peft_config["default"].target_modules = names
+    return adapted

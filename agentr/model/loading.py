@@ -1,17 +1,36 @@
 """Load a causal language model on the best device, in the faster dtype."""
 
+import logging
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel, get_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model_state_dict
 from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 from transformers.utils import logging as transformers_logging
+from transformers.utils.hub import cached_file
 
 from agentr.config import Engine
 from agentr.errors import UsageError
-from agentr.model.source import ADAPTER_WEIGHTS, adapter_config, check_same_shape, holds_all_weights, unloadable
+from agentr.model.families import auto_class, dequantised, language_prefix
+from agentr.model.merging import TOLERATED_ERROR, for_sampling, merge_error, merged
+from agentr.model.source import (
+    ADAPTER_WEIGHTS,
+    BARE_PREFIX,
+    WRAPPED_PREFIX,
+    adapter_config,
+    check_same_shape,
+    holds_all_weights,
+    lacks_wrapper,
+    load_config,
+    load_tokenizer,
+    unloadable,
+)
+
+log = logging.getLogger(__name__)
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 def choose_device(engine: Engine) -> torch.device:
@@ -51,9 +70,11 @@ def load_base(name: str, engine: Engine, device: torch.device | None = None, *, 
     device = device or choose_device(engine)
     dtype = choose_dtype(engine, device)
     transformers_logging.disable_progress_bar()
+    config = dequantised(load_config(name, engine))
     try:
-        return AutoModelForCausalLM.from_pretrained(
+        return auto_class(config).from_pretrained(
             name,
+            config=config,
             dtype=dtype,
             device_map=device,
             use_safetensors=True,
@@ -70,7 +91,13 @@ def attach_adapter(model: Any, folder: Path, *, trainable: bool = False) -> Any:
     try:
         with safe_open(folder / ADAPTER_WEIGHTS, "pt") as weights:
             stored = set(weights.keys())
-        adapted = PeftModel.from_pretrained(model, folder, is_trainable=trainable)
+        options: dict[str, Any] = {}
+        if language_prefix(model) and lacks_wrapper(stored):  # as AutoModelForCausalLM loads Qwen3.5
+            stored = {key.replace(BARE_PREFIX, WRAPPED_PREFIX) for key in stored}
+            config: Any = LoraConfig.from_pretrained(str(folder))
+            config.target_modules = {key.removeprefix("base_model.model.").partition(".lora_")[0] for key in stored}
+            options = {"config": config, "key_mapping": {r"^model\.layers": "model.language_model.layers"}}
+        adapted = PeftModel.from_pretrained(model, folder, is_trainable=trainable, **options)
     except (RuntimeError, ValueError, SafetensorError) as error:
         raise UsageError(f"The adapter {folder} does not fit the model: {str(error)[:300]}") from error
     expected = set(get_peft_model_state_dict(adapted, save_embedding_layers=False))
@@ -83,19 +110,40 @@ def attach_adapter(model: Any, folder: Path, *, trainable: bool = False) -> Any:
 
 
 def load_merged(name: str, engine: Engine, adapter: Path | None, device: torch.device | None = None) -> Any:
-    """The model for inference, with the adapter added into its weights."""
+    """The model for inference, with the adapter added into its weights, or beside them where rounding would lose it."""
     if adapter is not None and holds_all_weights(adapter):
         check_same_shape(engine, name, adapter)
         name, adapter = str(adapter), None
     model = load_base(name, engine, device)
     if adapter is not None:
-        model = attach_adapter(model, adapter).merge_and_unload()
+        model = for_sampling(attach_adapter(model, adapter))
     return model.eval().requires_grad_(False)
 
 
-def save_merged(name: str, engine: Engine, adapter: Path, folder: Path) -> None:
-    """Write a whole model, tokenizer included, that needs no adapter."""
-    from transformers import AutoTokenizer
-
-    load_merged(name, engine, adapter, torch.device("cpu")).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(name, trust_remote_code=engine.trust_remote_code).save_pretrained(folder)
+def save_merged(name: str, engine: Engine, adapter: Path, folder: Path) -> torch.dtype:
+    """Write a whole model, tokenizer included, that needs no adapter. Returns the dtype of its weights."""
+    cpu = torch.device("cpu")
+    if holds_all_weights(adapter):
+        model = load_merged(name, engine, adapter, cpu)
+    else:
+        adapted = attach_adapter(load_base(name, engine, cpu), adapter)
+        error, dtype = merge_error(adapted), str(adapted.dtype).removeprefix("torch.")
+        if error > TOLERATED_ERROR and dtype != "float32":
+            lost = f"Merged in {dtype}, the adapter's update is off by {error:.0%} through rounding"
+            if engine.dtype == "auto":
+                log.info("%s, so the model is written in float32. Loading it in %s loses as much.", lost, dtype)
+                del adapted
+                adapted = attach_adapter(load_base(name, engine.model_copy(update={"dtype": "float32"}), cpu), adapter)
+            else:
+                log.warning("%s. Keep the adapter unmerged, or --set engine.dtype=float32.", lost)
+        model = merged(adapted)
+    model.save_pretrained(folder)
+    load_tokenizer(name, engine).save_pretrained(folder)
+    for file in _PROCESSOR_FILES if language_prefix(model) else ():  # servers need them to load such a model
+        try:
+            source = cached_file(name, file)
+        except OSError:  # a model has only some of them
+            continue
+        shutil.copyfile(str(source), folder / file)
+    written: torch.dtype = model.dtype
+    return written

@@ -1,6 +1,7 @@
 """A model's tokenizer and configuration, and an adapter's folder: all that can be checked without weights."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -13,6 +14,7 @@ from agentr.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+BARE_PREFIX, WRAPPED_PREFIX = "base_model.model.model.layers.", "base_model.model.model.language_model.layers."
 MODEL_CONFIG = "config.json"
 MODEL_WEIGHTS = "model.safetensors"
 
@@ -23,18 +25,43 @@ class ModelText:
     context: int  # prompt and reply together
     stop_ids: frozenset[int]
     window: int = sys.maxsize  # the most that the model itself takes
+    wrapped: bool = False  # the language model is one part of a checkpoint that also takes images
+
+
+def load_config(name: str, engine: Engine) -> Any:
+    from transformers import AutoConfig
+    from transformers.utils.peft_utils import find_adapter_config_file
+
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=engine.trust_remote_code)
+        has_adapter = find_adapter_config_file(name) is not None
+    except (OSError, ValueError) as error:
+        raise unloadable(name, error) from error
+    if has_adapter:
+        raise UsageError(
+            f"{name} holds both a model and an adapter, which transformers would apply and vLLM would not. Move "
+            f"{ADAPTER_CONFIG} and {ADAPTER_WEIGHTS} into a folder of their own. Pass that as --adapter, unless the "
+            "model has it merged in already."
+        )
+    return config
+
+
+def load_tokenizer(name: str, engine: Engine) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        # Where mistral_common is installed, as vLLM requires, Mistral's own tokenizer would load, with no template.
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=engine.trust_remote_code, mistral_format=False)
+    except (OSError, ValueError) as error:
+        raise unloadable(name, error) from error
 
 
 def load_text(settings: Settings, today: date) -> ModelText:
-    from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+    from transformers import GenerationConfig
 
     name = settings.engine.tokenizer or settings.require_model()
-    trusted = settings.engine.trust_remote_code
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trusted)
-        config: Any = AutoConfig.from_pretrained(name, trust_remote_code=trusted).get_text_config()
-    except (OSError, ValueError) as error:
-        raise unloadable(name, error) from error
+    tokenizer, whole = load_tokenizer(name, settings.engine), load_config(name, settings.engine)
+    config = whole.get_text_config()
     template = ChatTemplate(tokenizer, today, settings.sampling.template, settings.sampling.tools)
     try:
         ends = GenerationConfig.from_pretrained(name).eos_token_id
@@ -42,7 +69,7 @@ def load_text(settings: Settings, today: date) -> ModelText:
         ends = None
     stop_ids = template.stop_ids | set([ends] if isinstance(ends, int) else ends or [])
     window = getattr(config, "max_position_embeddings", None) or sys.maxsize
-    return ModelText(template, min(settings.sampling.context, window), frozenset(stop_ids), window)
+    return ModelText(template, min(settings.sampling.context, window), frozenset(stop_ids), window, config is not whole)
 
 
 def unloadable(name: str, error: Exception) -> UsageError:
@@ -72,14 +99,9 @@ def check_start(settings: Settings, start: Path | None) -> None:
 
 def check_same_shape(settings: Engine, name: str, folder: Path) -> None:
     """Whole weights are used with the tokenizer of the model `name`, so they must have come from it."""
-    from transformers import AutoConfig
 
     def shape(source: str) -> list[Any]:
-        try:
-            config = AutoConfig.from_pretrained(source, trust_remote_code=settings.trust_remote_code)
-        except (OSError, ValueError) as error:
-            raise unloadable(source, error) from error
-        text = config.get_text_config()
+        text = load_config(source, settings).get_text_config()
         return [getattr(text, key, None) for key in ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")]
 
     if shape(name) != shape(str(folder)):
@@ -108,4 +130,15 @@ def adapter_config(folder: Path) -> dict[str, Any]:
     for feature, used in unsupported.items():
         if used:
             raise UsageError(f"{folder} uses {feature}, which vLLM cannot serve. Merge it into the model first.")
+    alpha = config.get("lora_alpha")
+    if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not alpha > 0:
+        raise UsageError(
+            f"{folder / ADAPTER_CONFIG} must give lora_alpha, which scales the adapter, as a number above 0. Set it "
+            "to the value that the adapter was trained with."
+        )
     return config
+
+
+def lacks_wrapper(keys: Iterable[str]) -> bool:
+    """Whether an adapter's keys are those of a language model that was loaded without any image tower."""
+    return any(key.startswith(BARE_PREFIX) for key in keys)

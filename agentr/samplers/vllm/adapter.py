@@ -1,5 +1,6 @@
 """An adapter as vLLM must see it: named by its content, and shown to have an effect."""
 
+import shutil
 from dataclasses import dataclass
 from hashlib import file_digest
 from pathlib import Path
@@ -8,12 +9,16 @@ from safetensors import SafetensorError, safe_open
 
 from agentr.config import Train
 from agentr.errors import BackendError, UsageError
+from agentr.files import staged
 from agentr.model.source import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    BARE_PREFIX,
+    WRAPPED_PREFIX,
     ModelText,
     adapter_config,
     holds_all_weights,
+    lacks_wrapper,
     weights_file,
 )
 from agentr.samplers.tokens import Generated
@@ -29,6 +34,23 @@ class Adapter:
     name: str  # changes with the files, since vLLM caches by name and would never notice
     rank: int  # the highest of any layer
     whole: bool = False  # it holds all the model's weights, so only a new engine can load it
+
+    def folder_for(self, text: ModelText) -> Path:
+        """The folder to load. An adapter whose keys lack the model's wrapper gets a renamed copy inside its own."""
+        with safe_open(self.folder / ADAPTER_WEIGHTS, "pt" if text.wrapped else "numpy") as weights:
+            keys = list(weights.keys())
+            if not (text.wrapped and lacks_wrapper(keys)):
+                return self.folder
+            renamed = {key.replace(BARE_PREFIX, WRAPPED_PREFIX): weights.get_tensor(key) for key in keys}
+        from safetensors.torch import save_file
+
+        copy = self.folder / self.name
+        if not copy.exists():
+            with staged(copy) as folder:
+                folder.mkdir(exist_ok=True)
+                save_file(renamed, folder / ADAPTER_WEIGHTS)
+                shutil.copyfile(self.folder / ADAPTER_CONFIG, folder / ADAPTER_CONFIG)
+        return copy
 
     def require_effect(self, base: Generated, adapted: Generated) -> None:
         """vLLM skips weights whose module names it does not find, and says nothing."""

@@ -58,9 +58,9 @@ class EngineProcess:
         self.scratch = self._reaper.scratch
         self._known = set(multiprocessing.active_children())
         self._children: list[multiprocessing.process.BaseProcess] = []
-        self._busy: asyncio.Future[None] | None = None
+        self._busy: asyncio.Future[object] | None = None
 
-    async def run(self, work: Callable[[], None]) -> None:
+    async def run(self, work: Callable[[], object]) -> None:
         """Do blocking work that `stop` will wait for, and adopt the engine's processes as they appear."""
         self._busy = asyncio.get_running_loop().run_in_executor(None, work)
         while not self._busy.done():
@@ -81,8 +81,8 @@ class EngineProcess:
             raise
         except Exception as error:
             raise BackendError(
-                f"vLLM did not start: {' '.join(str(error).split())[:500]}\nIf memory ran out, lower sampling.context, "
-                "or change engine.gpu_memory (on a CPU, engine.cache_gb). A Python script needs an "
+                f"vLLM did not start: {' '.join(str(error).split())[:500]}\nIf memory ran out, lower sampling.context "
+                "or --concurrency, or change engine.gpu_memory (on a CPU, engine.cache_gb). A Python script needs an "
                 '`if __name__ == "__main__":` guard. VLLM_LOGGING_LEVEL=INFO shows more.'
             ) from error
 

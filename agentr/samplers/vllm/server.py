@@ -183,7 +183,7 @@ class VllmServerSampler(TokenSampler):
         return models
 
     async def _load(self, url: str, adapter: Adapter) -> None:
-        body = {"lora_name": adapter.name, "lora_path": str(adapter.folder)}
+        body = {"lora_name": adapter.name, "lora_path": str(adapter.folder_for(self.text))}
         try:
             await self._servers.send(url, "/load_lora_adapter", body)
         except (NotFound, RequestFault, Transient) as error:
