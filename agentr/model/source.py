@@ -26,6 +26,7 @@ class ModelText:
     stop_ids: frozenset[int]
     window: int = sys.maxsize  # the most that the model itself takes
     wrapped: bool = False  # the language model is one part of a checkpoint that also takes images
+    recurrent: bool = False  # some layers keep a state in place of keys and values
 
 
 def load_config(name: str, engine: Engine) -> Any:
@@ -69,7 +70,8 @@ def load_text(settings: Settings, today: date) -> ModelText:
         ends = None
     stop_ids = template.stop_ids | set([ends] if isinstance(ends, int) else ends or [])
     window = getattr(config, "max_position_embeddings", None) or sys.maxsize
-    return ModelText(template, min(settings.sampling.context, window), frozenset(stop_ids), window, config is not whole)
+    recurrent = bool({"linear_attention", "mamba", "conv"}.intersection(getattr(config, "layer_types", None) or ()))
+    return ModelText(template, min(settings.sampling.context, window), frozenset(stop_ids), window, config is not whole, recurrent)
 
 
 def unloadable(name: str, error: Exception) -> UsageError:
