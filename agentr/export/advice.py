@@ -8,6 +8,7 @@ import orjson
 
 LLAMA_FACTORY_INDEX = "dataset_info.json"
 _LLAMA_FACTORY_NAMES = {"train": "agent_r", "validation": "agent_r_validation"}
+_WITH_IMAGES = "# If the model also takes images, load it with AutoModelForImageTextToText."
 
 
 class Target(NamedTuple):
@@ -79,9 +80,10 @@ def trainer_settings(format_name: str, target: Target, length: int) -> str:
         "agent-r": ["# Train on revise_log, and only on its messages whose loss is true:", f"agentr train {files}"],
         "graphml": [f"graphs = map(networkx.read_graphml, pathlib.Path({quoted(folder)}).rglob('*.graphml'))"],
         "adapter": [
+            _WITH_IMAGES,
             f"base = transformers.AutoModelForCausalLM.from_pretrained({quoted(model)})",
             f"model = peft.PeftModel.from_pretrained(base, {quoted(place)})",
         ],
-        "merged": [f"model = transformers.AutoModelForCausalLM.from_pretrained({quoted(place)})"],
+        "merged": [_WITH_IMAGES, f"model = transformers.AutoModelForCausalLM.from_pretrained({quoted(place)})"],
     }
     return "\n".join(lines[format_name])
