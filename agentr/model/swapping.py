@@ -1,4 +1,4 @@
-"""Put another LoRA adapter into a model whose weights are merged, without loading the model again."""
+"""Put another LoRA adapter into a model that is set up for sampling, without loading the model again."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from agentr.config import Engine
+from agentr.model.fused import fuse
 from agentr.model.loading import attach_adapter, load_base
+from agentr.model.merging import TOLERATED_ERROR, LowRankSum, merge_error
 from agentr.model.prepacked import PrepackedLinear
 from agentr.model.source import ADAPTER_WEIGHTS, adapter_config
 
@@ -21,7 +23,8 @@ _FACTORS = (".lora_A.weight", ".lora_B.weight")
 class AdapterSwap:
     """From the first swap on, it keeps the base weights in host memory.
 
-    Each layer is merged anew from those. Taking the old adapter out again would let rounding errors add up.
+    Each layer is made anew from those, as a load would make it. Subtracting the old adapter would let rounding errors
+    add up.
     """
 
     def __init__(self, model: Any, name: str, engine: Engine, adapter: Path | None) -> None:
@@ -51,24 +54,43 @@ class AdapterSwap:
         else:
             set_peft_model_state_dict(self._host, weights)
         self._config, self._shapes = config, shapes
+        unmerged = merge_error(self._host) > TOLERATED_ERROR
         for name in names:
-            self._merge(self._host.get_submodule(_PREFIX + name), self._model.get_submodule(name))
+            self._replace(name, self._host.get_submodule(_PREFIX + name), unmerged=unmerged)
+        fuse(self._model)
         return True
 
     def _layers(self, weights: dict[str, Tensor]) -> set[str]:
         """Empty if any weight is not a factor of a linear layer. The head may share the embeddings' weights."""
-        head = self._model.get_output_embeddings()
-        modules = self._model.named_modules()
-        linear = {name for name, each in modules if type(each) in (nn.Linear, PrepackedLinear) and each is not head}
+        head, modules = self._model.get_output_embeddings(), self._model.named_modules()
+        linear = {n for n, each in modules if type(_linear(each)) in (nn.Linear, PrepackedLinear) and each is not head}
         names = {key.removeprefix(_PREFIX).rpartition(".lora_")[0] for key in weights}
         return names if names <= linear and all(key.endswith(_FACTORS) for key in weights) else set()
 
-    def _merge(self, source: Any, target: nn.Linear | PrepackedLinear) -> None:
-        device = target.weight.device if isinstance(target, nn.Linear) else "cpu"
-        down, up = (factor["default"].weight.to(device) for factor in (source.lora_A, source.lora_B))
-        base = source.base_layer.weight.to(device)
-        merged = (up @ down).mul_(source.scaling["default"]).add_(base).to(base.dtype)
-        if isinstance(target, nn.Linear):
-            target.weight.copy_(merged)
+    def _replace(self, name: str, source: Any, *, unmerged: bool) -> None:
+        device, old = self._model.device, self._model.get_submodule(name)
+        new = linear = _linear(old)
+        if unmerged:
+            new = LowRankSum(source)
+            new.base = linear
+            new.down, new.up = new.down.to(device), new.up.to(device)
+            if old is linear:
+                _load(linear, source.base_layer.weight)
         else:
-            target.load(merged)
+            down, up = (factor["default"].weight.to(device) for factor in (source.lora_A, source.lora_B))
+            base = source.base_layer.weight.to(device)
+            _load(linear, (up @ down).mul_(source.scaling["default"]).add_(base).to(base.dtype))
+        self._model.set_submodule(name, new)
+        if type(new) is not type(old) and device.type == "cpu":  # its parent may have been fused for the old kind
+            vars(self._model.get_submodule(name.rpartition(".")[0])).pop("forward", None)
+
+
+def _linear(layer: Any) -> Any:
+    return layer.base if isinstance(layer, LowRankSum) else layer
+
+
+def _load(linear: nn.Linear | PrepackedLinear, weight: Tensor) -> None:
+    if isinstance(linear, nn.Linear):
+        linear.weight.copy_(weight)
+    else:
+        linear.load(weight)

@@ -18,10 +18,13 @@ from tests import tiny
 ASKED = Request([Message("user", "take the key")], 0, 8, logprobs=True)
 
 
-def adapter(model, folder, seed, **options):
+def adapter(model, folder, seed, size=1.0, **options):
     torch.manual_seed(seed)
     lora = LoraConfig(**{"r": 4, "lora_alpha": 3, "target_modules": "all-linear"} | options, init_lora_weights=False)
-    get_peft_model(AutoModelForCausalLM.from_pretrained(model), lora).save_pretrained(folder / str(seed))
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model), lora)
+    for name, weight in adapted.named_parameters():
+        weight.data.mul_(size if "lora_B" in name else 1)
+    adapted.save_pretrained(folder / str(seed))
     return folder / str(seed)
 
 
@@ -49,6 +52,14 @@ def test_swapped_weights_are_exactly_those_of_a_new_load(kind, dtype, tmp_path):
     said, kept = in_turn(model, [None, first, second, first], dtype)
     assert kept == [True] * 3 and said[1] == said[3] != said[2]
     assert said[1:3] == [in_turn(model, [each], dtype)[0][0] for each in (first, second)]
+
+
+def test_an_update_that_bfloat16_would_round_away_is_swapped_in_unmerged(tiny_model, tmp_path):
+    small, other, large = (adapter(tiny_model, tmp_path, *each) for each in ((1, 0.02), (2, 0.02), (3, 1)))
+    turns = [None, small, other, large, small]
+    said, kept = in_turn(tiny_model, turns, "bfloat16")
+    assert all(kept) and said == [in_turn(tiny_model, [each], "bfloat16")[0][0] for each in turns]
+    assert len(set(said)) == 4 and in_turn(tiny_model, [small, large], "bfloat16") == ([said[1], said[3]], [True])
 
 
 def test_an_adapter_of_other_layers_or_none_at_all_leaves_nothing_of_the_last(tiny_model, tmp_path):
