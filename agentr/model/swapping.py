@@ -72,8 +72,8 @@ class AdapterSwap:
         new = linear = _linear(old)
         if unmerged:
             new = LowRankSum(source)
-            new.base = linear
-            new.down, new.up = new.down.to(device), new.up.to(device)
+            new.base = linear  # before the move, which must not take the host's weights along
+            new.to(device)
             if old is linear:
                 _load(linear, source.base_layer.weight)
         else:

@@ -80,7 +80,7 @@ def _trl(settings: Settings) -> tuple[list[float], list[float]]:
 
     from agentr.model.memory import reuse_freed_memory
     from agentr.seeds import shuffled
-    from agentr.training.trainer import load_trainable
+    from agentr.training.trainable import load_trainable
 
     reuse_freed_memory()  # it is a setting of the process, so both sides get it
     ends, lengths, env, model = [], [], FirstTurn(), load_trainable(settings, None, 0)
