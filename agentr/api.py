@@ -46,11 +46,20 @@ def train(
     return run_blocking(run_train(source, iteration, config, settings))
 
 
-def evaluate(config: str | Path | None = None, **settings: Any) -> Result:
-    """Score a model, with `adapter` if given, on held-out tasks."""
+def evaluate(
+    config: str | Path | None = None,
+    *,
+    iteration: int | str | None = None,
+    against: str | Path | None = None,
+    **settings: Any,
+) -> Result:
+    """Score a model, with `adapter` if given, on held-out tasks.
+
+    If `adapter` is a run, `iteration` is a number or "best". `against` is a second actor for the same tasks.
+    """
     from agentr.commands.evaluate import run_evaluate
 
-    return run_blocking(run_evaluate(config, settings))
+    return run_blocking(run_evaluate(config, settings, iteration, against))
 
 
 def compare(config: str | Path | None = None, **settings: Any) -> Result:

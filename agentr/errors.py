@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from agentr.masking import masked
+
 
 class AgentRError(Exception):
     """A failure that the command line reports as one message. `result` holds the figures of any work done."""
@@ -9,7 +11,7 @@ class AgentRError(Exception):
     exit_status = 1
 
     def __init__(self, message: str, result: dict[str, Any] | None = None) -> None:
-        super().__init__(message)
+        super().__init__(masked(message))
         self.result = result
 
 

@@ -14,6 +14,7 @@ from typing import Any, TextIO
 import orjson
 
 from agentr.errors import AgentRError, DiskFull, UsageError
+from agentr.masking import masked_in_episode
 
 
 @contextmanager
@@ -106,13 +107,27 @@ def remove_partials(folder: Path) -> None:
 def write_json(path: Path, value: Any, *, indent: bool = False) -> None:
     option = orjson.OPT_APPEND_NEWLINE | (orjson.OPT_INDENT_2 if indent else 0)
     with staged(path, contested=True) as temporary:
-        temporary.write_bytes(orjson.dumps(value, option=option))
+        temporary.write_bytes(json_bytes(value, option))
 
 
 def json_line(value: Any) -> bytes:
-    return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
+    return json_bytes(value, orjson.OPT_APPEND_NEWLINE)
+
+
+def json_bytes(value: Any, option: int | None = None) -> bytes:
+    """A file name that is not UTF-8 is written with question marks."""
+    try:
+        return orjson.dumps(value, option=option)
+    except orjson.JSONEncodeError as error:
+        if "surrogates" not in str(error):
+            raise
+        return orjson.dumps(json.loads(storable(json.dumps(value, ensure_ascii=False))), option=option)
 
 
 def storable(text: str) -> str:
-    """Replace lone surrogates, which neither JSON files nor tokenizers accept."""
+    """Replace lone surrogates, which neither JSON files nor tokenizers accept, and mask known secrets.
+
+    All text from an environment or a model passes through here.
+    """
+    text = masked_in_episode(text)
     return text if text.isascii() else text.encode(errors="replace").decode()

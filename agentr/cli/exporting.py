@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from agentr.cli.options import emit, json_option
+from agentr.cli.options import NumberOrBest, emit, json_option
 from agentr.export.request import FORMATS, KINDS, REPLAY_STATES, Request
 
 
@@ -20,9 +20,7 @@ def _one_of(names: tuple[str, ...]) -> "click.Choice[str]":
 @click.option("--push", metavar="REPO", help="Upload to this Hugging Face repository.")
 @click.option("--public", is_flag=True, help="Make the repository public, or push to one that is.")
 @click.option("--license", metavar="ID", help="The licence for the card, such as apache-2.0.")
-@click.option(
-    "--iteration", "iterations", metavar="N", type=int, multiple=True, help="Only this iteration. Repeatable."
-)
+@click.option("--iteration", "iterations", type=NumberOrBest(), multiple=True, help="Only this iteration. Repeatable.")
 @click.option("--env", "envs", metavar="E", multiple=True, help="Only this environment. Repeatable.")
 @click.option("--kind", "kinds", type=_one_of(KINDS), multiple=True, help="Only this kind of row. Repeatable.")
 @click.option("--replay", type=_one_of(REPLAY_STATES), multiple=True, help="Of revisions, only these. Repeatable.")

@@ -17,9 +17,10 @@ from agentr.cli import experiments, method, reporting
 from agentr.cli.checking import check_command
 from agentr.cli.exporting import export_command
 from agentr.cli.importing import import_command
-from agentr.cli.options import emit, keep_stdout
+from agentr.cli.options import emit, harmless, keep_stdout
 from agentr.cli.playing import play_command
 from agentr.errors import AgentRError
+from agentr.masking import forget_secrets, masked
 from agentr.training.distributed.launch import launched
 
 INTERRUPTED = 130
@@ -29,7 +30,7 @@ _TRAINING = ("train", "self-train", "compare", "rl")
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        tqdm.write(prefix + harmless(masked(record.getMessage())), file=sys.stderr)
 
 
 def _terminate(number: int, frame: Any) -> None:
@@ -59,6 +60,7 @@ class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         log, handler = logging.getLogger("agentr"), _Handler()
         log.addHandler(handler)
+        context.call_on_close(forget_secrets)
         log.setLevel(logging.INFO)
         log.propagate = False
         if threading.current_thread() is threading.main_thread():
@@ -85,7 +87,7 @@ class _Commands(click.Group):
         finally:
             log.removeHandler(handler)
             log.propagate = True
-        click.echo(message, err=True)
+        click.echo(harmless(masked(message)), err=True)
         raise click.exceptions.Exit(status)
 
     def _invoke_with_partial_result(self, context: click.Context) -> Any:

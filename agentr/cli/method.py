@@ -6,7 +6,7 @@ import click
 
 from agentr import api
 from agentr.cli import summaries
-from agentr.cli.options import MODEL_FLAGS, SPLICE_FLAGS, emit, flags, overrides
+from agentr.cli.options import MODEL_FLAGS, SPLICE_FLAGS, NumberOrBest, emit, flags, overrides
 
 _iteration_option = click.option("--iteration", type=click.IntRange(1), help="Which iteration. Default: the newest.")
 
@@ -33,7 +33,7 @@ def build_trees(as_json: bool, **given: Any) -> None:
 @click.command("splice")
 @click.argument("run")
 @_iteration_option
-@flags(*SPLICE_FLAGS, *MODEL_FLAGS, "out")
+@flags(*SPLICE_FLAGS, "env", *MODEL_FLAGS, "out")
 def splice(run: str, iteration: int | None, as_json: bool, **given: Any) -> None:
     """Turn a run's trees into training samples.
 
@@ -58,13 +58,16 @@ def train(source: str, iteration: int | None, as_json: bool, **given: Any) -> No
 
 
 @click.command("eval")
+@click.option("--iteration", type=NumberOrBest(), help="Which adapter of the run in --adapter. Default: the newest.")
+@click.option("--against", metavar="OTHER", help="Compare with this model, adapter, run or stored eval.json.")
 @flags("env", "tasks", *MODEL_FLAGS, "out")
-def evaluate(as_json: bool, **given: Any) -> None:
+def evaluate(iteration: int | str | None, against: str | None, as_json: bool, **given: Any) -> None:
     """Score a model on held-out tasks.
 
-    With --adapter from a run and no --env or --config, the run's settings apply. --out gets an eval.json.
+    With --adapter from a run and no --env or --config, the run's settings apply. --out gets eval.json and every
+    transcript, for agentr show and agentr report.
     """
-    result = api.evaluate(given["config"], **overrides(given, tasks="eval.tasks"))
+    result = api.evaluate(given["config"], iteration=iteration, against=against, **overrides(given, tasks="eval.tasks"))
     emit(result, as_json, summaries.evaluation(result))
 
 

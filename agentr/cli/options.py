@@ -1,13 +1,16 @@
 """Flags that mean the same in every command, and how results are printed."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import click
-import orjson
+
+from agentr.files import json_bytes
 
 F = TypeVar("F", bound=Callable[..., Any])
 _STDOUT = "agentr.stdout"
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def _remember_json(context: click.Context, _: click.Parameter, value: bool) -> bool:
@@ -65,6 +68,21 @@ _SECTIONS = {
 _SETTING_OF = {flag: f"{section}.{flag}" for section, names in _SECTIONS.items() for flag in names}
 
 
+class NumberOrBest(click.ParamType):  # type: ignore[type-arg]  # only newer releases of click take an argument
+    """An iteration."""
+
+    name = "N|best"
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context | None = None) -> str:
+        return self.name
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int | str:
+        text = str(value).strip().lower()
+        if text != "best" and not (text.isdecimal() and len(text) < 10):
+            self.fail(f"{value!r} is neither an iteration's number nor best.", param, ctx)
+        return text if text == "best" else int(text)
+
+
 def flags(*names: str) -> Callable[[F], F]:
     """`--config`, `--set`, the named flags and `--json`."""
 
@@ -96,7 +114,16 @@ def overrides(given: Mapping[str, Any], **renamed: str) -> dict[str, Any]:
     return values
 
 
+def harmless(text: str) -> str:
+    """Text that cannot move the cursor, recolour the terminal or reorder a line. Tabs and line ends stay."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
 def say(text: str) -> None:
+    _echo(harmless(text))
+
+
+def _echo(text: str) -> None:
     """Write to the real standard output. Everything else that prints is sent to standard error."""
     click.echo(text, file=click.get_current_context().meta.get(_STDOUT))
 
@@ -105,5 +132,9 @@ def keep_stdout(context: click.Context, stream: Any) -> None:
     context.meta[_STDOUT] = stream
 
 
-def emit(result: Mapping[str, Any], as_json: bool, text: str) -> None:
-    say(orjson.dumps(result).decode() if as_json else text)
+def emit(result: Mapping[str, Any], as_json: bool, text: str, *, styled: bool = False) -> None:
+    """`styled` text has had its own control characters escaped before it was coloured."""
+    if as_json:
+        _echo(_CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", json_bytes(result).decode()))
+    else:
+        _echo(text if styled else harmless(text))

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from agentr.cli.options import emit, flags, json_option, overrides
+from agentr.cli.options import emit, flags, harmless, json_option, overrides
 from agentr.cli.summaries import table
 from agentr.errors import UsageError
 
@@ -37,13 +37,32 @@ def report_command(run: Path, to: Path | None, max_megabytes: int, as_json: bool
 @click.command("show")
 @click.argument("source", metavar="RUN|FILE")
 @click.option("--id", metavar="ID", help="A row's id, or its start.")
-@click.option("--task", metavar="T", help="Show this task's first revision.")
+@click.option("--task", metavar="T", help="Show this task's first revision or, with --failures, its episodes.")
+@click.option("--failures", is_flag=True, help="Show the episodes that an evaluation's actor failed.")
+@click.option("--limit", metavar="N", type=click.IntRange(1), default=5, show_default=True, help="How many failures.")
 @click.option("--iteration", metavar="N", type=click.IntRange(0), help="Default: the newest that has a match.")
 @flags("model")
 def show_command(
-    source: str, id: str | None, task: str | None, iteration: int | None, as_json: bool, **given: Any
+    source: str,
+    id: str | None,
+    task: str | None,
+    failures: bool,
+    limit: int,
+    iteration: int | None,
+    as_json: bool,
+    **given: Any,
 ) -> None:
-    """Print a run's revision or, with --model, a file's rows as they would be trained. What carries loss is marked."""
+    """Print a run's revision or, with --model, a file's rows as they would be trained. What carries loss is marked.
+
+    With --failures, or for a folder of agentr eval --out, print the episodes that the actor failed.
+    """
+    from agentr.report.episodes import is_evaluation
+
+    if failures and (id is not None or any(given.values())):
+        raise UsageError("--failures reads stored transcripts. It goes only with --task, --iteration and --limit.")
+    if failures or (os.path.isdir(source) and is_evaluation(Path(source))):  # noqa: PTH112  (never raises)
+        _show_failures(Path(source).expanduser(), task, iteration, limit, as_json)
+        return
     if not (any(given.values()) or os.path.isfile(source)):  # noqa: PTH113  (never raises)
         _show_revision(Path(source), id, task, iteration, as_json)
         return
@@ -52,12 +71,22 @@ def show_command(
     from agentr.commands.show import lines_of, show
 
     shown = show(source, given["config"], overrides(given))
-    emit(shown.as_json(), as_json, "" if as_json else "\n".join(_styled(lines_of(shown))))
+    emit(shown.as_json(), as_json, "" if as_json else "\n".join(_styled(lines_of(shown))), styled=True)
 
 
 def _styled(lines: Iterable[tuple[str, str]]) -> list[str]:
     coloured = not os.environ.get("NO_COLOR")
-    return [click.style(text, **_STYLES[style]) if coloured else text for style, text in lines]
+    return [click.style(harmless(text), **_STYLES[style] if coloured else {}, reset=coloured) for style, text in lines]
+
+
+def _show_failures(folder: Path, task: str | None, iteration: int | None, limit: int, as_json: bool) -> None:
+    from agentr.report.episodes import failure_lines, failures_in, find_transcripts
+
+    path = find_transcripts(folder, iteration)
+    found = failures_in(path, task, limit)
+    result = {"path": str(path), "episodes": found.episodes, "failed": found.total}
+    result["transcripts"] = [each.as_row() for each in found.shown]
+    emit(result, as_json, "\n".join(_styled(failure_lines(found))), styled=True)
 
 
 def _show_revision(run: Path, id: str | None, task: str | None, iteration: int | None, as_json: bool) -> None:
@@ -67,7 +96,7 @@ def _show_revision(run: Path, id: str | None, task: str | None, iteration: int |
     lines = _styled(transcript(row))
     if matches > 1:
         lines.append(f"\nThe first of {matches:,} revisions. Choose another with --task or --id.")
-    emit(row.as_row() | {"matches": matches}, as_json, "\n".join(lines))
+    emit(row.as_row() | {"matches": matches}, as_json, "\n".join(lines), styled=True)
 
 
 @click.command("audit")

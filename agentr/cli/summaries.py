@@ -1,9 +1,11 @@
 """Results as text for a person."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 Result = Mapping[str, Any]
+_TASKS_NAMED = 5
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -49,7 +51,32 @@ def _behaviour(result: Result) -> list[str]:
 def evaluation(result: Result) -> str:
     parts = {**result["envs"], "all": result} if len(result["envs"]) > 1 else result["envs"]
     rows = [[name, part["tasks"], *_measures(part)] for name, part in parts.items()]
-    return "\n".join([table(["environment", "tasks", *_MEASURES], rows), *_behaviour(result)])
+    lines = [table(["environment", "tasks", *_MEASURES], rows), *_behaviour(result)]
+    if "against" in result:
+        lines += _against(result)
+    if result.get("transcripts"):
+        lines.append(f"To read the failures: agentr show {Path(result['transcripts']).parent} --failures")
+    elif "transcripts" in result:
+        lines.append("To keep the transcripts and read the failures, add --out DIR.")
+    return "\n".join(lines)
+
+
+def _against(result: Result) -> list[str]:
+    other = result["against"]
+    lines = ["", f"Against {other['name']}, on {result['paired_tasks']:,} tasks:"]
+    for name, key in (("score", "difference"), ("recovery", "recovery_difference")):
+        if result[key] is not None:
+            low, high = result[f"{key}_interval"]
+            verdict = "better" if low > 0 else "worse" if high < 0 else "within the noise"
+            lines.append(
+                f"{name.capitalize()} {result[key]:+.2f} (95%: {low:+.2f} to {high:+.2f}), which is {verdict}. "
+                f"The other has {other[name]:.2f}."
+            )
+    for key in ("won", "lost"):
+        tasks = [each["task"] for each in result[key]]
+        more = f" and {len(tasks) - _TASKS_NAMED:,} more" if len(tasks) > _TASKS_NAMED else ""
+        lines.append(f"{key.capitalize()} {len(tasks):,}{': ' * bool(tasks)}{', '.join(tasks[:_TASKS_NAMED])}{more}.")
+    return lines
 
 
 def comparison(result: Result) -> str:
@@ -71,22 +98,44 @@ def rl(result: Result) -> str:
     return "\n".join([*lines, f"Adapter: {result['adapter']}"])
 
 
+def _validation(row: Result) -> str:
+    figures = row["validation"] or {}
+    shown = " / ".join(f"{figures[key]:.2f}" for key in ("score", "recovery") if figures.get(key) is not None)
+    return shown or "-"
+
+
+def _choice(result: Result) -> list[str]:
+    """Which adapter to use, and why."""
+    newest, best = result["adapter"], result["best_adapter"]
+    if result["best"] is None:
+        return ["No iteration was validated, so this is the newest adapter, and maybe not the best."] * bool(newest) + [
+            f"Adapter: {newest or 'none yet'}"
+        ]
+    lines = [row["harm"] for row in result["iterations"] if row["harm"]]
+    if newest and not best:
+        return [*lines, "No iteration did as well as the model that the run started from. Keep using that."]
+    return [*lines, f"Best on validation tasks: iteration {result['best']}.", f"Adapter: {best or 'none yet'}"]
+
+
 def self_train(result: Result) -> str:
+    validated = result["best"] is not None
     rows = [
         [
             row["iteration"],
             *_measures(row),
+            *([_validation(row)] if validated else []),
             f"{row['solved_tasks']}/{row['trees']}" if "trees" in row else "-",
-            *(row.get(kind, "-") for kind in ("revision", "good", "verdict")),
+            *(row.get(kind, "-") for kind in ("revision", "good", "verdict", "earlier_rows")),
             f"{row['loss']:.3f}" if row.get("loss") is not None else "-",
         ]
         for row in result["iterations"]
     ]
-    header = ["iteration", *_MEASURES, "trees solved", "revisions", "good", "verdicts", "loss"]
+    header = ["iteration", *_MEASURES, *["validation"] * validated]
+    header += ["trees solved", "revisions", "good", "verdicts", "earlier", "loss"]
     parts = [table(header, rows)]
     if len(result["iterations"][-1]["envs"]) > 1:
         parts.append(evaluation(result["iterations"][-1]))
-    return "\n\n".join([*parts, f"Adapter: {result['adapter'] or 'none yet'}"])
+    return "\n\n".join([*parts, "\n".join(_choice(result))])
 
 
 def build_trees(result: Result) -> str:
@@ -116,8 +165,9 @@ def splice(result: Result) -> str:
 
 def train(result: Result) -> str:
     sources = result["sources"]
+    earlier = f", of which {result['earlier_rows']:,} are earlier good rows" if result["earlier_rows"] else ""
     return (
-        f"{result['rows']:,} rows ({sources['agent']:,} agent, {sources['general']:,} general), "
+        f"{result['rows']:,} rows ({sources['agent']:,} agent{earlier}; {sources['general']:,} general), "
         f"{result['trained_tokens']:,} trained tokens, {result['steps']:,} steps, loss {result['loss']:.3f}.\n"
         f"Dropped or cut: {counted(result['dropped'])}.\nAdapter: {result['adapter']}"
     )

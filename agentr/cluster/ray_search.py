@@ -20,6 +20,7 @@ from agentr.cluster.shards import Shard
 from agentr.config import Settings
 from agentr.errors import AgentRError, BackendError, UsageError
 from agentr.files import needing_room
+from agentr.runtime.budget import metering
 from agentr.runtime.environments import Pools, open_environments, repeated_work
 from agentr.runtime.policy import Policy, open_policy
 from agentr.runtime.tasks import TASK_FAULTS, TaskRunner
@@ -210,5 +211,6 @@ async def _build_trees(assignment: _Assignment) -> Counter[str]:
     async with open_environments(job.settings) as pools, open_policy(job.settings, assignment.today) as policy:
         await policy.use(job.adapter)
         policy.expect(len(assignment.tasks))
-        await TaskRunner("search", job.settings).run(assignment.tasks, build)
+        with metering(job.settings, job.iteration.run):
+            await TaskRunner("search", job.settings).run(assignment.tasks, build)
         return repeated_work(pools)

@@ -19,6 +19,7 @@ from agentr.stages.splice import judge_settings
 from agentr.stages.train import train
 from agentr.stages.warm_start import wants_warm_start, warm_start
 from agentr.store.failures import FAILURES
+from agentr.store.record import with_setting
 from agentr.store.results import read_eval_result, read_train_result
 from agentr.store.run import Run
 from agentr.versions import FORMAT
@@ -68,6 +69,7 @@ async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dic
         log.info("Seed %d, arm %s.", seed, name)
         out = home / f"seed-{seed}" / name
         own = settings[name].model_copy(update={"seed": seed, "out": str(out)})
+        own = with_setting(own, "eval", "validate", False)  # an arm is judged by what its training gives
         async with searching_run(own, evaluates=True) as (own, run, policy, pools):
             if name == START:
                 await _start_arm(policy, pools, own, run)
@@ -98,7 +100,7 @@ async def _start_arm(policy: Policy, pools: Pools, settings: Settings, run: Run)
 
 def _copy_start(start: Run, run: Run) -> None:
     zero, first = start.iteration(0), start.iteration(1)
-    paths = (zero.adapter, zero.train_report, zero.evaluation, start.folder / FAILURES)
+    paths = (zero.samples, zero.adapter, zero.train_report, zero.evaluation, start.folder / FAILURES)
     for path in (*paths, *first.tree_paths()):
         copy = run.folder / path.relative_to(start.folder)
         if path.exists() and not copy.exists():

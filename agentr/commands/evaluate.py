@@ -1,59 +1,160 @@
-"""`agentr eval`: score a model or an adapter on held-out tasks."""
+"""`agentr eval`: score a model or an adapter on held-out tasks, alone or against another."""
 
 import logging
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 
-from agentr.commands.runs import (
-    Config,
-    Json,
-    Overrides,
-    portable,
-    settings_of,
-    warn_of_leaks,
-)
+from agentr.commands.runs import Config, Json, Overrides, note_withheld, portable, settings_of, warn_of_leaks
 from agentr.config import Settings, load_settings
+from agentr.errors import UsageError
+from agentr.evaluation.differences import compare_actors
 from agentr.model.source import adapter_config
-from agentr.runtime.adapters import given_adapter
-from agentr.runtime.environments import eval_tasks, open_environments
+from agentr.runtime.adapters import adapter_after, given_adapter
+from agentr.runtime.budget import metering
+from agentr.runtime.environments import Pools, eval_tasks, open_environments
 from agentr.runtime.policy import open_policy
 from agentr.runtime.tasks import require_no_failures
+from agentr.runtime.validation import hold_out_validation
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate
+from agentr.store.best import BEST, best_iteration, warn_unless_best
+from agentr.store.evaluations import EVALUATION, actor_digest, read_evaluation, require_room
 from agentr.store.failures import FAILURES
-from agentr.store.record import read_record
-from agentr.store.results import write_result
+from agentr.store.record import read_record, with_setting
+from agentr.store.results import EvalResult, write_result
 from agentr.store.run import Run
-from agentr.store.tool_protocol import in_run_protocol
+from agentr.store.tool_protocol import in_run_protocol, with_protocol
+from agentr.store.transcripts import TRANSCRIPTS
+from agentr.types import Task
 
 log = logging.getLogger(__name__)
 
 
-async def run_evaluate(config: Config, overrides: Overrides) -> Json:
-    settings = load_settings(config, overrides)
-    starting = today = None
-    if adapter := given_adapter(settings):
-        home = Run(adapter.resolve().parent.parent)
-        if home.config.exists():
-            today = read_record(home).today
-        if config is None and "env" not in overrides and home.config.exists():
-            log.info("Using the settings of %s.", home.folder)
-            settings = _with_failures_of(home, settings_of(home, None, overrides))
-            settings = in_run_protocol(settings, home, kept=("verbatim",))
-            warm = home.iteration(0).adapter
-            starting = warm if warm.exists() else given_adapter(read_record(home).settings)
-        elif not settings.model:
-            settings = settings.model_copy(update={"model": adapter_config(adapter).get("base_model_name_or_path")})
-    check_backend(settings, adapters=adapter is not None)
-    out = Path(settings.out) if settings.out else None
-    async with open_environments(settings) as pools, open_policy(settings, today) as policy:
+@dataclass(frozen=True)
+class _Actor:
+    settings: Settings
+    adapter: Path | None
+    starting: Path | None = None  # the adapter whose failures it plays on from
+    today: date | None = None
+    home: Run | None = None  # the run whose settings it has
+
+
+async def run_evaluate(
+    config: Config, overrides: Overrides, iteration: int | str | None = None, against: str | Path | None = None
+) -> Json:
+    actor = _actor(config, overrides, iteration)
+    settings = actor.settings
+    check_backend(settings, adapters=actor.adapter is not None)
+    other = None if against is None else _other(str(against), actor)
+    out = Run(settings.out) if settings.out else None
+    folder = out.folder if out else None
+    async with open_environments(settings) as pools:
+        if actor.home and settings.eval.split == "validation":
+            await hold_out_validation(pools, read_record(actor.home).settings)
         await warn_of_leaks(pools, settings, evaluates=True, searches=False)
-        tasks, failures = await eval_tasks(pools, settings), out and out / FAILURES
-        scores = await evaluate(policy, pools, tasks, settings, adapter, starting=starting, failures=failures)
-    if out:
-        write_result(out / "eval.json", scores, indent=False)
-    result = scores.as_json("episodes")
+        tasks = await eval_tasks(pools, settings)
+        if isinstance(other, EvalResult) and not {(each.env, each.task) for each in other.episodes} & set(tasks):
+            raise UsageError(f"--against {against} holds none of these tasks. Evaluate both on the same ones.")
+        with ExitStack() as held:
+            if out:
+                held.enter_context(out.locked())
+                require_room(out, settings, actor.adapter)
+            held.enter_context(metering(settings, None))
+            scores = await _score(actor, pools, tasks, folder)
+            if isinstance(other, _Actor):
+                other = await _score(other, pools, tasks, folder and folder / "against")
+    result: Json = scores.as_json("episodes", "actor")
+    result["transcripts"] = str(folder / TRANSCRIPTS) if folder else None
+    if other is not None:
+        result |= compare_actors(scores.as_json(), other.as_json())
+        result["against"] = other.as_json("episodes", "actor") | {"name": str(against)}
+        result["failed_tasks"] += other.failed_tasks
+        result["failures"] = (scores.failures + other.failures)[:1]
     require_no_failures(result, None)
     return result
+
+
+async def _score(actor: _Actor, pools: Pools, tasks: list[Task], folder: Path | None) -> EvalResult:
+    settings, adapter = actor.settings, actor.adapter
+    failures = folder / FAILURES if folder and not Run(folder).config.exists() else None  # a run's own is left alone
+    transcripts = folder and folder / TRANSCRIPTS
+    async with open_policy(settings, actor.today) as policy:
+        scores = await evaluate(
+            policy, pools, tasks, settings, adapter, starting=actor.starting, failures=failures, transcripts=transcripts
+        )
+    if folder:
+        write_result(folder / EVALUATION, replace(scores, actor=actor_digest(settings, adapter)), indent=False)
+    return scores
+
+
+def _actor(config: Config, overrides: Overrides, iteration: int | str | None) -> _Actor:
+    settings = portable(load_settings(config, overrides))
+    adapter, home = _adapter(settings, iteration)
+    if home and config is None and "env" not in overrides:
+        log.info("Using the settings of %s.", home.folder)
+        record = read_record(home)
+        settings = _with_failures_of(home, settings_of(home, None, overrides))
+        note_withheld(home, settings)
+        starting = adapter_after(home.iteration(0), record.settings)
+        return _Actor(in_run_protocol(settings, home, kept=("verbatim",)), adapter, starting, record.today, home)
+    if not settings.model:
+        settings = settings.model_copy(update={"model": _model_of(adapter, home)})
+    return _Actor(settings, adapter, today=read_record(home).today if home else None)
+
+
+def _adapter(settings: Settings, iteration: int | str | None) -> tuple[Path | None, Run | None]:
+    """The adapter that is asked for, and the run that it belongs to."""
+    run = Run(settings.adapter or "")
+    if iteration is None:
+        adapter = given_adapter(settings)
+        if adapter is None:
+            return None, None
+        warn_unless_best(run)
+        home = Run(adapter.resolve().parent.parent)
+        return adapter, home if home.config.exists() else None
+    if not (settings.adapter and run.iterations()):
+        raise UsageError("--iteration chooses among the adapters of a run. Name that run with --adapter RUN.")
+    numbers = [0, *(each.number for each in run.iterations() if each.number and each.adapter.exists())]
+    if iteration != BEST and iteration not in numbers:
+        choices = ", ".join(map(str, numbers))
+        raise UsageError(f"{run.folder} has no adapter of iteration {iteration}. Choose {choices} or {BEST}.")
+    chosen = best_iteration(run) if iteration == BEST else run.iteration(int(iteration))
+    adapter = adapter_after(chosen, read_record(run).settings)
+    log.info("Iteration %d is evaluated%s.", chosen.number, "" if adapter else ", which is the model with no adapter")
+    return given_adapter(settings.model_copy(update={"adapter": adapter and str(adapter)})), run
+
+
+def _model_of(adapter: Path | None, home: Run | None) -> str | None:
+    if home:
+        return read_record(home).settings.model
+    return adapter_config(adapter).get("base_model_name_or_path") if adapter else None
+
+
+def _other(name: str, actor: _Actor) -> _Actor | EvalResult:
+    """An adapter, a run, a model, or an evaluation that is stored already. It plays only what is compared."""
+    path = Path(name).expanduser()
+    is_run, stored = bool(Run(path).iterations()), path if path.is_file() else path / EVALUATION
+    if stored.is_file() and not is_run:
+        return read_evaluation(stored)
+    settings, adapter, model, today = actor.settings, None, name, actor.today
+    if is_run or _is_adapter(path):
+        adapter, home = _adapter(settings.model_copy(update={"adapter": name}), None)
+        model = _model_of(adapter, home) or settings.require_model()
+        today = read_record(home).today if home else today
+    elif not path.exists() and name.startswith((".", "/", "~")):
+        raise UsageError(f"--against {name} does not exist. Name a model, an adapter, a run or a stored eval.json.")
+    if model != settings.model:  # these were chosen for the first model
+        settings = with_setting(settings.model_copy(update={"model": model}), "engine", "tokenizer", None)
+        settings = with_protocol(settings, "auto") if settings.sampling.tools == "native" else settings
+    settings = with_setting(with_setting(settings, "eval", "from_failure", False), "eval", "search", False)
+    check_backend(settings, adapters=adapter is not None)
+    return _Actor(portable(settings), adapter, today=today)
+
+
+def _is_adapter(folder: Path) -> bool:
+    return folder.name == "adapter" or any(folder.glob("adapter_*"))
 
 
 def _with_failures_of(home: Run, settings: Settings) -> Settings:
@@ -64,4 +165,4 @@ def _with_failures_of(home: Run, settings: Settings) -> Settings:
     same_world = (settings.env, settings.envs, settings.eval.split) == (own.env, own.envs, own.eval.split)
     if settings.eval.failures or not (stored.exists() and same_world and (fewer or asked == had)):
         return settings
-    return settings.model_copy(update={"eval": settings.eval.model_copy(update={"failures": str(stored)})})
+    return with_setting(settings, "eval", "failures", str(stored))

@@ -10,29 +10,42 @@ from typing import Any, NamedTuple
 
 from agentr.cluster.ray_cluster import check_ray
 from agentr.cluster.shards import in_turn, shard_of
-from agentr.config import Cluster, Settings, load_settings
-from agentr.envs.episode import Episode
+from agentr.config import Cluster, Settings, flatten, load_settings
 from agentr.envs.registry import env_name
 from agentr.envs.rubric import has_rubric
 from agentr.envs.splits import split_tasks
 from agentr.errors import EnvironmentFault, UsageError
-from agentr.files import copy_whole
 from agentr.model.source import check_start, weights_file
 from agentr.runtime.adapters import given_adapter
+from agentr.runtime.budget import metering
 from agentr.runtime.environments import Pools, eval_tasks, open_environments, train_tasks
 from agentr.runtime.policy import Policy, open_policy
+from agentr.runtime.recheck import recheck, source_digest
 from agentr.runtime.tracking import check_trackers, tracking
+from agentr.runtime.validation import hold_out_validation
 from agentr.seeds import digest
-from agentr.store.record import Record, content_digest, read_record, refuse_changes, update_record, write_record
-from agentr.store.repair import repair_evaluation, repair_samples, whole_tree
+from agentr.store.best import warn_unless_best
+from agentr.store.digests import data_digest
+from agentr.store.moves import exists, same_but_moved
+from agentr.store.record import (
+    Record,
+    as_begun,
+    checked_record,
+    content_digest,
+    read_record,
+    refuse_changes,
+    with_setting,
+    write_record,
+)
+from agentr.store.repair import repair_adapter, repair_evaluation, repair_samples
 from agentr.store.run import Iteration, Run
 from agentr.store.tool_protocol import in_run_protocol
 from agentr.training.data import check_training_inputs
 from agentr.types import Task
 
 log = logging.getLogger(__name__)
-_TREES_RECHECKED = 3
 _SHARDS_AGREE_ON = {"model", "adapter", "seed", "env", "envs", "sampling", "inputs", "tasks", "search", "warm_start"}
+_FILE_SETTINGS = (("eval", "tasks"), ("eval", "failures"), ("warm_start", "data"), ("train", "general_data"))
 Config = str | Path | None  # a settings file
 Overrides = Mapping[str, Any]
 Json = dict[str, Any]  # what `--json` prints
@@ -66,13 +79,39 @@ def portable(settings: Settings) -> Settings:
     for key in ("model", "adapter"):
         if (value := getattr(settings, key)) and (folder := Path(value).expanduser()).is_dir():
             changes[key] = str(folder.resolve())
-    return settings.model_copy(update=changes)
+    settings = settings.model_copy(update=changes | {"tasks": _absolute(settings.tasks)})
+    for section, key in _FILE_SETTINGS:
+        settings = with_setting(settings, section, key, _absolute(getattr(getattr(settings, section), key)))
+    return settings
+
+
+def _absolute(value: Any) -> Any:
+    """A count or a Hub id stays as it is."""
+    if isinstance(value, dict):
+        return {name: _absolute(each) for name, each in value.items()}
+    return str(Path(value).expanduser().absolute()) if isinstance(value, str) and exists(value) else value
 
 
 def settings_of(run: Run, config: Config, overrides: Overrides) -> Settings:
-    """The run's own settings, then this command's."""
-    stored = read_record(run).settings.model_dump()
-    return portable(load_settings(config, overrides, base=stored))
+    """The run's own settings, then this command's. What was chosen for the run's model is not passed to another."""
+    record = read_record(run)
+    stored = record.settings.model_dump()
+    settings = portable(load_settings(config, overrides, base=stored))
+    if record.settings.model and not same_but_moved(record.settings.model, settings.model):
+        stored["adapter"], stored["engine"]["tokenizer"], stored["sampling"]["tools"] = None, None, "auto"
+        settings = portable(load_settings(config, overrides, base=stored))
+    return settings
+
+
+def note_withheld(run: Run, settings: Settings) -> None:
+    """For a command that is about to open the run's environments."""
+    given = {path for path, _ in flatten(settings.model_dump())}
+    for path in sorted(read_record(run).withheld):
+        if path[0] == "envs" and not any(each[: len(path)] == path for each in given):
+            log.warning(
+                "A run does not pass on %s. Give it with --set; a secret is best given as env:VARIABLE, which is kept.",
+                ".".join(path),
+            )
 
 
 def newest_iteration(
@@ -86,30 +125,21 @@ def newest_iteration(
     return found[-1]
 
 
-def record_settings(
-    run: Run, settings: Settings, pools: Pools, inputs: dict[str, str], free: str | None = None
-) -> date:
-    """Record the settings in a run that is locked, and return its pinned date.
-
-    A change that would mix two runs is refused, except in the section `free`. Where the search runs is not
-    recorded, since later commands start from the record.
-    """
+def wanted_record(settings: Settings, pools: Pools, inputs: dict[str, str]) -> Record:
+    """Where the search runs is not recorded, since later commands start from the record."""
     if adapter := given_adapter(settings):
         inputs = inputs | {"starting adapter": content_digest(weights_file(adapter))}
     inputs = inputs | {f"instructions of {name}": digest(pool.instructions) for name, pool in pools.items()}
     if has_rubric(settings):  # another judge would give other rewards
         inputs["model that grades by the rubric"] = digest(settings.splice.judge_model)
     credits = {name: pool.credit for name, pool in pools.items() if pool.credit}
-    wanted = Record(settings.model_copy(update={"cluster": Cluster()}), inputs=inputs, credits=credits)
-    if shard_of(settings) and run.config.exists() and len(run.working_shards()) > 1:
-        stored = read_record(run)  # the others may have stored no tree yet
-        refuse_changes(run, stored, Record(wanted.settings, inputs=stored.inputs | inputs), _SHARDS_AGREE_ON)
-    return update_record(run, wanted, free).today
+    sources = {name: source_digest(pool) for name, pool in pools.items()}
+    return Record(settings.model_copy(update={"cluster": Cluster()}), inputs=inputs, credits=credits, sources=sources)
 
 
 @asynccontextmanager
-async def searching_run(settings: Settings, *, evaluates: bool) -> AsyncIterator[OpenRun]:
-    """Only a command that does not evaluate may be a shard."""
+async def searching_run(settings: Settings, *, evaluates: bool, validates: bool = False) -> AsyncIterator[OpenRun]:
+    """Only a command that does not evaluate may be a shard. One that `validates` does so whatever the settings say."""
     settings, shard = portable(settings), shard_of(settings)
     if shard and evaluates:
         raise UsageError("cluster.shard is for build-trees alone. To spread this command's search, use --ray.")
@@ -120,21 +150,28 @@ async def searching_run(settings: Settings, *, evaluates: bool) -> AsyncIterator
     if evaluates:  # such a command also trains
         check_start(settings, start)
     run = run_for(settings)
-    settings = in_run_protocol(settings, run)
+    if settings.adapter:
+        warn_unless_best(Run(settings.adapter))
+    settings = as_begun(in_run_protocol(settings, run), run)
     async with open_environments(settings) as pools:
         inputs = await _input_digests(pools, settings, evaluates=evaluates)
+        await hold_out_validation(pools, settings, required=validates)
+        if held_out := sorted((name, id) for name, pool in pools.items() for id in pool.held_out):
+            inputs["list of validation tasks"] = digest(held_out)
         await warn_of_leaks(pools, settings, evaluates=evaluates)
         with ExitStack() as held:
             if shard:
                 async with in_turn(run):
                     held.enter_context(run.locked_for_shard(*shard))
-                    today = _record_search(run, settings, pools, inputs)
+                    today = await _record_search(run, settings, pools, inputs)
             else:
                 held.enter_context(run.locked())
-                today = _record_search(run, settings, pools, inputs)
+                today = await _record_search(run, settings, pools, inputs)
                 held.enter_context(tracking(settings, run))
-            await _recheck_openings(pools, run)
+                repair_adapter(run.iteration(0))
+            held.enter_context(metering(settings, run))
             for iteration in run.iterations() if evaluates else ():
+                repair_adapter(iteration)
                 repair_samples(iteration)
                 repair_evaluation(iteration)
             async with open_policy(settings, today) as policy:
@@ -147,14 +184,27 @@ async def _input_digests(pools: Pools, settings: Settings, *, evaluates: bool) -
     if evaluates:
         inputs["list of evaluation tasks"] = digest(sorted(map(tuple, await eval_tasks(pools, settings))))
     if settings.warm_start.data:
-        inputs["content of warm_start.data"] = content_digest(settings.warm_start.data)
+        inputs |= data_inputs("content of warm_start.data", settings.warm_start.data)
     return inputs
 
 
-def _record_search(run: Run, settings: Settings, pools: Pools, inputs: dict[str, str]) -> date:
+def data_inputs(name: str, source: str) -> dict[str, str]:
+    """Earlier runs knew a folder only by its path, so its content goes under a name of its own."""
+    return {f"{name} (a folder)" if Path(source).is_dir() else name: data_digest(source)}
+
+
+async def _record_search(run: Run, settings: Settings, pools: Pools, inputs: dict[str, str]) -> date:
+    """Record the settings in a run that is locked, once all its checks have passed, and return its pinned date."""
     if run.config.exists() and read_record(run).imported:
         raise UsageError(f"{run.folder} holds imported trees, so it cannot search. Choose another --out.")
-    return record_settings(run, settings, pools, inputs)
+    wanted = wanted_record(settings, pools, inputs)
+    if shard_of(settings) and run.config.exists() and len(run.working_shards()) > 1:
+        stored = read_record(run)  # the others may have stored no tree yet
+        refuse_changes(run, stored, Record(wanted.settings, inputs=stored.inputs | inputs), _SHARDS_AGREE_ON)
+    record = checked_record(run, wanted)
+    await recheck(pools, run)
+    write_record(run, record)
+    return record.today
 
 
 async def warn_of_leaks(pools: Pools, settings: Settings, *, evaluates: bool, searches: bool = True) -> None:
@@ -174,48 +224,3 @@ async def warn_of_leaks(pools: Pools, settings: Settings, *, evaluates: bool, se
             "Make the splits or task files disjoint.",
             *(len(leaked), *min(leaked)),
         )
-
-
-async def _recheck_openings(pools: Pools, run: Run) -> None:
-    """An environment that has renumbered or reworded its tasks would mix two worlds in one run."""
-    checked = dict.fromkeys(pools, 0)
-    for path in run.iteration(1).tree_paths():
-        if min(checked.values()) >= _TREES_RECHECKED:
-            return
-        if (tree := whole_tree(path)) is None or tree.env not in checked:
-            continue  # the search reports it
-        checked[tree.env] += 1
-        if checked[tree.env] <= _TREES_RECHECKED:
-            episode = await Episode.start(pools[tree.env], tree.task, tree.seed)
-            episode.close()
-            if episode.opening != tree.opening:
-                raise UsageError(
-                    f"Cannot resume: the first observation of {tree.env} task {tree.task!r} changed since "
-                    f"{run.folder} was made. Restore the environment, or start a new run with another --out."
-                )
-
-
-def fork_run(source: Run, iteration: Iteration, out: str | None, *, samples: bool) -> Run:
-    """The run to write to: `source`, or a new one that starts from a copy of an iteration's trees and its actor."""
-    target = Run(out) if out else source
-    if target.folder.resolve() == source.folder.resolve():
-        return source
-    record, origin = read_record(source), digest(str(source.folder.resolve()), iteration.number)
-    if target.config.exists() and read_record(target).inputs.get("source run") != origin:
-        raise UsageError(f"--out {target.folder} already holds another run. Choose a new folder.")
-    if target.iteration(iteration.number).adapter.exists():
-        return target
-    lasting = [*iteration.tree_paths(), *iteration.verdicts.glob("[!.]*.json")]
-    earlier = [it for it in source.iterations() if it.number < iteration.number and it.adapter.exists()]
-    lasting += [path for it in earlier[-1:] for path in (it.adapter, it.train_report)]
-    renewed = [iteration.samples, iteration.preferences, iteration.splice_report] if samples else []
-    with target.locked():
-        if not target.config.exists():
-            record.inputs["source run"] = origin
-            write_record(target, record)
-        for path in lasting + renewed:
-            copy = target.folder / path.relative_to(source.folder)
-            usable = whole_tree(copy) if path.parent == iteration.trees else copy.exists()
-            if path.exists() and (path in renewed or not usable):
-                copy_whole(path, copy)
-    return target

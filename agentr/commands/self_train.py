@@ -1,4 +1,4 @@
-"""`agentr self-train`: search, splice, train and evaluate, each time with the newest adapter."""
+"""`agentr self-train`: search, splice, train and evaluate, each time from the best adapter so far."""
 
 import logging
 
@@ -12,16 +12,20 @@ from agentr.commands.runs import (
 )
 from agentr.config import QUICKSTART, Settings, load_settings
 from agentr.errors import AgentRError, UsageError
+from agentr.runtime.adapters import iteration_before
 from agentr.runtime.environments import Pools, train_tasks
 from agentr.runtime.policy import Policy
 from agentr.runtime.tasks import limit_failures
+from agentr.runtime.validation import validation_tasks
 from agentr.samplers.backends import check_backend
 from agentr.stages.audit import audit_iteration
 from agentr.stages.evaluate import evaluate_iteration
 from agentr.stages.search import search
 from agentr.stages.splice import judge_settings, require_samples, splice
 from agentr.stages.train import train
+from agentr.stages.validate import validate_iteration
 from agentr.stages.warm_start import wants_warm_start, warm_start
+from agentr.store.best import standings
 from agentr.store.results import EvalResult, SpliceResult
 from agentr.store.rl import RlFolder
 from agentr.store.run import Iteration, Run
@@ -30,13 +34,14 @@ log = logging.getLogger(__name__)
 _SHOWN = {
     "search": ("trees", "solved_tasks"),
     "splice": ("revision", "good", "verdict", "revision_length"),
-    "train": ("rows", "loss"),
+    "train": ("rows", "loss", "earlier_rows"),
 }
 _EVALUATED = (
     "score", "interval", "recovery", "recovery_interval", "tasks", "envs", "revision_from_failure",
     "revision_from_failure_interval", "invalid_share", "loops", "reflects_after_wrong", "reflects_after_right",
     "tokens_per_solved", "search",
 )  # fmt: skip
+_VALIDATED = {"score", "interval", "recovery", "recovery_interval", "tasks", "envs", "failed_tasks"}
 
 
 async def run_self_train(config: Config, overrides: Overrides) -> Json:
@@ -55,11 +60,15 @@ async def run_self_train(config: Config, overrides: Overrides) -> Json:
             )
         if settings.server and not run.iteration(settings.iters).evaluation.exists():
             await policy.check_servers()
+        validation = await validation_tasks(pools, settings)
         rows: list[Json] = []
         try:
             for number in range(settings.iters + 1):
                 iteration = run.iteration(number)
-                rows.append(_row(iteration, await _iterate(policy, pools, settings, iteration)))
+                evaluation = await _iterate(policy, pools, settings, iteration)
+                if validation:
+                    await validate_iteration(policy, pools, validation, settings, iteration)
+                rows.append(_row(iteration, evaluation))
         except AgentRError as error:
             if error.exit_status == 1:
                 error.result = _result(run, rows)
@@ -104,16 +113,25 @@ def _row(iteration: Iteration, evaluation: EvalResult) -> Json:
     for line in iteration.run.read_metrics():
         if line.iteration == iteration.number and line.stage in _SHOWN:
             row |= {key: getattr(line, key) for key in _SHOWN[line.stage]}
+        if line.iteration == iteration.number and line.stage in (*_SHOWN, "validation"):
             row["failed_tasks"] += line.failed_tasks
-    return row
+    return row | {"started_from": iteration_before(iteration).number if iteration.number else None}
 
 
 def _result(run: Run, rows: list[Json]) -> Json:
     adapters = [run.iteration(row["iteration"]).adapter for row in rows]
     trained = [str(adapter) for adapter in adapters if adapter.exists()]
+    found = standings(run, before=len(rows))
+    for row in rows:
+        validation = found.validations.get(row["iteration"])
+        figures = validation and {key: value for key, value in validation.as_json().items() if key in _VALIDATED}
+        row |= {"validation": figures, "harm": found.harm.get(row["iteration"])}
+    best = None if found.best is None else run.iteration(found.best).adapter
     return {
         "run": str(run.folder),
         "iterations": rows,
         "adapter": trained[-1] if trained else None,
+        "best": found.best,
+        "best_adapter": str(best) if best and best.exists() else None,
         "failed_tasks": sum(row["failed_tasks"] for row in rows),
     }

@@ -4,11 +4,14 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from agentr.commands.runs import Config, Json, Overrides, fork_run, newest_iteration, record_settings, settings_of
+from agentr.commands.forks import opened_for_stage, same_actor, target_of
+from agentr.commands.runs import Config, Json, Overrides, newest_iteration, note_withheld, settings_of, wanted_record
 from agentr.config import Settings
 from agentr.errors import UsageError
+from agentr.runtime.budget import metering
 from agentr.runtime.environments import Pools, open_environments
 from agentr.runtime.policy import open_policy
+from agentr.runtime.recheck import recheck
 from agentr.runtime.tasks import require_no_failures
 from agentr.runtime.tracking import check_trackers, tracking
 from agentr.samplers.backends import check_backend
@@ -17,7 +20,7 @@ from agentr.store.record import read_record
 from agentr.store.repair import repair_samples
 from agentr.store.results import SpliceResult, read_splice_result
 from agentr.store.run import Iteration, Run
-from agentr.store.samples import warn_if_incomplete
+from agentr.store.samples import require_all_rows, warn_if_incomplete
 from agentr.store.tool_protocol import in_run_protocol
 from agentr.versions import FORMAT
 
@@ -32,19 +35,22 @@ async def run_splice(source: str | Path, number: int | None, config: Config, ove
     check_trackers(settings)
     _check_model(settings, iteration)
     no_pools: Pools = {}
+    if settings.splice.replay != "off":
+        note_withheld(run, settings)
     async with nullcontext(no_pools) if settings.splice.replay == "off" else open_environments(settings) as pools:
-        run = fork_run(run, iteration, settings.out, samples=False)
-        iteration = run.iteration(iteration.number)
-        with run.locked(), tracking(settings, run):
+        origin, run = run, target_of(run, settings.out)
+        # These flags hold for this splice alone, and splice.json records them.
+        lasting = read_record(run if run.config.exists() else origin).settings.splice
+        wanted = wanted_record(settings.model_copy(update={"splice": lasting}), pools, {})
+        await recheck(pools, origin)
+        with opened_for_stage(iteration, run, wanted, trains=False) as iteration, tracking(settings, run):
             if iteration.adapter.exists():
                 spliced = _already_trained_on(iteration, settings)
             else:
-                # These flags hold for this splice alone, and splice.json records them.
-                lasting = settings.model_copy(update={"splice": read_record(run).settings.splice})
-                today = record_settings(run, lasting, pools, {})
                 repair_samples(iteration)
-                async with open_policy(settings, today) as policy:
-                    spliced = await splice(policy, pools, settings, iteration)
+                with metering(settings, run):
+                    async with open_policy(settings, read_record(run).today) as policy:
+                        spliced = await splice(policy, pools, settings, iteration)
     warn_if_incomplete(iteration)
     place = {"run": str(run.folder), "samples": str(iteration.samples)}
     require_samples(spliced, **place)
@@ -60,12 +66,13 @@ def _check_model(settings: Settings, iteration: Iteration) -> None:
         raise UsageError("--judge actor needs a model. Pass --model, or use --judge value or end, which need none.")
     if needs_model:
         trained = any(it.adapter.exists() for it in iteration.run.iterations() if it.number < iteration.number)
-        check_backend(settings, adapters=bool(trained or settings.adapter))
+        check_backend(settings, adapters=bool((trained and same_actor(iteration.run, settings)) or settings.adapter))
 
 
 def _already_trained_on(iteration: Iteration, settings: Settings) -> SpliceResult:
     """Samples that an adapter was trained on stay as they are, so other settings are refused."""
     stored = read_splice_result(iteration)
+    require_all_rows(iteration)
     for key, old in stored.settings.model_dump(exclude_unset=True).items():
         if old != getattr(settings.splice, key):
             raise UsageError(

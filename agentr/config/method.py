@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF012  (pydantic copies a mutable default for each instance)
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, Literal
@@ -182,6 +183,9 @@ class Train(Section):
     gradient_checkpointing: bool | None = None
     """If true, activations are computed again in the backward pass, which takes less memory and more time. By default
     that is done only where a pass of `train.batch_tokens` would need more than half of the free memory."""
+    earlier_rows: Natural = 64
+    """Up to this many good rows of the warm start and of earlier iterations are trained again with an iteration's own,
+    so that a small round does not erase what they taught."""
     general_data: str | None = None
     """General chat rows from this [file or Hub dataset](inputs.md) are mixed with the agent's rows."""
     eta: Annotated[float, Field(ge=0.001, le=1)] = 0.2
@@ -209,6 +213,10 @@ class WarmStart(Section):
     """One optimiser step of the warm start trains on this many rows."""
 
 
+# The setting's name is also that of a deprecated method of pydantic's, which nothing here calls.
+warnings.filterwarnings("ignore", 'Field name "validate" in "Eval"')
+
+
 class Eval(Section):
     """Evaluation plays held-out tasks. [The method](method.md#evaluation) defines its measures."""
 
@@ -231,6 +239,11 @@ class Eval(Section):
     run uses its own."""
     search: bool = False
     """If true, each task is also searched with the `search.*` settings, and that result is reported separately."""
+    validate: bool = True  # type: ignore[assignment]
+    """If true, `self-train` also scores each iteration on validation tasks, which are never trained on, and starts the
+    next one from [the best adapter](runs.md#the-best-adapter) so far."""
+    validation_tasks: Count = 32
+    """That validation plays at most this many tasks of each environment."""
 
 
 class Compare(Section):

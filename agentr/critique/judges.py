@@ -16,6 +16,8 @@ from agentr.seeds import derive_seed
 
 NO_OPINION = Verdict("uncertain")
 
+OVERFLOWED = Verdict("unparsed", "The request does not fit the context.")
+
 
 class Judge(Protocol):
     async def verdict(self, node: Node) -> Verdict: ...
@@ -59,7 +61,7 @@ class ActorJudge:
             request, seed, self._settings.judge_max_tokens, temperature=0.0, may_call=False
         )
         if answer is None:
-            return Verdict("unparsed", "The request does not fit the context.")
+            return OVERFLOWED
         return parse_verdict(storable(answer.text), cut_short=answer.cut_short)
 
 

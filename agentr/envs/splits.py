@@ -1,8 +1,11 @@
 """Which tasks a command works on."""
 
 import logging
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from agentr.config import TaskChoice
@@ -12,6 +15,7 @@ from agentr.readers.tasks import read_task_ids
 from agentr.seeds import shuffled
 
 log = logging.getLogger(__name__)
+_SURROGATE = re.compile("[\\ud800-\\udfff]")
 _CARVED_SHARE = 0.1
 _MIN_CARVED = 4
 MIN_TASKS_TO_CARVE = 16  # with fewer, validation would take too many of them from training
@@ -57,6 +61,11 @@ async def split_tasks(pool: EnvPool, split: str, *, validating: bool = False) ->
 
 async def _listed(pool: EnvPool, split: str) -> list[str]:
     tasks = await pool.tasks(split)
+    if unfit := next((task for task in tasks if _SURROGATE.search(task)), None):
+        raise UsageError(
+            f"{pool.name} has the task id {unfit!a}, which is not valid Unicode. If it comes from a file's name, "
+            "rename that file in UTF-8."
+        )
     distinct = list(dict.fromkeys(tasks))
     if len(distinct) < len(tasks):
         log.warning("%s lists %d %s tasks twice; each is used once.", pool.name, len(tasks) - len(distinct), split)
@@ -122,14 +131,29 @@ async def _from_file(pool: EnvPool, path: Path) -> list[str]:
 async def known_tasks(pool: EnvPool, names: list[str]) -> list[str]:
     """The environment's own ids for the tasks that a user named."""
     if pool.offers("resolve_task"):
-        return [await pool.resolve(name) for name in names]
+        return [await _resolved(pool, name) for name in names]
     known = [*await pool.tasks("train"), *await pool.tasks("test")]
     if await _has_validation(pool):
         known += await pool.tasks("validation")
-    spellings = {task.casefold(): task for task in known} | {task: task for task in known}
+    spellings = {_folded(task): task for task in known} | {task: task for task in known}
     tasks = []
     for name in names:
-        if (task := spellings.get(name) or spellings.get(name.casefold())) is None:
+        if (task := spellings.get(name) or spellings.get(_folded(name))) is None:
             raise UsageError(f"{pool.name} has no task {name!r}. Its ids look like {', '.join(map(repr, known[:3]))}.")
         tasks.append(task)
     return tasks
+
+
+def _folded(task: str) -> str:
+    """An accent may be typed as one character or as two."""
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", task).casefold())
+
+
+async def _resolved(pool: EnvPool, name: str) -> str:
+    try:
+        return await pool.resolve(name)
+    except UsageError:
+        for spelling in sorted({unicodedata.normalize(form, name) for form in ("NFC", "NFD")} - {name}):
+            with suppress(UsageError):
+                return await pool.resolve(spelling)
+        raise

@@ -27,7 +27,7 @@ class Request:
     push: str | None = None
     public: bool = False
     license: str | None = None
-    iterations: tuple[int, ...] = ()
+    iterations: tuple[int | str, ...] = ()  # numbers, or "best"
     envs: tuple[str, ...] = ()
     kinds: tuple[str, ...] = ()
     replay: tuple[str, ...] = ()

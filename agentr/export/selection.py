@@ -6,13 +6,16 @@ from dataclasses import dataclass
 
 from agentr.critique.samples import Preference, Sample
 from agentr.errors import UsageError
-from agentr.export.request import Request
+from agentr.export.request import ROW_FORMATS, WEIGHT_FORMATS, Request
 from agentr.export.sorted_set import SortedSet
 from agentr.export.tally import Tally
+from agentr.model.source import adapter_config
 from agentr.seeds import digest
+from agentr.store.adapters import whole_adapter
+from agentr.store.best import BEST, best_iteration, warn_unless_best
 from agentr.store.record import Record, read_record
 from agentr.store.run import Iteration, Run
-from agentr.store.samples import read_preferences, read_samples
+from agentr.store.samples import read_preferences, read_samples, require_all_rows
 
 Stored = Sample | Preference
 
@@ -28,14 +31,35 @@ def open_sources(request: Request) -> list[Source]:
     runs = [Run(folder) for folder in request.runs]
     records = [read_record(run) for run in runs]
     present = {iteration.number for run in runs for iteration in run.iterations()}
-    if absent := set(request.iterations) - present:
+    numbers = {each for each in request.iterations if isinstance(each, int)}
+    if absent := numbers - present:
         known = ", ".join(map(str, sorted(present))) or "none"
         raise UsageError(f"--iteration {min(absent)} is in no run given. Iterations present: {known}.")
-    wanted = set(request.iterations) or present
-    return [
-        Source(run, record, [iteration for iteration in run.iterations() if iteration.number in wanted])
-        for run, record in zip(runs, records, strict=True)
-    ]
+    sources = []
+    for run, record in zip(runs, records, strict=True):
+        wanted = numbers | ({best_iteration(run).number} if BEST in request.iterations else set())
+        chosen = [iteration for iteration in run.iterations() if iteration.number in (wanted or present)]
+        if request.format in WEIGHT_FORMATS:
+            _check_adapter(run, chosen, request)
+        elif request.format in ROW_FORMATS:
+            for iteration in chosen:
+                require_all_rows(iteration)
+        sources.append(Source(run, record, chosen))
+    return sources
+
+
+def _check_adapter(run: Run, chosen: Sequence[Iteration], request: Request) -> None:
+    trained = [iteration.adapter for iteration in chosen if iteration.adapter.is_dir()]
+    if trained:
+        adapter_config(trained[-1])
+        whole_adapter(trained[-1])
+    elif BEST in request.iterations:
+        raise UsageError(
+            f"No adapter of {run.folder} did as well as the model that it started from. Use that model, or give "
+            "--iteration a number."
+        )
+    if not request.iterations:
+        warn_unless_best(run)
 
 
 def kind_of(row: Stored) -> str:

@@ -71,7 +71,9 @@ def load_text(settings: Settings, today: date) -> ModelText:
     stop_ids = template.stop_ids | set([ends] if isinstance(ends, int) else ends or [])
     window = getattr(config, "max_position_embeddings", None) or sys.maxsize
     recurrent = bool({"linear_attention", "mamba", "conv"}.intersection(getattr(config, "layer_types", None) or ()))
-    return ModelText(template, min(settings.sampling.context, window), frozenset(stop_ids), window, config is not whole, recurrent)
+    return ModelText(
+        template, min(settings.sampling.context, window), frozenset(stop_ids), window, config is not whole, recurrent
+    )
 
 
 def unloadable(name: str, error: Exception) -> UsageError:

@@ -19,6 +19,8 @@ MAX_ID_CHARACTERS = 10_000
 _ID_NAMES = ("task_id", "item_id", "task", "id", "task_num", "task_ids", "tasks", "ids")
 _DELIMITERS = ("\t", ";", ",")
 _HEADER_LINES = 10  # a title may stand above the header
+_Records = list[tuple[str, list[str]]]  # each row's place and its cells
+_TOTAL = re.compile(r"(?:(?:grand|sub)[ -]?)?totals?:?", re.IGNORECASE)
 _PAIR_LINE = re.compile(r'\s*\[\s*"[^"]*"\s*,\s*\d+\s*\]\s*')
 _JSON_START = re.compile(r'\s*(?:\{|\[\s*(?:[\[\]{"]|-?\d+\s*(?:,|\]\s*$)))')
 
@@ -104,12 +106,12 @@ def _text_ids(path: Path, text: str, counts: Counter[str]) -> Iterator[tuple[str
         start, delimiter, column, width = header
         if above := filled.index(start):
             counts["skipped: line above the header"] += above
-        for place, cells in _records(path, lines, start + 1, delimiter):
+        for place, cells in _without_total(list(_records(path, lines, start + 1, delimiter)), column, counts):
             if len(cells) > width:
                 raise UsageError(f"{place}: more cells than the header has. Quote any cell that holds {delimiter!r}.")
             yield place, cells[column] if column < len(cells) else ""
     elif divider := _delimiter(path, [lines[index] for index in filled]):
-        records = list(_records(path, lines, 0, divider))
+        records = _without_total(list(_records(path, lines, 0, divider)), 0, counts)
         _refuse_doubtful(records)
         if extra := max(len(cells) for _, cells in records) - 1:
             counts["skipped: column after the first, with no header"] += extra
@@ -121,7 +123,19 @@ def _text_ids(path: Path, text: str, counts: Counter[str]) -> Iterator[tuple[str
             yield f"{path}, line {index + 1}", quoted[1].replace('""', '"') if quoted else line
 
 
-def _refuse_doubtful(records: list[tuple[str, list[str]]]) -> None:
+def _without_total(records: _Records, column: int, counts: Counter[str]) -> _Records:
+    """A spreadsheet may end in a row of sums, whose label is in the column of ids or in place of an id."""
+    while len(records) > 1:
+        cells = [cell.strip() for cell in records[-1][1]]
+        label = (cells[column] if column < len(cells) else "") or next(filter(None, cells))
+        if not _TOTAL.fullmatch(label):
+            break
+        counts["skipped: row of totals"] += 1
+        records = records[:-1]
+    return records
+
+
+def _refuse_doubtful(records: _Records) -> None:
     """Stop where a table's first column may not be just the ids."""
     (place, first), *rest = records
     if not rest and len(first) > 1:

@@ -6,6 +6,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from agentr.errors import UsageError
+from agentr.report.episodes import Failures, gather_failures, is_evaluation
 from agentr.report.explorer import TreeSummary, pack_trees
 from agentr.report.figures import (
     Audited,
@@ -22,10 +23,16 @@ from agentr.report.figures import (
 )
 from agentr.report.funnel import Group, funnel
 from agentr.report.references import open_run, solvers_of, splice_settings
+from agentr.store.adapters import adapter_damage
+from agentr.store.best import Standings, standings
+from agentr.store.evaluations import EVALUATION
 from agentr.store.record import Record, read_record
 from agentr.store.run import Iteration, Run
+from agentr.store.samples import lost_rows
+from agentr.store.transcripts import TRANSCRIPTS, read_transcripts
 
 Auditor = Callable[[Run, Iteration], dict[str, Any] | None]
+_EPISODES_SHOWN = 50
 
 
 @dataclass
@@ -43,6 +50,9 @@ class Contents:
     audits: list[Audited] = field(default_factory=list)
     funnels: dict[int, list[Group]] = field(default_factory=dict)
     trees: list[TreeSummary] = field(default_factory=list)
+    standings: Standings = field(default_factory=Standings)
+    failed_episodes: Failures | None = None  # of the iteration `shown`, or of a lone evaluation
+    shown: int | None = None  # the iteration that the headline figures end on: the best, or else the newest
 
     @property
     def packed(self) -> list[TreeSummary]:
@@ -52,6 +62,10 @@ class Contents:
 def gather(folder: Path, auditor: Auditor, room: int) -> Contents:
     """`room` is how many bytes the packed trees may take."""
     contents = Contents(folder.resolve().name)
+    if is_evaluation(folder):
+        contents.evaluations = {0: read_figures(Evaluation, folder / EVALUATION) or Evaluation()}
+        _add_failed_episodes(contents, folder)
+        return contents
     contents.comparison = read_figures(Comparison, folder / "compare.json")
     run = _arm_run(folder, contents.comparison, contents) if contents.comparison else open_run(folder)
     if run is None:
@@ -67,6 +81,11 @@ def gather(folder: Path, auditor: Auditor, room: int) -> Contents:
         room, waiting = room - sum(len(tree.packed or "") for tree in trees), waiting - bool(trees)
         contents.trees += trees
         _add_iteration(contents, iteration, trees, auditor(run, iteration))
+    contents.standings = standings(run)
+    contents.notes += contents.standings.harm.values()
+    best = contents.standings.best
+    contents.shown = best if best in contents.evaluations else max(contents.evaluations, default=None)
+    _add_failed_episodes(contents, run.folder if contents.shown is None else run.iteration(contents.shown).folder)
     if not (contents.funnels or contents.evaluations or contents.metrics):
         contents.notes.append("This run holds no trees, evaluations or metrics yet.")
     if left_out := len(contents.trees) - len(contents.packed):
@@ -75,6 +94,11 @@ def gather(folder: Path, auditor: Auditor, room: int) -> Contents:
             "figures count them all. Raise --max-megabytes to see more."
         )
     return contents
+
+
+def _add_failed_episodes(contents: Contents, folder: Path) -> None:
+    if (folder / TRANSCRIPTS).exists():
+        contents.failed_episodes = gather_failures(read_transcripts(folder / TRANSCRIPTS), _EPISODES_SHOWN)
 
 
 def _arm_run(folder: Path, comparison: Comparison, contents: Contents) -> Run | None:
@@ -104,6 +128,8 @@ def _add_iteration(
         notes.append(f"Trees of iteration {number} that are still growing, and are not shown: {growing:,}.")
     if trained := read_figures(Trained, iteration.train_report):
         contents.trained[number] = trained
+    if iteration.adapter.exists() and (damage := adapter_damage(iteration.adapter)):
+        notes.append(damage)
     if audit:
         contents.audits.append(audited := checked(Audited, audit, iteration.folder / "audit.json"))
         notes += (f"The audit of iteration {number} leaves out {n:,} {what}." for what, n in audited.skipped.items())
@@ -113,7 +139,9 @@ def _add_iteration(
     if spliced := read_figures(Spliced, iteration.splice_report):
         if spliced.revision_length:
             contents.lengths[number] = spliced.revision_length
-        if trees and spliced.trees_digest not in (None, iteration.trees_digest()):
+        if lost := lost_rows(iteration):
+            notes.append(lost[1])
+        if trees and spliced.trees_digest and not iteration.has_trees(spliced.trees_digest):
             notes.append(f"The rows of iteration {number} are older than its trees. Run agentr splice again.")
     metrics = {line.stage: line for line in contents.metrics if line.iteration == number}
     failures = [failure for failure in contents.failures if failure.iteration == number]

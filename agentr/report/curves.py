@@ -8,6 +8,7 @@ from typing import NamedTuple
 from agentr.report.charts import Chart, Series, series
 from agentr.report.figures import Audited, Evaluation, Figures, Metrics, RevisionLength, Trained
 from agentr.report.findings import CLASSES
+from agentr.store.results import EvalResult
 
 # A chart's title, its note, whether it runs from 0 to 1, and its lines.
 _RL_CHARTS = (
@@ -112,6 +113,15 @@ def iteration_charts(
     return [each for each in charts if each and (evaluations or len(each.places) > 1)]
 
 
+def validation_charts(validations: Mapping[int, EvalResult]) -> list[Chart]:
+    lines = [
+        series("score", ((x, each.score, each.interval) for x, each in validations.items())),
+        series("recovery", ((x, each.recovery, each.recovery_interval) for x, each in validations.items())),
+    ]
+    chart = Chart("Validation", "The best iteration is chosen by these.", "iteration", lines, share=True)
+    return [chart] if chart else []
+
+
 def audit_charts(audits: Sequence[Audited]) -> list[Chart]:
     """Whether the judge learns. One iteration makes no curve."""
     if len(audits) < 2:
@@ -143,6 +153,8 @@ def audit_charts(audits: Sequence[Audited]) -> list[Chart]:
 
 def rl_charts(metrics: Sequence[Metrics]) -> list[Chart]:
     steps = _by_step(metrics, "rl")
+    if not steps:  # self-train has validation lines too
+        return []
     alarms = [step for step, line in steps.items() if line.warnings or line.alarms]
     validation = _line("score", _by_step(metrics, "validation"), "score", "interval")
     charts = [Chart("Validation score", "The mean outcome on validation tasks.", "step", [validation], True, alarms)]

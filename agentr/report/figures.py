@@ -83,6 +83,7 @@ class Trained(Figures):
     steps: int = 0
     trained_tokens: int = 0
     objective: str = "sft"
+    earlier_rows: int = 0
     sources: dict[str, int] = {}
     dropped: dict[str, int] = {}
 

@@ -175,7 +175,8 @@ def _training(spliced: Spliced | None, trained: Trained) -> Group:
             spliced.preference if trained.objective == "dpo" else spliced.revision + spliced.good + spliced.verdict
         )
         stages.append(Stage("Preference pairs" if trained.objective == "dpo" else "Rows", offered))
-        losses = _balanced(offered, own, losses)
+        stages += [Stage("Earlier good rows added", trained.earlier_rows)] * bool(trained.earlier_rows)
+        losses = _balanced(offered + trained.earlier_rows, own, losses)
     stages.append(Stage("Trained on", own, losses))
     if used > own:
         stages.append(Stage("Repeats, to fill the budget", used - own))

@@ -11,9 +11,9 @@ import jinja2
 import orjson
 
 from agentr.config import flatten
-from agentr.report import charts, findings
+from agentr.report import charts, episodes, findings
 from agentr.report.contents import Contents
-from agentr.report.curves import audit_charts, iteration_charts, rl_alarms, rl_charts, rl_losses
+from agentr.report.curves import audit_charts, iteration_charts, rl_alarms, rl_charts, rl_losses, validation_charts
 from agentr.report.figures import Comparison, Failure, Interval, Recovery
 from agentr.store.record import public_settings
 
@@ -74,20 +74,21 @@ def render(contents: Contents) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(charts=charts, findings=findings)
+    templates.globals.update(charts=charts, episodes=episodes, findings=findings)
     templates.filters.update(number=charts.number, rounded=charts.rounded, commas="{:,}".format)
     style, script = _asset("report.css"), _asset("report.js")
     policy = f"default-src 'none'; style-src {_source(style)}; script-src {_source(script)}; "
     settings = flatten(public_settings(contents.record.settings)) if contents.record else ()
+    curves = iteration_charts(contents.evaluations, contents.lengths, contents.trained)
     return templates.get_template("page.html").render(
         run=contents,
         style=style,
         script=script,
         policy=policy + "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
-        headlines=_headlines(list(contents.evaluations.values())),
+        headlines=_headlines([each for at, each in contents.evaluations.items() if at <= (contents.shown or 0)]),
         compared=_compared(contents.comparison),
         widest=_widest_difference(contents.comparison),
-        curves=iteration_charts(contents.evaluations, contents.lengths, contents.trained),
+        curves=curves + validation_charts(contents.standings.validations),
         audit_curves=audit_charts(contents.audits),
         opening_tree=max(contents.packed, key=lambda tree: (tree.revisions > 0, tree.iteration), default=None),
         rl_curves=rl_charts(contents.metrics),

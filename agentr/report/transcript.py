@@ -28,8 +28,9 @@ def escaped(text: str) -> str:
     return "".join(ascii(each)[1:-1] if unicodedata.category(each) in _INVISIBLE else each for each in text)
 
 
-def _plain(task: str) -> str:
-    return " ".join(task.lower().replace("_", " ").split())
+def same_task(stored: str, typed: str) -> bool:
+    first, second = (unicodedata.normalize("NFC", each).lower().replace("_", " ").split() for each in (stored, typed))
+    return first == second
 
 
 def find_row(folder: Path, id: str | None, task: str | None, number: int | None) -> tuple[Sample, int]:
@@ -48,7 +49,7 @@ def find_row(folder: Path, id: str | None, task: str | None, number: int | None)
         for row in read_samples(iteration.samples):
             example = example or (row.task if row.kind == "revision" else None)
             wanted = row.kind == "revision" if id is None else row.id.startswith(id)
-            if wanted and (task is None or _plain(row.task) == _plain(task)):
+            if wanted and (task is None or same_task(row.task, task)):
                 first, matches = first or row, matches + 1
         if first and id is None:
             break

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from agentr.config import Settings
 from agentr.model.source import adapter_config
+from agentr.store.adapters import whole_adapter
 from agentr.store.best import standings
 from agentr.store.run import Iteration, Run
 
@@ -17,7 +18,7 @@ def given_adapter(settings: Settings) -> Path | None:
     if trained:
         folder = trained[-1]
     adapter_config(folder)
-    return folder
+    return whole_adapter(folder)
 
 
 def iteration_before(iteration: Iteration) -> Iteration:
@@ -32,7 +33,7 @@ def adapter_before(iteration: Iteration, settings: Settings) -> Path | None:
     """The adapter that searches and judges in an iteration, and from which its training starts."""
     earlier = iteration_before(iteration)
     if earlier.number < iteration.number and earlier.adapter.exists():
-        return earlier.adapter
+        return whole_adapter(earlier.adapter)
     return given_adapter(settings)
 
 

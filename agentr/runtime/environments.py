@@ -13,6 +13,7 @@ from agentr.envs.splits import choose_tasks
 from agentr.errors import UsageError
 from agentr.runtime.rubrics import with_rubric
 from agentr.seeds import derive_seed
+from agentr.store.secrets import remember_secrets, with_variables
 from agentr.types import Task
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ async def open_environments(settings: Settings) -> AsyncIterator[Pools]:
     options = {name.lower(): values for name, values in settings.envs.items()}
     for unused in sorted(options.keys() - names):
         log.warning("The settings envs.%s are unused: this run's environments are %s.", unused, ", ".join(names))
+    remember_secrets(settings)
+    options = {name: with_variables(options[name], f"envs.{name}") for name in options.keys() & set(names)}
     specs = [load_env(reference, options.get(name)) for reference, name in zip(settings.env, names, strict=True)]
     async with AsyncExitStack() as stack:
         pools = {}

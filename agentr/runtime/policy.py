@@ -7,9 +7,12 @@ from pathlib import Path
 
 from agentr.concurrency import PriorityGate
 from agentr.config import Sampling, Settings
+from agentr.errors import RequestFault
 from agentr.rollout import Actor
+from agentr.runtime.budget import Metered
 from agentr.samplers import backends
 from agentr.samplers.base import Sampler
+from agentr.store.secrets import remember_secrets
 from agentr.types import Task
 
 
@@ -41,7 +44,17 @@ class Policy:
 
     def actor(self, task: Task, sampling: Sampling | None = None) -> Actor:
         assert self._in_use, "call use() first"
-        return Actor(self.sampler, self._gate, sampling or self._settings.sampling, f"{task.env}/{task.id}")
+        return Actor(Metered(self.sampler), self._gate, sampling or self._settings.sampling, f"{task.env}/{task.id}")
+
+    @property
+    def context_remedy(self) -> str:
+        if self._settings.backend == "openai":  # it leaves the limit to the server
+            return "Serve the model with a longer context, or lower sampling.max_tokens."
+        return "Raise sampling.context, if the model's window and any server's limit allow it."
+
+    def overflow(self, what: str) -> RequestFault:
+        """For a task of which no prompt fitted. That says nothing about the actor, so it is a fault."""
+        return RequestFault(f"{what} overflowed the context of {self._settings.model}. {self.context_remedy}")
 
     async def check_servers(self) -> None:
         """Find out that a server is down, or cannot load adapters, before the training that would need it."""
@@ -61,6 +74,7 @@ class Policy:
 
 @asynccontextmanager
 async def open_policy(settings: Settings, today: date | None = None) -> AsyncIterator[Policy]:
+    remember_secrets(settings)
     policy = Policy(settings, today or date.today())
     try:
         yield policy

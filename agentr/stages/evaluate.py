@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from agentr.envs.episode import Episode
 from agentr.evaluation.measures import Played, behaviour, estimate, kind_of, reflection_rates
 from agentr.evaluation.mistakes import cut_failure, plant_mistakes, replay_failure
 from agentr.rollout import play_out
-from agentr.runtime.adapters import adapter_before
+from agentr.runtime.adapters import adapter_after, adapter_before
 from agentr.runtime.environments import Pools, eval_tasks, turn_limit
 from agentr.runtime.policy import Policy
 from agentr.runtime.tasks import TaskRunner, limit_failures
@@ -25,6 +25,7 @@ from agentr.seeds import derive_seed
 from agentr.store.failures import FAILURES, GivenTurn, Prefixes, load_failures, save_failures
 from agentr.store.results import EvalResult, read_eval_result, write_result
 from agentr.store.run import Iteration, Run
+from agentr.store.transcripts import STARTS, TRANSCRIPTS, Transcript, write_transcripts
 from agentr.types import Ending, Task
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,15 @@ class _Result:
             row[kind] = played and {"outcome": played.outcome, "ending": played.ending, "actions": played.actions}
         return row
 
+    def transcripts(self) -> Iterator[Transcript]:
+        for start in STARTS:
+            played: Played | None = getattr(self, start)
+            if played and played.conversation:
+                refused = [step for step, kind in enumerate(played.kinds, 1) if kind == "refused"]
+                yield Transcript(
+                    *self.task, start, played.given, played.outcome, played.ending, refused, played.conversation
+                )
+
 
 class _Evaluation:
     def __init__(self, policy: Policy, pools: Pools, settings: Settings, prefixes: Prefixes) -> None:
@@ -74,13 +84,16 @@ class _Evaluation:
         seed = derive_seed(self.settings.seed, "evaluation", kind, *task)
         with activity.part(1 / self._parts):
             ending = await play_out(actor, episode, max_turns, seed)
+        if ending is Ending.CONTEXT and not episode.turns:
+            raise self.policy.overflow("its first prompt")
         self.counts.update(actor.counts)
         useless = [kind is True and index < given for index in range(len(episode.turns))]  # the planted steps
         if labeller := self._labellers[task.env]:
             useless = [label == "useless" for label in labeller(task.id, episode.turns)]
         kinds = list(map(kind_of, episode.turns, useless))
         actions, tokens = [turn.action for turn in episode.turns], actor.counts["completion_tokens"]
-        return Played(actions, kinds, given, episode.outcome, ending, tokens, dict(episode.measures))
+        measures = dict(episode.measures)
+        return Played(actions, kinds, given, episode.outcome, ending, tokens, measures, episode.conversation)
 
     async def from_start(self, task: Task) -> Played:
         episode = await self._start(task)
@@ -149,13 +162,15 @@ async def evaluate(
     *,
     starting: Path | None = None,
     failures: Path | None = None,
+    transcripts: Path | None = None,
     run: Run | None = None,
     iteration: int = 0,
+    stage: str = "eval",
 ) -> EvalResult:
     """Score `adapter`. A task that hit a fault is left out of the means and counted, never scored as 0.
 
     `failures` is the file for the failures of the adapter `starting`, which plays any task that the file lacks.
-    Faults are recorded in `run`, under `iteration`.
+    Every episode goes to the file `transcripts`. Faults are recorded in `run`, under `iteration` and `stage`.
     """
     started = time.monotonic()
     source = Path(settings.eval.failures).expanduser() if settings.eval.failures else failures
@@ -174,9 +189,11 @@ async def evaluate(
     results: list[_Result] = []
     await policy.use(adapter)
     policy.expect(len(tasks))
-    faults = await TaskRunner("eval", settings, run, iteration).run(tasks, evaluation.play_all, results.append)
+    faults = await TaskRunner(stage, settings, run, iteration).run(tasks, evaluation.play_all, results.append)
     if unknown and failures and not settings.eval.failures:
         save_failures(failures, evaluation.prefixes)
+    if transcripts:
+        write_transcripts(transcripts, (each for result in results for each in result.transcripts()))
     outcome = {"failed_tasks": len(faults), "failures": faults[:1], "seconds": round(time.monotonic() - started, 1)}
     result = EvalResult.of(_figures(evaluation, results) | outcome)
     _warn(result, evaluation.counts, recovery=settings.eval.recovery)
@@ -224,9 +241,10 @@ async def evaluate_iteration(policy: Policy, pools: Pools, settings: Settings, i
         pools,
         await eval_tasks(pools, settings),
         settings,
-        adapter_before(run.iteration(number + 1), settings),
+        adapter_after(iteration, settings),
         starting=adapter_before(run.iteration(1), settings),
         failures=run.folder / FAILURES,
+        transcripts=iteration.folder / TRANSCRIPTS,
         run=run,
         iteration=number,
     )

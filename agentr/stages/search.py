@@ -77,7 +77,7 @@ class SearchProgress:
         except TooManyFailures as error:
             error.result = {**self.totals, **(error.result or {})}
             raise
-        _warn_of_losses(self.totals)
+        _warn_of_losses(self.totals, policy)
 
     def record(self, totals: Counter[str]) -> None:
         """Write the line in metrics.jsonl. `totals` are the whole iteration's."""
@@ -96,9 +96,9 @@ class SearchProgress:
         return SearchResult.of({**self.totals, **outcome})
 
 
-def _warn_of_losses(totals: Counter[str]) -> None:
+def _warn_of_losses(totals: Counter[str], policy: Policy) -> None:
     if overflows := totals["context_overflows"]:
-        log.warning("%d rollouts overflowed the context and have no outcome. See sampling.context.", overflows)
+        log.warning("%d rollouts overflowed the context and have no outcome. %s", overflows, policy.context_remedy)
     if (truncated := totals["replies_truncated"]) > 0.05 * totals["model_calls"]:
         log.warning("%d replies reached sampling.max_tokens before they held an action.", truncated)
     if retries := totals["env_retries"]:

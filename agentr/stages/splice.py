@@ -1,7 +1,6 @@
 """Turn an iteration's trees into samples.jsonl and preferences.jsonl."""
 
 import logging
-import sys
 import time
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -13,7 +12,7 @@ from agentr.chat.verdicts import QUESTION
 from agentr.config import Settings, scheduled
 from agentr.critique.evidence import Evidence
 from agentr.critique.guidance import Expert, Guide, Teacher
-from agentr.critique.judges import ActorJudge, EndJudge, Judge, ValueJudge
+from agentr.critique.judges import OVERFLOWED, ActorJudge, EndJudge, Judge, ValueJudge
 from agentr.critique.tree_rows import TreeRows, TreeSplicer
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
@@ -23,12 +22,13 @@ from agentr.files import json_line, staged
 from agentr.runtime.adapters import adapter_before
 from agentr.runtime.environments import Pools, turn_limit
 from agentr.runtime.policy import Policy, open_policy
+from agentr.runtime.recheck import source_digest
 from agentr.runtime.rubrics import judge_model_settings
 from agentr.runtime.tasks import TaskRunner, require_no_failures
 from agentr.runtime.teacher import check_guide, open_teacher
 from agentr.search.tree import Tree
 from agentr.seeds import digest
-from agentr.store.record import content_digest
+from agentr.store.adapters import weights_digest
 from agentr.store.results import SpliceResult, read_splice_result, write_result
 from agentr.store.run import Iteration
 from agentr.store.trees import load_tree
@@ -81,8 +81,14 @@ class _Splicer:
         verdicts = load_verdicts(self.iteration.verdicts / path.name, key)
         stored, actor = len(verdicts), self.judge.actor(task)
         try:
-            return task.env, await self._rows(task, tree, ActorJudge(actor, tree, settings.splice, verdicts), start)
+            rows = await self._rows(task, tree, ActorJudge(actor, tree, settings.splice, verdicts), start)
+            if actor.counts["context_overflows"] and not (stored or actor.counts["model_calls"]):
+                raise self.judge.overflow("every question to the judge")
+            return task.env, rows
         finally:
+            if overflows := actor.counts["context_overflows"]:  # those are no verdicts, and are asked for again
+                self.counts["judge_overflows"] += overflows
+                verdicts = {node: verdict for node, verdict in verdicts.items() if verdict is not OVERFLOWED}
             self.counts["judge_calls"] += actor.counts["model_calls"]
             self.verdicts.update(verdict.label for verdict in verdicts.values())
             if len(verdicts) > stored:
@@ -171,10 +177,13 @@ async def _splice(
         raise UsageError(f"{iteration.trees} holds no trees. Run agentr build-trees first.")
     check_guide(pools, settings)
     guidance = [] if settings.guide.source == "none" else [settings.guide.source, settings.teacher.model]
+    asks_actor = (settings.splice.judge == "actor" and judge is policy) or settings.splice.replay == "repair"
+    adapter = adapter_before(iteration, settings) if asks_actor else None
+    weights = [weights_digest(adapter)] if adapter else []
     origin = {
         "settings": settings.splice.model_dump(mode="json"),
         "trees_digest": iteration.trees_digest(),
-        "inputs_digest": digest(settings.model, [_source_digest(pool) for pool in pools.values()], *guidance),
+        "inputs_digest": digest(settings.model, [source_digest(pool) for pool in pools.values()], *guidance, *weights),
     }
     if iteration.splice_report.exists() and iteration.samples.exists() and iteration.preferences.exists():
         stored = read_splice_result(iteration)
@@ -186,8 +195,8 @@ async def _splice(
     async with open_teacher(settings, policy, wanted=settings.guide.source == "teacher") as splicer.teacher:
         if judge is not policy:
             await judge.use(None)
-        if (settings.splice.judge == "actor" and judge is policy) or settings.splice.replay == "repair":
-            await policy.use(adapter_before(iteration, settings))
+        if asks_actor:
+            await policy.use(adapter)
         policy.expect(len(splicer.paths))
         failures = await _write_rows(splicer, settings, iteration)
     figures = splicer.figures(failures)
@@ -195,6 +204,10 @@ async def _splice(
     write_result(iteration.splice_report, result)
     seconds = round(time.monotonic() - started, 1)
     iteration.run.record_metrics(iteration.number, "splice", figures | {"seconds": seconds})
+    if overflows := result.counts.get("judge_overflows"):
+        log.warning(
+            "%d questions overflowed the judge's context, and are unanswered. %s", overflows, judge.context_remedy
+        )
     _warn(result)
     return result
 
@@ -214,11 +227,6 @@ async def _write_rows(splicer: _Splicer, settings: Settings, iteration: Iteratio
             require_no_failures({"failed_tasks": len(failures), "failures": failures[:1]}, iteration.run)
         iteration.splice_report.unlink(missing_ok=True)
     return failures
-
-
-def _source_digest(pool: EnvPool) -> str:
-    """An edited environment may replay differently."""
-    return content_digest(getattr(sys.modules.get(pool.spec.cls.__module__), "__file__", None) or pool.name)
 
 
 def _warn_of_idle_wins(pool: EnvPool, alpha: float) -> None:

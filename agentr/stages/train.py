@@ -3,6 +3,8 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
+from itertools import chain
 
 from agentr.config import Settings, scheduled
 from agentr.files import staged
@@ -11,8 +13,11 @@ from agentr.runtime.adapters import adapter_before
 from agentr.runtime.policy import Policy
 from agentr.runtime.progress import progress
 from agentr.seeds import derive_seed
-from agentr.store.results import TrainResult, read_train_result, write_result
+from agentr.stages.earlier_rows import earlier_good_rows
+from agentr.store.adapters import weights_digest
+from agentr.store.results import DIGESTS, TrainResult, read_train_result, write_result
 from agentr.store.run import Iteration
+from agentr.store.samples import rows_digest
 from agentr.training.data import Item, read_items, training_examples
 
 log = logging.getLogger(__name__)
@@ -21,15 +26,19 @@ log = logging.getLogger(__name__)
 async def train(
     policy: Policy, settings: Settings, iteration: Iteration, source: str | None = None, rows: int | None = None
 ) -> TrainResult:
-    """Train on `source`, or on the iteration's own rows, starting from the adapter before it.
+    """Train on `source`, or on the iteration's own rows and some earlier good ones, from the adapter before it.
 
     With `rows`, an epoch has just that many: some are repeated, or left out.
     """
+    earlier = [] if source or settings.train.objective == "dpo" else earlier_good_rows(iteration, settings)
+    made_from = "" if source else rows_digest(iteration, settings.train)
     source = source or str(iteration.preferences if settings.train.objective == "dpo" else iteration.samples)
     notes: Counter[str] = Counter()
-    items = read_items(source, settings.train, notes)
+    items = chain(read_items(source, settings.train, notes), earlier)
     epochs = scheduled(settings.train.epochs, iteration.number)
-    return await train_adapter(policy, iteration, items, settings, epochs, notes, rows)
+    return await train_adapter(
+        policy, iteration, items, settings, epochs, notes, rows, earlier_rows=len(earlier), made_from=made_from
+    )
 
 
 async def train_adapter(
@@ -40,6 +49,9 @@ async def train_adapter(
     epochs: int,
     dropped: Counter[str],
     rows: int | None = None,
+    *,
+    earlier_rows: int = 0,
+    made_from: str = "",
 ) -> TrainResult:
     """The policy gives up its memory to the trainer. An adapter that is stored already is kept."""
     if iteration.adapter.exists():
@@ -79,11 +91,14 @@ async def train_adapter(
             objective=settings.train.objective,
             sources=sources,
             dropped=dict(+dropped),
+            earlier_rows=earlier_rows,
+            rows_digest=made_from,
             **fitted,
         )
-        write_result(iteration.train_report, result)
-        iteration.run.record_metrics(iteration.number, "train", result.as_json())
         with staged(iteration.adapter) as folder:
             trainer.save(folder)
+            result = replace(result, weights_digest=weights_digest(folder))
+            write_result(iteration.train_report, result)
+            iteration.run.record_metrics(iteration.number, "train", result.as_json(*DIGESTS))
     checkpoint.path.unlink(missing_ok=True)
     return result

@@ -18,7 +18,7 @@ from agentr.store.record import PLACEMENT_OPTIONS, content_digest, public_settin
 from agentr.store.run import Iteration
 from agentr.store.tree_checkpoint import TreeCheckpoint
 from agentr.store.trees import save_tree
-from agentr.types import Task
+from agentr.types import Ending, Task
 
 log = logging.getLogger(__name__)
 Figures = dict[str, int]
@@ -56,6 +56,9 @@ class TreeJob:
         checkpoint = TreeCheckpoint(self.checkpoints / path.name, start.opening, settings.checkpoint_seconds)
         seed = derive_seed(settings.seed, "search", number, *task)
         tree = await grow_tree(policy.actor(task), start, settings.search, seed, checkpoint=checkpoint)
+        if tree.root.ending is Ending.CONTEXT:
+            checkpoint.discard()
+            raise policy.overflow("its first prompt")
         save_tree(tree, path)
         checkpoint.discard()
         return figures_of(tree)

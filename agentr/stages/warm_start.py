@@ -1,11 +1,12 @@
 """Iteration 0: train on demonstrations, so that the search has something to find."""
 
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from agentr.chat.messages import Conversation
 from agentr.chat.turns import Turn
 from agentr.config import Settings, WarmStart
 from agentr.critique.guidance import Teacher
@@ -57,14 +58,24 @@ async def warm_start(policy: Policy, pools: Pools, settings: Settings, iteration
                 dropped[f"{name} has no demonstrations"] += warm.demonstrations
         samples = await demonstrate(policy, pools, tasks, settings, iteration, dropped)
         rows += (replace(sample.conversation, group=f"{sample.env}/{sample.task}") for sample in samples)
-        rows += read_items(warm.data, train, dropped) if warm.data else []
+        rows += _not_held_out(read_items(warm.data, train, dropped), pools, dropped) if warm.data else []
     settings = settings.model_copy(update={"train": train})
     return await train_adapter(policy, iteration, rows, settings, warm.epochs, dropped)
 
 
+def _not_held_out(rows: Iterable[Item], pools: Pools, dropped: Counter[str]) -> Iterator[Item]:
+    """A row is known by the task that it names, with or without the environment."""
+    held = {group for name, pool in pools.items() for task in pool.held_out for group in (f"{name}/{task}", task)}
+    for row in rows:
+        if isinstance(row, Conversation) and row.group in held:
+            dropped["skipped: row of a validation task"] += 1
+        else:
+            yield row
+
+
 async def demonstration_tasks(pool: EnvPool, settings: Settings) -> list[Task]:
     """All the training tasks that may be demonstrated, in the order in which they are taken."""
-    ids = await split_tasks(pool, "train", validating=settings.eval.split == "validation")
+    ids = await split_tasks(pool, "train")
     if not pool.offers("demonstration_tasks"):
         return [Task(pool.name, id) for id in shuffled(ids, settings.seed, "demonstrations")]
     async with pool.borrow() as instance:

@@ -1,15 +1,17 @@
 """Damaged files in a run. What can be made again is reported and cleared away, so that the command makes it."""
 
 import logging
+import shutil
 from pathlib import Path
 
 from agentr.errors import UsageError
 from agentr.search.tree import Tree
+from agentr.store.adapters import adapter_damage
 from agentr.store.results import read_eval_result, read_splice_result, read_validation
 from agentr.store.run import Iteration
-from agentr.store.samples import read_preferences, read_samples
+from agentr.store.samples import damaged_verdicts, lost_rows, read_preferences, read_samples
 from agentr.store.trees import load_tree
-from agentr.types import Task
+from agentr.types import Ending, Task
 from agentr.versions import is_damage
 
 log = logging.getLogger(__name__)
@@ -31,7 +33,11 @@ def stored_tree(iteration: Iteration, task: Task) -> Tree | None:
     if not path.exists():
         return None
     if (tree := whole_tree(path)) and (tree.env, tree.task) == task:
-        return tree
+        if tree.root.ending is not Ending.CONTEXT or iteration.adapter.exists():
+            return tree
+        log.warning("%s is empty, since its first prompt overflowed the context. It is grown again.", path)
+        path.unlink()
+        return None
     if iteration.adapter.exists():
         raise UsageError(
             f"{path} is damaged, and {iteration.adapter} was trained on its samples, which a new tree might not "
@@ -43,26 +49,36 @@ def stored_tree(iteration: Iteration, task: Task) -> Tree | None:
 
 
 def repair_samples(iteration: Iteration) -> None:
-    """Damaged samples lose their report, and so are spliced again, unless an adapter was trained on them."""
-    if iteration.adapter.exists() or not iteration.splice_report.exists():
+    """Damaged samples or verdicts lose their report, and so are spliced again, unless they were trained on."""
+    if not iteration.splice_report.exists():
         return
-    rows, path = 0, iteration.splice_report
+    if iteration.adapter.exists():
+        if lost := lost_rows(iteration):
+            log.warning("%s Its adapter was trained before that, and is kept.", lost[1])
+        return
+    path = iteration.splice_report
     try:
-        report = read_splice_result(iteration)
+        read_splice_result(iteration)
         if (path := iteration.samples).exists():
-            rows = sum(1 for _ in read_samples(path))
+            sum(1 for _ in read_samples(path))
         if (path := iteration.preferences).exists():
             sum(1 for _ in read_preferences(path))
     except UsageError as error:
         _discard(path, error, "the trees are spliced again")
-        iteration.splice_report.unlink(missing_ok=True)
-        return
-    written = report.revision + report.good + report.verdict
-    if iteration.samples.exists() and rows != written:
-        log.warning(
-            "%s holds %d rows, though %d were spliced. Unless you edited it, delete it and splice again.",
-            *(iteration.samples, rows, written),
-        )
+    else:
+        if lost := lost_rows(iteration):
+            log.warning("%s The trees are spliced again. The file is kept as %s.", lost[1], _set_aside(lost[0]).name)
+        elif not any(damaged_verdicts(iteration)):  # the splice names those as it judges again
+            return
+    iteration.splice_report.unlink(missing_ok=True)
+
+
+def repair_adapter(iteration: Iteration) -> None:
+    """A damaged adapter is trained again. Its scores go first, since they may not be the new one's."""
+    if iteration.adapter.exists() and (damage := adapter_damage(iteration.adapter)):
+        for path in (iteration.evaluation, iteration.validation):
+            path.unlink(missing_ok=True)
+        log.warning("%s It is made again, and kept as %s.", damage, _set_aside(iteration.adapter).name)
 
 
 def repair_evaluation(iteration: Iteration) -> None:
@@ -82,4 +98,7 @@ def _discard(path: Path, error: UsageError, remedy: str) -> None:
 
 def _set_aside(path: Path) -> Path:
     """It may hold a user's edits."""
-    return path.replace(path.with_name(f".{path.name}.damaged"))
+    aside = path.with_name(f".{path.name}.damaged")
+    if aside.is_dir():
+        shutil.rmtree(aside)
+    return path.replace(aside)

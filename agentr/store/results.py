@@ -17,6 +17,7 @@ from agentr.store.run import Iteration
 from agentr.versions import FORMAT, read_stored
 
 Interval = tuple[float, float]  # 95%
+DIGESTS = ("rows_digest", "weights_digest")  # in train.json, and no figures
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +103,8 @@ class TrainResult(Result):
     sources: dict[str, int]  # agent and general rows, and how many of each are distinct
     dropped: dict[str, int]  # by reason
     earlier_rows: int = 0  # the good rows of earlier iterations that were offered beside this one's own
+    rows_digest: str = ""  # of the iteration's rows and the general data, if it trained on its own
+    weights_digest: str = ""
 
     def __post_init__(self) -> None:
         if not {"agent", "general"} <= self.sources.keys():

@@ -14,7 +14,9 @@ from filelock import FileLock, Timeout
 
 from agentr.errors import AgentRError, UsageError
 from agentr.files import json_line, needing_room, remove_partials, storable
+from agentr.masking import masked
 from agentr.seeds import digest
+from agentr.store.digests import content_digest
 from agentr.store.logs import ErrorLine, MetricsLine, read_log, repair_log, whole_lines, write_log
 from agentr.versions import FORMAT
 
@@ -45,6 +47,11 @@ class Iteration:
     @property
     def preferences(self) -> Path:
         return self.folder / "preferences.jsonl"
+
+    @property
+    def earlier_rows(self) -> Path:
+        """In a copy of one iteration: the good rows of those before it."""
+        return self.folder / "earlier.jsonl"
 
     @property
     def splice_report(self) -> Path:
@@ -80,7 +87,16 @@ class Iteration:
         return sorted(path for path in self.trees.glob("*.json") if not path.name.startswith("."))
 
     def trees_digest(self) -> str:
-        return digest([(path.name, path.stat().st_size) for path in self.tree_paths()])
+        return digest([(path.name, content_digest(path)) for path in self.tree_paths()])
+
+    def has_trees(self, stored_digest: str) -> bool:
+        """Whether these are the trees that something was made from. The first release digested only their sizes."""
+        by_size = digest([(path.name, path.stat().st_size) for path in self.tree_paths()])
+        return stored_digest == by_size or stored_digest == self.trees_digest()
+
+    def earlier_samples(self) -> list[Path]:
+        files = [each.samples for each in self.run.iterations() if each.number < self.number]
+        return [path for path in (self.earlier_rows, *files) if path.exists()]
 
 
 class Run:
@@ -194,7 +210,7 @@ class Run:
         return next((line for line in read_log(self.metrics, MetricsLine, stage) if line.iteration == iteration), None)
 
     def record_error(self, iteration: int, stage: str, env: str, task: str, error: Exception) -> None:
-        kind, message = type(error).__name__, storable(str(error))
+        kind, message = type(error).__name__, storable(masked(str(error)))
         line = ErrorLine(iteration=iteration, stage=stage, env=env, task=task, kind=kind, error=message)
         with self._logging(), needing_room(self.errors), self.errors.open("ab+") as stream:
             stream.seek(max(0, stream.tell() - 1))

@@ -9,14 +9,17 @@ import orjson
 from pydantic import Field, TypeAdapter, ValidationError
 
 from agentr.chat.messages import Conversation, PreferencePair
+from agentr.config import Train
 from agentr.critique.samples import Preference, Sample
 from agentr.errors import UsageError
 from agentr.files import open_text
+from agentr.seeds import digest
+from agentr.store.digests import data_digest, lines_of
 from agentr.store.messages import Stored, StoredMessage, Tools, first_problem
 from agentr.store.results import read_partial_splice_result
 from agentr.store.run import Iteration
 from agentr.store.verdicts import read_verdicts
-from agentr.versions import current
+from agentr.versions import current, is_damage
 
 MAX_ROW_CHARACTERS = 64_000_000
 _SPLICE_AGAIN = "run agentr splice again"
@@ -69,8 +72,45 @@ def warn_if_incomplete(iteration: Iteration) -> None:
         )
     if report.get("failed_tasks"):
         log.warning("%s lacks %d trees that failed to splice.", iteration.samples, report["failed_tasks"])
-    if iteration.tree_paths() and report.get("trees_digest") not in (None, iteration.trees_digest()):
+    if iteration.tree_paths() and "trees_digest" in report and not iteration.has_trees(report["trees_digest"]):
         log.warning("%s is older than its trees. Run agentr splice %s again.", iteration.samples, run.folder)
+    for path in damaged_verdicts(iteration):
+        log.warning("%s is damaged. The rows do not need it, and a new splice judges its tree again.", path)
+
+
+def lost_rows(iteration: Iteration) -> tuple[Path, str] | None:
+    """A file with fewer rows than were spliced, and a sentence on it. One that is cut at a line's end still parses."""
+    report = read_splice_report(iteration)
+    for path, kinds in ((iteration.samples, ("revision", "good", "verdict")), (iteration.preferences, ("preference",))):
+        written = sum(report.get(kind, 0) for kind in kinds)
+        if path.exists() and written and (rows := lines_of(path)[0]) < written:
+            return path, f"{path} is damaged: it holds {rows:,} rows, though {written:,} were spliced."
+    return None
+
+
+def require_all_rows(iteration: Iteration) -> None:
+    if lost := lost_rows(iteration):
+        where = " --out NEW_RUN" if iteration.adapter.exists() else ""
+        raise UsageError(
+            f"{lost[1]} Make them again with agentr splice {iteration.run.folder} --iteration {iteration.number}"
+            f"{where}. If you removed those rows yourself, delete {iteration.splice_report}."
+        )
+
+
+def rows_digest(iteration: Iteration, train: Train) -> str:
+    """Of all that training on an iteration reads."""
+    own = iteration.preferences if train.objective == "dpo" else iteration.samples
+    return digest(lines_of(own)[1], train.general_data and data_digest(train.general_data))
+
+
+def damaged_verdicts(iteration: Iteration) -> Iterator[Path]:
+    for path in sorted(iteration.verdicts.glob("[!.]*.json")):
+        try:
+            read_verdicts(path)
+        except UsageError as error:
+            if not is_damage(error):
+                raise
+            yield path
 
 
 def read_verdict_texts(iteration: Iteration, tree_file: Path) -> dict[int, tuple[str, str]]:

@@ -172,7 +172,7 @@ def test_a_splice_that_fails_everywhere_keeps_the_old_samples_and_its_flags_do_n
     def refuse(request):
         raise RequestFault("HTTP 400")
 
-    build(tmp_path)
+    build(tmp_path, *sets(search__simulations=4))  # so that every tree has a question for the judge
     agentr("splice", tmp_path, "--judge", "end", "--replay", "off")
     before, scripted.policy = rows_of(tmp_path / "iter-01/samples.jsonl"), refuse
     result = agentr("splice", tmp_path)

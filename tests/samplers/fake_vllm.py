@@ -40,7 +40,9 @@ def make_model(folder):
 
 def make_adapter(folder, word, rank=8, prefix="base_model.model", **config):
     folder.mkdir(exist_ok=True)
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": 16, **config}))
+    (folder / "adapter_config.json").write_text(
+        json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": 16, **config})
+    )
     weights = {f"{prefix}.q_proj.lora_B.weight": numpy.full((1, 1), WORDS.index(word), numpy.float32)}
     save_file(weights, folder / "adapter_model.safetensors")
     return folder

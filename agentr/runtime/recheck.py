@@ -1,0 +1,127 @@
+"""Before stored trees are used again, some of their episodes are replayed, to see that the world is still the same."""
+
+import logging
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from agentr.chat.turns import Turn
+from agentr.config import flatten
+from agentr.envs.episode import Episode
+from agentr.envs.pool import EnvPool
+from agentr.errors import EnvironmentFault, RewardFault, UsageError
+from agentr.runtime.environments import Pools
+from agentr.search.tree import Node, Tree
+from agentr.seeds import digest
+from agentr.store.digests import content_digest
+from agentr.store.moves import exists, file_part
+from agentr.store.record import read_record
+from agentr.store.repair import whole_tree
+from agentr.store.run import Run
+
+log = logging.getLogger(__name__)
+# How many trees of each environment are replayed, and how many episodes of each tree.
+_USUALLY = (3, 4)
+_AFTER_AN_EDIT = (100, 12)
+_TREES_SEARCHED_FOR_A_REWARD = 50
+_MAX_FILE_BYTES = 100_000_000
+_ROUNDING = 1e-6
+
+
+def source_digest(pool: EnvPool) -> str:
+    """Of the environment's file, the files that its options name, and the Python beside any of those."""
+    own = getattr(sys.modules.get(pool.spec.cls.__module__), "__file__", None)
+    words = [own or ""]
+    for _, value in flatten(pool.spec.options):
+        for text in value if isinstance(value, list) else [value]:
+            words += [text, *text.split()] if isinstance(text, str) else []
+    named = {Path(file).expanduser().resolve() for file in map(file_part, words) if exists(file)}
+    files = {path for path in named if path.is_file() and path.stat().st_size <= _MAX_FILE_BYTES}
+    for folder in {path.parent for path in files if path.suffix == ".py"}:
+        files.update(folder.glob("*.py"), *(marker.parent.rglob("*.py") for marker in folder.glob("*/__init__.py")))
+    return digest(sorted(map(content_digest, files)))
+
+
+async def recheck(pools: Pools, run: Run) -> None:
+    """Refuse a run whose environments no longer give its stored observations and rewards."""
+    if not run.config.exists() or not pools:
+        return
+    known = read_record(run).sources
+    edited = {name for name, pool in pools.items() if known.get(name, "") not in ("", source_digest(pool))}
+    for tree in _trees(run, {name: (_AFTER_AN_EDIT if name in edited else _USUALLY)[0] for name in pools}):
+        episodes = (_AFTER_AN_EDIT if tree.env in edited else _USUALLY)[1]
+        try:
+            change = await _change_in(pools[tree.env], tree, episodes)
+        except RewardFault as fault:
+            change = f"a reward is now refused ({fault})"
+        except EnvironmentFault as fault:
+            log.warning("The stored episodes of %s task %r could not be checked: %s", tree.env, tree.task, fault)
+            continue
+        if change:
+            raise UsageError(
+                f"Cannot resume: {tree.env} changed since {run.folder} was made. In task {tree.task!r}, {change}. "
+                "Restore the environment, or search again with another --out. If it did not change, it is not "
+                "repeatable: see agentr check."
+            )
+    for name in sorted(edited):
+        log.info("The files of %s were edited, and the stored episodes that were replayed still hold.", name)
+
+
+def _trees(run: Run, wanted: dict[str, int]) -> Iterator[Tree]:
+    """The first few of each environment and, if none of those earned anything, one that did."""
+    seen: Counter[str] = Counter()
+    rewarded: set[str] = set()
+
+    def needs_more(env: str) -> bool:
+        return seen[env] < wanted[env] or (env not in rewarded and seen[env] < _TREES_SEARCHED_FOR_A_REWARD)
+
+    for path in (path for iteration in reversed(run.iterations()) for path in iteration.tree_paths()):
+        if not any(map(needs_more, wanted)):
+            return
+        tree = whole_tree(path)  # a damaged one is reported by the stage that needs it
+        if tree and tree.env in wanted and needs_more(tree.env):
+            seen[tree.env] += 1
+            if tree.best_outcome > 0:
+                rewarded.add(tree.env)
+            if seen[tree.env] <= wanted[tree.env] or tree.best_outcome > 0:
+                yield tree
+
+
+def _telling_ends(tree: Tree, count: int) -> list[Node]:
+    """The longest episode to each outcome, and then to each other last action, the best outcomes first."""
+    ends = sorted((node for node in tree.nodes[1:] if not node.children), key=lambda n: (-n.turn.outcome, -n.depth))
+    by_outcome: dict[object, Node] = {}
+    by_action: dict[object, Node] = {}
+    for node in ends:
+        by_outcome.setdefault((node.turn.outcome, node.turn.done), node)
+        by_action.setdefault((node.turn.outcome, node.turn.action), node)
+    return list(dict.fromkeys([*by_outcome.values(), *by_action.values()]))[:count]
+
+
+async def _change_in(pool: EnvPool, tree: Tree, episodes: int) -> str | None:
+    start = await Episode.start(pool, tree.task, tree.seed)
+    start.close()
+    if start.opening != tree.opening:
+        return "the first observation or the instructions differ"
+    for end in _telling_ends(tree, episodes):
+        episode = start.at([])
+        try:
+            for number, stored in enumerate(end.turns(), 1):
+                played = await episode.take(stored.as_reply(), stored.recorded)
+                if stored.reaches_environment and (difference := _difference(stored, played)):
+                    return f"step {number} ({stored.action!r}) {difference}"
+        finally:
+            episode.close()
+    return None
+
+
+def _difference(stored: Turn, played: Turn) -> str | None:
+    for name in ("reward", "outcome"):
+        if abs(getattr(stored, name) - getattr(played, name)) > _ROUNDING:
+            return f"had the {name} {getattr(stored, name):g}, and now has {getattr(played, name):g}"
+    if stored.done != played.done:
+        return "no longer ends the episode" if stored.done else "now ends the episode"
+    if stored.observation != played.observation:
+        return f"gave {stored.observation[:80]!r}, and now gives {played.observation[:80]!r}"
+    return None

@@ -1,0 +1,101 @@
+"""Which of a user's options are secrets, and options that name an environment variable instead."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from agentr.config import Settings, flatten
+from agentr.errors import UsageError
+from agentr.masking import HIDDEN, credentials_in, remember, without_credentials
+
+_SECRET_WORDS = {"apikey", "password", "passwd", "passphrase", "pwd", "secret", "authorization", "credentials"}
+_SECRET_ENDINGS = ("_api_key", "_token", "_access_key", "_private_key", "_pass", "_dsn", "_cookie")
+_TOKENS_OF_TEXT = {"stop", "end", "start", "eos", "bos", "pad", "unk", "sep", "mask", "special"}  # as in stop_token
+# These also name harmless options, such as sort_key, so the value decides: 16 characters or more, with a digit.
+_DOUBTFUL_WORDS = {"key", "keys", "auth", "bearer", "tokens", "headers"}
+_CREDENTIAL = re.compile(r"(?<!\S)(?=\S*\d)\S{16}")
+_SECRET_HEADER = re.compile(r"(?:authorization|cookie|key|token)\s*:|^bearer ", re.IGNORECASE)
+_VARIABLE = re.compile(r"env:([A-Za-z_]\w*)", re.ASCII)
+
+
+def _is_secret(key: str, value: Any, in_headers: bool) -> bool:
+    """A list is hidden whole: one with a hole in it would reach the environment as if it were complete."""
+    if isinstance(value, bool) or value is None or (isinstance(value, str) and _VARIABLE.fullmatch(value)):
+        return False
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", key).lower().replace("-", "_").split("_")
+    names_text = words[-1] == "token" and not _TOKENS_OF_TEXT.isdisjoint(words)
+    if not names_text and (f"_{'_'.join(words)}".endswith(_SECRET_ENDINGS) or _SECRET_WORDS.intersection(words)):
+        return True
+    if isinstance(value, list):
+        if all(isinstance(item, str) for item in value) and any(credentials_in(" ".join(value))):
+            return True
+        return any(
+            _is_secret(key, item, in_headers) or (isinstance(item, Mapping) and without_secrets(item) != item)
+            for item in value
+        )
+    if not isinstance(value, str):
+        return False
+    if in_headers or words[-1] == "headers":
+        return words[-1] in ("key", "auth") or bool(_SECRET_HEADER.search(value) or _CREDENTIAL.search(value))
+    return (names_text or words[-1] in _DOUBTFUL_WORDS) and bool(_CREDENTIAL.search(value))
+
+
+def without_secrets(values: Mapping[str, Any], in_headers: bool = False) -> dict[str, Any]:
+    """A secret is replaced whole, and a URL loses just its credentials."""
+
+    def public(key: str, value: Any) -> Any:
+        if _is_secret(key, value, in_headers):
+            return HIDDEN
+        if isinstance(value, Mapping):
+            return without_secrets(value, key.lower().endswith("headers"))
+        return without_credentials(value) if isinstance(value, str) else value
+
+    return {key: public(key, value) for key, value in values.items()}
+
+
+def is_hidden(value: Any) -> bool:
+    return isinstance(value, str) and HIDDEN in value
+
+
+def remember_secrets(settings: Settings) -> None:
+    """Make the settings' secrets known, so that they are masked wherever they turn up."""
+    for path, name in flatten(settings.model_dump()):
+        if path[-1] == "api_key_env" and isinstance(name, str):
+            remember(os.environ.get(name, "").strip())
+    for options in (*settings.envs.values(), settings.engine.vllm):
+        for secret in _secrets_in(options, without_secrets(options)):
+            remember(secret)
+
+
+def _secrets_in(value: Any, public: Any) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _secrets_in(item, public if public == HIDDEN else public[key])
+    elif isinstance(value, list):
+        texts = [item for item in value if isinstance(item, str)]
+        if found := list(credentials_in(" ".join(texts))):  # a command's other words are no secrets
+            yield from found
+        elif public == HIDDEN:
+            for item in value:
+                yield from _secrets_in(item, without_secrets(item) if isinstance(item, Mapping) else HIDDEN)
+    elif isinstance(value, str) and not _VARIABLE.fullmatch(value):
+        yield from credentials_in(value)
+        if public == HIDDEN:
+            yield from (value, *value.split()[-1:])  # as in "Bearer KEY"
+
+
+def with_variables(value: Any, setting: str) -> Any:
+    """`value` with each `env:NAME` replaced by that environment variable, which is a secret from then on."""
+    if isinstance(value, Mapping):
+        return {key: with_variables(item, f"{setting}.{key}") for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_variables(item, setting) for item in value]
+    if not (isinstance(value, str) and (named := _VARIABLE.fullmatch(value))) or setting.endswith(".use"):
+        return value
+    if named[1] not in os.environ:
+        raise UsageError(f"{setting} names the variable {named[1]}, which is not set. Run: export {named[1]}=...")
+    text = os.environ[named[1]].strip()
+    for secret in (text, *credentials_in(text), *filter(_CREDENTIAL.match, text.split())):
+        remember(secret)
+    return text

@@ -1,0 +1,83 @@
+"""`eval` keeps its transcripts and compares two actors, and a run stops at its budget."""
+
+import pytest
+
+from tests.report.runs import MARKUP
+from tests.support import VAULT, Scripted, agentr, rows_of, sets
+
+LAMP = ("--env", "tests.worlds:Lamp", *sets(eval__max_turns=3))
+
+
+def solving(*rooms, otherwise="Action: look"):
+    def policy(request):
+        if not any(room in request.messages[1].content for room in rooms):
+            return otherwise
+        return "Action: strike" if any("You take" in each.content for each in request.messages) else "Action: take"
+
+    return policy
+
+
+@pytest.fixture
+def models(monkeypatch):
+    players = {"strong": solving("test-0", "test-1", "test-2"), "weak": solving("test-2", "test-3")}
+    players["rude"] = solving("test-0", otherwise=f"{MARKUP}\x1b]0;title\x07\nAction: dance")
+    monkeypatch.setattr("agentr.samplers.backends.make_sampler", lambda settings, _: Scripted(players[settings.model]))
+
+
+def test_every_transcript_is_stored_and_the_failures_are_shown(models, tmp_path):
+    summary = agentr("eval", *LAMP, "--model", "rude", "--out", tmp_path).stdout
+    assert f"agentr show {tmp_path} --failures" in summary
+    rows = rows_of(tmp_path / "transcripts.jsonl")
+    assert [(row["start"], row["outcome"]) for row in rows if row["task"] == "test-0"] == [("plain", 1), ("planted", 1)]
+    assert len(rows) == 2 + 3 * 3 and not any(message["loss"] for row in rows for message in row["messages"])
+
+    shown = agentr("show", tmp_path, "--limit", 2).stdout
+    assert "9 of 11 episodes failed: 3 from the start" in shown and "The first 2 are shown" in shown
+    assert "refused     step 1 |" in shown and "test-0" not in shown and "\\x1b]0;title" in shown
+    one = agentr("show", tmp_path, "--failures", "--task", "TEST-0", "--json").json
+    assert (one["failed"], [row["given"] for row in one["transcripts"]]) == (0, [0, 2])
+    assert "One of its tasks is" in agentr("show", tmp_path, "--task", "nowhere").stderr
+
+    assert agentr("report", tmp_path).exit_code == 0
+    page = (tmp_path / "report.html").read_text()
+    assert "9 of 11 episodes failed" in page and "&lt;img src=missing.png" in page and "<img" not in page
+
+
+def test_a_run_keeps_the_transcripts_of_each_evaluation(models, tmp_path):
+    agentr("self-train", *LAMP, "--model", "weak", "--iters", 0, "--out", tmp_path)
+    assert agentr("show", tmp_path, "--failures", "--iteration", 0, "--json").json["failed"] == 6
+    assert "holds no transcripts" in agentr("show", tmp_path, "--failures", "--iteration", 1).stderr
+    agentr("report", tmp_path)
+    assert "In the evaluation of iteration 0, 6 of 10" in (tmp_path / "report.html").read_text()
+
+
+def test_two_actors_are_compared_task_by_task(models, tmp_path):
+    result = agentr("eval", *LAMP, "--model", "strong", "--against", "weak", "--out", tmp_path, "--json").json
+    assert (result["score"], result["against"]["score"], result["difference"]) == (0.75, 0.5, 0.25)
+    assert [[each["task"] for each in result[key]] for key in ("won", "lost")] == [["test-0", "test-1"], ["test-3"]]
+    assert result["difference_interval"][0] < 0 < 0.25 < result["difference_interval"][1]
+    assert len(rows_of(tmp_path / "against/transcripts.jsonl")) == 8
+    summary = agentr("eval", *LAMP, "--model", "weak", "--against", tmp_path).stdout
+    assert "Score -0.25" in summary and "within the noise" in summary and "Lost 2: test-0, test-1." in summary
+    for other, words in ((tmp_path / "nowhere", "does not exist"), (tmp_path / "eval.json", "none of these tasks")):
+        refused = agentr("eval", "--env", VAULT, "--model", "weak", "--against", other)
+        assert refused.exit_code == 2 and words in refused.stderr
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_another_actors_result_is_never_overwritten(models, tmp_path):
+    agentr("eval", *LAMP, "--model", "weak", "--out", tmp_path / "eval")
+    agentr("self-train", *LAMP, "--model", "weak", "--iters", 0, "--out", tmp_path / "run")
+    before = files_of(tmp_path)
+    for folder in ("eval", "run"):
+        refused = agentr("eval", *LAMP, "--model", "strong", "--out", tmp_path / folder)
+        assert refused.exit_code == 2 and "another --out" in refused.stderr and files_of(tmp_path) == before
+    assert agentr("eval", *LAMP, "--model", "strong", "--out", tmp_path / "run/iter-00").exit_code == 2
+    assert agentr("eval", *LAMP, "--model", "weak", "--out", tmp_path / "eval").exit_code == 0
+    assert agentr("eval", *LAMP, "--model", "weak", "--seed", 5, "--out", tmp_path / "run").exit_code == 0
+    assert before.items() - files_of(tmp_path).items() <= {
+        (tmp_path / "eval/eval.json", before[tmp_path / "eval/eval.json"])
+    }

@@ -1,0 +1,226 @@
+"""Validation chooses the adapter that a run goes on from, and its tasks are never trained on."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from agentr.config import load_settings
+from agentr.files import json_line
+from agentr.stages.earlier_rows import earlier_good_rows
+from agentr.store.best import standings
+from agentr.store.results import EvalResult, write_result
+from agentr.store.run import Run
+from agentr.store.samples import read_samples
+from tests.support import ROOT, VAULT, agentr, choosing, rows_of, sets
+from tests.worlds import Lamp
+
+SMALL = sets(
+    search__simulations=2, search__rollouts=3, search__depth=4, splice__max_pairs=2, splice__max_good=1,
+    splice__judge="end", train__epochs=1, train__rank=2, eval__tasks=2, eval__max_turns=4,
+)  # fmt: skip
+SEARCHER = choosing("take", "take", "strike", "strike", "burn")
+
+
+class Rooms(Lamp):
+    """It has no validation split, and answers every other name with its test tasks."""
+
+    def tasks(self, split):
+        return [f"train-{number}" for number in range(20)] if split == "train" else ["test-0", "test-1"]
+
+    def demonstration(self):
+        return ["take", "strike"]
+
+
+class Few(Rooms):
+    def tasks(self, split):
+        return super().tasks(split)[:5]
+
+
+class Split(Rooms):
+    tasks = Lamp.tasks
+
+
+def harmed_in(scripted, *harmful):
+    """An actor that searches by chance, and in evaluation wins unless it has one of these iterations' adapters."""
+
+    def policy(request):
+        if request.temperature:
+            return SEARCHER(request)
+        if (scripted.adapter.parent.name if scripted.adapter else None) in harmful:
+            return "Action: jump"
+        return "Action: strike" if any("You take" in each.content for each in request.messages) else "Action: take"
+
+    scripted.policy = policy
+
+
+def self_train(run, model, *more, env="Split", iters=2):
+    given = ("--env", f"{__file__}:{env}", "--model", model, "--out", run, "--iters", iters)
+    return agentr("self-train", *given, *SMALL, "--tasks", 3, *more)
+
+
+def rooms_seen(requests):
+    return {request.messages[1].content.removeprefix("A dark room, ").rstrip(".") for request in requests}
+
+
+def test_an_iteration_that_does_harm_is_named_and_the_next_starts_from_the_best(tmp_path, scripted, tiny_model):
+    run, warm = tmp_path / "run", sets(warm_start__demonstrations=4)
+    harmed_in(scripted, "iter-01", "iter-03")
+    result = self_train(run, tiny_model, *warm, "--json", iters=3)
+    rows = result.json["iterations"]
+    assert [row["validation"]["score"] for row in rows] == [1, 0, 1, 0]
+    assert [row["started_from"] for row in rows] == [None, 0, 0, 2]
+    assert [bool(row["harm"]) for row in rows] == [False, True, False, True]
+    assert (result.json["best"], result.json["best_adapter"]) == (2, str(run / "iter-02/adapter"))
+    searched = [a.parent.name for a, r in zip(scripted.adapters, scripted.requests, strict=True) if r.temperature]
+    assert list(dict.fromkeys(searched)) == ["iter-00", "iter-02"]
+    assert (
+        rows[1]["earlier_rows"] > 0
+        and rows[1]["rows"] == len(rows_of(run / "iter-01/samples.jsonl")) + rows[1]["earlier_rows"]
+    )
+
+    played = len(scripted.requests)
+    summary = self_train(run, tiny_model, *warm, iters=3).stdout
+    assert "Iteration 1 did harm" in summary and summary.endswith(f"Adapter: {run}/iter-02/adapter\n")
+    assert len(scripted.requests) == played
+    report = agentr("report", run, "--json").json
+    page = (run / "report.html").read_text()
+    assert "Iteration 3 did harm" in report["notes"][1] and "Best on validation" in page and 'id="rl"' not in page
+
+    newest = agentr("eval", "--adapter", run, "--json")
+    assert newest.json["score"] == 0 and "is not its best" in newest.stderr
+    for choice, score in (("BEST", 1), (1, 0)):
+        chosen = agentr("eval", "--adapter", run, "--iteration", choice, "--json")
+        assert chosen.json["score"] == score and "is not its best" not in chosen.stderr
+    assert "Choose 0, 1, 2, 3 or best" in agentr("eval", "--adapter", run, "--iteration", 7).stderr
+    export = ("export", run, "--format", "adapter", "--to", tmp_path / "out", "--json")
+    assert agentr(*export, "--iteration", "best").json["iteration"] == 2
+    assert "is not its best" in agentr(*export).stderr
+
+    copied = agentr("train", run, "--iteration", 2, "--out", tmp_path / "copy", "--json").json
+    assert [path.parent.name for path in sorted(tmp_path.glob("copy/*/adapter"))] == ["iter-00", "iter-02"]
+    assert copied["earlier_rows"] == rows[2]["earlier_rows"] and copied["loss"] == pytest.approx(rows[2]["loss"])
+
+
+def test_the_starting_model_may_be_the_best(tmp_path, scripted, tiny_model):
+    harmed_in(scripted, "iter-01")
+    assert "Keep using that" in self_train(tmp_path / "run", tiny_model, iters=1).stdout
+    assert agentr("eval", "--adapter", tmp_path / "run", "--iteration", "best", "--json").json["score"] == 1
+    refused = agentr("export", tmp_path / "run", "--format", "adapter", "--iteration", "best", "--to", tmp_path / "x")
+    assert refused.exit_code == 2 and "started from" in refused.stderr
+
+
+def test_validation_plays_only_what_choosing_needs(tmp_path, scripted):
+    harmed_in(scripted, None)
+    row = self_train(tmp_path / "a", "m", *sets(eval__validation_tasks=3, eval__search="true"), "--json", iters=0)
+    episodes = json.loads((tmp_path / "a/iter-00/validation.json").read_text())["episodes"]
+    assert row.json["iterations"][0]["validation"]["tasks"] == len(episodes) == 3
+    assert sum("validation" in request.messages[1].content for request in scripted.requests) == 2 * 3
+
+    scripted.requests.clear()
+    once = self_train(tmp_path / "b", "m", *sets(eval__split="validation"), "--json", iters=0)
+    assert len(scripted.requests) == 2 * 2 and once.json["best"] == 0
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_validation_tasks_are_never_searched_or_demonstrated(listed, tmp_path, scripted, tiny_model):
+    (tmp_path / "tasks.txt").write_text("\n".join(Rooms().tasks("train")))
+    harmed_in(scripted)
+    more = ("--tasks", tmp_path / "tasks.txt" if listed else 20, *sets(warm_start__demonstrations=20))
+    result = self_train(tmp_path / "run", tiny_model, *more, *sets(search__simulations=1), env="Rooms", iters=1)
+    validated = {
+        each["task"] for each in json.loads((tmp_path / "run/iter-01/validation.json").read_text())["episodes"]
+    }
+    trained = {row["task"] for path in tmp_path.glob("run/*/samples.jsonl") for row in rows_of(path)}
+    trained |= rooms_seen(request for request in scripted.requests if request.temperature)
+    assert (len(validated), len(trained), len(validated | trained)) == (4, 16, 20)
+    assert ("4 are validation tasks" in result.stderr) == listed
+
+
+def test_a_file_of_a_few_tasks_is_trained_whole(tmp_path, scripted):
+    (tmp_path / "tasks.txt").write_text("\n".join(Rooms().tasks("train")[:16]))
+    given = ("--env", f"{__file__}:Rooms", "--model", "m", "--tasks", tmp_path / "tasks.txt", *SMALL, "--json")
+    assert agentr("build-trees", *given, "--out", tmp_path / "run").json["trees"] == 16
+
+
+def test_rows_of_a_file_that_name_a_validation_task_are_left_out(tmp_path, scripted, tiny_model):
+    messages = [{"role": "user", "content": "A room."}, {"role": "assistant", "content": "Action: take"}]
+    rows = [{"env": "split", "task": task, "messages": messages} for task in ("train-0", "validation-1")]
+    (tmp_path / "warm.jsonl").write_bytes(b"".join(map(json_line, rows)))
+    self_train(tmp_path / "run", tiny_model, *sets(warm_start__data=tmp_path / "warm.jsonl"), iters=0)
+    trained = json.loads((tmp_path / "run/iter-00/train.json").read_text())
+    assert (trained["rows"], trained["dropped"]) == (1, {"skipped: row of a validation task": 1})
+
+
+def test_too_few_tasks_to_validate_is_said(tmp_path, scripted, tiny_model):
+    harmed_in(scripted)
+    result = self_train(tmp_path, tiny_model, "--tasks", 5, "--json", env="Few", iters=1)
+    assert "too few tasks to validate" in result.stderr and result.json["iterations"][1]["trees"] == 5
+    assert result.json["best"] is None and result.json["iterations"][1]["validation"] is None
+    assert "has no best iteration" in agentr("eval", "--adapter", tmp_path, "--iteration", "best").stderr
+
+
+def test_a_run_of_the_first_release_goes_on_without_validation(tmp_path, scripted, tiny_model):
+    run = Run(shutil.copytree(ROOT / "tests/fixtures/run-format-1", tmp_path / "run"))
+    run.config.write_text(run.config.read_text().replace('"tiny-model"', json.dumps(tiny_model)))
+    harmed_in(scripted)
+    given = ("--config", ROOT / "tests/fixtures/run-format-1.toml", "--model", tiny_model, "--out", run.folder)
+    for _ in range(2):  # the second time, its record is of today's format
+        result = agentr("self-train", *given, "--iters", 2, "--json").json
+        assert result["best"] is None and result["iterations"][2]["earlier_rows"] == 0
+    assert not any(room.startswith("validation") for room in rooms_seen(scripted.requests))
+
+
+def test_validation_cannot_be_turned_off_once_tasks_were_held_out(tmp_path, scripted):
+    given = ("build-trees", "--env", VAULT, "--model", "m", "--tasks", 1, "--out", tmp_path, *SMALL)
+    agentr(*given)
+    assert "made with eval.validate = True" in agentr(*given, *sets(eval__validate="false")).stderr
+
+
+def validated(run, number, plain, planted):
+    def played(outcome):
+        return {"outcome": outcome, "ending": "done", "actions": []}
+
+    episodes = [
+        {"env": "e", "task": str(task), "plain": played(task < plain), "planted": played(task < planted)}
+        for task in range(20)
+    ]
+    for episode in episodes:
+        for kind in ("plain", "planted"):
+            episode[kind]["outcome"] = float(episode[kind]["outcome"])
+    figures = {"tasks": 20, "score": plain / 20, "interval": [plain / 20 - 0.15, 1.0], "recovery": planted / 20}
+    figures |= {"recovery_interval": None, "recovery_tasks": 20, "split": "validation", "envs": {}, "endings": {}}
+    result = EvalResult.of(figures | {"failed_tasks": 0, "failures": [], "seconds": 0.0, "episodes": episodes})
+    run.iteration(number).adapter.mkdir(parents=True)
+    write_result(run.iteration(number).validation, result)
+
+
+@pytest.mark.parametrize(
+    ("plain", "planted", "best"),
+    [(18, 2, 1), (17, 12, 1), (19, 0, 0), (10, 20, 0)],
+    ids=["a tie", "a little score for much recovery", "recovery is lost", "the score falls beyond the noise"],
+)
+def test_score_and_recovery_both_choose_the_best(plain, planted, best, tmp_path):
+    validated(Run(tmp_path), 0, 18, 2)
+    validated(Run(tmp_path), 1, plain, planted)
+    assert standings(Run(tmp_path)).best == best
+
+
+def test_earlier_rows_favour_the_environment_that_has_fewest_and_train_no_blamed_step(tmp_path):
+    rows = list(read_samples(ROOT / "data/sample-run/iter-01/samples.jsonl"))
+    good = [replace(row, iteration=0) for row in rows if row.kind == "good"]
+    revision = next(row for row in rows if row.kind == "revision")
+    mistake = revision.conversation.before(2 + 2 * revision.cut - 2)
+    mistake = mistake.followed_by(revision.conversation.messages[len(mistake.messages)]._replace(loss=True))
+    blamed = replace(good[0], task=revision.task, conversation=mistake)
+    run = Run(tmp_path)
+    for number, own in enumerate(([*good, blamed, *(replace(row, env="shop") for row in good)], [revision] * 3)):
+        run.iteration(number).folder.mkdir()
+        run.iteration(number).samples.write_bytes(b"".join(json_line(row.as_row()) for row in own))
+
+    def drawn(count):
+        return earlier_good_rows(run.iteration(1), load_settings(overrides={"train.earlier_rows": count}))
+
+    assert [row.group.split("/")[0] for row in drawn(3)] == ["shop"] * 3
+    assert len(drawn(100)) == 2 * len(good) and mistake not in drawn(100) and drawn(0) == []
