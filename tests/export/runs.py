@@ -8,6 +8,7 @@ from agentr.chat.messages import Call, Conversation, Message, PreferencePair
 from agentr.chat.turns import Turn, conversation
 from agentr.commands.export import export
 from agentr.config import load_settings
+from agentr.critique.reflections import Reflection
 from agentr.critique.samples import Preference, Sample
 from agentr.critique.splice import Revision, revision_row, training_row
 from agentr.envs.tools.grammar import call_action
@@ -43,7 +44,7 @@ def roof(task, env="roof", iteration=1, cellar="A cellar."):
 
     row = training_row(opening, top.turns(), [True] * 3)
     good = Sample("good", env, task, 7, iteration, row, good_reward=1.0, good_node=top.id)
-    reflection = Turn(REFLECTION, "wait", "ok.", reflection=True)
+    reflection = Reflection("Wrong way.", Turn(REFLECTION, "wait", "ok.", reflection=True))
     row = revision_row(opening, Revision(down.turns(), reflection, [up.turn, top.turn]))
     revision = replace(good, kind="revision", conversation=row, fork=1, cut=2, cut_found=True, bad_reward=0.0)
     revision = replace(revision, judge="actor", replay="verified", bad_node=stuck.id)
@@ -72,7 +73,7 @@ def shop(task, env="shop", iteration=1, note="Nothing.", amount=2):
 
     row = training_row(opening, done.turns(), [True] * 3)
     good = Sample("good", env, task, 7, iteration, row, good_reward=1.0, good_node=done.id)
-    reflection = Turn(REFLECTION, "wait", "ok.", reflection=True)
+    reflection = Reflection("Wrong way.", Turn(REFLECTION, "wait", "ok.", reflection=True))
     row = revision_row(opening, Revision(wrong.turns(), reflection, done.turns()))
     revision = replace(good, kind="revision", conversation=row, fork=0, cut=1, cut_found=True, bad_reward=0.0)
     revision = replace(revision, judge="actor", replay="verified", bad_node=lost.id)
