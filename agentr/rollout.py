@@ -11,7 +11,7 @@ from agentr.config import Sampling
 from agentr.envs.episode import Episode
 from agentr.errors import ContextOverflow
 from agentr.files import storable
-from agentr.samplers.base import Completion, Request, Sampler
+from agentr.samplers.base import ANY_TOOL, Completion, Request, Sampler
 from agentr.seeds import derive_seed
 from agentr.types import Ending
 
@@ -43,6 +43,7 @@ class Actor:
         *,
         logprobs: bool = False,
         may_call: bool = True,
+        must_call: str = "",
     ) -> Completion | None:
         """None if the conversation no longer fits the context."""
         request = Request(
@@ -56,6 +57,7 @@ class Actor:
             self._group,
             history.tools,
             may_call,
+            must_call,
         )
         await self._gate.enter(self._rank)
         try:
@@ -78,7 +80,14 @@ class Actor:
         sampling = self.sampling
         stop = tuple(dict.fromkeys([*sampling.stop, *grammar.stop]))
         completion = await self.complete(
-            history, seed, sampling.max_tokens, sampling.temperature, stop, logprobs=self.sampled is not None
+            history,
+            seed,
+            min(sampling.max_tokens, grammar.max_tokens or sampling.max_tokens),
+            sampling.temperature,
+            stop,
+            logprobs=self.sampled is not None,
+            may_call=grammar.tool_choice != "none",
+            must_call=(grammar.required_tool or ANY_TOOL) if grammar.tool_choice == "required" else "",
         )
         if completion is None:
             return None

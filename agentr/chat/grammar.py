@@ -1,8 +1,11 @@
 """How replies are read and written. An environment with its own sets `reply_grammar` to a subclass's instance."""
 
+from collections.abc import Sequence
+
 from agentr.chat.calls import STANDARD, CallSyntax
 from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import Reply, format_reply, parse_reply, split_reasoning, with_reasoning
+from agentr.chat.turns import Turn
 from agentr.errors import EnvironmentFault
 
 THOUGHT = "{thought}"  # marks the thought's place in a reflection that is yet to be written
@@ -31,7 +34,15 @@ class Grammar:
         """Whether what follows this action is shown as a tool's result."""
         return False
 
-    # Agent-R calls the methods below. They build on those above, and only the grammar of a `ToolEnv` changes them.
+    # Agent-R calls the methods below. They build on those above, and only the grammars of tools change them.
+
+    tool_choice = "auto"  # or none, or required
+    required_tool = ""  # the one that is required, if one is named
+    max_tokens: int | None = None  # it can only lower `sampling.max_tokens`
+
+    def after(self, turns: Sequence[Turn]) -> "Grammar":
+        """The grammar of the reply that follows `turns`."""
+        return self
 
     def opening(self, instructions: str, observation: str) -> Conversation:
         return Conversation((*self.preamble(instructions), Message("user", observation)))

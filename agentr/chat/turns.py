@@ -1,6 +1,6 @@
 """An episode's turns, and the conversation that they make."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from agentr.chat.messages import Call, Conversation, Message, call_id
@@ -27,6 +27,7 @@ class Turn:
     reasoning: str = ""
     calls: tuple[Call, ...] = ()  # without ids, so that equal calls are equal
     results: tuple[str, ...] = ()  # one for each call, if there are several; `observation` joins them
+    prompt: Conversation | None = None  # what the actor was shown next, if that did not just add this turn
 
     @property
     def reaches_environment(self) -> bool:
@@ -37,13 +38,31 @@ class Turn:
         return Reply(self.reply, self.action, reasoning=self.reasoning, calls=self.calls)
 
 
-def conversation(opening: Conversation, turns: Iterable[Turn], losses: Iterable[bool] = ()) -> Conversation:
-    """What the actor sees after `turns`. `losses` says which replies are trained; by default none is.
+def next_prompt(opening: Conversation, turns: Sequence[Turn]) -> Conversation:
+    """What the actor sees after `turns`."""
+    return turns[-1].prompt if turns and turns[-1].prompt else conversation(opening, turns)
 
-    Calls are numbered here, so that their ids stay unique when two paths are spliced.
-    """
+
+def conversation(opening: Conversation, turns: Iterable[Turn], losses: Iterable[bool] = ()) -> Conversation:
+    """The last turn, after the prompt that it answered. `losses` says which replies are trained; by default none is."""
+    return conversations(opening, turns, losses)[-1]
+
+
+def conversations(opening: Conversation, turns: Iterable[Turn], losses: Iterable[bool] = ()) -> list[Conversation]:
+    """One, unless an agent's program sent a prompt that did not extend the last. Each such prompt opens another."""
+    stretches: list[tuple[Conversation, list[Turn]]] = [(opening, [])]
+    for turn in turns:
+        if stretches[-1][1] and (prompt := stretches[-1][1][-1].prompt):
+            stretches.append((prompt, []))
+        stretches[-1][1].append(turn)
+    flags = iter(losses)
+    return [_continued(start, own, flags) for start, own in stretches]
+
+
+def _continued(opening: Conversation, turns: Iterable[Turn], flags: Iterator[bool]) -> Conversation:
+    """Calls are numbered here, so that their ids stay unique when two paths are spliced."""
     messages: list[Message] = []
-    flags, numbered = iter(losses), 0
+    numbered = sum(len(message.tool_calls) for message in opening.messages)
     for turn in turns:
         calls = tuple(replace(call, id=call_id(number)) for number, call in enumerate(turn.calls, numbered + 1))
         numbered += len(calls)

@@ -27,7 +27,9 @@ def check_command(as_json: bool, **given: Any) -> None:
             f"Forecast for the search of {cost['trees']:,} trees in {cost['iterations']} iterations: "
             f"{cost['model_calls']:,} model calls, {cost['prompt_tokens']:,} prompt tokens (mostly cached), "
             f"{cost['completion_tokens']:,} generated tokens and {cost['samples']:,} samples; "
-            f"{cost['seconds'] / 60:,.0f} minutes at the pilot's pace, which fuller batches beat."
+            f"{cost['seconds'] / 60:,.0f} minutes at the pilot's pace, which fuller batches beat. "
+            f"With its replays, it starts {cost['env_resets']:,} episodes and takes {cost['env_steps']:,} steps"
+            + (f", which run tools {cost['tool_runs']:,} times." if cost["tool_runs"] else ".")
         )
     emit(result, as_json, "\n".join(lines))
     click.get_current_context().exit(0 if result["ok"] else 1)

@@ -9,9 +9,9 @@ from agentr.critique.evidence import Evidence
 from agentr.critique.guidance import Guide
 from agentr.critique.pairs import interleave
 from agentr.critique.reflections import reflection_for
-from agentr.critique.replay import after_reflection, verify
+from agentr.critique.replay import after_reflection, play_again, verify
 from agentr.critique.samples import Sample
-from agentr.critique.splice import Cut, Revision, choose_cut, losses, revision_row, training_row
+from agentr.critique.splice import Cut, Revision, choose_cut, losses, revision_rows, training_rows
 from agentr.envs.episode import Episode
 from agentr.search.tree import Node, Tree
 from agentr.seeds import derive_seed, shuffled
@@ -23,6 +23,7 @@ class GuidedSplicer:
     ) -> None:
         self.dropped: Counter[str] = Counter()
         self._tree = tree
+        self._later: list[Sample] = []  # a play's replies to later prompts, where an agent's program changed its prompt
         self._settings = settings
         self._guide = guide
         self._start = start
@@ -58,7 +59,7 @@ class GuidedSplicer:
                 row = await self._in_place_of(cut.errors[0])
             if isinstance(row, str) or rows.setdefault(row.conversation, row) is not row:
                 self.dropped[f"guided_{row if isinstance(row, str) else 'duplicate'}"] += 1
-        return list(rows.values())
+        return list(({row.conversation: row for row in self._later} | rows).values())
 
     async def _revision(self, cut: Cut, leaf: Node) -> Sample | str | None:
         """None if the guide finds no way on after the error."""
@@ -73,12 +74,13 @@ class GuidedSplicer:
         if cut.node.turn.valid and recovery[0].action == cut.node.turn.action:
             return "repeats_the_error"
         real = await verify(self._start, revision._replace(recovery=recovery), self._goal)
-        row = real and revision_row(self._tree.opening, real.revision)
-        if real is None or row is None:
+        rows = revision_rows(self._tree.opening, real.revision) if real else []
+        if real is None or not rows:
             return "replay_failed"
+        self._later += (self._sample("good", conversation=row, good_reward=real.outcome) for row in rows[1:])
         return self._sample(
             "revision",
-            conversation=row,
+            conversation=rows[0],
             fork=cut.errors[0].depth - 1,
             cut=cut.node.depth,
             cut_found=cut.found,
@@ -95,5 +97,13 @@ class GuidedSplicer:
         turns = await self._guide.play_on(self._start.at(context), self._goal, seed)
         if not turns or not any(losses(turns)):
             return "not_solved"
-        row = training_row(self._tree.opening, context + turns, [False] * len(context) + losses(turns))
-        return self._sample("good", conversation=row, good_reward=turns[-1].outcome)
+        opening, played = self._tree.opening, context + turns
+        if not self._start.pool.repeatable:
+            episode = await play_again(self._start, played)
+            if episode is None or episode.outcome < self._goal:
+                return "replay_failed"
+            opening, played = episode.as_played()
+        rows = training_rows(opening, played, [False] * len(context) + losses(turns))
+        first, *later = (self._sample("good", conversation=row, good_reward=played[-1].outcome) for row in rows)
+        self._later += later
+        return first

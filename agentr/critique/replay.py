@@ -1,14 +1,17 @@
 """Run a spliced episode in the environment, and search for a real recovery where it fails."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from agentr.chat.grammar import DEFAULT_GRAMMAR
+from agentr.chat.turns import Turn
 from agentr.config import Search
 from agentr.critique.pairs import good_leaves
 from agentr.critique.splice import Revision
 from agentr.envs.episode import Episode
+from agentr.envs.plays import Diverged
 from agentr.rollout import Actor
 from agentr.search.mcts import grow_tree
 from agentr.search.tree import Tree
@@ -30,19 +33,44 @@ async def after_reflection(start: Episode, revision: Revision) -> Episode:
 async def verify(start: Episode, revision: Revision, goal: float) -> Replayed | None:
     """None unless the episode reaches `goal`. An inline reflection is played as part of its reply."""
     episode = await after_reflection(start, revision)
-    given = len(episode.turns)
+    given, repeatable = len(episode.turns), start.pool.repeatable
     try:
         for index, turn in enumerate(revision.recovery):
             reply = turn.as_reply()
             if index == 0 and revision.reflection.inline:
                 reply = revision.reflection.opening(reply, episode.grammar)
-            if (await episode.take(reply, turn.recorded)).done:
+            # What a simulated user or a judge said on another path is no part of a real play.
+            if (await episode.take(reply, turn.recorded if repeatable else "", once_saw=turn.observation)).done:
                 break
+    except Diverged:
+        return None
     finally:
         episode.close()
     if episode.outcome < goal:
         return None
-    return Replayed(revision._replace(recovery=episode.turns[given:]), episode.outcome)
+    opening, turns = episode.as_played()
+    real = revision._replace(opening=opening, context=turns[: len(revision.context)], recovery=turns[given:])
+    return Replayed(real, episode.outcome)
+
+
+async def play_again(start: Episode, turns: Sequence[Turn]) -> Episode | None:
+    """A path in one real play, whose last step is taken anew. None if the environment does not follow it."""
+    last = max((index for index, turn in enumerate(turns) if turn.reaches_environment), default=0)
+    episode = start.at(turns[:last])
+    try:
+        for turn in turns[last:]:
+            if (await episode.take(turn.as_reply(), once_saw=turn.observation)).valid != turn.valid:
+                return None
+    except Diverged:
+        return None
+    finally:
+        episode.close()
+    return episode
+
+
+def is_stitched(tree: Tree) -> bool:
+    """Whether a path may hold observations of several plays. If no replay ever differed, each path was a real one."""
+    return bool(tree.counts.get("replays_differed"))
 
 
 async def repair(
@@ -55,7 +83,9 @@ async def repair(
     if best is None:
         return None
     repaired = revision._replace(recovery=best.turns(), sources=())
-    return await verify(start, repaired, goal) if revision.reflection.inline else Replayed(repaired, best.turn.outcome)
+    if revision.reflection.inline or not start.pool.repeatable:
+        return await verify(start, repaired, goal)
+    return Replayed(repaired, best.turn.outcome)
 
 
 def unplayed(revision: Revision, tree: Tree, outcome: float) -> Replayed | None:

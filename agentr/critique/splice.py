@@ -6,7 +6,7 @@ from itertools import dropwhile
 from typing import NamedTuple
 
 from agentr.chat.messages import Conversation
-from agentr.chat.turns import Turn, conversation, through_last_reply
+from agentr.chat.turns import Turn, conversations, through_last_reply
 from agentr.config import Splice
 from agentr.critique.evidence import Evidence
 from agentr.critique.judges import Judge, ValueJudge, first_error
@@ -32,6 +32,7 @@ class Revision(NamedTuple):
     reflection: Reflection
     recovery: list[Turn]
     sources: Sequence[Node] = ()  # the steps of the tree that the recovery repeats, if it does
+    opening: Conversation | None = None  # of the play that the turns come from, which may differ from the tree's
 
 
 async def choose_cut(
@@ -86,25 +87,39 @@ def losses(turns: Sequence[Turn], errors: Sequence[bool] = ()) -> list[bool]:
 
 
 def revision_row(opening: Conversation, revision: Revision, blamed: Collection[Node] = ()) -> Conversation | None:
+    """The row that holds the reflection."""
+    return next(iter(revision_rows(opening, revision, blamed)), None)
+
+
+def revision_rows(opening: Conversation, revision: Revision, blamed: Collection[Node] = ()) -> list[Conversation]:
     """Only the reflection and what follows it are trained, but for steps that another revision has `blamed`.
 
-    None if an inline reflection would open a reply that deserves no loss.
+    The first row holds the reflection. There is none if an inline one would open a reply that deserves no loss.
     """
-    trained = losses(revision.recovery)
+    opening, trained = revision.opening or opening, losses(revision.recovery)
     for index, source in enumerate(revision.sources[: len(trained)]):
         trained[index] &= source not in blamed
     context, untrained = revision.context, [False] * len(revision.context)
     if not revision.reflection.inline:
         turns = [*context, revision.reflection.turn, *revision.recovery]
-        return training_row(opening, turns, [*untrained, True, *trained])
+        return training_rows(opening, turns, [*untrained, True, *trained])
     if not any(trained[:1]):
-        return None
-    row = training_row(opening, [*context, *revision.recovery], untrained + trained)
+        return []
+    row, *later = training_rows(opening, [*context, *revision.recovery], untrained + trained)
     place = next(index for index, message in enumerate(row.messages) if message.loss)
     marked = row.messages[place]._replace(reflection=True)
-    return replace(row, messages=(*row.messages[:place], marked, *row.messages[place + 1 :]))
+    return [replace(row, messages=(*row.messages[:place], marked, *row.messages[place + 1 :])), *later]
+
+
+def training_rows(opening: Conversation, turns: Sequence[Turn], loss: Sequence[bool]) -> list[Conversation]:
+    """One row, or more where an agent's program changed its prompt: each reply follows the prompt that it answered."""
+    assert len(loss) == len(turns)
+    rows = conversations(opening, turns, loss)
+    return [through_last_reply(row) for row in rows if any(message.loss for message in row.messages)]
 
 
 def training_row(opening: Conversation, turns: Sequence[Turn], loss: Sequence[bool]) -> Conversation:
+    """For turns that form one conversation."""
     assert len(loss) == len(turns)
-    return through_last_reply(conversation(opening, turns, loss))
+    (row,) = conversations(opening, turns, loss)
+    return through_last_reply(row)

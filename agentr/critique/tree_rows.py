@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from agentr.chat.messages import Conversation, PreferencePair
-from agentr.chat.turns import conversation, through_last_reply
+from agentr.chat.turns import Turn, conversation, through_last_reply
 from agentr.concurrency import gather
 from agentr.config import Settings, scheduled
 from agentr.critique.cut_queue import CutQueue, PairCut
@@ -16,10 +16,10 @@ from agentr.critique.guided_rows import GuidedSplicer
 from agentr.critique.judges import Judge
 from agentr.critique.pairs import Pair, find_pairs, good_leaves
 from agentr.critique.reflections import reflection_for
-from agentr.critique.replay import repair, unplayed, verify
+from agentr.critique.replay import is_stitched, play_again, repair, unplayed, verify
 from agentr.critique.samples import Preference, Sample
-from agentr.critique.splice import Cut, Revision, choose_cut, losses, revision_row, splice, training_row
-from agentr.critique.verdict_rows import verdict_rows
+from agentr.critique.splice import Cut, Revision, choose_cut, losses, revision_rows, splice, training_rows
+from agentr.critique.verdict_rows import labelled_steps, verdict_row
 from agentr.envs.episode import Episode
 from agentr.rollout import Actor
 from agentr.search.tree import Node, Tree
@@ -44,6 +44,19 @@ class _Revised(NamedTuple):
     revision: Revision
     outcome: float
     status: Status
+
+
+class _Path(NamedTuple):
+    """A path of the tree, as one play really had it."""
+
+    opening: Conversation
+    turns: list[Turn]
+    episode: Episode | None = None  # if it had to be played again
+
+
+def _repeats_the_error(revision: Revision) -> bool:
+    error = revision.context[-1]
+    return error.valid and [turn.action for turn in revision.recovery[:1]] == [error.action]
 
 
 class TreeSplicer:
@@ -86,10 +99,11 @@ class TreeSplicer:
         self._blamed.update(error for each in revised for error in each.cut.errors)
         for each in revised:
             self._add_revision(each)
-        self._add_good_paths()
-        for row in verdict_rows(tree, self._settings, self._alpha, self._iteration, self._blamed):
-            self._keep(row, "verdict_duplicate")
-        self._add_preferences(pairs)
+        await self._add_good_paths()
+        for node, verdict in labelled_steps(tree, self._settings, self._alpha, self._iteration, self._blamed):
+            if path := await self._path_to(node, "verdict_replay_failed"):
+                self._keep(verdict_row(tree, path.opening, path.turns, verdict, self._iteration), "verdict_duplicate")
+        await self._add_preferences(pairs)
         if self._guide and self._start and not good_leaves(tree, self._alpha):
             place = (tree, self._settings, self._iteration)
             guided = GuidedSplicer(*place, self._guide, self._start, self._alpha - _ROUNDING, self._seed)
@@ -104,6 +118,19 @@ class TreeSplicer:
         self._seen.add(sample.conversation)
         self._rows.samples.append(sample)
         return True
+
+    async def _path_to(self, node: Node, failed: str, goal: float = 0.0) -> _Path | None:
+        if self._start is None or not is_stitched(self._tree):
+            return _Path(self._tree.opening, node.turns())
+        episode = await play_again(self._start, node.turns())
+        if episode is None or episode.outcome < goal:
+            self._rows.dropped[failed] += 1
+            return None
+        return _Path(*episode.as_played(), episode)
+
+    def _goal(self, outcome: float) -> float:
+        """For a replay: within the tolerance of the good path, but never below alpha."""
+        return max(outcome - self._settings.tolerance, min(outcome, self._alpha)) - _ROUNDING
 
     async def _cut(self, pair: Pair) -> Cut | str:
         branch, must_go_on = pair.bad.path()[pair.fork :], self._start is not None
@@ -127,8 +154,7 @@ class TreeSplicer:
         if self._start is None:
             real = unplayed(revision, self._tree, outcome)
         else:
-            # Within the tolerance of the good path, but never below alpha.
-            goal = max(outcome - settings.tolerance, min(outcome, self._alpha)) - _ROUNDING
+            goal = self._goal(outcome)
             status, real = "verified", await verify(self._start, revision, goal)
             if real is None and settings.replay == "repair":
                 seed = derive_seed(self._seed, "repair", cut.node.id)
@@ -138,15 +164,17 @@ class TreeSplicer:
         if real is None:
             rows.dropped["replay_failed" if self._start else "no_room_to_reflect"] += 1
             return None
-        if cut.node.turn.valid and [turn.action for turn in real.revision.recovery[:1]] == [cut.node.turn.action]:
+        # The stored turns count too, since an inline reflection can become part of the action.
+        versions = [real.revision, revision] if status == "verified" else [real.revision]
+        if any(map(_repeats_the_error, versions)):
             rows.dropped["repeats_the_error"] += 1  # it would blame a step and then teach that very step
             return None
         return _Revised(pair, cut, *real, status)
 
     def _add_revision(self, revised: _Revised) -> None:
         tree, pair, cut = self._tree, revised.pair, revised.cut
-        row = revision_row(tree.opening, revised.revision, self._blamed)
-        if row is None:
+        rows = revision_rows(tree.opening, revised.revision, self._blamed)
+        if not rows:
             self._rows.dropped["no_room_to_reflect"] += 1
             return
         sample = Sample(
@@ -155,7 +183,7 @@ class TreeSplicer:
             tree.task,
             tree.seed,
             self._iteration,
-            row,
+            rows[0],
             fork=pair.fork,
             cut=cut.node.depth,
             cut_found=cut.found,
@@ -168,13 +196,14 @@ class TreeSplicer:
         )
         if self._keep(sample, "duplicate"):
             self._rows.counts["cuts_by_value"] += cut.by_value
+            self._add_good_rows(rows[1:], revised.outcome, pair.good)  # the recovery's replies to later prompts
 
     def _losses(self, path: list[Node]) -> list[bool]:
         errors = [node in self._blamed or self._evidence.against(node) is not None for node in path]
         deserved = losses([node.turn for node in path], errors)
         return [loss and node not in self._blamed for node, loss in zip(path, deserved, strict=True)]
 
-    def _add_good_paths(self) -> None:
+    async def _add_good_paths(self) -> None:
         tree, dropped = self._tree, self._rows.dropped
         kept = 0
         for leaf in good_leaves(tree, self._alpha):
@@ -182,13 +211,16 @@ class TreeSplicer:
                 dropped["good_over_cap"] += 1
             elif not any(loss := self._losses(leaf.path())):
                 dropped["good_without_loss"] += 1
-            else:
-                row = training_row(tree.opening, leaf.turns(), loss)
-                place = (tree.env, tree.task, tree.seed, self._iteration)
-                sample = Sample("good", *place, row, good_reward=leaf.turn.outcome, good_node=leaf.id)
-                kept += self._keep(sample, "good_duplicate")
+            elif path := await self._path_to(leaf, "good_replay_failed", self._goal(leaf.turn.outcome)):
+                kept += self._add_good_rows(training_rows(path.opening, path.turns, loss), path.turns[-1].outcome, leaf)
 
-    def _add_preferences(self, pairs: list[Pair]) -> None:
+    def _add_good_rows(self, rows: list[Conversation], outcome: float, leaf: Node) -> bool:
+        """Whether any was new."""
+        place = (self._tree.env, self._tree.task, self._tree.seed, self._iteration)
+        samples = [Sample("good", *place, row, good_reward=outcome, good_node=leaf.id) for row in rows]
+        return sum(self._keep(sample, "good_duplicate") for sample in samples) > 0
+
+    async def _add_preferences(self, pairs: list[Pair]) -> None:
         """One pair for each two siblings, where the chosen step deserves loss and did better on average."""
         tree, rows = self._tree, self._rows
         for pair in {(pair.good_start, pair.bad_start): pair for pair in pairs}.values():
@@ -199,7 +231,12 @@ class TreeSplicer:
                 rows.dropped["preference_unclear"] += 1
             elif len(rows.preferences) == self._settings.max_pairs:
                 rows.dropped["preference_over_cap"] += 1
-            else:
+            elif path := await self._path_to(chosen, "preference_replay_failed"):
+                if path.episode:
+                    other = path.episode.in_this_play(rejected.turn.as_reply())
+                    instead = replace(rejected.turn, reply=other.text, reasoning=other.reasoning, calls=other.calls)
+                    ways = (path.turns, [*path.turns[:-1], instead])
+                    good, bad = (through_last_reply(conversation(path.opening, turns)) for turns in ways)
                 place = (tree.env, tree.task, tree.seed, self._iteration)
                 rewards = (pair.good.turn.outcome, pair.bad.turn.outcome)
                 replies = PreferencePair(good.before(-1), good.messages[-1], bad.messages[-1])

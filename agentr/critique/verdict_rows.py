@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from agentr.chat.messages import Message
-from agentr.chat.turns import conversation
+from agentr.chat.messages import Conversation, Message
+from agentr.chat.turns import Turn, conversation
 from agentr.chat.verdicts import Verdict, format_verdict, judge_request
 from agentr.config import Splice
 from agentr.critique.evidence import Evidence
@@ -15,7 +15,9 @@ from agentr.seeds import shuffled
 PROGRESS = Verdict("good", "It brought the goal closer.")
 
 
-def verdict_rows(tree: Tree, settings: Splice, alpha: float, iteration: int, blamed: Collection[Node]) -> list[Sample]:
+def labelled_steps(
+    tree: Tree, settings: Splice, alpha: float, iteration: int, blamed: Collection[Node]
+) -> list[tuple[Node, Verdict]]:
     """As many good steps as bad ones. A good step lies on the best path, with no evidence against it."""
     best = good_leaves(tree, alpha)[:1] if settings.verdict_rows else []
     if not best:
@@ -33,10 +35,10 @@ def verdict_rows(tree: Tree, settings: Splice, alpha: float, iteration: int, bla
         for right, wrong in zip(shuffled(good, tree.seed, iteration), bad, strict=False)
         for entry in ((wrong, faults[wrong]), (right, PROGRESS))
     ]
-    return [_row(tree, node, verdict, iteration) for node, verdict in labelled[: settings.verdict_rows]]
+    return labelled[: settings.verdict_rows]
 
 
-def _row(tree: Tree, node: Node, verdict: Verdict, iteration: int) -> Sample:
-    request = judge_request(conversation(tree.opening, node.turns()))
+def verdict_row(tree: Tree, opening: Conversation, turns: list[Turn], verdict: Verdict, iteration: int) -> Sample:
+    request = judge_request(conversation(opening, turns))
     row = request.followed_by(Message("assistant", format_verdict(verdict), True))
     return Sample("verdict", tree.env, tree.task, tree.seed, iteration, row)

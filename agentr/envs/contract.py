@@ -11,6 +11,9 @@ Beyond `Environment`, it may define any of:
 - `reply_grammar`: a `chat.grammar.Grammar` that reads and writes its replies, in place of `Action: ...`.
 - `step_reply(action, reply, recorded) -> Played`: called in place of `step`, by an environment that scores a reply's
   form or draws on something unrepeatable. On replay, `recorded` is what the step returned as such before.
+- `repeatable = False`: observations may differ between plays, as with a clock or new ids. Each row is then one play.
+- `snapshot() -> state` and `restore(state)`: they take the place of replay. A state is restored many times, and on
+  any instance that was reset to the same task and seed.
 - `inline_reflections = True`: on the class, it makes `splice.style` default to `inline`.
 - `demonstration() -> list[str]`: actions that solve the task just reset. Each may be a whole reply with its thought.
 - `expert() -> list[str] | None`: the same from the state that it is now in, or None if the task is lost.
@@ -25,14 +28,24 @@ Beyond `Environment`, it may define any of:
 - `max_turns`: its default turn cap in evaluation.
 - `credit`: a sentence on its origin and terms, for dataset cards.
 
-Any method may be `async`. The constructor's keyword arguments come from the settings `envs.NAME`; it raises
+These serve `--env agent`, whose program keeps the conversation itself:
+
+- `step_message(reply, recorded) -> Played`: as `step_reply`, given the whole `Reply`. It may return the next `prompt`.
+- `recall(recorded)`: before a replay's reset, it is given the record of the first step.
+- `abandon()`: a quick, plain method, called when nobody will step the episode again.
+- `last_words`: text that is added to the message about a call that hangs.
+- `default_instances`: the size of its pool, unless `pool.max_instances` is set.
+
+Any other method may be `async`. The constructor's keyword arguments come from the settings `envs.NAME`; it raises
 `ValueError` or `UsageError` for bad ones.
 """
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
+from agentr.chat.messages import Conversation
 from agentr.errors import EnvironmentFault, RewardFault
 from agentr.files import storable
 from agentr.types import Step
@@ -56,14 +69,14 @@ class Played(NamedTuple):
     recorded: str = ""
     counted: tuple[str, ...] = ()  # events that the search's figures count, such as a result that was cut
     results: tuple[str, ...] = ()  # one for each call, where a reply made several
+    prompt: Conversation | None = None  # the next one, unless it is the last one, the reply and the observation
 
 
 def checked_played(value: Any) -> Played:
     if not isinstance(value, Played) or not isinstance(value.recorded, str):
         raise EnvironmentFault(f"step_reply() must return Played(step, recorded text), not {str(value)[:80]}.")
-    return Played(
-        checked_step(value.step), storable(value.recorded), value.counted, tuple(map(storable, value.results))
-    )
+    results = tuple(map(storable, value.results))
+    return Played(checked_step(value.step), storable(value.recorded), value.counted, results, value.prompt)
 
 
 def checked_observation(value: Any, method: str) -> str:
@@ -83,7 +96,24 @@ def checked_step(value: Any) -> Step:
         )
     step = Step(*value)
     observation = checked_observation(step.observation, "step")
-    return Step(observation, _finite(step.reward, "step() gave the reward"), bool(step.done), bool(step.valid))
+    reward = _finite(step.reward, "step() gave the reward")
+    return Step(observation, reward, _truth(step.done, "done"), _truth(step.valid, "valid"))
+
+
+def _truth(value: Any, name: str) -> bool:
+    """A text or a dict would pass for true, whatever it says."""
+    plain = _scalar(value)
+    if plain is not None and not (isinstance(plain, int | float) and plain in (0, 1)):
+        raise EnvironmentFault(f"step() gave {name} as {value!r:.80}. It must be True or False.")
+    return bool(plain)
+
+
+def _scalar(value: Any) -> Any:
+    """A NumPy or PyTorch array of one value stands for that value."""
+    if hasattr(value, "item"):
+        with suppress(TypeError, ValueError, RuntimeError):
+            return value.item()
+    return value
 
 
 def scaled_outcome(total: float, reward_range: tuple[float, float]) -> float:
@@ -120,6 +150,8 @@ def _clamped(outcome: float) -> float:
 
 
 def _finite(value: Any, what: str) -> float:
-    if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
-        raise RewardFault(f"{what} {value!r}, which is not a finite number.")
-    return float(value)
+    plain = _scalar(value)
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if not isinstance(plain, str | bytes) and math.isfinite(plain):
+            return float(plain)
+    raise RewardFault(f"{what} {value!r:.80}, which is not a finite number.")

@@ -1,29 +1,25 @@
-"""An episode is a task, a seed and its turns. Its live state is restored from those, by checked replay."""
+"""An episode is a task, a seed and its turns. Its live state is restored from those, by checked replay.
+
+Where the environment has them, snapshots take the place of replay. Where it is not repeatable, `turns` stay as they
+were stored, and `as_played` gives what the live instance was really asked and answered.
+"""
 
 from collections import Counter
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, scripted_reply, write_reply
 from agentr.chat.messages import Conversation
 from agentr.chat.replies import Reply
-from agentr.chat.turns import REFLECTION_ANSWER, Turn, conversation
-from agentr.envs.contract import (
-    Played,
-    checked_measures,
-    checked_observation,
-    checked_outcome,
-    checked_played,
-    checked_reward,
-    checked_step,
-    scaled_outcome,
-)
+from agentr.chat.turns import REFLECTION_ANSWER, Turn, next_prompt
+from agentr.envs.contract import Played, checked_outcome, checked_reward, scaled_outcome
 from agentr.envs.instance import Instance
+from agentr.envs.plays import Diverged, Play
 from agentr.envs.pool import EnvPool
-from agentr.errors import EnvironmentFault, ReplayMismatch, RewardFault
-
-_ATTEMPTS = 2  # after a fault, one more try on a new instance
+from agentr.envs.snapshots import Snapshots
+from agentr.envs.stepping import ATTEMPTS, give_up_or_retry, measures_of, mismatch, play, reset
+from agentr.errors import EnvironmentFault
+from agentr.types import Step
 
 
 class Episode:
@@ -36,26 +32,29 @@ class Episode:
         self.task = task
         self.seed = seed
         self.opening = opening  # the task's instructions, tools and first observation
-        self.grammar = grammar
+        self._first_grammar = grammar
         self.turns = list(turns)
         self.counts: Counter[str] = Counter()  # shared with `at`; the same however crowded the pool is
         self._played = 0  # how many of the turns the parked instance has seen
+        self._play: Play | None = None  # and what it really saw, if the environment is not repeatable
+        self._snapshots = Snapshots() if pool.offers("snapshot") else None  # shared with `at`
         self._start_outcome = 0.0
         self.measures: dict[str, float] = {}  # the environment's, as of the reset or this episode's latest step
         self._start_measures: dict[str, float] = {}
 
     @classmethod
     async def start(cls, pool: EnvPool, task: str, seed: int) -> Self:
-        for attempt in range(1, _ATTEMPTS + 1):
+        for attempt in range(1, ATTEMPTS + 1):
             instance, _ = await pool.take()
             try:
-                opening, grammar = await _reset(pool, instance, task, seed)
-                measures = await _measures(instance)
+                episode = cls(pool, task, seed, *await reset(pool, instance, task, seed))
+                episode._play = None if pool.repeatable else Play(episode.opening)
+                measures = await measures_of(instance)
+                await episode._save(instance, [])
             except BaseException as error:
-                await _give_up_or_retry(pool, instance, error, attempt)
+                await give_up_or_retry(pool, instance, error, attempt)
             else:
                 break
-        episode = cls(pool, task, seed, opening, grammar)
         low, high = pool.reward_range
         episode._start_outcome = 0.0 if instance.has("outcome") else min(1.0, max(0.0, -low / (high - low)))
         episode.measures = episode._start_measures = measures
@@ -69,7 +68,11 @@ class Episode:
 
     @property
     def conversation(self) -> Conversation:
-        return conversation(self.opening, self.turns)
+        return next_prompt(self.opening, self.turns)
+
+    @property
+    def grammar(self) -> Grammar:
+        return self._first_grammar.after(self.turns)
 
     @property
     def reflection_form(self) -> Turn | None:
@@ -90,11 +93,28 @@ class Episode:
 
     def at(self, turns: Iterable[Turn]) -> "Episode":
         """Another episode of this task and seed, after `turns`. It costs nothing until it steps."""
-        other = Episode(self.pool, self.task, self.seed, self.opening, self.grammar, turns)
+        other = Episode(self.pool, self.task, self.seed, self.opening, self._first_grammar, turns)
         other.counts, other._start_outcome = self.counts, self._start_outcome
-        other._start_measures = self._start_measures
+        other._start_measures, other._snapshots = self._start_measures, self._snapshots
         other.measures = self.measures if other.turns == self.turns else self._start_measures
         return other
+
+    def opens_as(self, stored: Conversation) -> bool:
+        """Whether turns that followed `stored` can be played here. If it is not repeatable, it takes that opening."""
+        if stored != self.opening and not self.pool.repeatable:
+            self.close()
+            self.opening, self._play, self._snapshots = stored, None, self._snapshots and Snapshots()
+        return stored == self.opening
+
+    def as_played(self) -> tuple[Conversation, list[Turn]]:
+        """The opening and the turns of one real play. It holds once the episode has stepped."""
+        if self._play is None:
+            return self.opening, self.turns
+        return self._play.opening, self._play.in_place_of(self.turns)
+
+    def in_this_play(self, reply: Reply) -> Reply:
+        """A stored reply with the ids of `as_played`."""
+        return self._play.to_play(reply) if self._play else reply
 
     def close(self) -> None:
         self.pool.release(self)
@@ -102,21 +122,18 @@ class Episode:
     def is_reflection(self, action: str | None) -> bool:
         return action is not None and action.rstrip(".").lower() == self.pool.reflection_action.lower()
 
-    async def take(self, reply: Reply, recorded: str = "") -> Turn:
+    async def take(self, reply: Reply, recorded: str = "", *, once_saw: str | None = None) -> Turn:
         """Play one reply. A reflection, or a reply without an action, uses a turn but not the environment.
 
         `recorded` comes from an earlier turn with this action, and stands in for whatever is unrepeatable in it.
+        `once_saw` is that turn's observation, whose ids the replies after it may use.
         """
-        action = reply.action
-        from_tool = action is not None and not reply.calls and self.grammar.calls_tool(action)
-        said = partial(Turn, reply.text, action, from_tool=from_tool, reasoning=reply.reasoning, calls=reply.calls)
-        if action is None:
-            turn = said(self.grammar.no_action, valid=False, outcome=self.outcome)
-        elif self.is_reflection(action):
-            turn = said(REFLECTION_ANSWER, reflection=True, outcome=self.outcome)
+        if reply.action is None:
+            turn = self._turn(reply, Played(Step(self.grammar.no_action, 0.0, False, valid=False)), self.outcome)
+        elif self.is_reflection(reply.action):
+            turn = self._turn(reply, Played(Step(REFLECTION_ANSWER, 0.0, False)), self.outcome, reflection=True)
         else:
-            played, outcome = await self._step(reply, recorded)
-            turn = said(*played.step, outcome=outcome, recorded=played.recorded, results=played.results)
+            turn = await self._step(reply, recorded, once_saw)
         self.turns.append(turn)
         return turn
 
@@ -146,12 +163,14 @@ class Episode:
         self.pool.put(instance, self)
         if items is None:
             return None
-        return [scripted_reply(self.grammar, item) for item in self._texts(items, "expert")]
+        texts = self._texts(items, "expert")
+        return [scripted_reply(self.grammar, self._play.as_stored(text) if self._play else text) for text in texts]
 
     async def _ask_after_reset(self, method: str) -> list[str]:
         async with self.pool.borrow() as instance:
-            await self._reset(instance)
-            return self._texts(await instance.call(method), method)
+            other = await self._reset(instance)
+            texts = self._texts(await instance.call(method), method)
+        return list(map(other.as_stored, texts)) if other else texts
 
     def _texts(self, items: object, method: str) -> list[str]:
         if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
@@ -172,83 +191,111 @@ class Episode:
         self.pool.put(instance)
         return reward
 
-    async def _step(self, reply: Reply, recorded: str) -> tuple[Played, float]:
-        for attempt in range(1, _ATTEMPTS + 1):
+    def _turn(self, reply: Reply, played: Played, outcome: float, *, reflection: bool = False) -> Turn:
+        action = reply.action
+        return Turn(
+            reply.text,
+            action,
+            *played.step,
+            reflection=reflection,
+            outcome=outcome,
+            from_tool=action is not None and not reply.calls and self._first_grammar.calls_tool(action),
+            recorded=played.recorded,
+            reasoning=reply.reasoning,
+            calls=reply.calls,
+            results=played.results,
+            prompt=played.prompt,
+        )
+
+    async def _step(self, reply: Reply, recorded: str, once_saw: str | None) -> Turn:
+        for attempt in range(1, ATTEMPTS + 1):
             instance, ours = await self.pool.take(self)
             try:
-                await self._catch_up(instance, ours)
-                self.pool.counts["env_steps"] += 1
-                played = await _play(instance, reply, recorded)
-                if instance.has("outcome"):
-                    outcome = checked_outcome(await instance.call("outcome"))
-                else:
-                    total = sum(turn.reward for turn in self.turns) + played.step.reward
-                    outcome = scaled_outcome(total, self.pool.reward_range)
-                self.measures = await _measures(instance)
+                replayed = await self._catch_up(instance, ours)
+                sent = self.in_this_play(reply)
+                played = await play(self.pool, instance, sent, recorded)
+                turn = self._turn(sent, played, await self._outcome_after(instance, played.step))
+                self.measures = await measures_of(instance)
+                if self._play:
+                    self._play.add(turn, once_saw)
+                    turn = self._play.to_store(turn, reply)
+                if self._snapshots and not turn.done:
+                    await self._save(instance, [*self.turns, turn])
             except BaseException as error:
                 # The step may have happened, so it is never sent to this instance again.
-                await _give_up_or_retry(self.pool, instance, error, attempt)
+                await give_up_or_retry(self.pool, instance, error, attempt)
             else:
                 break
-        self.counts["env_steps"] += 1 + sum(turn.reaches_environment for turn in self.turns[self._played :])
+        self.counts["env_steps"] += 1 + replayed
         self._played = len(self.turns) + 1
         self.pool.put(instance, self)
         self.counts.update(played.counted)
-        return played, outcome
+        return turn
 
-    async def _reset(self, instance: Instance) -> None:
-        opening, _ = await _reset(self.pool, instance, self.task, self.seed)
-        if (first := opening.messages[-1].content) != self.first:
-            raise self._mismatch("the first observation", self.first, first)
+    async def _outcome_after(self, instance: Instance, step: Step) -> float:
+        if instance.has("outcome"):
+            return checked_outcome(await instance.call("outcome"))
+        earlier = self._play.steps if self._play else self.turns
+        return scaled_outcome(sum(turn.reward for turn in earlier) + step.reward, self.pool.reward_range)
+
+    async def _save(self, instance: Instance, turns: Sequence[Turn]) -> None:
+        if self._snapshots:
+            await self._snapshots.save(instance, turns, self._play)
+
+    async def _reset(self, instance: Instance) -> Play | None:
+        """The new play, if the environment is not repeatable."""
+        if instance.has("recall") and (first := next((t for t in self.turns if t.reaches_environment), None)):
+            await instance.call("recall", first.recorded)
+        opening, _ = await reset(self.pool, instance, self.task, self.seed)
+        if not self.pool.repeatable:
+            if opening != self.opening:
+                self.counts["replays_differed"] += 1
+            return Play.following(self.opening, opening)
+        if (observation := opening.messages[-1].content) != self.first:
+            raise mismatch(self.pool.name, self.task, "the first observation", self.first, observation)
         if opening != self.opening:
-            raise self._mismatch("the instructions and tools", self.opening, opening)
+            raise mismatch(self.pool.name, self.task, "the instructions and tools", self.opening, opening)
+        return None
 
-    async def _catch_up(self, instance: Instance, ours: bool) -> None:
-        if not ours:
-            await self._reset(instance)
-        seen = self._played if ours else 0
+    async def _catch_up(self, instance: Instance, ours: bool) -> int:
+        """Bring the instance to the end of `turns`. Returns how many steps it took that were new to this episode."""
+        seen, new = await self._nearest_state(instance, ours), 0
         for number, turn in enumerate(self.turns[seen:], seen + 1):
             if turn.reaches_environment:
-                self.pool.counts["env_steps"] += 1
                 self.pool.counts["repeated_steps"] += number <= self._played
-                step = (await _play(instance, turn.as_reply(), turn.recorded)).step
-                stored = (turn.observation, turn.reward, turn.done)
-                if step[:3] != stored:
-                    raise self._mismatch(f"step {number} ({turn.action!r})", stored, step[:3])
+                new += number > self._played
+                await self._replay(instance, turn, f"step {number} ({turn.action!r})")
+                if self._snapshots:
+                    await self._save(instance, self.turns[:number])
+        return new
 
-    def _mismatch(self, place: str, stored: object, replayed: object) -> ReplayMismatch:
-        before, after = repr(stored), repr(replayed)
-        shared = next((i for i, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]), 0)
-        window = slice(max(0, shared - 40), shared + 80)
-        return ReplayMismatch(
-            f"{self.pool.name} is not repeatable: on task {self.task!r}, {place} gave {before[window]} and on "
-            f"replay {after[window]}. Draw all chance from the seed given to reset(), and sort sets before use."
-        )
+    async def _nearest_state(self, instance: Instance, ours: bool) -> int:
+        """Keep the instance's state, restore one or reset it. Returns how many of the turns it has then seen."""
+        nearest = self._snapshots.nearest(self.turns) if self._snapshots else None
+        if ours and (nearest is None or nearest[0] <= self._played):
+            return self._played
+        if nearest is None:
+            self._play = await self._reset(instance)
+            await self._save(instance, [])
+            return 0
+        if instance.task != (self.task, self.seed):  # a snapshot need not hold what reset() reads from the task
+            await reset(self.pool, instance, self.task, self.seed)
+        self._play = await Snapshots.restore(instance, nearest[1])
+        return nearest[0]
 
-
-async def _reset(pool: EnvPool, instance: Instance, task: str, seed: int) -> tuple[Conversation, Grammar]:
-    """Instructions and tools are read after the reset, since they may differ by task."""
-    first = checked_observation(await instance.call("reset", task, seed), "reset")
-    grammar = pool.grammar_of(instance.env)
-    return grammar.opening(pool.instructions_of(instance.env), first), grammar
-
-
-async def _play(instance: Instance, reply: Reply, recorded: str) -> Played:
-    if instance.has("step_reply"):
-        return checked_played(await instance.call("step_reply", reply.action, reply.whole, recorded))
-    return Played(checked_step(await instance.call("step", reply.action)))
-
-
-async def _measures(instance: Instance) -> dict[str, float]:
-    return checked_measures(await instance.call("measures")) if instance.has("measures") else {}
-
-
-async def _give_up_or_retry(pool: EnvPool, instance: Instance, error: BaseException, attempt: int) -> None:
-    await pool.discard(instance)
-    if (
-        attempt == _ATTEMPTS
-        or not isinstance(error, EnvironmentFault)
-        or isinstance(error, ReplayMismatch | RewardFault)
-    ):
-        raise error
-    pool.counts["env_retries"] += 1
+    async def _replay(self, instance: Instance, turn: Turn, place: str) -> None:
+        sent = self.in_this_play(turn.as_reply())
+        played = await play(self.pool, instance, sent, turn.recorded)
+        step, stored = played.step, (turn.observation, turn.reward, turn.done)
+        if self._play is None:
+            if step[:3] != stored:
+                raise mismatch(self.pool.name, self.task, place, stored, step[:3])
+            return
+        if (step.done, step.valid) != (turn.done, turn.valid):
+            raise Diverged(
+                f"On task {self.task!r}, {self.pool.name} could not return to a state: {place} gave "
+                f"{turn.observation[:80]!r}, and on replay {step.observation[:80]!r}. Define snapshot() and restore()."
+            )
+        if step[:3] != stored or played.prompt != turn.prompt:
+            self.counts["replays_differed"] += 1
+        self._play.add(self._turn(sent, played, turn.outcome), turn.observation)

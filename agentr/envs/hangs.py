@@ -1,13 +1,11 @@
 """Ways out of an environment's call that never returns, so that it holds up neither the run nor its end."""
 
 import asyncio
-import atexit
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from contextvars import ContextVar
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -27,18 +25,23 @@ def _ring(number: int, frame: object) -> None:
 
 
 def with_alarm(call: Callable[[], T], seconds: float) -> T:
-    """Only the main thread can be interrupted, and only where the program leaves SIGALRM to us."""
-    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "setitimer"):
+    """Only the main thread can be interrupted. SIGALRM is borrowed for the call, and only while nobody else uses it."""
+    if (
+        threading.current_thread() is not threading.main_thread()
+        or not hasattr(signal, "setitimer")
+        or signal.getsignal(signal.SIGALRM) is not signal.SIG_DFL
+        or signal.getitimer(signal.ITIMER_REAL)[0]
+    ):
         return call()
-    if (handler := signal.getsignal(signal.SIGALRM)) is signal.SIG_DFL:
-        signal.signal(signal.SIGALRM, _ring)
-    elif handler is not _ring:
-        return call()
+    signal.signal(signal.SIGALRM, _ring)
     try:
-        signal.setitimer(signal.ITIMER_REAL, min(seconds, 1e8), _GRACE_SECONDS)
-        return call()
+        try:
+            signal.setitimer(signal.ITIMER_REAL, min(seconds, 1e8), _GRACE_SECONDS)
+            return call()
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
 
 class Abandonable:
@@ -96,42 +99,15 @@ class _Executor(ThreadPoolExecutor):
             return super().submit(call, *arguments, **named)
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
-        threading.Thread(target=settle, args=(future, lambda: call(*arguments, **named)), daemon=True).start()
+        work = partial(copy_context().run, call, *arguments, **named)
+        threading.Thread(target=settle, args=(future, work), daemon=True).start()
         return future
 
 
 def settle(future: Future[T], call: Callable[[], T]) -> None:
     try:
         future.set_result(call())
-    except (StopIteration, SystemExit) as error:  # a future cannot carry these
-        future.set_exception(RuntimeError(repr(error)))
-    except Exception as error:
-        future.set_exception(error)
-
-
-class _Strays:
-    """An instance that was given up cannot end the processes it has started, so they are ended as Python exits."""
-
-    def __init__(self) -> None:
-        self._since = float("inf")
-
-    def expect(self, since: float) -> None:
-        if self._since == float("inf"):
-            atexit.register(self._end)
-        self._since = min(self._since, since)
-
-    def _end(self) -> None:
-        import psutil
-
-        strays = []
-        for child in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                if child.create_time() >= self._since - _GRACE_SECONDS:  # the system's clock of births is coarse
-                    child.terminate()
-                    strays.append(child)
-        for child in psutil.wait_procs(strays, timeout=_GRACE_SECONDS)[1]:
-            with suppress(psutil.Error):
-                child.kill()
-
-
-strays = _Strays()
+    except BaseException as error:
+        # A future cannot carry the others, or would pass them off as the end of the whole command.
+        ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration | CancelledError)
+        future.set_exception(error if ordinary else RuntimeError(repr(error)))

@@ -1,25 +1,34 @@
 """One live object of an environment's class, called with a timeout, its failures turned into faults."""
 
 import asyncio
+import errno
 import inspect
+import logging
 import queue
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from agentr.envs.hangs import Abandonable, Overdue, settle, strays, with_alarm
+from agentr.envs.hangs import Abandonable, Overdue, settle, with_alarm
 from agentr.envs.registry import EnvSpec
+from agentr.envs.strays import Children, starter
+from agentr.envs.working_folder import working_folder
 from agentr.errors import AgentRError, EnvironmentFault, UsageError
+
+log = logging.getLogger(__name__)
+_FEWER = "Set pool.max_instances to a lower number, or raise the system's limit (ulimit)."
 
 
 class _Worker:
     """A daemon thread of the instance's own: some libraries need one thread, and a hung call must not block exit."""
 
-    def __init__(self) -> None:
+    def __init__(self, children: Children) -> None:
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, daemon=True, name="agentr-env").start()
+        try:
+            threading.Thread(target=self._serve, args=(children,), daemon=True, name="agentr-env").start()
+        except RuntimeError as error:
+            raise AgentRError(f"The system allows no thread for one more environment instance. {_FEWER}") from error
 
     def submit(self, call: Callable[[], Any]) -> asyncio.Future[Any]:
         future: Future[Any] = Future()
@@ -30,7 +39,8 @@ class _Worker:
     def stop(self) -> None:
         self._calls.put(None)
 
-    def _serve(self) -> None:
+    def _serve(self, children: Children) -> None:
+        starter.set(children)
         while item := self._calls.get():
             settle(*item)
 
@@ -39,10 +49,11 @@ class Instance:
     def __init__(self, spec: EnvSpec, timeout: float) -> None:
         self.spec = spec
         self.env: Any = None
+        self.task: tuple[str, int] | None = None  # and the seed, of its latest reset
         self._timeout = timeout
-        self._worker = _Worker() if getattr(spec.cls, "blocking", True) else None
+        self._children = Children()
+        self._worker = _Worker(self._children) if getattr(spec.cls, "blocking", True) else None
         self._interrupted = False
-        self._born = time.time()
 
     async def open(self) -> None:
         def construct() -> None:
@@ -59,6 +70,14 @@ class Instance:
     async def call(self, method: str, *arguments: Any) -> Any:
         return await self._run(method, lambda: getattr(self.env, method)(*arguments))
 
+    def abandon(self) -> None:
+        """Tell the object that nobody will step its episode again."""
+        if self.has("abandon"):
+            try:
+                self.env.abandon()
+            except Exception as error:
+                log.warning("%s.abandon() raised %s: %s", self.spec.name, type(error).__name__, error)
+
     async def close(self) -> None:
         """Close the object. Behind a call that has not returned, wait only briefly."""
         if self._interrupted:
@@ -66,34 +85,48 @@ class Instance:
         try:
             await self._run("close", lambda: self.env.close() if self.has("close") else None)
         except asyncio.CancelledError:
-            strays.expect(self._born)
+            self._children.end_at_exit()
             raise
         finally:
             if self._worker:
                 self._worker.stop()
 
     async def _run(self, method: str, call: Callable[[], Any]) -> Any:
+        name, outer = f"{self.spec.name}.{method}()", starter.set(self._children)
         try:
-            if self._worker:
-                future = self._worker.submit(call)
-                result = await self._within_timeout(future, future.cancel)
-            else:
-                result = with_alarm(call, self._timeout)
-            if inspect.isawaitable(result):
-                awaited = Abandonable(result, self._timeout)
-                return await self._within_timeout(awaited.task, awaited.cancel)
-            return result
+            with working_folder:
+                return await self._result(call)
         except AgentRError:
             raise
         except Overdue:
             self._interrupted = True
-            strays.expect(self._born)
+            self._children.end_at_exit()
+            words = getattr(self.env, "last_words", "")
             raise EnvironmentFault(
-                f"{self.spec.name}.{method}() gave no answer in {self._timeout:g} s. If it is only slow, "
-                "raise pool.timeout."
+                f"{name} gave no answer in {self._timeout:g} s. If it is only slow, raise pool.timeout. {words}".strip()
             ) from None
         except (Exception, SystemExit) as error:
-            raise EnvironmentFault(f"{self.spec.name}.{method}() raised {type(error).__name__}: {error}") from error
+            remedy = f". {_FEWER}" if _is_shortage(error) else ""
+            raise EnvironmentFault(f"{name} raised {type(error).__name__}: {error}{remedy}") from error
+        finally:
+            starter.reset(outer)
+
+    async def _result(self, call: Callable[[], Any]) -> Any:
+        if self._worker:
+            future = self._worker.submit(call)
+            result = await self._within_timeout(future, future.cancel)
+        else:
+            result = self._on_the_loop(call)
+        if inspect.isawaitable(result):
+            awaited = Abandonable(result, self._timeout)
+            return await self._within_timeout(awaited.task, awaited.cancel)
+        return result
+
+    def _on_the_loop(self, call: Callable[[], Any]) -> Any:
+        try:
+            return with_alarm(call, self._timeout)
+        except asyncio.CancelledError as error:  # ours could only arrive at an await
+            raise RuntimeError(repr(error)) from error
 
     async def _within_timeout(self, future: asyncio.Future[Any], cancel: Callable[[], bool]) -> Any:
         try:
@@ -103,4 +136,13 @@ class Instance:
             self._interrupted |= late
         if late:
             raise Overdue
+        if future.cancelled():  # not by us, so it must not read as Ctrl-C
+            raise RuntimeError("CancelledError()")
         return future.result()
+
+
+def _is_shortage(error: BaseException) -> bool:
+    lacking = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+    return (
+        isinstance(error, MemoryError) or getattr(error, "errno", None) in lacking or "start new thread" in str(error)
+    )

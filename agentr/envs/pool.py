@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import sys
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -11,6 +13,7 @@ from typing import Any, Self
 from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, read_reply, write_reply
 from agentr.envs.instance import Instance
 from agentr.envs.registry import EnvSpec
+from agentr.envs.working_folder import working_folder
 from agentr.errors import AgentRError, EnvironmentFault, UsageError
 from agentr.files import storable
 
@@ -26,7 +29,23 @@ _OPTIONAL_METHODS = (
     "measures",
     "out_of_turns",
     "step_reply",
+    "snapshot",
+    "restore",
 )
+
+_FILES_AN_INSTANCE = 4
+_ADDRESSES_A_THREAD = 160 * 2**20  # twice its stack and its share of the heap, so that half is left for the rest
+
+
+def _instances_allowed() -> float:
+    """How many instances with a thread and a few files each fit in the limits that `ulimit` has set."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    shares = {resource.RLIMIT_NOFILE: _FILES_AN_INSTANCE, resource.RLIMIT_AS: _ADDRESSES_A_THREAD}
+    limits = ((resource.getrlimit(kind)[0], share) for kind, share in shares.items())
+    return min((max(1, limit // share) for limit, share in limits if limit != resource.RLIM_INFINITY), default=math.inf)
 
 
 class EnvPool:
@@ -43,6 +62,7 @@ class EnvPool:
     max_turns: int | None
     credit: str
     format_demonstrations: bool
+    repeatable: bool
 
     def __init__(
         self, spec: EnvSpec, *, max_instances: int | None = None, timeout: float = 120.0, verbatim: bool = False
@@ -75,6 +95,7 @@ class EnvPool:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         await asyncio.gather(*(self._close(instance) for instance in list(self._live)))
+        working_folder.forget()
 
     def _describe(self, env: Any) -> None:
         self._methods = {name for name in _OPTIONAL_METHODS if callable(getattr(env, name, None))}
@@ -84,13 +105,20 @@ class EnvPool:
         self.max_turns = self._optional(env, "max_turns", int)
         self.credit = self._optional(env, "credit", str) or ""
         self.format_demonstrations = bool(getattr(env, "format_demonstrations", False))
+        self.repeatable = getattr(env, "repeatable", True)
+        if not isinstance(self.repeatable, bool):
+            raise UsageError(f"{self.name}.repeatable must be True or False, not {self.repeatable!r}.")
+        if self.offers("snapshot") != self.offers("restore"):
+            log.warning("%s lacks snapshot() or restore(), so it returns to a state by replay.", self.name)
+            self._methods -= {"snapshot", "restore"}
         match getattr(env, "reward_range", (0.0, 1.0)):
             case (int() | float() as low, int() | float() as high) if 0 < high - low < float("inf"):
                 self.reward_range = (low, high)
             case other:
                 raise UsageError(f"{self.name}.reward_range must be two finite numbers, low then high, not {other}.")
         limits = [limit for limit in (self._limit, self._optional(env, "max_instances", int)) if limit]
-        self._size = min(limits, default=256 if getattr(env, "blocking", True) else 8192)
+        usual = self._optional(env, "default_instances", int) or (256 if getattr(env, "blocking", True) else 0)
+        self._size = min(limits, default=int(min(usual, _instances_allowed())) if usual else 8192)
         self._permits = asyncio.Semaphore(self._size)
 
     def instructions_of(self, env: Any) -> str:
@@ -147,14 +175,18 @@ class EnvPool:
 
     def put(self, instance: Instance, owner: object = None) -> None:
         if owner is None:
-            self._free.append(instance)
+            self._set_free(instance)
         else:
             self._parked[owner] = instance
         self._permits.release()
 
     def release(self, owner: object) -> None:
         if (instance := self._parked.pop(owner, None)) is not None:
-            self._free.append(instance)
+            self._set_free(instance)
+
+    def _set_free(self, instance: Instance) -> None:
+        instance.abandon()
+        self._free.append(instance)
 
     async def discard(self, instance: Instance) -> None:
         """Close an instance whose state is unknown."""

@@ -1,8 +1,8 @@
 """From `--env` to a class and its arguments."""
 
+import asyncio
 import difflib
 import importlib
-import importlib.util
 import inspect
 import sys
 from collections.abc import Mapping
@@ -11,8 +11,9 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from agentr.envs.user_files import import_file
+from agentr.envs.working_folder import working_folder
 from agentr.errors import UsageError
-from agentr.seeds import digest
 
 ENTRY_POINT_GROUP = "agentr.envs"
 BUILT_IN = {
@@ -23,6 +24,7 @@ BUILT_IN = {
     "bandit": "agentr.envs.builtin.games.bandit:Bandit",
     "sokoban": "agentr.envs.builtin.games.sokoban:Sokoban",
     "frozenlake": "agentr.envs.builtin.games.frozenlake:FrozenLake",
+    "agent": "agentr.envs.agent.env:Agent",
     "agentgym": "agentr.envs.adapters.agentgym.env:AgentGym",
     "gym": "agentr.envs.adapters.gym:GymText",
     "openenv": "agentr.envs.adapters.openenv:OpenEnv",
@@ -69,7 +71,12 @@ def _find_class(reference: str) -> type:
         module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
     except UsageError:
         raise
-    except Exception as error:
+    except SystemExit as error:
+        raise UsageError(
+            f"--env {reference}: importing it called sys.exit({error.code!r}). "
+            'Put that under if __name__ == "__main__".'
+        ) from error
+    except (Exception, asyncio.CancelledError) as error:
         raise UsageError(f"--env {reference}: importing it failed with {type(error).__name__}: {error}") from error
     cls = getattr(module, class_name, None)
     if not isinstance(cls, type):
@@ -80,26 +87,16 @@ def _find_class(reference: str) -> type:
 def _import_module(name: str) -> Any:
     if "" not in sys.path:  # a console script, unlike `python -m`, does not look in the working folder
         sys.path.append("")
-    return importlib.import_module(name)
+    with working_folder:
+        return importlib.import_module(name)
 
 
 def _import_file(path: Path) -> Any:
     path = path.expanduser().resolve()
     if not path.is_file():
         raise UsageError(f"--env: there is no file {path}.")
-    name = f"agentr_user_env_{digest(str(path), path.stat().st_mtime_ns)}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        if str(path.parent) not in sys.path:  # so that it can import its neighbours
-            sys.path.append(str(path.parent))
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    with working_folder:
+        return import_file(path)
 
 
 def _check_arguments(name: str, cls: type, arguments: Mapping[str, Any]) -> None:

@@ -41,10 +41,10 @@ def cut_failure(episode: Episode) -> list[GivenTurn]:
 
 
 async def replay_failure(episode: Episode, prefix: Sequence[GivenTurn]) -> bool:
-    """False if the environment no longer answers as it did."""
+    """False if the environment no longer answers as it did. One that is not repeatable need only go on."""
     for given in prefix:
         reply = Reply(given.reply, given.action, reasoning=given.reasoning, calls=given.calls)
-        turn = await episode.take(reply, given.recorded)
-        if turn.done or turn.observation != given.observation:
+        turn = await episode.take(reply, given.recorded, once_saw=given.observation)
+        if turn.done or (turn.observation != given.observation and episode.pool.repeatable):
             return False
     return True

@@ -12,6 +12,7 @@ from agentr.chat.messages import Call, Conversation, Message, Schema
 from agentr.chat.replies import answer_start
 
 log = logging.getLogger(__name__)
+ANY_TOOL = "*"
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,7 @@ class Request:
     group: str = ""  # requests of one group share a prefix, so they should reach the same replica
     tools: tuple[Schema, ...] = ()
     may_call: bool = True  # False for the judge, who sees the tools and answers in words
+    must_call: str = ""  # a tool's name, or ANY_TOOL. Only a server with native calls can enforce it
 
     @property
     def conversation(self) -> Conversation:

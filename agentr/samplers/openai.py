@@ -15,7 +15,14 @@ from agentr.chat.text_protocol import escaped_result, spelled_out
 from agentr.config import Settings
 from agentr.errors import BackendError, RequestFault, UsageError
 from agentr.files import storable
-from agentr.samplers.base import Completion, Request, announce_protocol, stop_in_reasoning, through_answer_stop
+from agentr.samplers.base import (
+    ANY_TOOL,
+    Completion,
+    Request,
+    announce_protocol,
+    stop_in_reasoning,
+    through_answer_stop,
+)
 from agentr.samplers.http import Servers
 from agentr.samplers.limits import ReasoningLimit
 
@@ -142,6 +149,9 @@ class OpenAISampler:
             body["tools"] = list(conversation.tools)
             if not request.may_call:
                 body["tool_choice"] = "none"
+            elif request.must_call:
+                named = {"type": "function", "function": {"name": request.must_call}}
+                body["tool_choice"] = "required" if request.must_call == ANY_TOOL else named
         return body
 
     async def release(self) -> None:

@@ -15,6 +15,7 @@ from agentr.chat.turns import Turn
 from agentr.concurrency import gather
 from agentr.config import Search
 from agentr.envs.episode import Episode
+from agentr.envs.plays import Diverged
 from agentr.rollout import Actor, ending_of
 from agentr.search.tree import Node, Tree
 from agentr.seeds import derive_seed
@@ -39,6 +40,7 @@ class _Branch:
     draws: int
     episode: Episode
     known: Node | None
+    lost: bool = False  # an environment that is not repeatable did not return to its state
 
 
 class Checkpoint(Protocol):
@@ -207,8 +209,14 @@ class _Search:
         for branch in branches.values():
             if branch.known:
                 branch.episode.turns.append(branch.known.turn)
-        await gather(branch.episode.take(branch.reply) for branch in branches.values() if not branch.known)
+        await gather(self._play(branch) for branch in branches.values() if not branch.known)
         return list(branches.values())
+
+    async def _play(self, branch: _Branch) -> None:
+        try:
+            await branch.episode.take(branch.reply)
+        except Diverged:  # its rollouts have no outcome, and 0 would be a false one
+            branch.lost = True
 
     def _key(self, step: Reply | Turn) -> str | None:
         return self.tree.reflection_action if self.start.is_reflection(step.action) else step.action
@@ -221,6 +229,9 @@ class _Search:
                 self.overflowed.append(front.node)
         following = []
         for branch in branches:
+            if branch.lost:
+                self.counts["rollouts_diverged"] += branch.draws
+                continue
             child = branch.known
             if child is None:
                 child = self.tree.add(front.node, branch.episode.turns[-1])

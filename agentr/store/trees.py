@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
-from agentr.chat.messages import Conversation
+from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import format_reply
 from agentr.chat.turns import REFLECTION_ANSWER, Turn
 from agentr.errors import UsageError
@@ -27,6 +27,20 @@ class _Root(Stored):
         node.ending = Ending(self.ending) if self.ending else None
 
 
+class _Prompt(Stored):
+    """A prompt that does not extend its turn. It begins with `kept` messages of the opening."""
+
+    kept: Annotated[int, Field(ge=0)]
+    messages: list[StoredMessage]
+    tools: Tools | None = None  # absent where they are the opening's
+
+    def conversation(self, opening: Conversation) -> Conversation:
+        messages = (*opening.messages[: self.kept], *(message.message() for message in self.messages))
+        if not messages:
+            raise ValueError("a node's prompt is empty")
+        return Conversation(messages, opening.tools if self.tools is None else tuple(self.tools))
+
+
 class _Step(_Root):
     parent: Annotated[int, Field(ge=0)]
     reply: str | None = None  # absent where it is just `Action: ...`
@@ -41,8 +55,9 @@ class _Step(_Root):
     reflection: bool = False
     from_tool: bool = False
     recorded: str = ""
+    prompt: _Prompt | None = None
 
-    def turn(self) -> Turn:
+    def turn(self, opening: Conversation) -> Turn:
         if self.reply is None and self.action is None:
             raise ValueError("a node has neither a reply nor an action")
         if self.tool_calls and len(self.tool_calls) != (len(self.results) or 1):
@@ -61,6 +76,7 @@ class _Step(_Root):
             reasoning=self.reasoning_content,
             calls=tuple(call.call() for call in self.tool_calls),
             results=tuple(self.results),
+            prompt=self.prompt.conversation(opening) if self.prompt else None,
         )
 
 
@@ -95,7 +111,7 @@ class _Tree(Stored):
         for step in map(_Step.model_validate, self.nodes[1:]):
             if step.parent >= len(tree.nodes):
                 raise ValueError("a node comes before its parent")
-            step.restore(tree.add(tree.nodes[step.parent], step.turn()))
+            step.restore(tree.add(tree.nodes[step.parent], step.turn(opening)))
         return tree
 
 
@@ -128,14 +144,25 @@ def save_tree(tree: Tree, path: Path) -> None:
             "seed": tree.seed,
             "reflection_action": tree.reflection_action,
             **{name: value for name, value in optional.items() if value},
-            "opening": [{"role": message.role, "content": message.content} for message in tree.opening.messages],
+            "opening": list(map(_message_fields, tree.opening.messages)),
             "counts": tree.counts,
-            "nodes": [_node_fields(node) for node in tree.nodes],
+            "nodes": [_node_fields(node, tree.opening) for node in tree.nodes],
         },
     )
 
 
-def _node_fields(node: Node) -> dict[str, Any]:
+def _message_fields(message: Message) -> dict[str, Any]:
+    return {name: value for name, value in message.as_dict().items() if name != "loss"}
+
+
+def _prompt_fields(prompt: Conversation, opening: Conversation) -> dict[str, Any]:
+    pairs = list(zip(prompt.messages, opening.messages, strict=False))
+    kept = next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
+    tools = {} if prompt.tools == opening.tools else {"tools": list(prompt.tools)}
+    return {"kept": kept, "messages": list(map(_message_fields, prompt.messages[kept:])), **tools}
+
+
+def _node_fields(node: Node, opening: Conversation) -> dict[str, Any]:
     turn = node.turn
     fields: dict[str, Any] = {}
     if node.parent is not None:
@@ -153,6 +180,7 @@ def _node_fields(node: Node) -> dict[str, Any]:
         "reflection": turn.reflection,
         "from_tool": turn.from_tool,
         "recorded": turn.recorded,
+        "prompt": turn.prompt and _prompt_fields(turn.prompt, opening),
         "ending": node.ending,
         "visits": node.visits,
         "total": node.total,

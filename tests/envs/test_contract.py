@@ -1,6 +1,7 @@
 """One contract, over every environment."""
 
 import asyncio
+import pkgutil
 import shutil
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -98,7 +99,9 @@ def _(folder):
 
 
 def test_every_built_in_environment_has_a_case():
-    assert set(BUILT_IN) <= set(CASES)
+    """One that is not repeatable has tests of its own, since it need not keep this contract."""
+    classes = {name: pkgutil.resolve_name(reference) for name, reference in BUILT_IN.items() if name not in CASES}
+    assert [name for name, cls in classes.items() if getattr(cls, "repeatable", True)] == []
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -6,10 +6,12 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from agentr.chat.grammar import DEFAULT_GRAMMAR, Grammar, read_reply, write_reply
 from agentr.chat.messages import Call
 from agentr.commands.check.findings import Findings
+from agentr.commands.check.restoring import check_restoring, note_side_effects
 from agentr.commands.check.transcripts import (
     Script,
     Transcript,
@@ -21,7 +23,7 @@ from agentr.commands.check.transcripts import (
 from agentr.config import Settings
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
-from agentr.envs.tools.grammar import ToolGrammar, call_action
+from agentr.envs.tools.grammar import ToolGrammar, answer_action, call_action
 from agentr.errors import EnvironmentFault, ReplayMismatch, RewardFault
 from agentr.seeds import derive_seed, digest, rng_for, shuffled
 
@@ -30,6 +32,7 @@ _STEPS_TRIED = 12
 _HASH_SEEDS = (1, 2, 3)
 _SECONDS_FOR_A_CHECK = 5.0
 _PLAIN_VALUES = {"integer": 1, "number": 1, "boolean": False, "array": [], "object": {}}
+_OUR_OWN = ("agentr.envs.builtin.", "agentr.envs.adapters.")
 OWN_GENERATOR = "Make a generator of your own in reset(), self.rng = random.Random(seed), and draw from it alone."
 
 
@@ -54,10 +57,15 @@ def _guessed_calls(grammar: Grammar) -> list[str]:
     """A call of each tool, with a plain value for each required argument."""
     calls = []
     for tool in (schema["function"] for schema in grammar.schemas) if isinstance(grammar, ToolGrammar) else ():
-        fields = {name: tool["parameters"]["properties"][name] for name in tool["parameters"].get("required", [])}
-        values = {name: f.get("enum", [_PLAIN_VALUES.get(str(f.get("type")), "test")])[0] for name, f in fields.items()}
+        parameters = tool["parameters"]
+        fields = {name: parameters.get("properties", {}).get(name) for name in parameters.get("required", [])}
+        values = {name: _plain_value(field if isinstance(field, dict) else {}) for name, field in fields.items()}
         calls.append(call_action(Call(tool["name"], values)))
     return calls
+
+
+def _plain_value(schema: dict[str, Any]) -> Any:
+    return (schema.get("enum") or [_PLAIN_VALUES.get(str(schema.get("type")), "test")])[0]
 
 
 def _global_generators() -> list[object]:
@@ -95,13 +103,16 @@ class EnvironmentCheck:
         episode.close()
         solution = await episode.ask("demonstration") if self.pool.offers("demonstration") else []
         wrong = await episode.ask("wrong_actions") if self.pool.offers("wrong_actions") else []
-        known = solution + wrong or _guessed_calls(episode.grammar)
+        # Real tools have real effects, so they get no arguments that we made up.
+        spares_tools = not self.pool.repeatable and isinstance(episode.grammar, ToolGrammar)
+        known = solution + wrong or ([answer_action("Done.")] if spares_tools else _guessed_calls(episode.grammar))
         known = known or _guessed_actions(opening_text(episode))
         if episode.grammar is not DEFAULT_GRAMMAR:
             self._check_grammar(episode.grammar, solution + wrong)
         mixed = rng_for("check", task).choices(known, k=_STEPS_TRIED)
         in_order = solution or (known * _STEPS_TRIED)[: max(len(known), _STEPS_TRIED)]
-        return [Script(task, episode.seed, actions) for actions in (in_order, mixed)]
+        orders = (in_order, mixed) if self.pool.repeatable else (in_order,)
+        return [Script(task, episode.seed, actions) for actions in orders]
 
     def _check_grammar(self, grammar: Grammar, actions: list[str]) -> None:
         check = f"{self.name} grammar"
@@ -122,6 +133,11 @@ class EnvironmentCheck:
             self.scripts += await self._scripts_for(task)
         if not self.scripts:
             return
+        if not self.pool.repeatable:
+            note_side_effects(self.pool, self.settings, findings)
+            await check_restoring(self.pool, self.scripts, findings)
+            findings.pass_unless_failed(check, f"{len(self.scripts)} episodes were played, and then gone back into")
+            return
         self.scripts = [script._replace(recorded=[]) for script in self.scripts]
         if self.pool.offers("step_reply"):  # an unrepeatable tool runs here, and may draw on what it likes
             for script in self.scripts:
@@ -138,7 +154,7 @@ class EnvironmentCheck:
         steps = sum(len(transcript) - 1 for transcript in first)
         findings.pass_unless_failed(f"{self.name} rewards", f"in range over {steps} steps")
         repeated, mixed = first_difference(self.scripts, first, again), await self._interleaved(first)
-        if uses_global and (repeated or mixed or self.pool.spec.cls.__module__.split(".")[0] != "agentr"):
+        if uses_global and (repeated or mixed or not self.pool.spec.cls.__module__.startswith(_OUR_OWN)):
             shown = f": {repeated or mixed}" if repeated or mixed else ", which episodes in flight would share"
             findings.problem(check, f"It uses the global random generator{shown}.", OWN_GENERATOR)
         elif repeated:
@@ -146,13 +162,16 @@ class EnvironmentCheck:
                 "Let reset() clear all state, and draw chance from its seed alone: no clock, no unseeded generator."
             )
             if isinstance(self.pool.grammar, ToolGrammar):
-                remedy += " Mark a tool that cannot: Tool(function, repeatable=False)."
+                remedy += " Mark a tool that only reads such things: Tool(function, repeatable=False)."
+            remedy += " If that cannot be done, set repeatable = False on the class."
             findings.problem(check, f"The same episode, played twice, differs: {repeated}.", remedy)
         elif mixed:
             remedy = "Keep all state on self, set in reset(): none on the class, in a module or in a shared file."
             findings.problem(check, f"Two interleaved episodes affect each other: {mixed}.", remedy)
         else:
             await self._other_processes(first)
+        if not findings.failed(check):
+            await check_restoring(self.pool, self.scripts, findings)
         findings.pass_unless_failed(
             check, f"{len(first)} episodes are the same again, interleaved and in a new process"
         )

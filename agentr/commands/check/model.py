@@ -30,6 +30,7 @@ from agentr.types import Task
 
 _PILOT_TREES = 3  # for each environment
 _PILOT_SECONDS = 40.0
+_ENVIRONMENT_WORK = ("env_resets", "env_steps", "tool_runs")
 _PARSED_SHARE = 0.8
 _WARM_START = "Use a stronger model, or a warm start: --set warm_start.demonstrations=10"
 
@@ -118,6 +119,7 @@ async def _build_trees(
         finally:
             pilot.counts.update(actor.counts)
 
+    before = _environment_work(pools)
     running = [asyncio.create_task(build(task)) for task in tasks]
     try:
         done, _ = await asyncio.wait(running, timeout=seconds)
@@ -128,7 +130,13 @@ async def _build_trees(
     for task in done:
         task.result()
     pilot.seconds = time.monotonic() - started
+    pilot.counts.update(_environment_work(pools) - before)
     return pilot
+
+
+def _environment_work(pools: Pools) -> Counter[str]:
+    """Replays included."""
+    return Counter({key: sum(pool.counts[key] for pool in pools.values()) for key in _ENVIRONMENT_WORK})
 
 
 def check_replies(pools: Pools, settings: Settings, pilot: Pilot, findings: Findings) -> None:
@@ -181,6 +189,8 @@ async def forecast(policy: Policy, settings: Settings, pilot: Pilot, tasks: int,
             f"Only {len(pilot.trees)} of {pilot.started} pilot trees finished: the forecast is a floor."
         )
     trees = tasks * max(1, settings.iters)
-    figures = {key: pilot.counts[key] for key in ("model_calls", "prompt_tokens", "completion_tokens")}
+    figures = {
+        key: pilot.counts[key] for key in ("model_calls", "prompt_tokens", "completion_tokens", *_ENVIRONMENT_WORK)
+    }
     scaled = {key: round(value * per_tree * trees) for key, value in (figures | {"seconds": pilot.seconds}).items()}
     return {"iterations": max(1, settings.iters), "trees": trees, **scaled, "samples": round(samples * trees)}

@@ -1,0 +1,85 @@
+"""The HTTP server that the programs call. It listens on the loopback address, and a call's key names its episode."""
+
+import logging
+from collections.abc import Mapping
+
+from aiohttp import web
+
+from agentr.envs.agent.calls import ENDED, Calls
+from agentr.envs.agent.others import Forwarder, Other
+from agentr.envs.agent.requests import Refusal
+
+log = logging.getLogger(__name__)
+MAX_REQUEST_BYTES = 64_000_000
+_REFUSALS_SHOWN = 3
+
+
+class Endpoint:
+    def __init__(self, others: Mapping[str, Other]) -> None:
+        self.url = ""
+        self._forwarder = Forwarder(others)
+        self._episodes: dict[str, Calls] = {}
+        self._shown: set[str] = set()
+        app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+
+    async def start(self) -> None:
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=1024).start()
+        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
+
+    async def close(self) -> None:
+        await self._runner.cleanup()
+        await self._forwarder.close()
+
+    def admit(self) -> Calls:
+        calls = Calls(self._forwarder)
+        self._episodes[calls.key] = calls
+        return calls
+
+    def dismiss(self, calls: Calls) -> None:
+        self._episodes.pop(calls.key, None)
+        calls.end()
+
+    async def _handle(self, request: web.Request) -> web.Response:
+        key = request.headers.get("Authorization", "").removeprefix("Bearer ").strip()
+        calls, route = self._episodes.get(key), request.path.removeprefix("/v1")
+        if calls is None:
+            return _error(Refusal(ENDED, status=401))
+        if (request.method, route) == ("GET", "/models"):
+            names = ["actor", *self._forwarder.others]
+            models = [{"id": name, "object": "model", "created": 0, "owned_by": "agentr"} for name in names]
+            return web.json_response({"object": "list", "data": models})
+        try:
+            retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # OpenAI's clients send it
+            payload = await calls.serve(route, await _body(request, route), marked_as_retry=retry)
+        except Refusal as refusal:
+            self._note(calls, refusal)
+            return _error(refusal)
+        return web.Response(body=payload.body, content_type=payload.content_type)
+
+    def _note(self, calls: Calls, refusal: Refusal) -> None:
+        """A program may catch the error and say nothing."""
+        if calls.key not in self._episodes:
+            return
+        calls.last_refusal = said = str(refusal)
+        calls.counts["agent_calls_refused"] += 1
+        if said not in self._shown and len(self._shown) < _REFUSALS_SHOWN:
+            self._shown.add(said)
+            log.warning("A call of the agent got HTTP %d: %s", refusal.status, said)
+
+
+async def _body(request: web.Request, route: str) -> bytes:
+    # The route is passed on to the servers of other models, so it must stay below their base URL.
+    if request.method != "POST" or not route.replace("/", "").replace("_", "").isalnum():
+        raise Refusal(f"Agent-R cannot honour {request.method} {request.path[:80]}.")
+    try:
+        return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise Refusal(f"A request may hold {MAX_REQUEST_BYTES:,} bytes.") from None
+
+
+def _error(refusal: Refusal) -> web.Response:
+    error = {"message": str(refusal), "type": "invalid_request_error", "param": refusal.param, "code": None}
+    return web.json_response({"error": error}, status=refusal.status)

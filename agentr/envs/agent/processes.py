@@ -1,0 +1,85 @@
+"""A process that cannot outlive its owner, with the end of what it has written."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from agentr.files import storable
+
+_KEEPER = str(Path(__file__).with_name("keeper.py"))
+MAX_LINE_BYTES = 1_000_000
+_SHOWN_CHARACTERS = 1500
+
+
+class Kept(asyncio.SubprocessProtocol):
+    """Start one with `await Kept.start(...)`. `ended` gives its status once all its descendants have gone too."""
+
+    def __init__(self) -> None:
+        self.ended: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._tails = {1: bytearray(), 2: bytearray()}
+
+    @classmethod
+    async def start(cls, command: Sequence[str], variables: Mapping[str, str], folder: Path, channel: int = -1) -> Self:
+        # Its own session keeps Ctrl-C from it, so an interrupted episode is never taken for a crash.
+        _, kept = await asyncio.get_running_loop().subprocess_exec(
+            cls,
+            *(sys.executable, "-I", "-S", _KEEPER, str(channel), *command),
+            stdin=subprocess.PIPE,
+            env=variables,
+            cwd=folder,
+            start_new_session=True,
+            pass_fds=[channel] if channel >= 0 else [],
+        )
+        return kept
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport: asyncio.SubprocessTransport = transport
+
+    def pipe_data_received(self, descriptor: int, data: bytes) -> None:
+        tail = self._tails[descriptor]
+        tail += data
+        del tail[:-MAX_LINE_BYTES]
+
+    def process_exited(self) -> None:
+        # Off Linux, a descendant that has left the process group may still hold the pipes.
+        asyncio.get_running_loop().call_later(2.0, self._transport.close)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._transport.close()
+        self.ended.set_result(self._transport.get_returncode() or 0)
+
+    def stop(self) -> None:
+        if lifeline := self._transport.get_pipe_transport(0):
+            lifeline.close()
+
+    @property
+    def last_line(self) -> str:
+        lines = self._tails[1].decode(errors="replace").strip().split("\n")
+        return lines[-1].strip().lstrip("\ufeff")
+
+    @property
+    def last_words(self) -> str:
+        said = tail_of(self._tails[2].decode(errors="replace"))
+        return f"Its standard error ends: {said}" if said else "It wrote nothing to standard error."
+
+
+def tail_of(text: str) -> str:
+    text = storable(text).strip()
+    return text if len(text) <= _SHOWN_CHARACTERS else f"...{text[-_SHOWN_CHARACTERS:]}"
+
+
+def program_variables(withheld: Sequence[str], url: str) -> dict[str, str]:
+    """Our own variables, without the keys in those named `withheld`, under whatever name."""
+    keys = [key for name in withheld if len(key := os.environ.get(name, "").strip()) >= 8]  # not a stand-in like EMPTY
+    variables = {
+        name: value for name, value in os.environ.items() if name not in withheld and value.strip() not in keys
+    }
+    direct = ",".join(filter(None, (variables.get("no_proxy") or variables.get("NO_PROXY"), "127.0.0.1")))
+    direct = "*" if direct.startswith("*,") else direct
+    defaults = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}  # it would upload every episode, under a key that is not OpenAI's
+    ours = {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "NO_PROXY": direct, "no_proxy": direct}
+    return defaults | variables | ours

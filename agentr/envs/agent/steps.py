@@ -1,0 +1,55 @@
+"""What the program's next prompt says about the reply before it."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from agentr.chat.messages import Conversation, Message
+from agentr.chat.replies import Reply
+from agentr.chat.turns import Turn, conversation
+
+# How tools commonly report a failure, and how the agent frameworks report one for them.
+_ERROR = re.compile(
+    r"\A\W{0,4}(?:error\b|\w*(?:error|exception):|traceback \(most|an error occurred)"
+    r"(?!\W{1,4}(?:null|false|none)\b|\": ?\"\")"
+    r"|Fix the errors and try again\.\s*\Z"
+    r"|^Now let's retry: ",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+class Aftermath(NamedTuple):
+    messages: Sequence[Message]  # those that answer the reply
+    observation: str
+    results: tuple[str, ...]  # one for each call, if there were several
+    prompt: Conversation | None  # unless it is just the last one, the reply and the observation
+    failed: bool
+
+
+def with_reply(prompt: Conversation, reply: Reply) -> Conversation:
+    turn = Turn(
+        reply.text, reply.action, "", reasoning=reply.reasoning, calls=reply.calls, results=("",) * len(reply.calls)
+    )
+    return conversation(prompt, [turn]).before(len(prompt.messages) + 1)
+
+
+def aftermath(said: Conversation, following: Conversation) -> Aftermath:
+    """`said` is a prompt with its reply, and `following` the prompt that the program sent next."""
+    size, ids = len(said.messages), [call.id for call in said.messages[-1].tool_calls]
+    extends, new = following.messages[:size] == said.messages, following.messages[size:]
+    plain = [("tool", id) for id in ids] or [("user", "")]
+    if extends and following.tools == said.tools and [(each.role, each.tool_call_id) for each in new] == plain:
+        texts = tuple(message.content for message in new)
+        return Aftermath(new, "\n".join(texts), texts if len(ids) > 1 else (), None, _any_error(new))
+    # A rewritten history numbers its calls anew, so only what follows its last reply answers ours.
+    last_reply = max((i for i, message in enumerate(following.messages) if message.role == "assistant"), default=-1)
+    answers = [message for message in following.messages[last_reply + 1 :] if message.role != "system"]
+    texts = tuple(message.content for message in answers)
+    observation = "\n".join(texts)
+    results = texts if len(texts) == len(ids) else (observation, *[""] * (len(ids) - 1))
+    failed = last_reply >= 0 and _any_error(answers)
+    return Aftermath(answers, observation, results if len(ids) > 1 else (), following, failed)
+
+
+def _any_error(messages: Sequence[Message]) -> bool:
+    return any(_ERROR.search(message.content) for message in messages)

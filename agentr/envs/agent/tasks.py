@@ -1,0 +1,53 @@
+"""The file of tasks: a row for each, with an `id`, perhaps a `split`, and whatever else the program needs."""
+
+from pathlib import Path
+from typing import Any
+
+from agentr.chat.calls import read_json_at, to_json
+from agentr.errors import UsageError
+from agentr.files import storable
+from agentr.readers.fields import shown
+from agentr.readers.rows import read_rows
+from agentr.seeds import digest
+
+_SPLITS = {"train": "train", "test": "test", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation")}
+_TEST_SHARE = 0.2  # where the file names no split
+
+
+class Tasks:
+    def __init__(self, path: Any) -> None:
+        if not isinstance(path, str | Path):
+            raise ValueError("tasks must name a file of JSON Lines, with an id on each line.")
+        self.rows: dict[str, dict[str, Any]] = {}
+        self._splits: dict[str, str] = {}
+        for place, row in read_rows(Path(path).expanduser()):
+            id, split = _identify(row, place)
+            if id in self.rows:
+                raise UsageError(f"{place}: a second task has the id {id!r}. Give each its own.")
+            try:
+                self.rows[id] = read_json_at(to_json(row), 0)[0]
+            except (ValueError, TypeError) as error:
+                raise UsageError(f"{place}: the task is not plain JSON ({error}).") from None
+            self._splits[id] = split
+        if not self.rows:
+            raise UsageError(f'{path} holds no tasks. Put one on each line, such as {{"id": "1", "question": "..."}}.')
+        if not any(self._splits.values()) and len(self.rows) > 1:
+            order = sorted(self.rows, key=digest)
+            self._splits |= dict.fromkeys(order[: max(1, round(len(order) * _TEST_SHARE))], "test")
+
+    def of(self, split: str) -> list[str]:
+        return [id for id, own in self._splits.items() if (own or "train") == split]
+
+
+def _identify(row: Any, place: str) -> tuple[str, str]:
+    if not isinstance(row, dict):
+        raise UsageError(f"{place}: a task must be an object with an id, not {shown(row)}.")
+    fields = {str(key).strip().lower(): value for key, value in row.items()} | row
+    id, split = fields.get("id"), str(fields.get("split") or "").strip().lower()
+    if isinstance(id, float) and id.is_integer():
+        id = int(id)
+    if isinstance(id, bool) or not isinstance(id, str | int) or not str(id).strip():
+        raise UsageError(f"{place}: the task needs an id that is text or a whole number.")
+    if split and split not in _SPLITS:
+        raise UsageError(f"{place}: the split must be train, validation or test, not {shown(split)}.")
+    return storable(str(id).strip()), _SPLITS.get(split, "")
