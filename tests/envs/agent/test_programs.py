@@ -118,7 +118,7 @@ def test_a_killed_search_leaves_no_process_and_the_same_command_finishes_it(kind
         ({"function": "missing.py:run"}, "no file"),
         ({"function": f"{PROGRAMS}:absent"}, "no function named absent"),
         ({"function": f"{PROGRAMS}:price"}, "must take (task, base_url, api_key, seed)"),
-        ({"others": {"user": "localhost"}}, "others.user needs a base URL"),
+        ({"others.user": "localhost"}, "others.user needs a base URL"),
         ({"tasks": "missing.jsonl"}, "Cannot read missing.jsonl"),
     ],
 )

@@ -1,0 +1,55 @@
+"""Agents on the real frameworks, each as its own documentation would write it. Run scripts/test-agents.sh."""
+
+import itertools
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from agentr.chat.messages import Call
+from agentr.samplers.base import Completion
+from tests.envs.agent.support import flags_for, options_for
+from tests.support import agentr, rows_of, sets
+
+PYTHON = os.environ.get("AGENTS_PYTHON")
+AGENTS = sorted(Path(__file__).with_name("frameworks").glob("on_*.py"))
+SEARCH = sets(search__simulations=1, search__width=2, search__rollouts=1, search__depth=3, splice__judge="value")
+
+
+def model_that_errs_once():
+    """Its first two replies ask for something that is not there, and for tea. It gives up after an error."""
+    items = itertools.cycle(["moon", "tea"])
+
+    def reply(request):
+        if not any(message.role == "assistant" for message in request.messages):
+            return Completion("", calls=(Call("price", {"item": next(items)}),))
+        answer = "three" if "3 coins" in request.messages[-1].content else "unknown"
+        if request.must_call:
+            return Completion("", calls=(Call("final_answer", {"answer": answer}),))
+        return answer
+
+    return reply
+
+
+@pytest.mark.skipif(not PYTHON, reason="scripts/test-agents.sh installs the frameworks and runs this")
+@pytest.mark.parametrize("agent", AGENTS, ids=lambda path: path.stem)
+def test_an_unmodified_agent_is_searched_and_spliced(agent, scripted, tmp_path):
+    scripted.policy = model_that_errs_once()
+    options = options_for(tmp_path, "", "command", question="What does tea cost?", answer="three")
+    given = flags_for(options | {"command": [PYTHON, str(agent)]})
+    built = agentr("build-trees", *given, "--model", "m", "--out", tmp_path / "run", "--json", *SEARCH)
+    assert built.exit_code == 0 and built.json["solved_tasks"] == 1, built.stderr
+    spliced = agentr("splice", tmp_path / "run", "--json")
+    assert spliced.exit_code == 0 and spliced.json["revision"] == 1, spliced.stderr
+    rows = rows_of(tmp_path / "run/iter-01/samples.jsonl")
+    trained = [message for row in rows for message in row["messages"] if message["loss"]]
+    assert "three" in json.dumps(trained) and "moon" not in json.dumps(trained)
+    (revision,) = (row for row in rows if row["kind"] == "revision")
+    (reflection,) = (message for message in revision["messages"] if message.get("reflection"))
+    assert reflection["content"] and reflection["tool_calls"][0]["function"]["arguments"] == {"item": "tea"}
+    assert "moon" in json.dumps(revision["messages"]) and revision["good_reward"] == 1
+    (tree,) = tmp_path.glob("run/iter-01/trees/*.json")
+    nodes = json.loads(tree.read_text())["nodes"]
+    assert nodes[1]["refused"]  # the framework's own words for a failed tool were understood
+    assert any("prompt" in node for node in nodes) == (agent.stem == "on_smolagents")  # it alone rewrites its history
