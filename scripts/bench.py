@@ -157,6 +157,15 @@ class Bench:
         with tempfile.TemporaryDirectory() as folder:
             return [isolated("overhead.stage", folder=folder, name=name, tasks=tasks, search=search) for name in names]
 
+    def agent_calls_per_second(self) -> Figures:
+        runs = [isolated("agent_calls.rates", client="http", tasks=48) for _ in self.repeats]
+        real = [isolated("agent_calls.rates", client="openai", tasks=16) for _ in self.repeats]
+        return {
+            "agent_calls_per_second": [run["calls"] for run in runs],
+            "agent_new_turns_per_second": [run["turns"] for run in runs],
+            "agent_calls_per_second_openai": [run["calls"] for run in real],
+        }
+
     def growth(self) -> Figures:
         figures: Figures = {}
         few, stages = {"simulations": 2, "rollouts": 2, "depth": 8}, ["search", "splice"]
@@ -192,6 +201,7 @@ ROWS: dict[str, Callable[[Bench], Figures]] = {
         Bench.rl_vs_trl,
         Bench.engine_busy,
         Bench.samples_per_second,
+        Bench.agent_calls_per_second,
         Bench.growth,
         Bench.quickstart_vs_release,
     )

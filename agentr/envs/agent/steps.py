@@ -44,11 +44,18 @@ def aftermath(said: Conversation, following: Conversation) -> Aftermath:
     # A rewritten history numbers its calls anew, so only what follows its last reply answers ours.
     last_reply = max((i for i, message in enumerate(following.messages) if message.role == "assistant"), default=-1)
     answers = [message for message in following.messages[last_reply + 1 :] if message.role != "system"]
+    goes_on = last_reply >= 0
+    if answers and _was_added_to(before := said.messages[-2], answers[0]):  # the reply itself was left out
+        answers[0], goes_on = answers[0]._replace(content=answers[0].content.removeprefix(before.content).strip()), True
     texts = tuple(message.content for message in answers)
     observation = "\n".join(texts)
     results = texts if len(texts) == len(ids) else (observation, *[""] * (len(ids) - 1))
-    failed = last_reply >= 0 and _any_error(answers)
+    failed = goes_on and _any_error(answers)
     return Aftermath(answers, observation, results if len(ids) > 1 else (), following, failed)
+
+
+def _was_added_to(old: Message, new: Message) -> bool:
+    return old.role == new.role and old.content != new.content and new.content.startswith(old.content)
 
 
 def _any_error(messages: Sequence[Message]) -> bool:
