@@ -1,6 +1,7 @@
 """The `agentr` command: logging, signals, and failures as one message and an exit status."""
 
 import asyncio
+import atexit
 import contextlib
 import logging
 import os
@@ -39,6 +40,12 @@ def _terminate(number: int, frame: Any) -> None:
     (interrupt if callable(interrupt) else signal.default_int_handler)(number, frame)
 
 
+def _close_results() -> None:
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+        os.dup2(2, 1)
+
+
 @contextlib.contextmanager
 def _results_only() -> Iterator[TextIO]:
     """Keep standard output for results. What an environment or a child process prints goes to standard error."""
@@ -47,6 +54,8 @@ def _results_only() -> Iterator[TextIO]:
         if sys.stdout is sys.__stdout__:
             results = stack.enter_context(os.fdopen(os.dup(1), "w", encoding=results.encoding, errors="replace"))
             os.dup2(2, 1)
+            # Registered last, so it runs before whatever an environment has left to print at exit.
+            stack.callback(atexit.register, _close_results)
             stack.callback(os.dup2, results.fileno(), 1)
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         yield results

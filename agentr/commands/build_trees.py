@@ -27,6 +27,6 @@ async def run_build_trees(config: Config, overrides: Overrides) -> Json:
             searched = await search_shard(policy, pools, tasks, settings, run.iteration(1), executor, shard)
         else:
             searched = await search(policy, pools, tasks, settings, run.iteration(1), executor)
-    result = searched.as_json() | {"run": str(run.folder)}
+    result = searched.as_json() | {"run": run.as_typed()}
     require_no_failures(result, run)
     return result

@@ -38,7 +38,7 @@ async def run_compare(config: Config, overrides: Overrides) -> Json:
     for own in arms.values():
         check_backend(own, adapters=True)
         judge_settings(own)
-    stem = run_for(settings.model_copy(update={"out": None}), QUICKSTART if config == QUICKSTART else None).folder
+    stem = run_for(settings.model_copy(update={"out": None}), QUICKSTART if config == QUICKSTART else None).as_typed()
     home = Run(settings.out or f"{stem}-compare")
     if home.config.exists():
         raise UsageError(f"--out {home.folder} holds a run, not a comparison. Choose a new folder.")
@@ -53,7 +53,7 @@ async def run_compare(config: Config, overrides: Overrides) -> Json:
             result = {"seeds": done, "split": settings.eval.split, "iters": settings.iters} | compare_arms(played)
             write_json(home.folder / "compare.json", {"format": FORMAT, **result}, indent=True)
     result |= {
-        "run": str(home.folder),
+        "run": home.as_typed(),
         "failed_tasks": sum(s["failed_tasks"] for each in played.values() for s in each),
     }
     if result["failed_tasks"]:

@@ -68,7 +68,7 @@ def import_logs(
                 with staged(path) as temporary, temporary.open("wb") as stream:
                     stream.writelines(json_line(row.as_row()) for row in rows if isinstance(row, Sample) == samples)
         run.record_metrics(ITERATION, "import", result)
-    return result | {"run": str(run.folder), "samples": str(iteration.samples)}
+    return result | {"run": run.as_typed(), "samples": iteration.run.as_typed(iteration.samples)}
 
 
 def _pattern(errors: str | None) -> re.Pattern[str] | None:

@@ -50,7 +50,7 @@ async def run_self_train(config: Config, overrides: Overrides) -> Json:
         log.info("No --config, --env or --model: running the quickstart (a 135M model on TextCraft's easy level).")
     settings = load_settings(config, overrides)
     if config == QUICKSTART:
-        settings = settings.model_copy(update={"out": str(run_for(settings, QUICKSTART).folder)})
+        settings = settings.model_copy(update={"out": run_for(settings, QUICKSTART).as_typed()})
     check_backend(settings, adapters=True)
     judge_settings(settings)
     async with searching_run(settings, evaluates=True) as (settings, run, policy, pools):
@@ -120,7 +120,7 @@ def _row(iteration: Iteration, evaluation: EvalResult) -> Json:
 
 def _result(run: Run, rows: list[Json]) -> Json:
     adapters = [run.iteration(row["iteration"]).adapter for row in rows]
-    trained = [str(adapter) for adapter in adapters if adapter.exists()]
+    trained = [run.as_typed(adapter) for adapter in adapters if adapter.exists()]
     found = standings(run, before=len(rows))
     for row in rows:
         validation = found.validations.get(row["iteration"])
@@ -128,10 +128,10 @@ def _result(run: Run, rows: list[Json]) -> Json:
         row |= {"validation": figures, "harm": found.harm.get(row["iteration"])}
     best = None if found.best is None else run.iteration(found.best).adapter
     return {
-        "run": str(run.folder),
+        "run": run.as_typed(),
         "iterations": rows,
         "adapter": trained[-1] if trained else None,
         "best": found.best,
-        "best_adapter": str(best) if best and best.exists() else None,
+        "best_adapter": run.as_typed(best) if best and best.exists() else None,
         "failed_tasks": sum(row["failed_tasks"] for row in rows),
     }

@@ -52,7 +52,7 @@ async def run_splice(source: str | Path, number: int | None, config: Config, ove
                     async with open_policy(settings, read_record(run).today) as policy:
                         spliced = await splice(policy, pools, settings, iteration)
     warn_if_incomplete(iteration)
-    place = {"run": str(run.folder), "samples": str(iteration.samples)}
+    place = {"run": run.as_typed(), "samples": iteration.run.as_typed(iteration.samples)}
     require_samples(spliced, **place)
     result = {"format": FORMAT, **spliced.as_json(), **place}
     require_no_failures(result, run)

@@ -60,7 +60,7 @@ async def run_train(source: str | Path, number: int | None, config: Config, over
             _require_same_rows(iteration, settings)
         async with open_policy(settings, read_record(run).today) as policy:
             trained = await train(policy, settings, iteration, file)
-    result = trained.as_json(*DIGESTS) | {"adapter": str(iteration.adapter), "run": str(run.folder)}
+    result = trained.as_json(*DIGESTS) | {"adapter": iteration.run.as_typed(iteration.adapter), "run": run.as_typed()}
     return {"format": FORMAT, **result} if stored else result
 
 

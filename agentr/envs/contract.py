@@ -34,6 +34,7 @@ These serve `--env agent`, whose program keeps the conversation itself:
 - `recall(recorded)`: before a replay's reset, it is given the record of the first step.
 - `abandon()`: a quick, plain method, called when nobody will step the episode again.
 - `last_words`: text that is added to the message about a call that hangs.
+- `starts_programs = True`: its argument `withheld` names the variables that hold the keys of the run's models.
 - `default_instances`: the size of its pool, unless `pool.max_instances` is set.
 
 Any other method may be `async`. The constructor's keyword arguments come from the settings `envs.NAME`; it raises

@@ -4,11 +4,12 @@ import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 
 from agentr.config import Settings, TaskChoice
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
-from agentr.envs.registry import env_name, load_env
+from agentr.envs.registry import EnvSpec, env_name, load_env
 from agentr.envs.splits import choose_tasks
 from agentr.errors import UsageError
 from agentr.runtime.rubrics import with_rubric
@@ -38,13 +39,21 @@ async def open_environments(settings: Settings) -> AsyncIterator[Pools]:
         pools = {}
         for spec in specs:
             pool = EnvPool(
-                await with_rubric(spec, settings, stack),
+                await with_rubric(_withholding_keys(spec, settings), settings, stack),
                 max_instances=settings.pool.max_instances,
                 timeout=settings.pool.timeout,
                 verbatim=settings.sampling.tools == "verbatim",
             )
             pools[spec.name] = await stack.enter_async_context(pool)
         yield pools
+
+
+def _withholding_keys(spec: EnvSpec, settings: Settings) -> EnvSpec:
+    """An environment that starts the user's program is told which variables to keep from it."""
+    if not getattr(spec.cls, "starts_programs", False):
+        return spec
+    names = [section.api_key_env for section in (settings.engine, settings.judge, settings.teacher)]
+    return replace(spec, options={**spec.options, "withheld": names})
 
 
 async def train_tasks(pools: Pools, settings: Settings, iteration: int) -> list[Task]:

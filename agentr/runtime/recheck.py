@@ -4,6 +4,7 @@ import logging
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from agentr.chat.turns import Turn
@@ -49,8 +50,11 @@ async def recheck(pools: Pools, run: Run) -> None:
         return
     known = read_record(run).sources
     edited = {name for name, pool in pools.items() if known.get(name, "") not in ("", source_digest(pool))}
-    for tree in _trees(run, {name: (_AFTER_AN_EDIT if name in edited else _USUALLY)[0] for name in pools}):
-        episodes = (_AFTER_AN_EDIT if tree.env in edited else _USUALLY)[1]
+    effort = {name: _AFTER_AN_EDIT if name in edited else _USUALLY for name, pool in pools.items() if pool.repeatable}
+    # A replay of the others has side effects, and may differ by chance, so only an edit is worth one.
+    effort = dict.fromkeys(edited, _USUALLY) | effort
+    for tree in _trees(run, {name: trees for name, (trees, _) in effort.items()}):
+        episodes = effort[tree.env][1]
         try:
             change = await _change_in(pools[tree.env], tree, episodes)
         except RewardFault as fault:
@@ -102,13 +106,17 @@ def _telling_ends(tree: Tree, count: int) -> list[Node]:
 async def _change_in(pool: EnvPool, tree: Tree, episodes: int) -> str | None:
     start = await Episode.start(pool, tree.task, tree.seed)
     start.close()
-    if start.opening != tree.opening:
+    if not start.opens_as(tree.opening):
         return "the first observation or the instructions differ"
     for end in _telling_ends(tree, episodes):
-        episode = start.at([])
+        # Its last step alone is compared where the steps before it may differ, or may need their record.
+        given = [] if pool.repeatable else end.turns()[:-1]
+        episode = start.at(given)
         try:
-            for number, stored in enumerate(end.turns(), 1):
-                played = await episode.take(stored.as_reply(), stored.recorded)
+            for number, stored in enumerate(end.turns()[len(given) :], len(given) + 1):
+                played = await episode.take(stored.as_reply(), stored.recorded, once_saw=stored.observation)
+                if not pool.repeatable:
+                    played = replace(played, observation=stored.observation)
                 if stored.reaches_environment and (difference := _difference(stored, played)):
                     return f"step {number} ({stored.action!r}) {difference}"
         finally:

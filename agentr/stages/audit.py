@@ -38,7 +38,7 @@ def audit_run(folder: str | Path, number: int | None = None) -> dict[str, Any]:
     for iteration in chosen:
         warn_if_incomplete(iteration)
     audits = [audit_iteration(run, iteration) | {"path": str(audit_path(iteration))} for iteration in chosen]
-    return {"run": str(run.folder), "iterations": audits}
+    return {"run": run.as_typed(), "iterations": audits}
 
 
 def audit_iteration(run: Run, iteration: Iteration) -> dict[str, Any]:

@@ -109,10 +109,10 @@ class _Splicer:
     async def _start(self, tree: Tree) -> Episode:
         start = await Episode.start(self.pools[tree.env], tree.task, tree.seed)
         start.close()
-        if start.opening != tree.opening:
+        if not start.opens_as(tree.opening):
             raise ReplayMismatch(
                 "its instructions or first observation differ from the tree's. Restore the environment, make "
-                "reset() depend on the task and seed alone, or splice with --replay off."
+                "reset() depend on the task and seed alone, set repeatable = False on it, or splice with --replay off."
             )
         return start
 

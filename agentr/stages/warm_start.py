@@ -11,8 +11,9 @@ from agentr.chat.turns import Turn
 from agentr.config import Settings, WarmStart
 from agentr.critique.guidance import Teacher
 from agentr.critique.judges import EndJudge
+from agentr.critique.replay import play_again
 from agentr.critique.samples import Sample
-from agentr.critique.splice import losses, training_row
+from agentr.critique.splice import losses, training_rows
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
 from agentr.envs.splits import split_tasks
@@ -99,9 +100,17 @@ async def demonstrate(
         if not turns:
             dropped["tasks that the teacher did not solve" if by_teacher else "demonstrations that earned nothing"] += 1
             return []
-        conversation = training_row(episode.opening, turns, losses(turns))
-        sample = Sample("good", *task, episode.seed, iteration.number, conversation, good_reward=turns[-1].outcome)
-        return [replace(sample, guide="teacher" if by_teacher else "expert")]
+        opening = episode.opening
+        if not episode.pool.repeatable and episode.counts["replays_differed"]:
+            again = await play_again(episode, turns)
+            if again is None or again.outcome < turns[-1].outcome:
+                dropped["demonstrations that failed when played again"] += 1
+                return []
+            opening, turns = again.as_played()
+        rows = training_rows(opening, turns, losses(turns))
+        dropped.update(["demonstrations whose every step was refused"] * (not rows))
+        sample = partial(Sample, "good", *task, episode.seed, iteration.number, good_reward=turns[-1].outcome)
+        return [sample(conversation=each, guide="teacher" if by_teacher else "expert") for each in rows]
 
     async with open_teacher(settings, policy, wanted=by_teacher) as teacher:
         play: Play = partial(_by_teacher, teacher, settings) if teacher else _by_environment

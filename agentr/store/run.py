@@ -101,12 +101,17 @@ class Iteration:
 
 class Run:
     def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder).expanduser()
+        self._typed = Path(folder).expanduser()
+        self.folder = self._typed.absolute()  # an environment may change the working folder while we write
         self.config = self.folder / "config.json"
         self.metrics = self.folder / "metrics.jsonl"
         self.errors = self.folder / "errors.jsonl"
         self.on_metrics: Callable[[int, str, Mapping[str, Any]], None] | None = None
         self._shared = False  # with other shards
+
+    def as_typed(self, path: Path | None = None) -> str:
+        """The folder, or a path in it, as a result shows it: relative if the user's was."""
+        return str(self._typed / path.relative_to(self.folder) if path else self._typed)
 
     def iteration(self, number: int) -> Iteration:
         return Iteration(number, self.folder / f"iter-{number:02d}", self)

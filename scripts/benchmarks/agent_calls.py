@@ -47,7 +47,7 @@ def on_openai(task: dict[str, Any], base_url: str, api_key: str) -> float:
 
 
 def rates(client: str, tasks: int) -> dict[str, float]:
-    """Over the whole of `build-trees`: the program's calls that were answered, and those of them that were no replay."""
+    """Over the whole of `build-trees`: the calls that were answered, and those of them that were no replay."""
     import agentr  # here, since the program's own process imports this file too
     from agentr.chat.messages import Call
     from agentr.commands import build_trees  # noqa: F401  (so that importing is not timed)
@@ -58,7 +58,10 @@ def rates(client: str, tasks: int) -> dict[str, float]:
         async def sample(self, request: Request) -> Completion:
             return Completion("", calls=(Call("look", {"place": request.seed % 3}),))
 
-    with tempfile.TemporaryDirectory() as folder, patch("agentr.samplers.backends.make_sampler", return_value=Looking()):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch("agentr.samplers.backends.make_sampler", return_value=Looking()),
+    ):
         listed = Path(folder) / "tasks.jsonl"
         listed.write_text("".join(f'{{"id": {number}, "split": "train"}}\n' for number in range(tasks)))
         given = {"envs": {"agent": {"tasks": str(listed), "function": f"{__file__}:on_{client}"}}, "concurrency": 16}

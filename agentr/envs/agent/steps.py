@@ -7,15 +7,10 @@ from typing import NamedTuple
 from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import Reply
 from agentr.chat.turns import Turn, conversation
+from agentr.readers.episodes import is_error
 
-# How tools commonly report a failure, and how the agent frameworks report one for them.
-_ERROR = re.compile(
-    r"\A\W{0,4}(?:error\b|\w*(?:error|exception):|traceback \(most|an error occurred)"
-    r"(?!\W{1,4}(?:null|false|none)\b|\": ?\"\")"
-    r"|Fix the errors and try again\.\s*\Z"
-    r"|^Now let's retry: ",
-    re.IGNORECASE | re.MULTILINE,
-)
+# How Pydantic AI and smolagents end their report of a failed tool. The others begin theirs with an error.
+_ASKS_TO_RETRY = re.compile(r"Fix the errors and try again\.\s*\Z|^Now let's retry: ", re.MULTILINE)
 
 
 class Aftermath(NamedTuple):
@@ -59,4 +54,4 @@ def _was_added_to(old: Message, new: Message) -> bool:
 
 
 def _any_error(messages: Sequence[Message]) -> bool:
-    return any(_ERROR.search(message.content) for message in messages)
+    return any(is_error(message.content) or _ASKS_TO_RETRY.search(message.content) for message in messages)
