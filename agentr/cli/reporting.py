@@ -95,7 +95,8 @@ def _show_revision(run: Path, id: str | None, task: str | None, iteration: int |
     row, matches = find_row(run, id, task, iteration)
     lines = _styled(transcript(row))
     if matches > 1:
-        lines.append(f"\nThe first of {matches:,} revisions. Choose another with --task or --id.")
+        kind = "revisions" if row.kind == "revision" else "good rows"
+        lines.append(f"\nThe first of {matches:,} {kind}. Choose another with --task or --id.")
     emit(row.as_row() | {"matches": matches}, as_json, "\n".join(lines), styled=True)
 
 

@@ -14,6 +14,8 @@ from agentr.export import advice, cards, hub, weights
 from agentr.export.dataset import DatasetWriter
 from agentr.export.folder import CARD, replacing_export
 from agentr.export.graphml import write_trees
+from agentr.export.model_card import model_card
+from agentr.export.older_keys import add_older_keys
 from agentr.export.provenance import public_name
 from agentr.export.request import CHAT_FORMATS, WEIGHT_FORMATS, Request
 from agentr.export.selection import Source, open_sources, selected_rows, split_by_task
@@ -137,7 +139,9 @@ class _Job:
         self.iteration = chosen.number
         write = weights.write_adapter if self.request.format == "adapter" else weights.write_merged
         write(folder, chosen.adapter, self.settings)
-        return cards.model_card(self.request, self.sources[0], self.settings, chosen, self._advice(None))
+        if self.request.format == "merged":
+            add_older_keys(folder)
+        return model_card(self.request, Trainee(self.settings, self.sources), chosen, self._advice(None))
 
     @property
     def _splits(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""The README.md of an exported dataset or model."""
+"""The README.md of an exported dataset."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,14 +11,12 @@ from agentr.critique.samples import Preference
 from agentr.export import markdown
 from agentr.export.advice import quoted
 from agentr.export.dataset import DEFAULT_CONFIG, Config
-from agentr.export.provenance import how_made, hub_id, public_name, replay_results, terms
+from agentr.export.provenance import how_made, public_name, replay_results, terms
 from agentr.export.request import Request
 from agentr.export.schemas import card_features
 from agentr.export.selection import Source, Stored
 from agentr.export.tally import Tally, listing
-from agentr.model.source import holds_all_weights
-from agentr.store.run import Iteration
-from agentr.versions import read_stored
+from agentr.store.origin import origin_of
 
 STAND_IN_PLACE = "path/to/this/folder"
 _EXAMPLE_MESSAGES = 16
@@ -27,6 +25,10 @@ _TAGS = ["agent-r", "self-reflection", "synthetic"]
 _GENERATED = (
     "The agent's text and the verdicts are model-generated, and no person has checked them. Observations come from "
     "the environments, and a reflection may be drawn from a fixed list of sentences."
+)
+_LOGGED = (
+    "Some or all come from logged episodes, which may hold what people wrote. A reflection is drawn from a fixed list "
+    "of sentences."
 )
 _KINDS = {
     "revision": "a failed path up to its mistake, a reflection, then a better path; the mistake is not for training",
@@ -48,7 +50,9 @@ def dataset_card(
     advice: str,
 ) -> str:
     title = "Agent-R search trees" if request.format == "graphml" else "Agent-R self-correction data"
-    metadata = {"pretty_name": title, "license": request.license, "task_categories": ["text-generation"], "tags": _TAGS}
+    logged = any(origin_of(source.run, source.record) == "logs" for source in sources)
+    tags = ["agent-r"] if logged else _TAGS
+    metadata = {"pretty_name": title, "license": request.license, "task_categories": ["text-generation"], "tags": tags}
     place = quoted(request.push or STAND_IN_PLACE)
     loading = [f"data = datasets.load_dataset({place}, {quoted(name)})" for name in configs]
     counts = [(kind, split, rows, _KINDS[kind]) for (kind, split), rows in sorted(tally.written.items())]
@@ -56,7 +60,7 @@ def dataset_card(
         metadata | _declarations(configs),
         [
             f"# {title}",
-            f"{tally.rows:,} rows in the `{request.format}` format of Agent-R. {_GENERATED}",
+            f"{tally.rows:,} rows in the `{request.format}` format of Agent-R. {_LOGGED if logged else _GENERATED}",
             "## Counts",
             markdown.table(("Kind", "Split", "Rows", "What a row is"), counts),
             *_selection(request, settings, tally),
@@ -133,52 +137,3 @@ def _shortened(value: str) -> str:
     if len(value) <= _EXAMPLE_CHARACTERS:
         return value
     return f"{value[: _EXAMPLE_CHARACTERS // 2]} ... {value[-_EXAMPLE_CHARACTERS // 2 :]}"
-
-
-def model_card(request: Request, source: Source, settings: Settings, chosen: Iteration, advice: str) -> str:
-    is_adapter = request.format == "adapter"
-    base, whole = hub_id(settings.model), holds_all_weights(chosen.adapter)
-    metadata = {
-        "library_name": "peft" if is_adapter else "transformers",
-        "base_model": base,
-        "base_model_relation": base and ("adapter" if is_adapter else "finetune"),
-        "pipeline_tag": "text-generation",
-        "license": request.license,
-        "tags": ["agent-r", "self-reflection", *([] if whole else ["lora"])],
-    }
-    history = Source(source.run, source.record, [one for one in source.run.iterations() if one.number <= chosen.number])
-    trained_on = "This is the warm start, trained on demonstrations before any search."
-    if chosen.number:
-        trained_on = "The searched trajectories and verdicts that it learnt from are model-generated and unchecked."
-    what = "A LoRA adapter for" if is_adapter else "A full fine-tune of" if whole else "A LoRA adapter merged into"
-    return markdown.page(
-        metadata,
-        [
-            f"# Agent-R {'adapter' if is_adapter else 'model'}",
-            f"{what} {markdown.text(public_name(settings.model))}, from iteration {chosen.number} of an Agent-R run. "
-            f"{trained_on} It replies with an optional `Thought: ...`, then `Action: ...`. "
-            "The base model's terms apply.",
-            "## Loading",
-            markdown.code(advice, "python"),
-            *_scores(history),
-            *how_made([history], training=True),
-            *terms([source], source.record.credits),
-        ],
-    )
-
-
-def _scores(source: Source) -> list[str]:
-    rows = []
-    for iteration in source.iterations:
-        if iteration.evaluation.exists():
-            stored = read_stored(iteration.evaluation)
-            figures = (stored.get(name) for name in ("score", "recovery", "tasks"))
-            rows.append((iteration.number, *(round(n, 3) if isinstance(n, int | float) else "" for n in figures)))
-    if not rows:
-        return []
-    return [
-        "## Evaluation",
-        f"Score is the mean outcome, from 0 to 1, on the {source.record.settings.eval.split} split. "
-        "Recovery is the same after two planted wrong steps.",
-        markdown.table(("Iteration", "Score", "Recovery", "Tasks"), rows),
-    ]

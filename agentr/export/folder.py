@@ -70,6 +70,7 @@ def _install(staging: Path, folder: Path, old: Manifest) -> None:
         _refuse_to_overwrite(folder, name, old)
     write_manifest(folder, {name: old.get(name, []) + new.get(name, []) for name in old | new})
     for name in new:
+        shutil.copymode(folder / MANIFEST, staging / name)  # safetensors writes files that only their owner can read
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (staging / name).replace(folder / name)
     for name in old.keys() - new.keys():

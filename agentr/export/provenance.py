@@ -8,14 +8,22 @@ from typing import Any
 import orjson
 
 from agentr.config import Splice
-from agentr.errors import UsageError
 from agentr.export import markdown
 from agentr.export.selection import Source
+from agentr.store.origin import origin_of
 from agentr.store.record import public_settings
 from agentr.store.run import Iteration
 from agentr.store.samples import read_splice_report
 
 PAPER = "[Agent-R](https://arxiv.org/abs/2501.11425) (Yuan et al., 2025)"
+_ORIGINS = {
+    "search": "trees searched",
+    "trees": "trees imported from another tool",
+    "logs": "logged episodes imported",
+    "file": "rows read from a file or a dataset",
+    "rl": "online reinforcement learning",
+}
+_SECTIONS_USED = {"search": ("sampling", "search", "warm_start"), "rl": ("sampling", "rl", "warm_start")}
 
 
 def hub_id(name: str | None) -> str | None:
@@ -34,7 +42,7 @@ def how_made(sources: Sequence[Source], *, training: bool = False) -> list[str]:
     blocks = ["## How it was made"]
     for number, source in enumerate(sources, 1):
         record = source.record
-        origin = "trees imported from another tool" if record.imported else "trees searched"
+        origin = _ORIGINS[origin_of(source.run, record)] if _past_warm_start(source) else "demonstrations"
         model = markdown.text(public_name(record.settings.model))
         versions = markdown.text(", ".join(f"{package} {version}" for package, version in record.versions.items()))
         blocks.append(f"Run {number}, started on {record.today}: {origin}; model {model}; {versions}.")
@@ -46,19 +54,26 @@ def how_made(sources: Sequence[Source], *, training: bool = False) -> list[str]:
 def _settings(source: Source, training: bool) -> dict[str, Any]:
     settings = public_settings(source.record.settings)
     shown = {"seed": settings["seed"], "starting adapter": bool(settings["adapter"])}
-    if not source.record.imported:
-        shown |= {name: _numbers(settings[name]) for name in ("sampling", "search", "warm_start")}
+    used = _SECTIONS_USED.get(origin_of(source.run, source.record), ()) if _past_warm_start(source) else ["warm_start"]
+    shown |= {name: _numbers(settings[name], "algorithm") for name in used}
     for name, options in settings["envs"].items():
         if kept := _numbers(options, "level"):
             shown[f"envs.{public_name(name)}"] = kept
     for iteration in source.iterations:
-        if isinstance(used := read_splice_report(iteration).get("settings"), dict):
-            shown[f"splice, iteration {iteration.number}"] = {k: v for k, v in used.items() if k in Splice.model_fields}
+        if spliced := read_splice_report(iteration).get("settings"):
+            kept = {name: value for name, value in spliced.items() if name in Splice.model_fields}
+            if kept.get("judge_model"):  # it may be a local folder
+                kept["judge_model"] = public_name(kept["judge_model"])
+            shown[f"splice, iteration {iteration.number}"] = kept
     if training:
         general = settings["train"]["general_data"]
         shown["train"] = _numbers(settings["train"], "objective", "epochs")
         shown["general data"] = general and public_name(general)
     return shown
+
+
+def _past_warm_start(source: Source) -> bool:
+    return [iteration.number for iteration in source.iterations] != [0]
 
 
 def _numbers(section: dict[str, Any], *others: str) -> dict[str, Any]:
@@ -85,13 +100,10 @@ def replay_results(sources: Sequence[Source], envs: Iterable[str]) -> list[str]:
 
 
 def _replay_counts(iteration: Iteration) -> dict[str, tuple[int, ...]]:
-    try:
-        return {
-            env: tuple(int(counts.get(name, 0)) for name in ("possible", "repaired", "dropped"))
-            for env, counts in read_splice_report(iteration).get("replay", {}).items()
-        }
-    except (TypeError, ValueError, AttributeError) as error:
-        raise UsageError(f"{iteration.splice_report} is damaged ({error!r}). Run agentr splice again.") from error
+    return {
+        env: tuple(counts.get(name, 0) for name in ("possible", "repaired", "dropped"))
+        for env, counts in read_splice_report(iteration).get("replay", {}).items()
+    }
 
 
 def terms(sources: Sequence[Source], envs: Iterable[str]) -> list[str]:

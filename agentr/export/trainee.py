@@ -8,6 +8,7 @@ from agentr.chat.template import ChatTemplate
 from agentr.config import Settings
 from agentr.export.selection import Source
 from agentr.model.source import load_text
+from agentr.store.origin import origin_of
 from agentr.store.tool_protocol import run_protocol
 
 
@@ -26,7 +27,8 @@ class Trainee:
         if self.settings.sampling.tools != "auto":
             return self.settings.sampling.tools == "native"
         own_runs = [source for source in self.sources if source.record.settings.model == self.settings.model]
-        if not own_runs:
+        searched = any(origin_of(source.run, source.record) == "search" for source in own_runs)
+        if self.settings.model and not searched:
             return self.template.native_syntax is not None
         # A search has asked the template already, unless the text protocol was a setting's or a chat server's choice.
         return not any(_template_chose(source) and run_protocol(source.run) == "text" for source in own_runs)

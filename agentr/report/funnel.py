@@ -100,12 +100,23 @@ def funnel(
     trained: Trained | None,
 ) -> list[Group]:
     """For one iteration. `metrics` holds its lines, by stage."""
-    groups = [_trees(trees, metrics, failures, spliced)]
+    groups = [_episodes(metrics.get("import")), _trees(trees, metrics, failures, spliced)]
     if spliced:
         groups += [_pairs(spliced), _rows(spliced)]
     if trained and trained.rows:  # RL's train.json counts none
         groups.append(_training(spliced, trained))
     return [group for group in groups if group]
+
+
+def _episodes(imported: Metrics | None) -> Group | None:
+    """Of imported logs. Each episode gave one row, or was dropped."""
+    if imported is None or not imported.number("episodes"):
+        return None
+    names = ("episodes", "good", "revision", "masked_steps")
+    episodes, good, revision, masked = (int(imported.number(name) or 0) for name in names)
+    stages = [Stage("Episodes", episodes), Stage("Rows", good + revision, _losses(imported.dropped))]
+    stages += [Stage("Good rows", good), Stage("Revisions, not replayed", revision)]
+    return Group("Logs", stages, [Loss(masked, "failed steps in good rows", "they get no loss")] if masked else [])
 
 
 def _trees(

@@ -10,6 +10,8 @@ from agentr.chat.text_protocol import spelled_out
 from agentr.critique.samples import Sample
 from agentr.errors import UsageError
 from agentr.report.references import open_run
+from agentr.store.origin import origin_of
+from agentr.store.record import read_record
 from agentr.store.samples import read_samples
 
 _INVISIBLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}  # controls, direction marks and line breaks
@@ -36,7 +38,7 @@ def same_task(stored: str, typed: str) -> bool:
 def find_row(folder: Path, id: str | None, task: str | None, number: int | None) -> tuple[Sample, int]:
     """The first revision that matches, in the newest iteration that has one, and how many match there.
 
-    An id, or its start, may name a row of any kind.
+    An id, or its start, may name a row of any kind. Imported logs often have no revision, and then give a good row.
     """
     run, id = open_run(folder), None if id is None else id.strip().lower()
     iterations = [each for each in run.iterations() if number in (None, each.number) and each.samples.exists()]
@@ -53,6 +55,12 @@ def find_row(folder: Path, id: str | None, task: str | None, number: int | None)
                 first, matches = first or row, matches + 1
         if first and id is None:
             break
+    if first is None and id is None and origin_of(run, read_record(run)) == "logs":
+        for row in read_samples(iterations[-1].samples):
+            if task is None or same_task(row.task, task):
+                first, matches = first or row, matches + 1
+        if first is None:
+            raise UsageError(f"{where} holds no row of the task {task!r}. Leave out --task to see the first row.")
     if first is None:
         what = ("revision" if id is None else f"row {id!r}") + ("" if task is None else f" of the task {task!r}")
         hint = f"One task with revisions is {example!r}." if example else "Its splice.json says why."

@@ -15,6 +15,7 @@ from agentr.runtime.progress import progress
 from agentr.seeds import derive_seed
 from agentr.stages.earlier_rows import earlier_good_rows
 from agentr.store.adapters import weights_digest
+from agentr.store.prompts import PromptCounter, write_prompts
 from agentr.store.results import DIGESTS, TrainResult, read_train_result, write_result
 from agentr.store.run import Iteration
 from agentr.store.samples import rows_digest
@@ -58,7 +59,8 @@ async def train_adapter(
         return read_train_result(iteration)
     seed = derive_seed(settings.seed, "train", iteration.number)
     text = load_text(settings, policy.today)
-    examples, sources = training_examples(items, settings.train, text, seed, dropped, rows)
+    prompts = PromptCounter()
+    examples, sources = training_examples(prompts.counting(items), settings.train, text, seed, dropped, rows)
     log.info(
         "Training on %d agent rows and %d general rows%s.",
         sources["agent"],
@@ -95,6 +97,7 @@ async def train_adapter(
             rows_digest=made_from,
             **fitted,
         )
+        write_prompts(iteration, prompts.result())
         with staged(iteration.adapter) as folder:
             trainer.save(folder)
             result = replace(result, weights_digest=weights_digest(folder))

@@ -178,6 +178,15 @@ class EvalResult(Result, Scores):
     actor: str = ""  # from `agentr eval --out`: a digest of who played, and where
 
 
+@dataclass(frozen=True, kw_only=True)
+class HeadlineScores(Result):
+    """The part of eval.json that a card quotes."""
+
+    tasks: int | None = None
+    score: float | None = None
+    recovery: float | None = None
+
+
 R = TypeVar("R", bound=Result)
 
 
@@ -223,6 +232,10 @@ def read_rl_train_result(iteration: Iteration) -> RlTrainResult:
 
 def read_eval_result(iteration: Iteration) -> EvalResult:
     return _read(EvalResult, iteration.evaluation, "Delete it, and the same command evaluates again.")
+
+
+def read_headline_scores(iteration: Iteration) -> HeadlineScores:
+    return _read(HeadlineScores, iteration.evaluation, "Restore it, or delete it to leave its scores out.")
 
 
 def read_validation(iteration: Iteration) -> EvalResult:

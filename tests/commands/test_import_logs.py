@@ -148,7 +148,10 @@ def test_the_run_is_shown_reported_trained_and_exported(bring, tmp_path):
     assert "buy" in trained and "steal" not in trained
     assert agentr("train", run, "--model", model, "--json", *sets(train__epochs=1)).json["rows"] == 1
     assert agentr("export", run, "--to", tmp_path / "data", "--json").json["rows"] == 1
-    assert agentr("report", run).exit_code == 0
+    assert "logged episodes imported" in (tmp_path / "data/README.md").read_text()
+    assert agentr("show", run, "--json").json["kind"] == "good"
+    agentr("report", run)
+    assert "failure of a task that has no success" in (tmp_path / "run/report.html").read_text()
 
 
 @pytest.mark.skipif(not AIRLINE.is_dir(), reason="tau-bench's logs are not here")

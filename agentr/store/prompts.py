@@ -1,0 +1,85 @@
+"""prompts.json: the system prompts and tools that an adapter was trained with, for its model card.
+
+A training file lies outside the run, so this is the only record of them.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import TypeVar
+
+from agentr.chat.calls import to_json
+from agentr.chat.messages import Conversation, PreferencePair
+from agentr.chat.turns import REFLECTION_ANSWER
+from agentr.files import write_json
+from agentr.seeds import digest
+from agentr.store.damage import reading
+from agentr.store.messages import Stored, Tools
+from agentr.store.run import Iteration
+from agentr.store.samples import read_samples
+from agentr.versions import FORMAT, read_stored
+
+KEPT = 20
+T = TypeVar("T", bound=Conversation | PreferencePair)
+
+
+class Prompt(Stored):
+    system: str
+    tools: Tools
+    rows: int
+
+
+class Prompts(Stored):
+    prompts: list[Prompt]  # the most common first
+    distinct: int
+    reflection_turn: str  # one such reply, if reflections are turns of their own
+
+
+class PromptCounter:
+    def __init__(self) -> None:
+        self._rows: Counter[str] = Counter()
+        self._openings: dict[str, Prompt] = {}
+        self._reflection_turn = ""
+
+    def counting(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            self.add(item.prompt if isinstance(item, PreferencePair) else item)
+            yield item
+
+    def add(self, conversation: Conversation) -> None:
+        first = conversation.messages[0]
+        system = first.content if first.role == "system" else ""
+        key = digest(system, to_json(conversation.tools))
+        if key not in self._openings:
+            self._openings[key] = Prompt(system=system, tools=list(conversation.tools), rows=0)
+        self._rows[key] += 1
+        for reply, answer in () if self._reflection_turn else pairwise(conversation.messages):
+            said = answer.content.removeprefix("<tool_response>").removesuffix("</tool_response>").strip()
+            if reply.reflection and not reply.tool_calls and said == REFLECTION_ANSWER:
+                self._reflection_turn = reply.content
+
+    def result(self) -> Prompts:
+        common = [self._openings[key].model_copy(update={"rows": rows}) for key, rows in self._rows.most_common(KEPT)]
+        return Prompts(prompts=common, distinct=len(self._rows), reflection_turn=self._reflection_turn)
+
+
+def _path(iteration: Iteration) -> Path:
+    return iteration.folder / "prompts.json"
+
+
+def write_prompts(iteration: Iteration, prompts: Prompts) -> None:
+    write_json(_path(iteration), {"format": FORMAT, **prompts.model_dump()})
+
+
+def read_prompts(iteration: Iteration) -> Prompts | None:
+    """A run from before this file existed has its samples read instead. None if it has neither."""
+    if _path(iteration).exists():
+        with reading(_path(iteration), "Restore it, or delete it."):
+            return Prompts.model_validate(read_stored(_path(iteration)))
+    if not iteration.samples.exists():
+        return None
+    counter = PromptCounter()
+    for sample in read_samples(iteration.samples):
+        counter.add(sample.conversation)
+    return counter.result()
