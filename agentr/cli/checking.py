@@ -10,15 +10,17 @@ from agentr.cli.options import MODEL_FLAGS, emit, flags, overrides
 
 @click.command("check")
 @flags("env", "tasks", "iters", *MODEL_FLAGS)
-def check_command(as_json: bool, **given: Any) -> None:
+@click.option("--no-train", is_flag=True, help="Leave out the training steps, for a model that only searches.")
+def check_command(as_json: bool, no_train: bool, **given: Any) -> None:
     """Try an environment and a model before a long run.
 
-    Without --model, only the environment is checked. The exit status is 1 if there is a problem.
+    With --model, it grows a few small trees, takes two training steps and samples through their adapter. Without,
+    only the environment is checked. The exit status is 1 if there is a problem.
     """
     from agentr.commands.check.command import check
     from agentr.config import load_settings
 
-    result = asyncio.run(check(load_settings(given["config"], overrides(given))))
+    result = asyncio.run(check(load_settings(given["config"], overrides(given)), trains=not no_train))
     lines = [f"ok       {line}" for line in result["passed"]] + [f"note     {line}" for line in result["notes"]]
     for found in result["problems"]:
         lines += [f"PROBLEM  {found['check']}: {found['problem']}", f"         Remedy: {found['remedy']}"]

@@ -61,7 +61,8 @@ class Engine(Section):
     cache_gb: Positive = 2.0
     """The prefix cache of the `transformers` backend, and of `vllm` on a CPU, may take this many gigabytes."""
     gpu_memory: PositiveShare = 0.85
-    """The `vllm` backend takes this share of a GPU's memory."""
+    """The `vllm` backend takes at most this share of a GPU's memory. It takes less where other programs, or the
+    trainer in `rl`, need the room."""
     trust_remote_code: bool = False
     """If true, code that comes with a model is run when the model loads."""
     tokenizer: str | None = None

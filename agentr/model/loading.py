@@ -15,6 +15,7 @@ from transformers.utils.hub import cached_file
 from agentr.config import Engine
 from agentr.errors import UsageError
 from agentr.model.families import auto_class, dequantised, language_prefix
+from agentr.model.gpu import warn_of_idle_gpu
 from agentr.model.merging import TOLERATED_ERROR, for_sampling, merge_error, merged
 from agentr.model.source import (
     ADAPTER_WEIGHTS,
@@ -35,6 +36,7 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_
 
 def choose_device(engine: Engine) -> torch.device:
     if engine.device == "auto":
+        warn_of_idle_gpu()
         return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
     try:
         return torch.empty(0, device=engine.device).device

@@ -3,15 +3,62 @@
 import ctypes
 import gc
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
+
+from agentr.errors import AgentRError
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_SPARE_BYTES = 2**30  # for the CUDA context of vLLM's own process, and for fragments
+_reserved: dict[torch.device, int] = {}
+
+
+class OutOfMemory(AgentRError):
+    """A device or the host refused an allocation."""
+
+
+@contextmanager
+def needing_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and not should_reduce_batch_size(error):
+            raise
+        raise OutOfMemory(f"Memory ran out: {str(error).strip().splitlines()[0][:200]}\n{remedy}") from error
+
+
+@contextmanager
+def reserving(device: torch.device, size: int) -> Iterator[None]:
+    """A trainer says what its steps will add, so that an engine which starts beside it leaves that free."""
+    if device.type == "cuda":
+        _reserved[device] = torch.cuda.memory_allocated(device) + size
+    try:
+        yield
+    finally:
+        _reserved.pop(device, None)
+
+
+def trainer_on_gpu() -> bool:
+    return bool(_reserved)
+
+
+def spare_share() -> float:
+    """Of the first GPU's whole memory, as vLLM counts it: what no program holds and no trainer has reserved."""
+    if not torch.cuda.is_available():
+        return 1.0
+    gpu = torch.device("cuda", 0)
+    free_memory()
+    free, total = torch.cuda.mem_get_info(gpu)
+    coming = max(0, _reserved.get(gpu, 0) - torch.cuda.memory_allocated(gpu))
+    return (free - coming - _SPARE_BYTES) / total
 
 
 def reuse_freed_memory() -> None:
@@ -45,3 +92,12 @@ def activation_bytes(model: Any) -> int:
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     inner = (max(inner) if isinstance(inner, list) else inner) * (getattr(config, "num_experts_per_tok", None) or 1)
     return int(config.num_hidden_layers * (20 * config.hidden_size + 5 * inner) * model.dtype.itemsize)
+
+
+def pass_bytes(model: Any, tokens: int, checkpointing: bool) -> int:
+    """The same for a whole pass, with the logits of every token and their gradients."""
+    config, size = model.config.get_text_config(), model.dtype.itemsize
+    kept = activation_bytes(model)
+    if checkpointing:  # each layer's input, and all of one layer
+        kept = config.num_hidden_layers * config.hidden_size * size + kept // config.num_hidden_layers
+    return int(tokens * (kept + 2 * config.vocab_size * size))

@@ -1,25 +1,29 @@
 """Opens the trainer that suits how the command was launched: on one process, or on several."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from agentr.config import Settings
-from agentr.model.memory import free_memory
-from agentr.training.distributed.launch import current_leader
+from agentr.model.memory import free_memory, needing_memory, reserving
+from agentr.training.distributed.launch import current_group
 from agentr.training.trainable import load_trainable, training_dtype
-from agentr.training.trainer import Trainer
+from agentr.training.trainer import LESS_MEMORY, Trainer
 
 
 @contextmanager
 def open_trainer(settings: Settings, start: Path | None, seed: int, *, critic: bool = False) -> Iterator[Trainer]:
-    leader = current_leader()
-    if leader is not None:
-        from agentr.training.distributed.parallel import open_distributed
+    group = current_group()
+    opening = _alone if group is None else group.lead
+    with ExitStack() as held:
+        with needing_memory(f"{settings.model} does not fit. {LESS_MEMORY}"):
+            trainer = held.enter_context(opening(settings, start, seed, critic))
+        held.enter_context(reserving(trainer.scorer.model.device, trainer.working_bytes()))
+        yield trainer
 
-        with open_distributed(leader, settings, start, seed, critic) as distributed:
-            yield distributed
-        return
+
+@contextmanager
+def _alone(settings: Settings, start: Path | None, seed: int, critic: bool) -> Iterator[Trainer]:
     dtype = training_dtype(settings.engine)
     trainer = Trainer(load_trainable(settings, start, seed), settings.train, critic=critic, dtype=dtype)
     try:

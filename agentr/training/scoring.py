@@ -18,6 +18,7 @@ from agentr.training.logprobs import token_logprobs
 from agentr.training.packing import Batch, Unit, pack_tree, split_packed, split_padded
 
 log = logging.getLogger(__name__)
+FLEX_DEVICES = ("cuda",)  # elsewhere FlexAttention has no backward pass
 
 
 class Scores(NamedTuple):
@@ -50,23 +51,30 @@ class ValueHead(torch.nn.Module):
 class Scorer(torch.nn.Module):
     """Packs where the model allows it. `computed_tokens` counts what passed through the model."""
 
-    def __init__(self, model: Any, packing: bool, *, critic: bool = False) -> None:
+    def __init__(self, model: Any, packing: bool, *, critic: bool = False, dtype: torch.dtype | None = None) -> None:
         super().__init__()
         self.model = model
         self.critic = ValueHead(model.get_output_embeddings().in_features).to(model.device) if critic else None
         self.computed_tokens = 0
-        self._layout = self._choose_layout() if packing else None
+        self._layout = self._choose_layout(dtype or model.dtype) if packing else None
 
     @property
     def packed(self) -> bool:
         return self._layout is not None
 
-    def _choose_layout(self) -> LayoutMaker | None:
-        if self.model.device.type == "cuda":
-            from agentr.training.flex import FlexLayout
+    @property
+    def flex(self) -> bool:
+        return self._layout not in (None, BlockLayout)
 
-            if (reason := self._enable(FlexLayout)) is None:
+    def _choose_layout(self, dtype: torch.dtype) -> LayoutMaker | None:
+        plain = self.model.config._attn_implementation
+        if self.model.device.type in FLEX_DEVICES:
+            from agentr.training.flex import FlexLayout, backward_failure
+
+            reason = self._enable(FlexLayout) or backward_failure(self.model, dtype)
+            if reason is None:
                 return FlexLayout
+            self.model.set_attn_implementation(plain)
             log.info("FlexAttention is not used, because %s.", reason)
         if (reason := self._enable(BlockLayout)) is None:
             return BlockLayout

@@ -34,6 +34,10 @@ def load_trainable(settings: Settings, start: Path | PeftConfig | None, seed: in
     dtype = str(training_dtype(settings.engine)).removeprefix("torch.")
     engine = settings.engine.model_copy(update={"dtype": dtype})
     model = load_base(name, engine, device, in_4bit=train.load_in_4bit)
+    for module in model.modules():
+        # In a pass for evaluation, bitsandbytes would lay its weights out for a CPU kernel that has no backward pass.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     if isinstance(start, Path):
         return attach_adapter(model, start, trainable=True)
     lora = start or LoraConfig(
@@ -49,9 +53,10 @@ def without_wrapper(trainable: Any) -> Any:
     return trainable.get_base_model() if isinstance(trainable, PeftModel) else trainable
 
 
-def save_trained(trainable: Any, folder: Path) -> None:
+def save_trained(trainable: Any, folder: Path, weights: dict[str, torch.Tensor] | None = None) -> None:
+    """`weights` stand in for the model's own, where this process holds only slices of those."""
     if isinstance(trainable, PeftModel):
-        trainable.save_pretrained(str(folder), save_embedding_layers=False)
+        trainable.save_pretrained(str(folder), save_embedding_layers=False, state_dict=weights)
         (folder / "README.md").unlink(missing_ok=True)  # peft's blank card
     else:
-        trainable.save_pretrained(folder, max_shard_size=_ONE_FILE)
+        trainable.save_pretrained(folder, max_shard_size=_ONE_FILE, state_dict=weights)

@@ -1,11 +1,12 @@
 """The one trainer: scores, gradients and updates for any objective."""
 
+import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from peft.helpers import disable_input_dtype_casting
@@ -13,14 +14,26 @@ from torch import Tensor
 
 from agentr.config import Train
 from agentr.model.fused import fuse
-from agentr.model.memory import activation_bytes, free_bytes, reuse_freed_memory
+from agentr.model.memory import (
+    OutOfMemory,
+    activation_bytes,
+    free_bytes,
+    free_memory,
+    needing_memory,
+    pass_bytes,
+    reuse_freed_memory,
+)
 from agentr.training.examples import Example, Floats, Tokens
 from agentr.training.objectives import Objective
 from agentr.training.packing import Batch, Unit
 from agentr.training.scoring import Reading, Scorer, Scores
 from agentr.training.trainable import save_trained, without_wrapper
 
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+_STATE_BYTES = 12  # for each trained weight: its gradient and two moments, in float32
+LESS_MEMORY = "Lower train.rank, set train.load_in_4bit=true, or split the model over several GPUs with --use_fsdp."
 
 
 class Scored(NamedTuple):
@@ -32,10 +45,6 @@ def _sequences(batch: Batch) -> list[Tokens]:
     return [sequence for unit in batch for sequence in unit]
 
 
-def by_sequence(batches: Sequence[Batch], scored: Sequence[Scored]) -> dict[Tokens, Scored]:
-    return dict(zip((sequence for batch in batches for sequence in _sequences(batch)), scored, strict=True))
-
-
 class Trainer:
     def __init__(
         self, adapted: Any, settings: Train, *, critic: bool = False, dtype: torch.dtype | None = None
@@ -43,11 +52,16 @@ class Trainer:
         """`dtype` is what the passes compute in, where that is not the dtype of the model's weights."""
         self.adapted = adapted
         self.settings = settings
+        self.batch_tokens = settings.batch_tokens  # lowered if memory runs out
         model = without_wrapper(adapted)
-        self._autocast = (dtype or model.dtype) == torch.bfloat16
-        self.scorer = Scorer(model, settings.packing, critic=critic)
+        self._dtype = dtype or model.dtype
+        self._autocast = self._dtype == torch.bfloat16
+        self.scorer = self._make_scorer(model, critic)
+        self.parameters = {name: each for name, each in self.scorer.named_parameters() if each.requires_grad}
+        self._state_bytes = _STATE_BYTES * sum(self._local(each).numel() for each in self.parameters.values())
+        self._activation_room = (free_bytes(model.device) - self._state_bytes) / 2
         self._checkpointing = False
-        self._activation_room = free_bytes(model.device) / 2
+        self._batch: Batch = []  # the one that is being computed
         if settings.gradient_checkpointing:
             self._enable_checkpointing()
         reuse_freed_memory()
@@ -56,73 +70,50 @@ class Trainer:
         for module in model.modules():  # a shared prefix could not have a dropout mask for each row
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
-        self.parameters = {name: each for name, each in self.scorer.named_parameters() if each.requires_grad}
         self._policy = [each for name, each in self.parameters.items() if name.startswith("model.")]
-        self._starting = [each.detach().to("cpu", copy=True) for each in self._policy]
+        self._starting = [self._local(each.detach()).to("cpu", copy=True) for each in self._policy]
         groups = [self._policy, *([list(self.scorer.critic.parameters())] if self.scorer.critic else [])]
         # The fused kernel needs no temporary copy of the weights, which matters when they are all trained.
         kernel: dict[str, Any] = {"fused" if settings.rank == "full" else "foreach": True}
         self._optimiser = torch.optim.AdamW([{"params": group} for group in groups], weight_decay=0.0, **kernel)
 
-    def _enable_checkpointing(self) -> None:
-        model = self.scorer.model
-        if model.supports_gradient_checkpointing and not self._checkpointing:
-            # transformers renamed it within the versions that vLLM and we support.
-            (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
-        self._checkpointing = True
-
-    def _make_room(self, batch: Batch) -> None:
-        """From the first batch that may not fit, activations are computed again."""
-        if self.settings.gradient_checkpointing is None:
-            tokens = max(self.settings.batch_tokens, *(sum(len(each.ids) for each in unit) for unit in batch))
-            if tokens * activation_bytes(self.scorer.model) > self._activation_room:
-                self._enable_checkpointing()
-
-    def _computing(self) -> AbstractContextManager[None]:
-        # Under autocast the adapter computes in the model's dtype, so peft's copy of each input is wasted.
-        uncast: AbstractContextManager[None] = disable_input_dtype_casting(self.adapted, active=self._autocast)
-        return uncast
-
-    def _forward(self, batch: Batch, reading: Reading) -> list[Scores]:
-        with torch.autocast(self.scorer.model.device.type, torch.bfloat16, enabled=self._autocast):
-            scores: list[Scores] = self.scorer(_sequences(batch), reading)
-        return scores
-
-    @contextmanager
-    def _holding(self, weights: Sequence[Tensor]) -> Iterator[None]:
-        own = [each.detach().clone() for each in self._policy]
-        try:
-            _copy(self._policy, weights)
-            yield
-        finally:
-            _copy(self._policy, own)
+    def working_bytes(self) -> int:
+        """An estimate of the memory that steps will need beside the weights."""
+        self._make_room([])
+        return self._state_bytes + pass_bytes(self.scorer.model, self.batch_tokens, self._checkpointing)
 
     def score(self, sequences: Sequence[Tokens], temperature: float = 1.0, *, starting: bool = False) -> list[Scored]:
-        """Without gradients. With `starting`, by the adapter as it was loaded, whatever has been restored since."""
+        """Without gradients. With `starting`, by the weights as they were loaded, whatever has been restored since."""
         with self._holding(self._starting) if starting else nullcontext():
             found = self._score([(sequence,) for sequence in sequences], temperature)
         return [found[sequence] for sequence in sequences]
 
     def _score(self, units: Sequence[Unit], temperature: float) -> dict[Tokens, Scored]:
-        batches = self.scorer.batches(units, self.settings.batch_tokens)
-        return by_sequence(batches, self.score_batches(batches, temperature))
+        return self._within_memory(units, lambda batches: self.score_batches(batches, temperature))
 
-    def score_batches(self, batches: Sequence[Batch], temperature: float) -> list[Scored]:
-        """In this process, and in the batches' order."""
-        scored = []
+    def score_batches(self, batches: Sequence[Batch], temperature: float) -> dict[Tokens, Scored]:
+        """In this process."""
+        found = {}
         with torch.no_grad(), self._computing():
             for batch in batches:
-                for each in self._forward(batch, Reading(temperature)):
+                for sequence, each in zip(_sequences(batch), self._forward(batch, Reading(temperature)), strict=True):
                     values = None if each.values is None else each.values.float().cpu().numpy()
-                    scored.append(Scored(each.logprobs.cpu().numpy(), values))
-        return scored
+                    found[sequence] = Scored(each.logprobs.cpu().numpy(), values)
+        return found
 
     def backward(self, examples: Sequence[Example], objective: Objective) -> dict[str, float]:
         """Add one step's gradients, and return its means. Neither depends on the batches or the processes."""
         return self._backward(list(objective.units(examples)), objective, objective.count(examples))
 
     def _backward(self, units: Sequence[Unit], objective: Objective, count: float) -> dict[str, float]:
-        return self.backward_batches(self.scorer.batches(units, self.settings.batch_tokens), objective, count)
+        earlier = {each: each.grad for each in self.parameters.values() if each.grad is not None}
+
+        def attempt(batches: Sequence[Batch]) -> dict[str, float]:
+            for each in self.parameters.values():  # an attempt that ran out of memory has left some of its own
+                each.grad = earlier[each].clone() if each in earlier else None
+            return self.backward_batches(batches, objective, count)
+
+        return self._within_memory(units, attempt)
 
     def backward_batches(self, batches: Sequence[Batch], objective: Objective, count: float) -> dict[str, float]:
         """In this process. `count` is the whole step's."""
@@ -139,20 +130,22 @@ class Trainer:
     def update(self, rate: float, critic_rate: float = 0.0) -> float:
         """Apply and clear the gradients. Returns the policy's norm before clipping; if not finite, nothing moves."""
         norms = []
-        for group, own_rate in zip(self._optimiser.param_groups, (rate, critic_rate), strict=False):
-            group["lr"] = own_rate
-            norms.append(float(torch.nn.utils.clip_grad_norm_(group["params"], self.settings.max_grad_norm)))
-        if finite := math.isfinite(sum(norms)):
-            self._optimiser.step()
+        with needing_memory(f"The optimiser's state does not fit. {LESS_MEMORY}"):
+            for group, own_rate in zip(self._optimiser.param_groups, (rate, critic_rate), strict=False):
+                group["lr"] = own_rate
+                norm = torch.nn.utils.clip_grad_norm_(group["params"], self.settings.max_grad_norm)
+                norms.append(float(self._whole(norm)))
+            if finite := math.isfinite(sum(norms)):
+                self._optimiser.step()
         self._optimiser.zero_grad()
         return norms[0] if finite else math.nan
 
     def state(self) -> dict[str, Tensor]:
-        """The adapter, the critic and the optimiser's moments."""
-        tensors = {name: each.detach() for name, each in self.parameters.items()}
+        """The trained weights, the critic and the optimiser's moments."""
+        tensors: dict[str, Tensor] = dict(self.parameters)
         for name, each in self.parameters.items():
             tensors |= {f"{name}:{kind}": moment for kind, moment in self._optimiser.state.get(each, {}).items()}
-        return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+        return {name: self._on_host(tensor) for name, tensor in tensors.items()}
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         """Raises `ValueError`, and changes nothing, if the state is another model's."""
@@ -163,19 +156,106 @@ class Trainer:
             found = [tensors[key].shape for kind in _MOMENTS if (key := f"{name}:{kind}") in tensors]
             if found and found != [(), each.shape, each.shape]:
                 raise ValueError(f"the optimiser's state for {name} is damaged")
-        _copy(list(self.parameters.values()), [tensors[name] for name in self.parameters])
+        self._restore(tensors)
+
+    def _restore(self, tensors: Mapping[str, Tensor]) -> None:
         for name, each in self.parameters.items():
+            each.detach().copy_(self._placed(tensors[name], each))
             if f"{name}:step" in tensors:
-                moments = {kind: tensors[f"{name}:{kind}"].to(each.device, copy=True) for kind in _MOMENTS}
-                if not self._optimiser.defaults["fused"]:  # only that kernel counts steps on the device
-                    moments["step"] = moments["step"].cpu()
+                step = self._placed(tensors[f"{name}:step"], None)
+                # Only the fused kernel counts steps on the device.
+                moments = {"step": step.to(each.device) if self._optimiser.defaults["fused"] else step}
+                moments |= {kind: self._placed(tensors[f"{name}:{kind}"], each) for kind in _MOMENTS[1:]}
                 self._optimiser.state[each] = moments
 
     def save(self, folder: Path) -> None:
-        save_trained(self.adapted, folder)
+        save_trained(self.adapted, folder, self._weights_to_save())
+
+    def _within_memory(self, units: Sequence[Unit], compute: Callable[[list[Batch]], T]) -> T:
+        """If memory runs out, start again with smaller passes, and keep to that size."""
+        while True:
+            try:
+                with needing_memory(f"A single row does not fit. Lower train.max_length. Or: {LESS_MEMORY}"):
+                    return compute(self.scorer.batches(units, self.batch_tokens))
+            except OutOfMemory:
+                if not self._shrink():
+                    raise
+            free_memory()  # only now, since the error held on to the failed pass's activations
+
+    def _shrink(self) -> bool:
+        """Make the batch that failed need less memory, if that can be done."""
+        if len(self._batch) > 1:
+            self.batch_tokens = max(1, self.batch_tokens // 2)
+            while len(self.scorer.batches(self._batch, self.batch_tokens)) == 1:
+                self.batch_tokens //= 2
+            log.warning("Memory ran out, so the step is redone with train.batch_tokens = %d.", self.batch_tokens)
+            return True
+        if self.settings.gradient_checkpointing is None and not self._checkpointing:
+            self._enable_checkpointing()
+            log.warning("Memory ran out, so the step is redone with train.gradient_checkpointing = true.")
+            return True
+        return False
+
+    def _enable_checkpointing(self) -> None:
+        model = self.scorer.model
+        if model.supports_gradient_checkpointing and not self._checkpointing:
+            # transformers renamed it within the versions that vLLM and we support.
+            (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+        self._checkpointing = True
+
+    def _make_room(self, batch: Batch) -> None:
+        """From the first batch that may not fit, activations are computed again."""
+        if self.settings.gradient_checkpointing is None:
+            tokens = max([self.batch_tokens, *(sum(len(each.ids) for each in unit) for unit in batch)])
+            if tokens * activation_bytes(self.scorer.model) > self._activation_room:
+                self._enable_checkpointing()
+
+    def _computing(self) -> AbstractContextManager[None]:
+        # Under autocast the adapter computes in the model's dtype, so peft's copy of each input is wasted.
+        uncast: AbstractContextManager[None] = disable_input_dtype_casting(self.adapted, active=self._autocast)
+        return uncast
+
+    def _forward(self, batch: Batch, reading: Reading) -> list[Scores]:
+        self._batch = batch
+        with torch.autocast(self.scorer.model.device.type, torch.bfloat16, enabled=self._autocast):
+            scores: list[Scores] = self._module()(_sequences(batch), reading)
+        return scores
+
+    @contextmanager
+    def _holding(self, weights: Sequence[Tensor]) -> Iterator[None]:
+        held = [self._local(each.detach()) for each in self._policy]
+        own = [each.to("cpu", copy=True) for each in held]
+        try:
+            _copy(held, weights)
+            yield
+        finally:
+            _copy(held, own)
+
+    # Several processes override the rest, since each may hold only a slice of a tensor.
+
+    def _make_scorer(self, model: Any, critic: bool) -> Scorer:
+        return Scorer(model, self.settings.packing, critic=critic, dtype=self._dtype)
+
+    def _module(self) -> torch.nn.Module:
+        return self.scorer
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _local(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _on_host(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to("cpu", copy=True).contiguous()
+
+    def _placed(self, tensor: Tensor, like: Tensor | None) -> Tensor:
+        return tensor.to("cpu" if like is None else like.device, copy=True)
+
+    def _weights_to_save(self) -> dict[str, Tensor] | None:
+        """None stands for the model's own."""
+        return None
 
 
-@torch.no_grad()
-def _copy(parameters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
-    for parameter, weight in zip(parameters, weights, strict=True):
-        parameter.copy_(weight)
+def _copy(targets: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+    for target, weight in zip(targets, weights, strict=True):
+        target.copy_(weight)

@@ -14,14 +14,7 @@ from torch.distributed import TCPStore
 from agentr.cli.main import main
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    [
-        __name__,
-        "agentr.training.distributed.parallel",
-        "agentr.training.distributed.sharding",
-        "tests.training.test_processes",
-    ]
-)
+_FORKS.set_forkserver_preload([__name__, "agentr.training.distributed.group", "tests.training.test_processes"])
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
 PATIENCE = 240
 

@@ -8,9 +8,11 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,16 +21,20 @@ from torch.distributed.tensor import DTensor
 
 from agentr.config import Engine, Settings, Train
 from agentr.errors import UsageError
+from agentr.model import fused
+from agentr.model.source import weights_file
 from agentr.online_rl.sampled import with_values
 from agentr.samplers import backends
-from agentr.training.distributed import process_group, worker
+from agentr.training.distributed import group
 from agentr.training.distributed.launch import launched
+from agentr.training.distributed.parallel import ParallelTrainer
 from agentr.training.distributed.rank import read_rank_info
 from agentr.training.examples import Example
 from agentr.training.factory import open_trainer
 from agentr.training.fitting import Checkpoint, fit, with_reference
 from agentr.training.objectives import Clipped, Dpo, Sft
 from agentr.training.packing import pack_tree, shard_batches, split_packed, split_padded
+from agentr.training.scoring import Scorer
 from agentr.training.trainer import Trainer
 from tests import tiny
 from tests.commands.test_commands import SMALL, TRAINING
@@ -42,10 +48,13 @@ CPU = Engine(device="cpu", dtype="float32")
 # Gemma 2 ties its head, and its trial of tree attention fails in the middle of a pass.
 CASES = {
     "packed": ("llama", Train(rank=4, batch_tokens=60, gradient_checkpointing=False)),
-    "checkpointed": ("llama", Train(rank=4)),
+    "checkpointed": ("llama", Train(rank=4, gradient_checkpointing=True)),
     "unpacked": ("gemma2", Train(rank=4, batch_tokens=100)),
+    "all weights": ("tied", Train(rank="full", batch_tokens=60)),
 }
 TEAMS = {"ddp": (2, False), "fsdp": (3, True)}  # thirds of these weights are uneven
+ACCELERATE = ["accelerate.commands.launch", "--use_fsdp", "--num_processes", 2, "--main_process_port"]
+TORCHRUN = ["torch.distributed.run", "--nproc-per-node", 2, "--master-port"]
 LAUNCHER_VARIABLES = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
 LAUNCHER_VARIABLES |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
 
@@ -55,6 +64,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for kind in ("llama", "gemma2"):
         tiny.model(kind).save_pretrained(folder / kind)
+    tiny.model(tie_word_embeddings=True).save_pretrained(folder / "tied")
     return folder
 
 
@@ -69,6 +79,17 @@ def rows(seed=0):
 
 def flat(tensors):
     return torch.cat([torch.as_tensor(tensor).flatten() for tensor in tensors])
+
+
+def gradients(trainer):
+    """Whole, though each process may hold only slices."""
+    with trainer._calls.together("gradients") if isinstance(trainer, ParallelTrainer) else nullcontext():
+        found = {name: each.grad for name, each in trainer.parameters.items()}
+        return {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in found.items()}
+
+
+def offer_gradients(rank):
+    Trainer.gradients = gradients
 
 
 def rollouts(trainer):
@@ -105,16 +126,17 @@ def measure_one(trainer, folder):
         yield from ((f"{name} mean {key}", value) for key, value in means.items())
         if name == "one row":
             trainer.backward(rows()[1:4], objective)  # gradients add up
-        critic = weights["critic.weight"].grad
+        found = gradients(trainer)
+        critic = found.pop("critic.weight")
         assert (critic is not None) == (name == "rl")
-        yield f"{name} gradients", flat(each.grad for key, each in weights.items() if key != "critic.weight")
+        yield f"{name} gradients", flat(found.values())
         if critic is not None:
             yield "critic gradients", critic.clone()
         yield f"{name} norm", trainer.update(1e-3, 1e-2)
     yield "state", flat(tensor for name, tensor in sorted(trainer.state().items()) if not name.endswith(":step"))
     trainer.score(random_tree(4))
     trainer.save(folder)  # by process 0 alone, between two passes
-    yield "adapter", flat(tensor for _, tensor in sorted(load_file(folder / "adapter_model.safetensors").items()))
+    yield "adapter", flat(tensor for _, tensor in sorted(load_file(weights_file(folder)).items()))
     scored = trainer.score(random_tree(5))
     yield "logprobs", flat(each.logprobs for each in scored)
     yield "values", flat(each.values for each in scored)
@@ -131,9 +153,10 @@ def measure_together(models, folder, size, fsdp):
     with open_trainer(settings_of(models, "checkpointed"), None, 0) as trainer:
         here, forward = [], trainer.scorer.forward
         trainer.scorer.forward = lambda sequences, reading: here.extend(sequences) or forward(sequences, reading)
-        trainer.backward(rows(), Sft())
-        assert 0 < len(here) < 0.8 * len(rows())
+        trainer.backward(step := rows(), Sft())
+        assert 0 < len({row.sequences[0] for row in step}.intersection(here)) < 0.8 * len(step)
         assert trainer.scorer.computed_tokens >= len(pack_tree(random_tree(0)).tokens)
+        assert trainer.adapted.base_model.model.model.layers[0].mlp.up_proj.forward.func is fused._lora
         base = [each for each in trainer.adapted.parameters() if not each.requires_grad]
         held = sum((each.to_local() if isinstance(each, DTensor) else each).numel() for each in base)
         assert held / sum(each.numel() for each in base) == pytest.approx(1 / size if fsdp else 1, abs=0.02)
@@ -149,11 +172,13 @@ def alone(models, tmp_path_factory):
 @pytest.mark.parametrize("name", TEAMS)
 def test_several_processes_give_the_gradients_of_one(name, models, alone, tmp_path):  # SFT, DPO, RL and the critic
     size, fsdp = TEAMS[name]
-    with ranks(tmp_path, partial(measure_together, models, tmp_path, size, fsdp), size, fsdp=fsdp) as running:
+    with ranks(
+        tmp_path, partial(measure_together, models, tmp_path, size, fsdp), size, fsdp=fsdp, prepare=offer_gradients
+    ) as running:
         running.succeed()
     found = load_file(tmp_path / "found.safetensors")
     assert found.keys() == alone.keys()
-    assert [alone[f"{case} packed"] for case in CASES] == [1, 1, 0]
+    assert [alone[f"{case} packed"] for case in CASES] == [1, 1, 0, 1]
     assert all(tensor.norm() > 0 for key, tensor in alone.items() if key.endswith("gradients"))
     errors = {key: float((found[key] - each).norm() / each.norm().clamp(min=1e-3)) for key, each in alone.items()}
     print("Largest relative error of a gradient:", max(e for key, e in errors.items() if key.endswith("gradients")))
@@ -169,7 +194,7 @@ def fit_until(models, folder, last_step):
     settings = settings_of(models).model_copy(update={"train": Train(rank=4, batch_rows=5, learning_rate=1e-2)})
     with open_trainer(settings, None, 0) as trainer:
         asyncio.run(fit(trainer, rows(), 2, 0, on_step, Checkpoint(folder / "checkpoint.safetensors", 0)))
-        return flat(each.detach() for each in trainer.parameters.values())
+        return flat(each for name, each in trainer.state().items() if ":" not in name)
 
 
 def test_a_checkpoint_resumes_with_another_number_of_processes(models, tmp_path, caplog):
@@ -177,7 +202,7 @@ def test_a_checkpoint_resumes_with_another_number_of_processes(models, tmp_path,
     with pytest.raises(KeyboardInterrupt):
         fit_until(models, tmp_path, 2)
     with ranks(tmp_path, partial(fit_until, models, tmp_path, 4), fsdp=True) as running:
-        assert running.statuses() == [130, 1]
+        assert running.statuses() == [130, 0]
     assert "goes on after step 2" in running.text() and running.text(1) == ""
     with caplog.at_level("INFO", "agentr"):
         resumed, expected = fit_until(models, tmp_path, None), fit_until(models, unbroken, None)
@@ -185,11 +210,15 @@ def test_a_checkpoint_resumes_with_another_number_of_processes(models, tmp_path,
     assert (resumed - expected).norm() < 1e-4 * expected.norm()
 
 
-def test_train_in_bfloat16_prints_one_result(tiny_model, tmp_path):
+def write_rows(folder):
     turns = ([("user", f"key {number}"), ("assistant", "Action: take " * (number + 1))] for number in range(6))
     lines = [json.dumps({"messages": [{"role": role, "content": text} for role, text in row]}) for row in turns]
-    (tmp_path / "rows.jsonl").write_text("\n".join(lines))
-    command = ["train", tmp_path / "rows.jsonl", "--model", tiny_model, "--json"]
+    (folder / "rows.jsonl").write_text("\n".join(lines))
+    return folder / "rows.jsonl"
+
+
+def test_train_in_bfloat16_prints_one_result(tiny_model, tmp_path):
+    command = ["train", write_rows(tmp_path), "--model", tiny_model, "--json"]
     command += sets(engine__dtype="bfloat16", engine__device="cpu", train__learning_rate=1e-2)
     with ranks(tmp_path, [*command, "--out", tmp_path / "two"], fsdp=True) as running:
         one = agentr(*command, "--out", tmp_path / "one").json
@@ -235,20 +264,49 @@ def break_pass(victim, fault, rank):
 
 
 @pytest.mark.parametrize(
-    ("victim", "fault", "statuses", "teller", "told"),
+    ("victim", "fault", "fsdp", "statuses", "told"),
     [
-        (2, run_out_of_memory, [1, 1, 1], 0, "Error: Process 2 failed: OutOfMemoryError: no room for 3 GiB."),
-        (1, die, [1, -9, 1], 0, "Error: Process 1 was killed"),
-        (0, run_out_of_memory, [1, 1], 0, "no room for 3 GiB"),
-        (0, die, [-9, 1], 1, "Error: Process 1 stops, since process 0"),
+        (2, run_out_of_memory, True, [1, 1, 1], "Error: Process 2 stops: Memory ran out: no room for 3 GiB"),
+        (1, die, True, [1, -9, 1], ""),
+        (1, die, False, [1, -9], ""),
+        (0, run_out_of_memory, True, [1, 1], "no room for 3 GiB\nLower train.batch_tokens"),
+        (0, die, False, [-9, 1], ""),
     ],
 )
-def test_a_failure_in_the_middle_of_a_pass_ends_every_process(victim, fault, statuses, teller, told, models, tmp_path):
+def test_a_failure_in_the_middle_of_a_pass_ends_every_process(victim, fault, fsdp, statuses, told, models, tmp_path):
     broken = partial(break_pass, victim, fault)
-    with ranks(tmp_path, partial(one_step, models), len(statuses), fsdp=True, prepare=broken) as running:
+    with ranks(tmp_path, partial(one_step, models), len(statuses), fsdp=fsdp, prepare=broken) as running:
         assert running.statuses() == statuses
-    assert told in running.text(teller)
-    assert victim == teller or "Traceback" not in running.text(teller)
+    for rank in range(len(statuses)):
+        assert (told if rank == victim else "Another process failed, was killed") in running.text(rank)
+        assert "Traceback" not in running.text(rank)
+
+
+def with_little_memory(folder, rank):
+    forward = Scorer.forward
+
+    def limited(scorer, sequences, reading):
+        if len(sequences) > 2:
+            (folder / "ran out").touch()
+            run_out_of_memory()
+        return forward(scorer, sequences, reading)
+
+    if rank:
+        Scorer.forward = limited
+
+
+def norm_of_a_step(models):
+    with open_trainer(settings_of(models, "checkpointed"), None, 0) as trainer:
+        trainer.backward(rows(), Sft())
+        print(trainer.update(1e-3))
+
+
+def test_under_ddp_one_process_redoes_its_share_in_smaller_passes(models, tmp_path, capsys):
+    with ranks(tmp_path, partial(norm_of_a_step, models), prepare=partial(with_little_memory, tmp_path)) as running:
+        norm_of_a_step(models)
+        running.succeed()
+    assert (tmp_path / "ran out").exists()
+    assert float(running.text().split()[-1]) == pytest.approx(float(capsys.readouterr().out), rel=1e-5)
 
 
 def search_for_ever(folder, then=lambda: None):
@@ -271,33 +329,33 @@ def wait_for(path):
         time.sleep(0.05)
 
 
-def test_a_process_that_dies_while_it_waits_stops_the_search(tmp_path):
-    with ranks(tmp_path, partial(search_for_ever, tmp_path, partial(signal.raise_signal, signal.SIGTERM))) as running:
-        wait_for(tmp_path / "searching")
-        running.processes[1].kill()  # the SIGTERM above is the launcher's
-        assert running.statuses() == [1, -9]
-    assert running.text().startswith("Error: Process 1 was killed") and (tmp_path / "cleared up").exists()
-
-
-def test_a_signal_to_every_process_is_an_interruption(models, tmp_path):
-    with ranks(tmp_path, partial(search_for_ever, tmp_path, partial(one_step, models))) as running:
+def test_a_signal_to_every_process_is_an_interruption_that_lets_the_step_end(models, tmp_path):
+    with ranks(tmp_path, partial(search_then_step, models, tmp_path)) as running:
         wait_for(tmp_path / "searching")
         time.sleep(0.5)
         for process in reversed(running.processes):
             process.terminate()
-        assert running.statuses() == [130, 1]
+        assert running.statuses() == [130, 0]
     assert "Interrupted." in running.text() and (tmp_path / "cleared up").exists()
 
 
-def stall_and_die(rank):
-    """Process 0 never returns, as in a collective on a GPU."""
-    process_group._CLOSING_SECONDS = 1
-    worker.Worker.load = die if rank else lambda *_: time.sleep(10 * PATIENCE)
+def search_then_step(models, folder):
+    def step():
+        signal.raise_signal(signal.SIGTERM)  # the launcher's, after the scheduler's
+        trainer.backward(rows(), Sft())
+
+    with open_trainer(settings_of(models), None, 0) as trainer:
+        search_for_ever(folder, step)
+
+
+def die_loading(rank):
+    if rank:
+        group.load_trainable = lambda *_, **__: die()
 
 
 def another_model(rank):
     if rank:
-        worker.load_trainable = partial(changed, worker.load_trainable)
+        group.load_trainable = partial(changed, group.load_trainable)
 
 
 def changed(load, *arguments, **options):
@@ -308,7 +366,10 @@ def changed(load, *arguments, **options):
 
 @pytest.mark.parametrize(
     ("prepare", "statuses", "told"),
-    [(stall_and_die, [1, -9], "Process 1 was killed"), (another_model, [2, 1], "0 and 1 loaded different weights")],
+    [
+        (die_loading, [1, -9], "Another process failed, was killed"),
+        (another_model, [2, 1], "0 and 1 loaded different weights"),
+    ],
 )
 def test_trouble_while_loading_is_named(prepare, statuses, told, models, tmp_path):
     with ranks(tmp_path, partial(one_step, models), prepare=prepare) as running:
@@ -337,6 +398,54 @@ class Lever:
         return ["take"]
 
 
+@contextmanager
+def launch(launcher, command, home):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    words = [sys.executable, "-m", *launcher, port, "-m", "agentr", *command]
+    variables = os.environ | LOOPBACK | {"HF_HOME": str(home), "OMP_NUM_THREADS": "1"}  # no user's launcher config
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(list(map(str, words)), cwd=ROOT, env=variables, **pipes) as launching:
+        try:
+            yield launching
+        finally:
+            launching.terminate()
+
+
+def test_a_training_whose_second_process_is_killed_goes_on_to_the_same_adapter(tiny_model, tmp_path):
+    command = ["train", write_rows(tmp_path), "--model", tiny_model]
+    command += sets(engine__dtype="float32", engine__device="cpu", train__epochs=40, train__batch_rows=3)
+    with launch(
+        TORCHRUN, [*command, "--set", "checkpoint_seconds=0", "--out", tmp_path / "two"], tmp_path
+    ) as launching:
+        wait_for(tmp_path / "two/iter-01/checkpoint.safetensors")
+        processes = psutil.Process(launching.pid).children()
+        max(processes, key=lambda process: process.pid).kill()
+        _, errors = launching.communicate(timeout=PATIENCE)
+    assert launching.returncode == 1 and "Run the same command to carry on" in errors
+    assert len(processes) == 2 and not any(process.is_running() for process in processes)
+    assert "goes on after step" in agentr(*command, "--out", tmp_path / "two").stderr
+    assert agentr(*command, "--out", tmp_path / "one").exit_code == 0
+    one, two = (flat(load_file(weights_file(tmp_path / run / "iter-01/adapter")).values()) for run in ("one", "two"))
+    assert (one - two).norm() < 1e-4 * one.norm()
+
+
+def follow_launcher(pid, rank):
+    os.environ["TORCHELASTIC_RUN_ID"] = "test"
+    os.getppid = lambda: pid
+
+
+def test_a_search_stops_when_the_launcher_is_killed(tmp_path):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as launcher:
+        prepare = partial(follow_launcher, launcher.pid)
+        with ranks(tmp_path, partial(search_for_ever, tmp_path), prepare=prepare) as running:
+            wait_for(tmp_path / "searching")
+            launcher.kill()
+            launcher.wait()
+            assert running.statuses() == [130, 0]
+    assert (tmp_path / "cleared up").exists()
+
+
 def test_accelerate_launches_a_whole_command(tiny_model, tmp_path):
     """The warm start, evaluation and PPO: two trainers, with a sampler in process 0."""
     given = sets(warm_start__demonstrations=4, warm_start__epochs=20, train__learning_rate=1e-2, rl__validate_every=0)
@@ -345,18 +454,9 @@ def test_accelerate_launches_a_whole_command(tiny_model, tmp_path):
     given += sets(train__gradient_checkpointing="false")
     command = ["rl", "--algorithm", "ppo", "--steps", "2", "--env", f"{__name__}:Lever", "--model", tiny_model]
     command += ["--backend", "transformers", "--json", *given, "--out"]
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--use_fsdp", "--num_processes", "2"]
-    launcher += ["--main_process_port", str(port), "-m", "agentr"]
-    variables = os.environ | LOOPBACK | {"HF_HOME": str(tmp_path), "OMP_NUM_THREADS": "1"}  # no user's launcher config
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*launcher, *command, tmp_path / "two"], cwd=ROOT, env=variables, **pipes) as launching:
-        try:
-            one = agentr(*command, tmp_path / "one")
-            output, errors = launching.communicate(timeout=2 * PATIENCE)
-        finally:
-            launching.terminate()
+    with launch(ACCELERATE, [*command, tmp_path / "two"], tmp_path) as launching:
+        one = agentr(*command, tmp_path / "one")
+        output, errors = launching.communicate(timeout=2 * PATIENCE)
     assert (launching.returncode, one.exit_code) == (0, 0), errors + one.stderr
     assert errors.count("2 processes train, by FSDP.") == 2
     assert json.loads(output)["after"]["score"] == one.json["after"]["score"]
@@ -382,10 +482,10 @@ def test_batches_go_round_in_no_more_rounds_than_the_budget_needs(split, world_s
 def test_each_process_takes_its_own_gpu(device, index, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert worker.device_of(Engine(device=device), read_rank_info(LAUNCHER_VARIABLES)) == torch.device("cuda", index)
+    assert group.device_of(Engine(device=device), read_rank_info(LAUNCHER_VARIABLES)) == torch.device("cuda", index)
     for unusable, told in (("cuda:3", "up to cuda:4, and it shows 4"), ("mps", "not on mps")):
         with pytest.raises(UsageError, match=told):
-            worker.device_of(Engine(device=unusable), read_rank_info(LAUNCHER_VARIABLES))
+            group.device_of(Engine(device=unusable), read_rank_info(LAUNCHER_VARIABLES))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from typing import Any
 
 from agentr.commands.check.environment import EnvironmentCheck, report_fault
 from agentr.commands.check.findings import Findings
-from agentr.commands.check.model import check_replies, check_template, forecast, run_pilot
+from agentr.commands.check.model import check_replies, check_template, check_thinking, forecast, run_pilot
 from agentr.commands.runs import portable
 from agentr.config import Settings
 from agentr.errors import EnvironmentFault
@@ -15,9 +15,10 @@ from agentr.samplers.backends import check_backend
 from agentr.training.data import check_training_inputs
 
 
-async def check(settings: Settings) -> dict[str, Any]:
+async def check(settings: Settings, *, trains: bool = True) -> dict[str, Any]:
     settings, findings = portable(settings), Findings()
     check_training_inputs(settings)
+    trains = trains and settings.backend != "openai"
     if settings.model:
         check_backend(settings, adapters=bool(settings.adapter))
     else:
@@ -27,10 +28,21 @@ async def check(settings: Settings) -> dict[str, Any]:
         if settings.model:
             tasks = await train_tasks(pools, settings, 1)
             check_template(settings, policy.today, findings)
+            if not findings.problems and (trains or not settings.server):
+                from agentr.commands.check.hardware import check_hardware
+
+                check_hardware(settings, findings, trains=trains)
             if not findings.problems:
                 pilot = await run_pilot(policy, pools, settings, tasks, findings)
-                await policy.release()
+                await check_thinking(policy, settings, pilot, findings)
                 check_replies(pools, settings, pilot, findings)
+                if trains:
+                    from agentr.commands.check.training import check_training
+
+                    await check_training(policy, settings, findings)
+                else:
+                    findings.notes.append("Training was not checked.")
+                await policy.release()
                 expected = await forecast(policy, settings, pilot, len(tasks), findings)
         for name, pool in pools.items():
             try:

@@ -9,7 +9,7 @@ from typing import Any
 
 from agentr.chat.grammar import DEFAULT_GRAMMAR
 from agentr.chat.messages import Conversation, Message
-from agentr.chat.replies import format_reply
+from agentr.chat.replies import answer_start, format_reply
 from agentr.commands.check.environment import report_fault
 from agentr.commands.check.findings import Findings
 from agentr.commands.check.transcripts import Script
@@ -40,6 +40,7 @@ class Pilot:
     search: Search
     started: int
     trees: list[Tree] = field(default_factory=list)
+    openings: dict[Task, Conversation] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)  # of trees that ran out of time too
     seconds: float = 0.0
 
@@ -111,6 +112,7 @@ async def _build_trees(
         actor = policy.actor(task)
         try:
             start = await start_training_episode(pools, task, settings.seed, 1)
+            pilot.openings[task] = start.opening
             pilot.trees.append(await grow_tree(actor, start, search, derive_seed(settings.seed, *task)))
         except EnvironmentFault as fault:
             report_fault(findings, task.env, fault)
@@ -137,6 +139,28 @@ async def _build_trees(
 def _environment_work(pools: Pools) -> Counter[str]:
     """Replays included."""
     return Counter({key: sum(pool.counts[key] for pool in pools.values()) for key in _ENVIRONMENT_WORK})
+
+
+async def check_thinking(policy: Policy, settings: Settings, pilot: Pilot, findings: Findings) -> None:
+    """Where many replies were cut off, see whether the model was still reasoning."""
+    sampling, cut, calls = settings.sampling, pilot.counts["replies_truncated"], pilot.counts["model_calls"]
+    if cut <= (1 - _PARSED_SHARE) * calls:
+        return
+    replies = await asyncio.gather(*(
+        policy.actor(task).complete(opening, settings.seed, sampling.max_tokens, sampling.temperature)
+        for task, opening in pilot.openings.items()
+    ))  # fmt: skip
+    if not any(each and each.cut_short and (each.reasoning or answer_start(each.text) is None) for each in replies):
+        return
+    problem = f"The model thinks first, and {cut} of {calls} replies were cut off at {sampling.max_tokens} tokens."
+    remedy = (
+        "Turn thinking off with --set sampling.template.enable_thinking=false, or raise sampling.max_tokens and "
+        "splice.judge_max_tokens to some thousands."
+    )
+    if settings.warm_start.demonstrations or settings.warm_start.data:
+        findings.notes.append(f"{problem} The warm start may change that. If not: {remedy}")
+    else:
+        findings.problem("thinking", problem, remedy)
 
 
 def check_replies(pools: Pools, settings: Settings, pilot: Pilot, findings: Findings) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,12 +17,14 @@ from agentr.concurrency import in_passing_thread
 from agentr.config import Settings
 from agentr.errors import AgentRError, BackendError, RequestFault, UsageError
 from agentr.model.loading import choose_dtype, save_merged
-from agentr.model.memory import free_memory
+from agentr.model.memory import free_memory, spare_share, trainer_on_gpu
 from agentr.model.source import MODEL_CONFIG, MODEL_WEIGHTS, check_same_shape
 from agentr.samplers.base import Completion, Once, Request
 from agentr.samplers.tokens import Generated, TokenSampler
 from agentr.samplers.vllm.adapter import PROBE_TOKENS, Adapter, highest_rank, lora_rank, probe_prompt, read_adapter
 from agentr.samplers.vllm.process import EngineProcess, engine_arguments, load_platform
+
+log = logging.getLogger(__name__)
 
 # Engine arguments that the trainer must share, and the settings that give them to both.
 SHARED_ARGUMENTS = {
@@ -44,6 +47,7 @@ class VllmSampler(TokenSampler):
         self._arguments: dict[str, Any] = {}  # of the running engine
         self._serving: Adapter | None = None
         self._lora: Any = None
+        self._beside_trainer = False  # the running engine has left room for one
         self._before_sleep: Generated | None = None  # set while the engine sleeps
 
     async def use(self, adapter: Path | None) -> None:
@@ -106,7 +110,7 @@ class VllmSampler(TokenSampler):
             raise
 
     def _can_serve(self, adapter: Adapter | None) -> bool:
-        if self._llm.errored:
+        if self._llm.errored or (trainer_on_gpu() and not self._beside_trainer):  # its share is fixed at its start
             return False
         if not self._arguments["enable_lora"]:
             return adapter == self._serving
@@ -116,6 +120,7 @@ class VllmSampler(TokenSampler):
         arguments = self._arguments = self._choose_arguments(await asyncio.to_thread(load_platform), adapter)
         engine_arguments(arguments)  # refuse a bad key before the slow work
         engine = self._engine = EngineProcess()
+        self._beside_trainer = trainer_on_gpu()
         if adapter is not None and adapter.whole:
             check_same_shape(self.settings.engine, arguments["model"], adapter.folder)
             for name in (MODEL_CONFIG, MODEL_WEIGHTS):  # vLLM would read the training state beside them as weights
@@ -154,7 +159,7 @@ class VllmSampler(TokenSampler):
             # On a CPU, a seeded request whose prompt is split across steps kills the engine.
             arguments |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(self.text.context, 4096)}
         else:
-            arguments["gpu_memory_utilization"] = engine.gpu_memory
+            arguments["gpu_memory_utilization"] = self._gpu_share()
         arguments |= engine.vllm
         if adapter is not None and adapter.whole:
             arguments["enable_lora"] = False
@@ -164,6 +169,18 @@ class VllmSampler(TokenSampler):
                 raise UsageError(f"Bad setting engine.vllm.max_lora_rank = {asked}: it must be a whole number.")
             arguments["max_lora_rank"] = lora_rank(max(asked, highest_rank(self.settings.train, adapter)))
         return arguments
+
+    def _gpu_share(self) -> float:
+        most, spare = self.settings.engine.gpu_memory, round(spare_share(), 2)
+        if spare >= most or "gpu_memory_utilization" in self.settings.engine.vllm:
+            return most
+        if spare <= 0:
+            raise BackendError(
+                "The trainer and other programs leave vLLM no room on the GPU. Lower train.batch_tokens, set "
+                "train.gradient_checkpointing=true, or give the trainer another GPU with engine.device=cuda:1."
+            )
+        log.info("vLLM takes %.2f of the GPU's memory, since the trainer or other programs need the rest.", spare)
+        return spare
 
     async def _wake(self, before: Generated) -> None:
         free_memory()  # what the trainer left in torch's cache

@@ -2,27 +2,36 @@
 
 import logging
 import os
+import signal
+import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
-from agentr.errors import UsageError
-from agentr.training.distributed.rank import NUMBERS, RankInfo, among_several, read_rank_info
+import psutil
+
+from agentr.errors import AgentRError, UsageError
+from agentr.training.distributed.rank import NUMBERS, among_several, read_rank_info
 
 if TYPE_CHECKING:
-    from agentr.training.distributed.process_group import Leader
+    from agentr.training.distributed.group import Group
 
 log = logging.getLogger(__name__)
 
 _NAMES = {*NUMBERS, "MASTER_ADDR", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE"}
 _PREFIXES = ("ACCELERATE_", "FSDP_", "TORCHELASTIC_")
-_leader: "Leader | None" = None
+_group: "Group | None" = None
 
 
-def _take_rank_info(trains: bool) -> RankInfo | None:
-    """The launcher's variables are removed: vLLM, Ray or transformers would take them for a group of their own."""
-    info = read_rank_info(os.environ) if trains else None
-    if not trains and among_several(os.environ):
+def _join(trains: bool) -> "Group | None":
+    """The launcher's variables are then removed: vLLM, Ray or transformers would take them for a group of their own."""
+    group = None
+    if trains and (info := read_rank_info(os.environ)):
+        from agentr.training.distributed.group import Group
+
+        group = Group(info)
+    elif among_several(os.environ):
         log.warning("This command trains nothing, so each process that the launcher started runs it by itself.")
     if "LOCAL_RANK" in os.environ:
         for name in [name for name in os.environ if name in _NAMES or name.startswith(_PREFIXES)]:
@@ -32,34 +41,56 @@ def _take_rank_info(trains: bool) -> RankInfo | None:
             "accelerate gave this process no rank, so it trains alone. For several processes, launch with "
             "--multi_gpu or --use_fsdp, on CPUs too."
         )
-    return info
+    return group
 
 
 @contextmanager
 def launched(trains: bool) -> Iterator[None]:
     """Only process 0 runs a block that trains. The others serve its trainers, and exit from here when it ends."""
-    global _leader
-    if (info := _take_rank_info(trains)) is None:
+    global _group
+    _group = group = _join(trains)
+    if group is None:
         yield
         return
-    from agentr.training.distributed.process_group import Follower, Leader
-
-    if info.rank:
+    if group.info.rank:
         logging.getLogger("agentr").setLevel(logging.ERROR)  # process 0 says it all
-        follower = Follower(info)
-        from agentr.training.distributed.worker import Worker
-
-        follower.serve(Worker(info, follower.store))
-    _leader = Leader(info)
-    with _leader.leading():
+        try:
+            group.follow()
+        except AgentRError as error:
+            raise AgentRError(f"Process {group.info.rank} stops: {error}") from error
+        sys.exit(0)
+    _stop_once_and_with(group.info.launcher)
+    try:
         yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # so that the launcher lets this process say why it ends
+        with suppress(RuntimeError):  # the store has gone with the launcher
+            group.end()
 
 
-def current_leader() -> "Leader | None":
-    """Process 0's connection to the other ranks, if there are any."""
-    if _leader is None and among_several(os.environ):
+def _stop_once_and_with(launcher: int | None) -> None:
+    terminate = signal.getsignal(signal.SIGTERM)
+
+    def terminate_once(number: int, frame: Any) -> None:
+        # A scheduler and the launcher may each send one, and the second would cut the clearing up short.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        (terminate if callable(terminate) else signal.default_int_handler)(number, frame)
+
+    def stop_after_launcher() -> None:
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(launcher).wait()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, terminate_once)
+    if launcher is not None:
+        threading.Thread(target=stop_after_launcher, daemon=True).start()
+
+
+def current_group() -> "Group | None":
+    """The processes that train together, if there are several."""
+    if _group is None and among_several(os.environ):
         raise UsageError(
             "Only the command line trains on several processes: accelerate launch ... -m agentr COMMAND. Start a "
             "Python script without a launcher."
         )
-    return _leader
+    return _group

@@ -1,100 +1,193 @@
-"""The trainer of process 0, which shards each call's batches over all the ranks."""
+"""The trainer that every process runs. A step's rows are shared out, and torch joins the gradients."""
 
-import logging
+import math
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from uuid import uuid4
 
-from peft import PeftConfig
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 
-from agentr.config import Settings, Train
+from agentr.config import Train
 from agentr.errors import UsageError
-from agentr.model.source import adapter_config
-from agentr.training.distributed.process_group import Leader
-from agentr.training.distributed.worker import BatchShard, ShardResult, Worker
+from agentr.model.memory import needing_memory
+from agentr.training.distributed.calls import Calls
 from agentr.training.examples import Tokens
-from agentr.training.objectives import Objective
+from agentr.training.objectives import Objective, Sft
 from agentr.training.packing import Batch, Unit, shard_batches
-from agentr.training.trainer import Scored, Trainer, by_sequence
+from agentr.training.scoring import Scorer
+from agentr.training.trainer import Scored, Trainer
 
-log = logging.getLogger(__name__)
+_WEIGHTLESS = math.inf  # as a step's count, it makes a pass add nothing to the gradients
 
 
-class DistributedTrainer(Trainer):
-    """Updates, states and saved adapters are process 0's alone, and so the same as with one process."""
+class ParallelTrainer(Trainer):
+    def __init__(self, calls: Calls, device: torch.device, adapted: Any, settings: Train, **options: Any) -> None:
+        self._calls, self._device = calls, device
+        super().__init__(adapted, settings, **options)
 
-    def __init__(self, leader: Leader, worker: Worker, adapted: Any, settings: Train, *, critic: bool) -> None:
-        super().__init__(adapted, settings, critic=critic)
-        self._leader, self._worker = leader, worker
+    def _shares(self, units: Sequence[Unit]) -> list[list[Batch]]:
+        return shard_batches(units, self.scorer.batches, self.settings.batch_tokens, self._calls.size)
 
-    def _scatter(self, method: str, units: Sequence[Unit], *arguments: Any) -> list[tuple[list[Batch], Any]]:
-        """Each process's batches, and what it made of them."""
-        info = self._leader.info
-        by_rank = shard_batches(units, self.scorer.batches, self.settings.batch_tokens, info.world_size)
-        shards = [BatchShard(batches, len(by_rank[0]) - len(batches) if info.sharded else 0) for batches in by_rank]
-        done: list[ShardResult] = self._leader.call_all(self._worker, method, [(shard, *arguments) for shard in shards])
-        self.scorer.computed_tokens += sum(each.computed_tokens for each in done[1:])
-        return [(batches, each.result) for batches, each in zip(by_rank, done, strict=True)]
+    def _gather(self, compute: Callable[[], Any]) -> list[Any]:
+        """Each process's result. `computed_tokens` counts the work of them all."""
+        before = self.scorer.computed_tokens
+        results = self._calls.gather((compute(), self.scorer.computed_tokens - before))
+        self.scorer.computed_tokens = before + sum(tokens for _, tokens in results)
+        return [result for result, _ in results]
+
+    def _score_share(self, shares: list[list[Batch]], temperature: float) -> dict[Tokens, Scored]:
+        raise NotImplementedError
+
+    def _backward_share(self, shares: list[list[Batch]], objective: Objective, count: float) -> dict[str, float]:
+        raise NotImplementedError
+
+    def score(self, sequences: Sequence[Tokens], temperature: float = 1.0, *, starting: bool = False) -> list[Scored]:
+        return self._score_together(sequences, temperature, starting)
+
+    def _score_together(self, sequences: Sequence[Tokens], temperature: float, starting: bool) -> list[Scored]:
+        with self._calls.together("_score_together", sequences, temperature, starting):
+            return super().score(sequences, temperature, starting=starting)
 
     def _score(self, units: Sequence[Unit], temperature: float) -> dict[Tokens, Scored]:
-        found: dict[Tokens, Scored] = {}
-        for batches, scored in self._scatter("score", units, temperature):
-            found |= by_sequence(batches, scored)
-        return found
+        def own() -> dict[int, Scored]:
+            found = self._score_share(self._shares(units), temperature)
+            return {index: found[sequence] for index, (sequence,) in enumerate(units) if sequence in found}
+
+        return {units[index][0]: scored for found in self._gather(own) for index, scored in found.items()}
 
     def _backward(self, units: Sequence[Unit], objective: Objective, count: float) -> dict[str, float]:
+        size = self._calls.size
+        with self._calls.together("_backward", units, objective, count):
+            # torch takes the mean over the processes, so each divides its sums by its own part of the count.
+            shares = self._gather(lambda: self._backward_share(self._shares(units), objective, count / size))
         means: dict[str, float] = defaultdict(float)
-        for _, own in self._scatter("backward", units, objective, count):
-            for name, value in own.items():
-                means[name] += value
+        for name, value in (entry for share in shares for entry in share.items()):
+            means[name] += value / size
         return dict(means)
 
+    def update(self, rate: float, critic_rate: float = 0.0) -> float:
+        with self._calls.together("update", rate, critic_rate):
+            return super().update(rate, critic_rate)
 
-def _shape_of(start: Path) -> PeftConfig:
-    """All that the others need of an adapter, so that their machines need not see the run folder."""
-    adapter_config(start)
-    try:
-        config = PeftConfig.from_pretrained(str(start))
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"The adapter {start} cannot be used: {str(error)[:300]}") from error
-    config.inference_mode = False
-    return config
+    def _restore(self, tensors: Mapping[str, Tensor]) -> None:
+        """Only process 0 reads the file. The others are told the shapes, and then sent one tensor at a time."""
+        with self._calls.together("_restore", {name: tensor.to("meta") for name, tensor in tensors.items()}):
+            super()._restore(tensors)
 
-
-def _require_alike(answers: Sequence[object], difference: str) -> None:
-    for rank, answer in enumerate(answers):
-        if answer != answers[0]:
-            raise UsageError(
-                f"Processes 0 and {rank} {difference}. Give every machine the same model files, packages and kind of "
-                "device."
-            )
+    def _placed(self, tensor: Tensor, like: Tensor | None) -> Tensor:
+        whole = torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor.clone()
+        dist.broadcast(whole, src=0)
+        if isinstance(like, DTensor):
+            return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+        return super()._placed(whole, like)
 
 
-@contextmanager
-def open_distributed(
-    leader: Leader, settings: Settings, start: Path | None, seed: int, critic: bool
-) -> Iterator[Trainer]:
-    info, others = leader.info, leader.info.world_size - 1
-    worker, group = Worker(info, leader.store), uuid4().hex
-    call_all = partial(leader.call_all, worker)
-    # Other settings may hold keys.
-    needed = Settings(
-        model=settings.model, engine=settings.engine.model_copy(update={"vllm": {}}), train=settings.train
-    )
-    shape = None if start is None else _shape_of(start)
-    try:
-        loaded = call_all("load", [(needed, start, seed)] + [(needed, shape, seed)] * others)
-        _require_alike(loaded, f"loaded different weights for {settings.model}")
-        distributed = partial(DistributedTrainer, leader, worker, critic=critic)
-        makers = [distributed] + [partial(Trainer, critic=critic)] * others
-        packed = call_all("join", [(group, make, settings.train) for make in makers])
-        _require_alike(packed, "differ on whether rows can be packed")
-        log.info("%d processes train, by %s.", info.world_size, "FSDP" if info.sharded else "DDP")
-        yield worker.trainer
-    finally:
-        if leader.intact:
-            call_all("close", [()] * info.world_size)
+class _WithSpareWeight(torch.nn.Module):
+    """DDP must look for unused weights, such as an expert that got no token, and it warns if there are none."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        super().__init__()
+        self.scorer, self.spare = scorer, torch.nn.Parameter(torch.zeros(1, device=scorer.model.device))
+
+    def forward(self, *arguments: Any) -> Any:
+        return self.scorer(*arguments)
+
+
+class DdpTrainer(ParallelTrainer):
+    """Each process holds the whole model."""
+
+    def _make_scorer(self, model: Any, critic: bool) -> Scorer:
+        scorer = super()._make_scorer(model, critic)
+        # The frozen weights have been compared and the others sent, so nothing is left to copy.
+        self._ddp = DistributedDataParallel(
+            _WithSpareWeight(scorer), init_sync=False, forward_sync_buffers=False, find_unused_parameters=True
+        )
+        return scorer
+
+    def _module(self) -> torch.nn.Module:
+        return self._ddp if torch.is_grad_enabled() else self.scorer
+
+    def _own_units(self, shares: list[list[Batch]]) -> list[Unit]:
+        return [unit for batch in shares[self._calls.rank] for unit in batch]
+
+    def _score_share(self, shares: list[list[Batch]], temperature: float) -> dict[Tokens, Scored]:
+        return Trainer._score(self, self._own_units(shares), temperature)
+
+    def _backward_share(self, shares: list[list[Batch]], objective: Objective, count: float) -> dict[str, float]:
+        """One short last pass joins the gradients. Until then a process works alone, and may redo its passes."""
+        with self._ddp.no_sync():
+            means = Trainer._backward(self, self._own_units(shares), objective, count)
+        short = Tokens(np.arange(16, dtype=np.int32), np.array([15]))
+        self.backward_batches([[(short,)]], Sft(), _WEIGHTLESS)
+        return means
+
+
+class FsdpTrainer(ParallelTrainer):
+    """Each process holds a slice of every weight, gradient and moment, and needs the others in every pass."""
+
+    def _make_scorer(self, model: Any, critic: bool) -> Scorer:
+        """The model goes from host memory to the devices a layer at a time."""
+        kinds = set(model._no_split_modules or ())
+        embeddings = model.get_input_embeddings()  # they stay in the root, beside a head that may be tied to them
+        layers = [m for m in model.modules() if type(m).__name__ in kinds and embeddings not in m.modules()]
+        scalars = {each for each in model.parameters() if each.ndim == 0}
+        if not layers or any(each.requires_grad for each in scalars):
+            raise UsageError(f"FSDP cannot split the layers of {type(model).__name__}. Use --multi_gpu.")
+        for each in scalars:
+            each.data = each.data.to(self._device)
+        mesh = init_device_mesh(self._device.type, (self._calls.size,))
+        for module in (*reversed(layers), model):
+            fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
+        model.set_reduce_scatter_unused_params(True)  # an expert may get no token in one process
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # no logits are changed in place
+        scorer = super()._make_scorer(model, critic)
+        if scorer.critic is not None:
+            fully_shard(scorer.critic, mesh=mesh, reshard_after_forward=True)
+        return scorer
+
+    def _fillers(self, shares: list[list[Batch]]) -> list[Batch]:
+        """A process with fewer batches than the first makes up the number with the step's shortest row."""
+        units = [unit for share in shares for batch in share for unit in batch]
+        shortest = sorted(units, key=lambda unit: sum(len(each.ids) for each in unit))[:1]
+        return [shortest] * (len(shares[0]) - len(shares[self._calls.rank]))
+
+    def _score_share(self, shares: list[list[Batch]], temperature: float) -> dict[Tokens, Scored]:
+        with needing_memory("Lower train.batch_tokens, or use more processes."):
+            found = self.score_batches(shares[self._calls.rank], temperature)
+            self.score_batches(self._fillers(shares), temperature)
+        return found
+
+    def _backward_share(self, shares: list[list[Batch]], objective: Objective, count: float) -> dict[str, float]:
+        with needing_memory("Lower train.batch_tokens, or use more processes."):
+            means = self.backward_batches(shares[self._calls.rank], objective, count)
+            self.backward_batches(self._fillers(shares), objective, _WEIGHTLESS)
+        return means
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def _local(self, tensor: Tensor) -> Tensor:
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+    def _on_host(self, tensor: Tensor) -> Tensor:
+        whole = self._whole(tensor.detach())
+        return super()._on_host(whole) if self._calls.rank == 0 else torch.empty(0)
+
+    def state(self) -> dict[str, Tensor]:
+        with self._calls.together("state"):
+            return super().state()
+
+    def _weights_to_save(self) -> dict[str, Tensor]:
+        with self._calls.together("_weights_to_save"):
+            # A tied weight is named only once among the parameters, as it is in a model's file.
+            trained = {name for name, each in self.adapted.named_parameters() if each.requires_grad}
+            kept = trained | {name for name, _ in self.adapted.named_buffers()}
+            return {name: self._on_host(each) for name, each in self.adapted.state_dict().items() if name in kept}

@@ -22,10 +22,7 @@ class RankInfo(NamedTuple):
     world_size: int
     local_rank: int
     local_world_size: int
-    port: int
-    host: str
     sharded: bool  # FSDP, not DDP
-    launcher_has_store: bool
     attempt: str  # a launcher that restarts its processes keeps its store
     launcher: int | None  # its process id
 
@@ -52,7 +49,7 @@ def read_rank_info(variables: Mapping[str, str]) -> RankInfo | None:
                 f"LOCAL_RANK says that a launcher started this process, but {name} is missing or not valid. Use "
                 "accelerate launch or torchrun, or unset LOCAL_RANK."
             )
-    rank, size, local_rank, local_size, port = (int(variables[name]) for name in NUMBERS)
+    rank, size, local_rank, local_size, _ = (int(variables[name]) for name in NUMBERS)
     if rank >= size:
         raise UsageError(f"RANK is {rank}, but must be below WORLD_SIZE, {size}. Use accelerate launch or torchrun.")
     return RankInfo(
@@ -60,10 +57,7 @@ def read_rank_info(variables: Mapping[str, str]) -> RankInfo | None:
         size,
         local_rank,
         local_size,
-        port,
-        variables["MASTER_ADDR"],
         sharded=_on(variables, "ACCELERATE_USE_FSDP"),
-        launcher_has_store=_on(variables, "TORCHELASTIC_USE_AGENT_STORE"),
         attempt=variables.get("TORCHELASTIC_RESTART_COUNT", "0"),
         launcher=os.getppid() if "TORCHELASTIC_RUN_ID" in variables else None,
     )
