@@ -8,19 +8,20 @@ from agentr.commands.runs import Config, Json, Overrides, run_for, searching_run
 from agentr.commands.self_train import collect_samples, collect_trees
 from agentr.config import QUICKSTART, Settings, load_settings
 from agentr.errors import AgentRError, NothingToTrain, UsageError
-from agentr.evaluation.arms import REFERENCE, START, arm_settings
+from agentr.evaluation.arms import GUIDED, IMITATION, REFERENCE, START, arm_settings
 from agentr.evaluation.differences import compare_arms
 from agentr.files import copy_whole, write_json
 from agentr.runtime.environments import Pools
 from agentr.runtime.policy import Policy
+from agentr.runtime.teacher import check_guide
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate_iteration
 from agentr.stages.splice import judge_settings
-from agentr.stages.train import train
-from agentr.stages.warm_start import wants_warm_start, warm_start
+from agentr.stages.train import rows_for_tokens, train
+from agentr.stages.warm_start import more_demonstrations, wants_warm_start, warm_start
 from agentr.store.failures import FAILURES
 from agentr.store.record import with_setting
-from agentr.store.results import read_eval_result, read_train_result
+from agentr.store.results import TrainResult, read_eval_result, read_train_result
 from agentr.store.run import Run
 from agentr.versions import FORMAT
 
@@ -35,6 +36,8 @@ async def run_compare(config: Config, overrides: Overrides) -> Json:
     if settings.iters < 1:
         raise UsageError("compare needs --iters 1 or more.")
     arms = arm_settings(settings)
+    if IMITATION in arms and not arms.keys() - {START, IMITATION}:
+        raise UsageError("The arm imitation trains on as many tokens as another arm. Add agent-r to compare.arms.")
     for own in arms.values():
         check_backend(own, adapters=True)
         judge_settings(own)
@@ -64,18 +67,24 @@ async def run_compare(config: Config, overrides: Overrides) -> Json:
 async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dict[str, dict[str, Any]]:
     """The reference arm goes first, since its rows set the others' training budget."""
     figures: dict[str, dict[str, Any]] = {}
-    budgets: dict[int, int] = {}
-    for name in sorted(settings, key=lambda name: (name != START, name != REFERENCE)):
+    budgets: dict[int, TrainResult] = {}
+    for name in sorted(
+        settings, key=lambda name: (name != START, name != REFERENCE, name == IMITATION, name != GUIDED)
+    ):
         log.info("Seed %d, arm %s.", seed, name)
         out = home / f"seed-{seed}" / name
         own = settings[name].model_copy(update={"seed": seed, "out": str(out)})
         own = with_setting(own, "eval", "validate", False)  # an arm is judged by what its training gives
         async with searching_run(own, evaluates=True) as (own, run, policy, pools):
             if name == START:
+                for arm in settings.values():
+                    check_guide(pools, arm)
+                if IMITATION in settings:  # this says so now if nothing can demonstrate
+                    wants_warm_start(pools, own.warm_start.model_copy(update={"demonstrations": 1}))
                 await _start_arm(policy, pools, own, run)
             else:
                 if not run.iteration(1).adapter.exists():
-                    _copy_start(Run(out.with_name(START)), run)
+                    _copy_start(Run(out.with_name(START)), run, trees=name != IMITATION)
                 await _train_arm(policy, pools, own, run, name, budgets)
         last = 0 if name == START else own.iters
         trained = [read_train_result(run.iteration(number)) for number in range(1, last + 1)]
@@ -83,6 +92,7 @@ async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dic
             "seed": seed,
             "run": out.relative_to(home).as_posix(),
             "rows": sum(each.sources.get("agent_distinct", each.sources["agent"]) for each in trained),
+            "trained_tokens": sum(each.trained_tokens for each in trained),
             "steps": sum(each.steps for each in trained),
             "failed_tasks": sum(line.failed_tasks for line in run.read_metrics()),
             "episodes": read_eval_result(run.iteration(last)).as_json()["episodes"],
@@ -98,36 +108,46 @@ async def _start_arm(policy: Policy, pools: Pools, settings: Settings, run: Run)
     await collect_trees(policy, pools, settings, run.iteration(1))
 
 
-def _copy_start(start: Run, run: Run) -> None:
+def _copy_start(start: Run, run: Run, *, trees: bool) -> None:
     zero, first = start.iteration(0), start.iteration(1)
     paths = (zero.samples, zero.adapter, zero.train_report, zero.evaluation, start.folder / FAILURES)
-    for path in (*paths, *first.tree_paths()):
+    for path in (*paths, *(first.tree_paths() if trees else ())):
         copy = run.folder / path.relative_to(start.folder)
         if path.exists() and not copy.exists():
             copy_whole(path, copy)
     for line in start.read_metrics():
-        run.record_metrics(line.iteration, line.stage, line.figures())
+        if trees or not line.iteration:
+            run.record_metrics(line.iteration, line.stage, line.figures())
 
 
 async def _train_arm(
-    policy: Policy, pools: Pools, settings: Settings, run: Run, name: str, budgets: dict[int, int]
+    policy: Policy, pools: Pools, settings: Settings, run: Run, name: str, budgets: dict[int, TrainResult]
 ) -> None:
+    """`budgets` holds what the first arm trained on in each iteration."""
     for number in range(1, settings.iters + 1):
-        iteration, budget = run.iteration(number), settings.compare.rows or budgets.get(number)
+        iteration, first = run.iteration(number), budgets.get(number)
+        by_tokens = first is not None and (name == IMITATION or settings.compare.equal == "tokens")
+        rows = settings.compare.rows or (first.sources["agent"] if first else None)
         if not iteration.adapter.exists():
-            await collect_trees(policy, pools, settings, iteration)
-            await collect_samples(policy, pools, settings, iteration)
+            if name == IMITATION and rows:  # twice the rows, in case demonstrations are short
+                await more_demonstrations(policy, pools, settings, iteration, 2 * rows)
+            else:
+                await collect_trees(policy, pools, settings, iteration)
+                await collect_samples(policy, pools, settings, iteration)
             try:
-                await train(policy, settings, iteration, rows=budget)
+                if first and by_tokens:
+                    rows = rows_for_tokens(policy, settings, iteration, first.trained_tokens)
+                await train(policy, settings, iteration, rows=rows)
             except NothingToTrain as error:
                 raise NothingToTrain(
                     f"Arm {name}, iteration {number}: {error} It would lose for lack of rows. Search more, in a "
                     "new --out, or leave it out of compare.arms."
                 ) from None
-        rows = read_train_result(iteration).sources["agent"]
-        if rows != budgets.setdefault(number, budget or rows):
+        trained = read_train_result(iteration)
+        budgets.setdefault(number, trained)
+        if rows and not by_tokens and trained.sources["agent"] != rows:
             raise UsageError(
-                f"Cannot resume: {iteration.adapter} was trained on {rows} rows, and the budget is now {budget}. "
-                "Restore compare.rows and compare.arms, or choose another --out."
+                f"Cannot resume: {iteration.adapter} was trained on {trained.sources['agent']} rows, and the budget is "
+                f"now {rows}. Restore compare.rows and compare.arms, or choose another --out."
             )
     await evaluate_iteration(policy, pools, settings, iteration)

@@ -250,7 +250,10 @@ class Compare(Section):
     """`agentr compare` runs [the method beside its baselines](compare.md), each as an arm."""
 
     arms: Annotated[list[ArmName], OneOrMore, Field(min_length=1)] = list(ARMS)
-    """These arms are run. `--arms A,B` sets it."""
+    """These arms are run. There are also `guided` and `imitation`. `--arms A,B` sets it."""
+    equal: Annotated[Literal["rows", "tokens"], AnyCase] = "rows"
+    """Every arm trains on as many `rows` as `agent-r`, or on as many trained `tokens`. `imitation` always does the
+    latter."""
     seeds: Count = 3
     """Each arm is run with this many seeds, counting up from `seed`."""
     rows: Count | None = None

@@ -8,7 +8,10 @@ from agentr.errors import UsageError
 
 START = "start"
 REFERENCE = "agent-r"
-_MAY_DIFFER = ("splice", "train", "judge")
+GUIDED = "guided"
+IMITATION = "imitation"
+_KNOWN = (*ARMS, GUIDED, IMITATION)
+_MAY_DIFFER = ("splice", "train", "judge", "guide", "teacher")
 _BUDGET = (("train", "epochs"), ("train", "batch_rows"), ("train", "rank"), ("train", "lora_alpha"))
 
 
@@ -19,20 +22,25 @@ def _built_in(settings: Settings) -> dict[str, dict[str, Any]]:
     unjudged = {"splice.judge": "end", "splice.judge_model": None, "splice.verdict_rows": 0, "splice.fallback": "last"}
     if has_rubric(settings):  # the judge's model also gives the rewards, which all arms must share
         del unjudged["splice.judge_model"]
-    return {
+    unguided: dict[str, dict[str, Any]] = {
+        START: {},
+        REFERENCE: {},
+        IMITATION: unjudged,
         "good-only": unjudged | {"splice.max_pairs": 0, "splice.max_good": room},
         "direct-revision": unjudged | {"splice.max_pairs": room - splice.max_good},
         "dpo": unjudged
         | {"splice.max_pairs": room, "splice.replay": "off", "train.objective": "dpo", "train.general_data": None},
     }
+    guide = "expert" if settings.guide.source == "none" else settings.guide.source
+    return {name: own | {"guide.source": "none"} for name, own in unguided.items()} | {GUIDED: {"guide.source": guide}}
 
 
 def arm_settings(settings: Settings) -> dict[str, Settings]:
     """Each listed arm's settings, and those of `start`, on whose work the others build."""
     own = settings.compare.settings
-    if unknown := [name for name in settings.compare.arms if name not in (*ARMS, *own)]:
+    if unknown := [name for name in settings.compare.arms if name not in (*_KNOWN, *own)]:
         raise UsageError(
-            f"There is no arm {unknown[0]}. Choose from {', '.join(ARMS)}, or describe it under "
+            f"There is no arm {unknown[0]}. Choose from {', '.join(_KNOWN)}, or describe it under "
             f"[compare.settings.{unknown[0]}]."
         )
     arms, presets = {}, _built_in(settings)

@@ -1,12 +1,13 @@
 """The arms' means, their paired differences, and a plain account of which exceed the noise."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agentr.evaluation.arms import REFERENCE
+from agentr.evaluation.arms import GUIDED, REFERENCE
 from agentr.evaluation.measures import Z_95, mean_or_none, wilson_interval
 
 _DRAWS = 4000
@@ -65,28 +66,31 @@ def _mean(row: Table) -> float | None:
 
 
 def compare_arms(played: Mapping[str, Seeds]) -> dict[str, Any]:
-    """Differences are the reference arm's lead over each other one, on the same seeds and tasks."""
+    """Differences are the lead of `agent-r`, and of `guided`, over the other arms, on the same seeds and tasks."""
     tasks = sorted({(e["env"], e["task"]) for seeds in played.values() for seed in seeds for e in seed["episodes"]})
     tables = {name: {m: _table(seeds, kind, tasks) for m, kind in _KINDS.items()} for name, seeds in played.items()}
     arms: dict[str, dict[str, Any]] = {}
     for name, seeds in played.items():
         arm = arms[name] = {key: mean_or_none(seed[key] for seed in seeds) for key in ("rows", "steps")}
+        arm["trained_tokens"] = mean_or_none(seed["trained_tokens"] for seed in seeds if "trained_tokens" in seed)
         for measure, table in tables[name].items():
             arm[measure], arm[_INTERVALS.get(measure, f"{measure}_interval")] = _level(table)
         arm["seeds"] = [
             {key: seed[key] for key in ("seed", "rows", "run")} | {m: _mean(t[row]) for m, t in tables[name].items()}
             for row, seed in enumerate(seeds)
         ]
-    lead = REFERENCE if REFERENCE in played else list(played)[-1]
+    leads = [name for name in (REFERENCE, GUIDED) if name in played] or [list(played)[-1]]
     differences = []
-    for measure in _KINDS:
-        for other in (name for name in played if name != lead):
+    for lead, measure in product(leads, _KINDS):
+        for other in (name for name in played if name not in leads[leads.index(lead) :]):
             mean, interval = _difference(tables[lead][measure] - tables[other][measure])
             if interval is not None:
                 clear = interval[0] > 0 or interval[1] < 0
                 pair = {"arm": lead, "baseline": other, "measure": measure}
                 differences.append(pair | {"difference": mean, "interval": interval, "exceeds_noise": clear})
-    summary = _sentences(lead, differences, len(played[lead]))
+    summary = [sentence for lead in leads for sentence in _sentences(lead, differences)]
+    if len(played[leads[0]]) == 1:
+        summary.append("With one seed, the intervals leave out how much training varies from run to run.")
     return {"tasks": len(tasks), "arms": arms, "differences": differences, "summary": summary}
 
 
@@ -103,17 +107,15 @@ def compare_actors(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[s
     return figures
 
 
-def _sentences(lead: str, differences: Sequence[Mapping[str, Any]], seeds: int) -> list[str]:
+def _sentences(lead: str, differences: Sequence[Mapping[str, Any]]) -> list[str]:
     sentences = []
     for measure in _KINDS:
         sides: dict[str, list[str]] = {"is above": [], "is below": [], "is within the noise of": []}
-        for each in (each for each in differences if each["measure"] == measure):
+        for each in (each for each in differences if (each["arm"], each["measure"]) == (lead, measure)):
             side = "is above" if each["difference"] > 0 else "is below"
             sides[side if each["exceeds_noise"] else "is within the noise of"].append(
                 f"{each['baseline']} ({100 * each['difference']:+.0f} points)"
             )
         if parts := [f"{side} {', '.join(names)}" for side, names in sides.items() if names]:
             sentences.append(f"In {measure.replace('_', ' ')}, {lead} {'; '.join(parts)}.")
-    if seeds == 1:
-        sentences.append("With one seed, the intervals leave out how much training varies from run to run.")
     return sentences

@@ -42,6 +42,16 @@ async def train(
     )
 
 
+def rows_for_tokens(policy: Policy, settings: Settings, iteration: Iteration, tokens: int) -> int:
+    """How many of the iteration's rows hold about this many trained tokens."""
+    pairs = settings.train.objective == "dpo"
+    own = read_items(str(iteration.preferences if pairs else iteration.samples), settings.train, Counter())
+    items = chain(own, [] if pairs else earlier_good_rows(iteration, settings))
+    examples, _ = training_examples(items, settings.train, load_text(settings, policy.today), 0, Counter(), None)
+    agent_share = settings.train.eta if settings.train.general_data else 1.0
+    return max(1, round(agent_share * tokens * len(examples) / sum(each.trained_tokens for each in examples)))
+
+
 async def train_adapter(
     policy: Policy,
     iteration: Iteration,

@@ -3,6 +3,8 @@ import json
 import numpy as np
 import pytest
 
+from agentr.config import load_settings
+from agentr.evaluation.arms import arm_settings
 from agentr.evaluation.differences import bootstrap_interval, compare_arms
 from tests.commands.test_commands import SMALL, TRAINING, forbid_models
 from tests.support import VAULT, agentr, rows_of, sets
@@ -37,6 +39,26 @@ def test_arms_share_their_start_and_their_budget_and_a_finished_comparison_loads
     assert compare(tmp_path, tiny_model, "--iters", 2, "--seeds", 1).json == result.json
     assert "budget is now 5" in compare(tmp_path, tiny_model, "--iters", 2, "--seeds", 1, *sets(compare__rows=5)).stderr
     assert agentr("report", tmp_path).exit_code == 0
+
+
+def test_imitation_and_a_baseline_get_the_methods_trained_tokens(scripted, tiny_model, tmp_path):
+    arms = ("--arms", "agent-r,imitation,good-only", *sets(compare__equal="tokens"))
+    result = compare(tmp_path, tiny_model, "--iters", 1, "--seeds", 1, *arms)
+    assert result.exit_code == 0, result.stderr
+    tokens = {name: arm["trained_tokens"] for name, arm in result.json["arms"].items()}
+    assert tokens == pytest.approx(dict.fromkeys(tokens, tokens["agent-r"]), rel=0.2)
+    imitation = tmp_path / "seed-0/imitation/iter-01"
+    assert {row["guide"] for row in rows_of(imitation / "samples.jsonl")} == {"expert"}
+    assert not list(imitation.glob("trees/*")) and agentr("report", tmp_path).exit_code == 0
+
+
+def test_only_the_guided_arm_has_a_guide():
+    settings = load_settings(overrides={"guide.source": "teacher", "compare.arms": ["agent-r", "dpo", "guided"]})
+    sources = {name: own.guide.source for name, own in arm_settings(settings).items()}
+    assert sources == {"start": "none", "agent-r": "none", "dpo": "none", "guided": "teacher"}
+    found = compare_arms({name: seeds_of([[1, 0]]) for name in ("dpo", "agent-r", "guided")})
+    pairs = [(each["arm"], each["baseline"]) for each in found["differences"]]
+    assert pairs == [("agent-r", "dpo"), ("guided", "dpo"), ("guided", "agent-r")]
 
 
 def test_an_arm_of_your_own_over_two_seeds(scripted, tiny_model, tmp_path):
