@@ -27,6 +27,7 @@ BUILT_IN = {
     "agent": "agentr.envs.agent.env:Agent",
     "agentgym": "agentr.envs.adapters.agentgym.env:AgentGym",
     "gym": "agentr.envs.adapters.gym:GymText",
+    "mcp": "agentr.envs.adapters.mcp.env:Mcp",
     "openenv": "agentr.envs.adapters.openenv:OpenEnv",
 }
 

@@ -1,0 +1,1 @@
+"""`--env mcp`: the tools of an MCP server as an environment. It needs the extra `mcp`."""

@@ -1,0 +1,29 @@
+"""An MCP server with awkward tools. Run as a script, it speaks stdio."""
+
+import json
+import os
+import sys
+
+from mcp.server.mcpserver import Image, MCPServer
+
+server = MCPServer("odd")
+
+
+@server.tool(name="task.read")
+def read_task() -> str:
+    return json.dumps([os.getpid(), *map(os.environ.get, ("AGENTR_TASK", "AGENTR_SEED", "SHOP_KEY", "OPENAI_API_KEY"))])
+
+
+@server.tool()
+def photo() -> Image:
+    return Image(data=b"not a real picture", format="png")
+
+
+@server.tool()
+def crash() -> str:
+    print("The disk is on fire. Key:", os.environ.get("SHOP_KEY"), file=sys.stderr, flush=True)
+    os._exit(3)
+
+
+if __name__ == "__main__":
+    server.run()
