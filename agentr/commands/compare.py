@@ -8,7 +8,7 @@ from agentr.commands.runs import Config, Json, Overrides, run_for, searching_run
 from agentr.commands.self_train import collect_samples, collect_trees
 from agentr.config import QUICKSTART, Settings, load_settings
 from agentr.errors import AgentRError, NothingToTrain, UsageError
-from agentr.evaluation.arms import GUIDED, IMITATION, REFERENCE, START, arm_settings
+from agentr.evaluation.arms import IMITATION, REFERENCE, START, arm_settings
 from agentr.evaluation.differences import compare_arms
 from agentr.files import copy_whole, write_json
 from agentr.runtime.environments import Pools
@@ -68,9 +68,7 @@ async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dic
     """The reference arm goes first, since its rows set the others' training budget."""
     figures: dict[str, dict[str, Any]] = {}
     budgets: dict[int, TrainResult] = {}
-    for name in sorted(
-        settings, key=lambda name: (name != START, name != REFERENCE, name == IMITATION, name != GUIDED)
-    ):
+    for name in sorted(settings, key=lambda name: (name != START, name != REFERENCE, name == IMITATION)):
         log.info("Seed %d, arm %s.", seed, name)
         out = home / f"seed-{seed}" / name
         own = settings[name].model_copy(update={"seed": seed, "out": str(out)})

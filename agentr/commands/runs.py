@@ -21,6 +21,7 @@ from agentr.runtime.budget import metering
 from agentr.runtime.environments import Pools, eval_tasks, open_environments, train_tasks
 from agentr.runtime.policy import Policy, open_policy
 from agentr.runtime.recheck import recheck, source_digest
+from agentr.runtime.teacher import check_guide
 from agentr.runtime.tracking import check_trackers, tracking
 from agentr.runtime.validation import hold_out_validation
 from agentr.seeds import digest
@@ -154,6 +155,7 @@ async def searching_run(settings: Settings, *, evaluates: bool, validates: bool 
         warn_unless_best(Run(settings.adapter))
     settings = as_begun(in_run_protocol(settings, run), run)
     async with open_environments(settings) as pools:
+        check_guide(pools, settings)
         inputs = await _input_digests(pools, settings, evaluates=evaluates)
         await hold_out_validation(pools, settings, required=validates)
         if held_out := sorted((name, id) for name, pool in pools.items() for id in pool.held_out):

@@ -13,6 +13,7 @@ from agentr.runtime.environments import Pools, open_environments
 from agentr.runtime.policy import open_policy
 from agentr.runtime.recheck import recheck
 from agentr.runtime.tasks import require_no_failures
+from agentr.runtime.teacher import check_guide
 from agentr.runtime.tracking import check_trackers, tracking
 from agentr.samplers.backends import check_backend
 from agentr.stages.splice import judge_settings, require_samples, splice
@@ -38,6 +39,7 @@ async def run_splice(source: str | Path, number: int | None, config: Config, ove
     if settings.splice.replay != "off":
         note_withheld(run, settings)
     async with nullcontext(no_pools) if settings.splice.replay == "off" else open_environments(settings) as pools:
+        check_guide(pools, settings)
         origin, run = run, target_of(run, settings.out)
         # These flags hold for this splice alone, and splice.json records them.
         lasting = read_record(run if run.config.exists() else origin).settings.splice

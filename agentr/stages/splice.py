@@ -25,7 +25,7 @@ from agentr.runtime.policy import Policy, open_policy
 from agentr.runtime.recheck import source_digest
 from agentr.runtime.rubrics import judge_model_settings
 from agentr.runtime.tasks import TaskRunner, require_no_failures
-from agentr.runtime.teacher import check_guide, open_teacher
+from agentr.runtime.teacher import open_teacher
 from agentr.search.tree import Tree
 from agentr.seeds import digest
 from agentr.store.adapters import weights_digest
@@ -175,7 +175,6 @@ async def _splice(
     started = time.monotonic()
     if not iteration.tree_paths():
         raise UsageError(f"{iteration.trees} holds no trees. Run agentr build-trees first.")
-    check_guide(pools, settings)
     guidance = [] if settings.guide.source == "none" else [settings.guide.source, settings.teacher.model]
     asks_actor = (settings.splice.judge == "actor" and judge is policy) or settings.splice.replay == "repair"
     adapter = adapter_before(iteration, settings) if asks_actor else None

@@ -1,5 +1,6 @@
 """Iteration 0: train on demonstrations, so that the search has something to find."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from dataclasses import replace
@@ -17,7 +18,7 @@ from agentr.critique.splice import losses, training_rows
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
 from agentr.envs.splits import split_tasks
-from agentr.errors import UsageError
+from agentr.errors import NothingToTrain, UsageError
 from agentr.files import json_line, staged
 from agentr.runtime.environments import Pools, start_training_episode, turn_limit
 from agentr.runtime.policy import Policy
@@ -27,9 +28,11 @@ from agentr.seeds import derive_seed, shuffled
 from agentr.stages.train import train_adapter
 from agentr.store.results import TrainResult
 from agentr.store.run import Iteration
+from agentr.store.samples import read_samples
 from agentr.training.data import Item, read_items
 from agentr.types import Task
 
+log = logging.getLogger(__name__)
 Play = Callable[[Task, Episode], Coroutine[Any, Any, list[Turn] | None]]
 
 
@@ -62,6 +65,22 @@ async def warm_start(policy: Policy, pools: Pools, settings: Settings, iteration
         rows += _not_held_out(read_items(warm.data, train, dropped), pools, dropped) if warm.data else []
     settings = settings.model_copy(update={"train": train})
     return await train_adapter(policy, iteration, rows, settings, warm.epochs, dropped)
+
+
+async def more_demonstrations(
+    policy: Policy, pools: Pools, settings: Settings, iteration: Iteration, count: int
+) -> None:
+    """Store about `count` demonstrations as an iteration's samples. Tasks that no earlier one took come first."""
+    able = [pool for pool in pools.values() if settings.warm_start.source == "teacher" or pool.offers("demonstration")]
+    taken = Counter(Task(row.env, row.task) for path in iteration.earlier_samples() for row in read_samples(path))
+    tasks = []
+    for pool in able:
+        tasks += sorted(await demonstration_tasks(pool, settings), key=taken.__getitem__)[: -(-count // len(able))]
+    dropped: Counter[str] = Counter()
+    if not await demonstrate(policy, pools, tasks, settings, iteration, dropped):
+        raise NothingToTrain(f"None of {len(tasks)} demonstrations succeeded, so there is nothing to imitate.")
+    for reason, number in (+dropped).items():
+        log.warning("Demonstrations: %s (%d).", reason, number)
 
 
 def _not_held_out(rows: Iterable[Item], pools: Pools, dropped: Counter[str]) -> Iterator[Item]:
