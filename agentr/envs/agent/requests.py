@@ -1,7 +1,7 @@
 """A program's model call in the terms that both APIs share, and what neither can honour."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from agentr.chat.calls import call_of
@@ -11,6 +11,7 @@ from agentr.envs.contract import MAX_OBSERVATION_CHARACTERS
 Json = dict[str, Any]
 Event = tuple[str, Json]  # of a stream: its name, if it has one, and its data
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_REMEMBERED_CHARACTERS = 4096
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
@@ -73,10 +74,17 @@ def text_of(content: Any, param: str) -> str:
 
 
 def read_call(function: Any, id: Any, param: str) -> Call:
-    call = call_of(function)
+    name, arguments = (function.get("name"), function.get("arguments")) if isinstance(function, dict) else (None, None)
+    short = isinstance(name, str) and isinstance(arguments, str) and len(arguments) < _REMEMBERED_CHARACTERS
+    call = _call_in_text(name, arguments) if short else call_of(function)
     if isinstance(call, str):
         raise Refusal(f"In a tool call of `{param}`, {call}.", param)
-    return replace(call, id=str(id or ""))
+    return Call(call.name, call.arguments, str(id or ""))
+
+
+@lru_cache(maxsize=4096)  # every prompt repeats the calls before it
+def _call_in_text(name: str, arguments: str) -> Call | str:
+    return call_of({"name": name, "arguments": arguments})
 
 
 def read_tools(tools: Any) -> tuple[Schema, ...]:
@@ -124,7 +132,7 @@ def prompt_of(messages: Iterable[Message], tools: tuple[Schema, ...], param: str
     count = 0
     for message in messages:
         if message.tool_calls:
-            calls = [replace(call, id=call_id(number)) for number, call in enumerate(message.tool_calls, count + 1)]
+            calls = [Call(call.name, call.arguments, call_id(n)) for n, call in enumerate(message.tool_calls, count + 1)]
             unanswered[:0] = ((given.id, call.id) for given, call in zip(message.tool_calls, calls, strict=True))
             message, count = message._replace(tool_calls=tuple(calls)), count + len(calls)
         elif message.role == "tool":
