@@ -43,6 +43,11 @@ def next_prompt(opening: Conversation, turns: Sequence[Turn]) -> Conversation:
     return turns[-1].prompt if turns and turns[-1].prompt else conversation(opening, turns)
 
 
+def transcript(opening: Conversation, turns: Iterable[Turn]) -> Conversation:
+    """Every turn in order, for a person to read, whatever prompts the actor was shown."""
+    return _continued(opening, turns, iter(()))
+
+
 def conversation(opening: Conversation, turns: Iterable[Turn], losses: Iterable[bool] = ()) -> Conversation:
     """The last turn, after the prompt that it answered. `losses` says which replies are trained; by default none is."""
     return conversations(opening, turns, losses)[-1]

@@ -33,6 +33,7 @@ _OPTIONAL_METHODS = (
     "restore",
 )
 
+_MANY_EVICTIONS = 4  # for each instance
 _FILES_AN_INSTANCE = 4
 _ADDRESSES_A_THREAD = 160 * 2**20  # twice its stack and its share of the heap, so that half is left for the rest
 
@@ -78,6 +79,7 @@ class EnvPool:
         self._live: set[Instance] = set()
         self._free: list[Instance] = []
         self._parked: dict[object, Instance] = {}
+        self._lingering: dict[object, asyncio.Handle] = {}  # owners whose permit is about to be given back
 
     async def __aenter__(self) -> Self:
         if getattr(self.spec.cls, "slow_start", False):
@@ -160,13 +162,17 @@ class EnvPool:
 
     async def take(self, owner: object = None) -> tuple[Instance, bool]:
         """An instance, and whether it is the one that `owner` parked. Follow with `put` or `discard`."""
-        await self._permits.acquire()
+        if (release := self._lingering.pop(owner, None)) is not None:
+            release.cancel()
+        else:
+            await self._permits.acquire()
         if (instance := self._parked.pop(owner, None)) is not None:
             return instance, True
         if self._free:
             return self._free.pop(), False
         if len(self._live) >= self._size:
-            return self._parked.pop(next(iter(self._parked))), False
+            self._note_crowding()
+            return self._parked.pop(next(each for each in self._parked if each not in self._lingering)), False
         try:
             return await self._open(), False
         except BaseException:
@@ -178,7 +184,25 @@ class EnvPool:
             self._set_free(instance)
         else:
             self._parked[owner] = instance
+        if owner is None or self.repeatable:
+            self._permits.release()
+        else:  # a replay would repeat side effects, so an episode that steps again at once keeps its instance
+            self._lingering[owner] = asyncio.get_running_loop().call_soon(self._stop_lingering, owner)
+
+    def _stop_lingering(self, owner: object) -> None:
+        del self._lingering[owner]
         self._permits.release()
+
+    def _note_crowding(self) -> None:
+        self.counts["evictions"] += 1
+        if self.counts["evictions"] == _MANY_EVICTIONS * self._size and not (
+            self.repeatable or self.offers("snapshot")
+        ):
+            log.warning(
+                "%s has more episodes under way than its %d instances, so many are replayed once more. To spare that, "
+                "raise pool.max_instances or lower concurrency.",
+                *(self.name, self._size),
+            )
 
     def release(self, owner: object) -> None:
         if (instance := self._parked.pop(owner, None)) is not None:

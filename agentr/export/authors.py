@@ -4,7 +4,7 @@ from collections import Counter
 from functools import lru_cache
 
 from agentr.chat.messages import Conversation, Message
-from agentr.chat.turns import conversation
+from agentr.chat.turns import conversation, transcript
 from agentr.critique.samples import Sample
 from agentr.errors import UsageError
 from agentr.export.layouts import Row, Unfit, plain
@@ -54,7 +54,7 @@ def _as_text(whole: Conversation, changed: Counter[str]) -> tuple[Message, ...]:
 
 def _whole_path(tree: Tree, leaf: Node, changed: Counter[str]) -> list[Row]:
     notes: Counter[str] = Counter()
-    messages = _as_text(conversation(tree.opening, leaf.turns()), notes)
+    messages = _as_text(transcript(tree.opening, leaf.turns()), notes)
     changed[DEFUSED] += notes[DEFUSED]  # the other changes count once for a row, with its training log
     return plain(messages)
 

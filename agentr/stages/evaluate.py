@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from agentr import activity
+from agentr.chat.turns import transcript
 from agentr.concurrency import gather
 from agentr.config import Settings
 from agentr.envs.builtin.textcraft.labels import step_labeller
@@ -93,7 +94,9 @@ class _Evaluation:
         kinds = list(map(kind_of, episode.turns, useless))
         actions, tokens = [turn.action for turn in episode.turns], actor.counts["completion_tokens"]
         measures = dict(episode.measures)
-        return Played(actions, kinds, given, episode.outcome, ending, tokens, measures, episode.conversation)
+        return Played(
+            actions, kinds, given, episode.outcome, ending, tokens, measures, transcript(episode.opening, episode.turns)
+        )
 
     async def from_start(self, task: Task) -> Played:
         episode = await self._start(task)

@@ -101,5 +101,7 @@ def _warn_of_losses(totals: Counter[str], policy: Policy) -> None:
         log.warning("%d rollouts overflowed the context and have no outcome. %s", overflows, policy.context_remedy)
     if (truncated := totals["replies_truncated"]) > 0.05 * totals["model_calls"]:
         log.warning("%d replies reached sampling.max_tokens before they held an action.", truncated)
+    if diverged := totals["rollouts_diverged"]:
+        log.warning("%d rollouts have no outcome, since a replay did not return to their state.", diverged)
     if retries := totals["env_retries"]:
         log.warning("%d environment calls failed and were made again on a new instance, by replay.", retries)

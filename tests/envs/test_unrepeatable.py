@@ -1,5 +1,6 @@
 """Environments with clocks, new ids and side effects: `repeatable = False`, snapshots, and what `check` says."""
 
+import asyncio
 import itertools
 import random
 import re
@@ -9,8 +10,9 @@ import pytest
 
 from agentr import Step, Tool, ToolEnv
 from agentr.chat.messages import Conversation, Message
+from agentr.envs.episode import Episode
 from agentr.envs.plays import Play
-from tests.support import Scripted, agentr, choosing, rows_of, search, sets
+from tests.support import Scripted, agentr, choosing, pool_of, rows_of, search, sets
 from tests.worlds import Lamp
 
 HERE = "tests.envs.test_unrepeatable"
@@ -115,6 +117,23 @@ def test_a_state_that_cannot_be_reached_again_is_counted_and_not_scored():
     tree = search(Once, Scripted(policy), simulations=1, rollouts=8, depth=2)
     assert tree.counts["rollouts_diverged"] and not any("floor" in node.turn.observation for node in tree.nodes)
     assert tree.root.visits == 8 - tree.counts["rollouts_diverged"]
+
+
+def test_episodes_that_step_without_waiting_are_not_replayed_in_a_full_pool():
+    async def run():
+        async with pool_of(type("Real", (Desk,), {"blocking": True}), max_instances=2) as pool:
+            start = await Episode.start(pool, "t", 0)
+            start.close()
+
+            async def play(episode):
+                for _ in range(5):
+                    await episode.act("dance")
+                episode.close()
+
+            await asyncio.gather(*(play(start.at([])) for _ in range(8)))
+            return pool.counts["env_steps"]
+
+    assert asyncio.run(run()) == 40
 
 
 class Saved(Lamp):

@@ -132,7 +132,9 @@ def prompt_of(messages: Iterable[Message], tools: tuple[Schema, ...], param: str
     count = 0
     for message in messages:
         if message.tool_calls:
-            calls = [Call(call.name, call.arguments, call_id(n)) for n, call in enumerate(message.tool_calls, count + 1)]
+            calls = [
+                Call(call.name, call.arguments, call_id(n)) for n, call in enumerate(message.tool_calls, count + 1)
+            ]
             unanswered[:0] = ((given.id, call.id) for given, call in zip(message.tool_calls, calls, strict=True))
             message, count = message._replace(tool_calls=tuple(calls)), count + len(calls)
         elif message.role == "tool":

@@ -39,6 +39,18 @@ def test_a_program_is_searched_spliced_and_evaluated(kind, scripted, tmp_path):
     assert agentr("eval", *given).json["tasks"] == 2
 
 
+def test_a_run_is_refused_once_the_programs_reward_is_edited(scripted, tmp_path):
+    scripted.policy, copy = shopper, tmp_path / "mine.py"
+    copy.write_text(PROGRAMS.read_text())
+    given = flags_for(options_for(tmp_path, "plain") | {"function": f"{copy}:plain"})
+    command = ("build-trees", *given, "--model", "m", "--out", tmp_path / "run", *SEARCH)
+    assert agentr(*command).exit_code == 0
+    copy.write_text(f"{PROGRAMS.read_text()}\n# A harmless edit.")
+    assert agentr(*command).exit_code == 0
+    copy.write_text(PROGRAMS.read_text().replace('endswith("3")', 'endswith("4")'))
+    assert "had the reward 1, and now has 0" in agentr(*command).stderr
+
+
 def test_check_forecasts_how_often_tools_run(scripted, tiny_model, tmp_path):
     scripted.policy = shopper
     given = (*flags_for(options_for(tmp_path, "plain", tasks=3)), "--model", tiny_model, *SEARCH, *sets(iters=1))
