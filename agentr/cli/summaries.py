@@ -91,10 +91,15 @@ def rl(result: Result) -> str:
     rows = [[name, *_measures(result[name])] for name in ("before", "after")]
     lines = [table([f"{result['algorithm']}, {result['steps']} steps", *_MEASURES], rows), *_behaviour(result["after"])]
     lines.append(f"Rollouts left out: {counted(result['dropped'])}.")
+    if result["starts"].keys() - {"plain"}:
+        lines.append(f"Groups by their start: {counted(result['starts'])}.")
     if result["stopped"]:
         lines.append(f"Stopped early. {result['stopped']}")
     if best := result["best"]:
-        lines.append(f"Best on validation: step {best['step']}, score {best['score']:.2f}, in {best['adapter']}")
+        recovery = "" if best["recovery"] is None else f", recovery {best['recovery']:.2f}"
+        lines.append(
+            f"Best on validation: step {best['step']}, score {best['score']:.2f}{recovery}, in {best['adapter']}"
+        )
     return "\n".join([*lines, f"Adapter: {result['adapter']}"])
 
 

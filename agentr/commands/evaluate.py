@@ -24,6 +24,7 @@ from agentr.store.evaluations import EVALUATION, actor_digest, read_evaluation, 
 from agentr.store.failures import FAILURES
 from agentr.store.record import read_record, with_setting
 from agentr.store.results import EvalResult, write_result
+from agentr.store.rl import RlFolder, RlStep
 from agentr.store.run import Run
 from agentr.store.tool_protocol import in_run_protocol, with_protocol
 from agentr.store.transcripts import TRANSCRIPTS
@@ -52,7 +53,9 @@ async def run_evaluate(
     folder = out.folder if out else None
     async with open_environments(settings) as pools:
         if actor.home and settings.eval.split == "validation":
-            await hold_out_validation(pools, read_record(actor.home).settings)
+            own = read_record(actor.home).settings
+            by_rl = bool(RlFolder(actor.home).steps() and own.rl.validate_every)
+            await hold_out_validation(pools, own, required=by_rl)
         await warn_of_leaks(pools, settings, evaluates=True, searches=False)
         tasks = await eval_tasks(pools, settings)
         if isinstance(other, EvalResult) and not {(each.env, each.task) for each in other.episodes} & set(tasks):
@@ -122,7 +125,8 @@ def _adapter(settings: Settings, iteration: int | str | None) -> tuple[Path | No
         raise UsageError(f"{run.folder} has no adapter of iteration {iteration}. Choose {choices} or {BEST}.")
     chosen = best_iteration(run) if iteration == BEST else run.iteration(int(iteration))
     adapter = adapter_after(chosen, read_record(run).settings)
-    log.info("Iteration %d is evaluated%s.", chosen.number, "" if adapter else ", which is the model with no adapter")
+    name = f"RL step {chosen.step}" if isinstance(chosen, RlStep) else f"Iteration {chosen.number}"
+    log.info("%s is evaluated%s.", name, "" if adapter else ", which is the model with no adapter")
     return given_adapter(settings.model_copy(update={"adapter": adapter and str(adapter)})), run
 
 

@@ -25,7 +25,10 @@ class Rl(Section):
     group_size: Annotated[int, Field(ge=2)] = 16
     """A group has this many rollouts."""
     max_turns: Count | None = None
-    """A rollout ends after this many turns. The default is the same as in evaluation."""
+    """A rollout ends after this many turns of its own. The default is the same as in evaluation."""
+    after_mistake: Share = 0.25
+    """This share of the groups [starts after a mistake](rl.md#keeping-recovery), so that recovery is rewarded. The
+    mistakes come from the environment's `wrong_actions()`, and from the trees of the run that `adapter` names."""
     reward: Annotated[Literal["total", "final", "outcome"], AnyCase] = "total"
     """With `total`, every turn's reward counts. With `final`, only that of the turn that ends the episode counts. With
     `outcome`, the reward is the episode's outcome, from 0 to 1."""
@@ -36,7 +39,7 @@ class Rl(Section):
     """The adapter is trained at this learning rate. With `train.rank = "full"`, the default is 1e-6."""
     value_learning_rate: Positive = 5e-3
     """The critic is trained at this learning rate."""
-    warmup_steps: Natural = 0
+    warmup_steps: Natural = 5
     """The learning rate rises during this many steps, and then stays constant."""
     epochs: Count = 1
     """A step passes over its rollouts this many times."""
@@ -87,7 +90,8 @@ class Rl(Section):
     probe_every: Natural = 5
     """[`input_dependence`](rl.md#the-echo-trap) is measured once in this many steps. 0 turns that off."""
     validate_every: Natural = 10
-    """The actor is scored on validation tasks once in this many steps. 0 turns that off."""
+    """The actor is scored on validation tasks before the first step, once in this many steps, and after the last. 0
+    turns that off."""
     validation_tasks: Count = 64
     """A validation plays this many tasks of each environment."""
     stop_on_collapse: bool = False

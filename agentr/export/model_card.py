@@ -14,6 +14,7 @@ from agentr.model.source import holds_all_weights
 from agentr.store.origin import origin_of
 from agentr.store.prompts import Prompt, read_prompts
 from agentr.store.results import read_headline_scores
+from agentr.store.rl import RlStep
 from agentr.store.run import Iteration
 
 _PROMPTS_SHOWN = 3
@@ -46,13 +47,15 @@ def model_card(request: Request, trainee: Trainee, chosen: Iteration, advice: st
         "license": request.license,
         "tags": ["agent-r", *["self-reflection"] * reflects, *["lora"] * (not whole)],
     }
-    history = replace(source, iterations=[one for one in source.run.iterations() if one.number <= chosen.number])
+    earlier = [one for one in source.run.iterations() if one.number < chosen.number]
+    history = replace(source, iterations=[*earlier, chosen])
+    stage = f"RL step {chosen.step}" if isinstance(chosen, RlStep) else f"iteration {chosen.number}"
     what = "A LoRA adapter for" if is_adapter else "A full fine-tune of" if whole else "A LoRA adapter merged into"
     return markdown.page(
         metadata,
         [
             f"# Agent-R {'adapter' if is_adapter else 'model'}",
-            f"{what} {markdown.text(public_name(model))}, from iteration {chosen.number} of an Agent-R run. "
+            f"{what} {markdown.text(public_name(model))}, from {stage} of an Agent-R run. "
             f"{_TRAINED_ON[origin] if chosen.number else _WARM_START} The base model's terms apply.",
             "## Loading",
             markdown.code(advice, "python"),

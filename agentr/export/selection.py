@@ -37,8 +37,11 @@ def open_sources(request: Request) -> list[Source]:
         raise UsageError(f"--iteration {min(absent)} is in no run given. Iterations present: {known}.")
     sources = []
     for run, record in zip(runs, records, strict=True):
-        wanted = numbers | ({best_iteration(run).number} if BEST in request.iterations else set())
-        chosen = [iteration for iteration in run.iterations() if iteration.number in (wanted or present)]
+        best = [best_iteration(run)] if BEST in request.iterations else []
+        wanted = (numbers | {iteration.number for iteration in best}) or present
+        # The best step of an RL run takes the place of its last, even while the run has no result yet.
+        known_here = {iteration.number: iteration for iteration in [*run.iterations(), *best]}
+        chosen = [known_here[number] for number in sorted(known_here.keys() & wanted)]
         if request.format in WEIGHT_FORMATS:
             _check_adapter(run, chosen, request)
         elif request.format in ROW_FORMATS:

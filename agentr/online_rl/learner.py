@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from agentr.online_rl.credit.filters import kept_groups
 from agentr.online_rl.history import History
 from agentr.online_rl.rollouts import Group, GroupSampler
 from agentr.online_rl.signals import probe_reasoning, reward_spread, rollout_signals
+from agentr.online_rl.starts import Start, Starts, play_mistake, turn_cap_warnings
 from agentr.online_rl.update import update_policy
 from agentr.runtime.adapters import adapter_before
 from agentr.runtime.environments import Pools
@@ -26,7 +27,7 @@ from agentr.runtime.progress import progress
 from agentr.runtime.tasks import TaskRunner, limit_failures
 from agentr.seeds import derive_seed, shuffled
 from agentr.stages.evaluate import evaluate
-from agentr.store.rl import STATE, RlFolder, copy_adapter, discard
+from agentr.store.rl import STATE, RlFolder, discard
 from agentr.store.run import Run
 from agentr.training.checkpoints import load_state, save_state
 from agentr.training.factory import open_trainer
@@ -34,6 +35,7 @@ from agentr.training.trainer import Trainer
 from agentr.types import Task
 
 log = logging.getLogger(__name__)
+_VALIDATION_FIGURES = ("score", "interval", "recovery", "recovery_interval", "tasks", "measures", "failed_tasks")
 
 
 async def learn(policy: Policy, pools: Pools, settings: Settings, run: Run) -> None:
@@ -58,15 +60,20 @@ class _Learner:
 
     async def run(self) -> None:
         rl, done = self._rl, self._restore()
+        self._folder.forget_after(done or -1)  # until a step is done, the settings of step 0's validation may change
         tasks = await self._tasks("train")
-        history = History(self._run, done)
+        starts, history = Starts(self._pools, self._settings, tasks), History(self._run, done)
+        warnings = await turn_cap_warnings(self._pools, self._settings, tasks)
+        for warning in warnings:
+            log.warning("%s", warning)
+        if rl.validate_every and not done:
+            await self._validate(0, history)
         with progress("rl", rl.steps, "step") as bar:
             bar.update(done)
             for step in range(done + 1, rl.steps + 1):
-                figures = await self._step(step, tasks, history)
+                figures = await self._step(step, starts.of_step(step), history, warnings if step == 1 else [])
                 bar.set_postfix(reward=f"{figures['reward']:.3f}", outcome=f"{figures['outcome']:.2f}", refresh=False)
                 bar.update()
-                history = History(self._run, step)
                 self._folder.prune()
                 if history.stopped(rl):
                     break
@@ -88,36 +95,38 @@ class _Learner:
 
     async def _tasks(self, split: str) -> list[Task]:
         settings = self._settings
-        validating = bool(self._rl.validate_every) or settings.eval.split == "validation"
         tasks = []
         for name, pool in self._pools.items():
             if split == "train":
                 choice = settings.tasks.get(name) if isinstance(settings.tasks, dict) else settings.tasks
-                ids = await choose_tasks(pool, split, choice, settings.seed, validating=validating)
+                ids = await choose_tasks(pool, split, choice, settings.seed)  # without those that are held out
             else:
                 ids = shuffled(await choose_tasks(pool, split, None, ""), "validation")[: self._rl.validation_tasks]
             tasks += [Task(name, id) for id in ids]
         return tasks
 
-    async def _sample(self, step: int, tasks: list[Task], dropped: Counter[str]) -> list[Group]:
-        """Tasks are drawn from one shuffled pass after another."""
-        settings, count = self._settings, self._rl.groups
-        places = [divmod(place, len(tasks)) for place in range((step - 1) * count, step * count)]
-        passes = {number: shuffled(tasks, settings.seed, "rl tasks", number) for number in {n for n, _ in places}}
-        drawn = [passes[number][index] for number, index in places]
-        draws: Counter[Task] = Counter()  # a task may come up twice in a step
+    async def _sample(self, step: int, starts: list[Start], dropped: Counter[str], kinds: Counter[str]) -> list[Group]:
+        settings, count, drawn = self._settings, len(starts), [start.task for start in starts]
+        by_task: dict[Task, list[Start]] = defaultdict(list)  # a task may come up twice in a step
+        for start in starts:
+            by_task[start.task].append(start)
+        draws: Counter[Task] = Counter()
 
         async def sample(task: Task) -> Group:
+            start, pool = by_task[task][draws[task]], self._pools[task.env]
             draws[task] += 1
             seed = derive_seed(settings.seed, "rl", step, *task, draws[task])
-            return await GroupSampler(self._policy, self._pools[task.env], settings, task, seed, dropped).sample()
+            mistake = await play_mistake(pool, start, seed)
+            kinds[start.kind if mistake or start.kind == "plain" else "no_mistake_found"] += 1
+            return await GroupSampler(self._policy, pool, settings, task, seed, dropped, mistake).sample()
 
         groups: list[Group] = []
         await self._policy.use(self._adapter(step - 1))
         self._policy.expect(len(drawn))
         faults = await TaskRunner("rl", settings, self._run, step).run(drawn, sample, groups.append)
-        limit_failures({"failed_tasks": len(faults), "failures": faults[:1]}, count, settings.max_failed, self._run)
-        dropped["fault"] += len(faults) * self._rl.group_size
+        failed = count - len(groups)  # the runner lists a task once, however often it came up
+        limit_failures({"failed_tasks": failed, "failures": faults[:1]}, count, settings.max_failed, self._run)
+        dropped["fault"] += failed * self._rl.group_size
         return self._within_length(groups, dropped)
 
     def _within_length(self, groups: list[Group], dropped: Counter[str]) -> list[Group]:
@@ -137,11 +146,13 @@ class _Learner:
             )
         return usable
 
-    async def _step(self, step: int, tasks: list[Task], history: History) -> dict[str, Any]:
+    async def _step(self, step: int, starts: list[Start], history: History, warnings: list[str]) -> dict[str, Any]:
         rl, trainer, started = self._rl, self._trainer, time.monotonic()
         dropped: Counter[str] = Counter()
-        groups = await self._sample(step, tasks, dropped)
+        kinds: Counter[str] = Counter()
+        groups = await self._sample(step, starts, dropped, kinds)
         figures = rollout_signals(groups)
+        figures["starts"] = dict(sorted(kinds.items()))
         figures["sampling_seconds"] = round(time.monotonic() - started, 1)
         if rl.probe_every and (step - 1) % rl.probe_every == 0:
             figures |= probe_reasoning(trainer, self._template, groups)
@@ -152,35 +163,40 @@ class _Learner:
         figures |= {"groups_kept": len(kept), "dropped": dict(+dropped)}
         figures["failed_tasks"] = dropped["fault"] // rl.group_size
         earlier = [line.figures() for line in history.steps]
-        raised = list(alarms([*earlier, figures], list(history.validations.values())))
-        figures |= {"alarms": [alarm.signal for alarm in raised], "warnings": []}
+        scores = [line.score for number, line in history.validations.items() if number]
+        raised = list(alarms([*earlier, figures], scores))
+        figures |= {"alarms": [alarm.signal for alarm in raised], "warnings": list(warnings)}
         figures["collapse"] = next((alarm.sentence for alarm in raised if alarm.fatal), None)
         for alarm in raised:
             if not history.steps or alarm.signal not in history.steps[-1].alarms:
                 log.warning("Step %d: %s", step, alarm.sentence)
                 figures["warnings"].append(alarm.sentence)
-        self._run.record_metrics(step, "rl", figures | {"seconds": round(time.monotonic() - started, 1)})
+        history.add_step(step, figures | {"seconds": round(time.monotonic() - started, 1)})
         await self._store(step, history)
         return figures
 
     async def _store(self, step: int, history: History) -> None:
-        for leftover in (self._folder.step(step), self._folder.best(step)):  # of an attempt that was cut off
-            discard(leftover)
+        rl = self._rl
+        discard(self._folder.step(step))  # of an attempt that was cut off
         with staged(self._folder.step(step)) as folder:
             self._trainer.save(folder)
-        if self._rl.validate_every and step % self._rl.validate_every == 0:
+        if rl.validate_every and (step % rl.validate_every == 0 or step == rl.steps):
             await self._validate(step, history)
         save_state(self._trainer, self._folder.step(step) / STATE, f"rl step {step}")
 
     async def _validate(self, step: int, history: History) -> None:
-        plain = {"recovery": False, "from_failure": False, "search": False, "split": "validation"}
+        plain = {"from_failure": False, "failures": None, "search": False, "split": "validation"}
         settings = self._settings.model_copy(update={"eval": self._settings.eval.model_copy(update=plain)})
         tasks, adapter = await self._tasks("validation"), self._adapter(step)
-        result = await evaluate(self._policy, self._pools, tasks, settings, adapter, run=self._run, iteration=step)
+        result = await evaluate(
+            self._policy, self._pools, tasks, settings, adapter, run=self._run, iteration=step, stage="validation"
+        )
         if result.score is None:
             raise AgentRError(f"Every validation task failed, such as {result.failures[0]}")
-        if result.score >= max(history.validations.values(), default=0):
-            copy_adapter(self._folder.step(step), self._folder.best(step))
-        figures, shown = result.as_json("episodes"), ("score", "interval", "tasks", "measures", "failed_tasks")
-        self._run.record_metrics(step, "validation", {key: figures[key] for key in shown})
-        log.info("Step %d: validation score %.2f.", step, result.score)
+        figures = result.as_json("episodes")
+        history.add_validation(step, {key: figures[key] for key in _VALIDATION_FIGURES})
+        if history.best_step == step:
+            with staged(self._folder.best(step)) as folder:
+                self._trainer.save(folder)
+        recovery = "" if result.recovery is None else f", recovery {result.recovery:.2f}"
+        log.info("Step %d: validation score %.2f%s.", step, result.score, recovery)

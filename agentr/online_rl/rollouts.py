@@ -28,6 +28,7 @@ class Rollout:
     trajectory: Trajectory
     outcome: float
     measures: dict[str, float]
+    done: bool = True  # False if the turn cap ended it
 
     @property
     def reward(self) -> float:
@@ -38,6 +39,7 @@ class Rollout:
 class Group:
     task: Task
     rollouts: list[Rollout]
+    after_mistake: bool = False
 
 
 class _Play(NamedTuple):
@@ -55,10 +57,21 @@ def _idle_turns(turns: Sequence[Turn]) -> list[bool]:
 
 
 class GroupSampler:
-    """Every rollout is a path in a tree. Only Tree-GRPO has fewer trees than rollouts, and so branches."""
+    """Every rollout is a path in a tree. Only Tree-GRPO has fewer trees than rollouts, and so branches.
+
+    With `mistake`, each rollout goes on from that episode. Its turns are neither trained nor rewarded, and as in
+    evaluation they do not count towards the turn cap.
+    """
 
     def __init__(
-        self, policy: Policy, pool: EnvPool, settings: Settings, task: Task, seed: int, counts: Counter[str]
+        self,
+        policy: Policy,
+        pool: EnvPool,
+        settings: Settings,
+        task: Task,
+        seed: int,
+        counts: Counter[str],
+        mistake: Episode | None = None,
     ) -> None:
         self._policy = policy
         self._pool = pool
@@ -67,6 +80,8 @@ class GroupSampler:
         self._task = task
         self._seed = seed
         self._counts = counts
+        self._mistake = mistake
+        self._given = list(mistake.turns) if mistake else []
         self._max_turns = self._rl.max_turns or turn_limit(pool, settings)
         self._samples: dict[Node, Completion] = {}
         self._starts: dict[Node, Episode] = {}  # for each node, the start whose noise it was played under
@@ -85,21 +100,22 @@ class GroupSampler:
                 if ending is Ending.CONTEXT:
                     self._counts["context_overflow"] += 1  # it has no outcome, and 0 would be a false one
                     continue
-                for turn, sample in zip(episode.turns[node.depth :], samples, strict=True):
+                for turn, sample in zip(episode.turns[len(self._given) + node.depth :], samples, strict=True):
                     node = trees[index].add(node, turn)
                     self._samples[node], self._starts[node] = sample, start
                 rollouts.append(self._rollout(node.path(), episode, closing, index))
-        return Group(self._task, rollouts)
+        return Group(self._task, rollouts, bool(self._given))
 
     def _fork(self, tree: Tree, number: int) -> Node:
         inner = [node for node in tree.nodes if node.children]
         return rng_for(self._seed, "fork", number).choice(inner) if inner else tree.root
 
     async def _play(self, number: int, node: Node) -> _Play:
-        if (start := self._starts.get(node)) is None:
+        start = self._starts.get(node, self._mistake)
+        if start is None:
             start = episode = await Episode.start(self._pool, self._task.id, derive_seed(self._seed, "noise", number))
         else:
-            episode = start.at(node.turns())
+            episode = start.at([*self._given, *node.turns()])
         actor = self._policy.actor(self._task)
         actor.sampled = []
         try:
@@ -110,7 +126,7 @@ class GroupSampler:
         return _Play(start, episode, actor.sampled, ending, closing)
 
     def _rollout(self, path: Sequence[Node], episode: Episode, closing: float, tree: int) -> Rollout:
-        turns, samples = episode.turns, [self._samples[node] for node in path]
+        turns, samples = episode.turns[len(self._given) :], [self._samples[node] for node in path]
         rewards = [turn.reward for turn in turns]
         if self._rl.reward == "total":
             rewards[-1] += closing
@@ -119,6 +135,6 @@ class GroupSampler:
             rewards = [0.0] * (len(turns) - 1) + [episode.outcome if self._rl.reward == "outcome" else final]
         penalty = self._method.format_penalty
         rewards = [reward - penalty * idle for reward, idle in zip(rewards, _idle_turns(turns), strict=True)]
-        states = [episode.first, *(turn.observation for turn in turns[:-1])]
+        states = [episode.first, *(turn.observation for turn in episode.turns[:-1])][len(self._given) :]
         trajectory = Trajectory(rewards, [len(sample.token_ids) for sample in samples], states, tree)
-        return Rollout(samples, trajectory, episode.outcome, dict(episode.measures))
+        return Rollout(samples, trajectory, episode.outcome, dict(episode.measures), episode.done)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from agentr.chat.template import ChatTemplate
-from agentr.evaluation.measures import means_by_name
+from agentr.evaluation.measures import mean_or_none, means_by_name
 from agentr.online_rl.credit.collapse import input_dependence, repeated_share
 from agentr.online_rl.credit.groups import spread
 from agentr.online_rl.rollouts import Group
@@ -33,6 +33,8 @@ def rollout_signals(groups: Sequence[Group]) -> dict[str, Any]:
     return {
         "reward": fmean(rollout.reward for rollout in rollouts),
         "outcome": fmean(rollout.outcome for rollout in rollouts),
+        "recovery": mean_or_none(each.outcome for group in groups if group.after_mistake for each in group.rollouts),
+        "out_of_turns": fmean(not rollout.done for rollout in rollouts),
         "reward_std": fmean(map(reward_spread, groups)),
         "entropy": -fmean(logprob for sample in samples for logprob in sample.logprobs),
         "repeated_share": repeated_share(replies),

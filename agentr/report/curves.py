@@ -13,6 +13,7 @@ from agentr.store.results import EvalResult
 # A chart's title, its note, whether it runs from 0 to 1, and its lines.
 _RL_CHARTS = (
     ("Reward", "The mean over each step's rollouts.", False, ("reward", "outcome")),
+    ("Recovery in training", "The mean outcome of rollouts that start after a mistake.", True, ("recovery",)),
     ("Reward spread", "Within a group. At zero, there is nothing to learn from.", False, ("reward_std",)),
     ("Entropy", "Of the policy's tokens. A steep fall comes before collapse.", False, ("entropy",)),
     ("Gradient norm", "Spikes are a sign of instability.", False, ("grad_norm",)),
@@ -156,8 +157,10 @@ def rl_charts(metrics: Sequence[Metrics]) -> list[Chart]:
     if not steps:  # self-train has validation lines too
         return []
     alarms = [step for step, line in steps.items() if line.warnings or line.alarms]
-    validation = _line("score", _by_step(metrics, "validation"), "score", "interval")
-    charts = [Chart("Validation score", "The mean outcome on validation tasks.", "step", [validation], True, alarms)]
+    checks = _by_step(metrics, "validation")
+    recovery = series("recovery", ((step, line.number("recovery"), None) for step, line in checks.items()))
+    validation = [_line("score", checks, "score", "interval"), *([recovery] if recovery.points else [])]
+    charts = [Chart("Validation score", "The mean outcome on validation tasks.", "step", validation, True, alarms)]
     for title, note, share, keys in _RL_CHARTS:
         lines = [series(key, ((step, line.number(key), None) for step, line in steps.items())) for key in keys]
         charts.append(Chart(title, note, "step", lines, share, alarms))

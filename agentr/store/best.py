@@ -6,7 +6,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from agentr.errors import UsageError
-from agentr.store.results import EvalResult, read_validation
+from agentr.store.results import EvalResult, read_rl_train_result, read_validation
+from agentr.store.rl import RlFolder
 from agentr.store.run import Iteration, Run
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,12 @@ def _merit(result: EvalResult, other: EvalResult) -> Merit | None:
 
 def best_iteration(run: Run) -> Iteration:
     """What `--iteration best` names. Iteration 0 has no adapter unless the run had a warm start."""
+    rl = RlFolder(run)
+    if rl.steps():
+        step = rl.best_step()
+        if step is None:
+            raise UsageError(f"{run.folder} has no best step, since none was validated. Give --iteration a number.")
+        return run.iteration(1) if step.step == _resulting_step(run) else step
     best = standings(run).best
     if best is None:
         raise UsageError(
@@ -79,8 +86,20 @@ def best_iteration(run: Run) -> Iteration:
     return run.iteration(best)
 
 
+def _resulting_step(run: Run) -> int | None:
+    """The step of an RL run that iteration 1 holds."""
+    last = run.iteration(1)
+    return read_rl_train_result(last).step if last.train_report.exists() and last.adapter.exists() else None
+
+
 def warn_unless_best(run: Run) -> None:
     """For a command that is about to take the run's newest adapter."""
+    step = RlFolder(run).best_step()
+    if step and step.step != _resulting_step(run):
+        log.warning(
+            "The newest adapter of %s is not its best. For the best, of RL step %d, use --iteration best or %s.",
+            *(run.folder, step.step, step.adapter),
+        )
     trained = [iteration.number for iteration in run.iterations() if iteration.adapter.exists()]
     found = standings(run)
     if trained and found.best is not None and trained[-1] in found.harm:

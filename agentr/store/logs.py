@@ -64,10 +64,6 @@ class RlStepLine(MetricsLine):
     collapse: str | None
 
 
-class ValidationLine(MetricsLine):
-    score: float
-
-
 L = TypeVar("L", bound=LogLine)
 
 

@@ -1,13 +1,38 @@
 """RUN/rl: the newest step's adapter and training state, and the best adapter on validation."""
 
+import os
 import re
 import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from agentr.files import staged
-from agentr.store.run import Run
+from pydantic import Field
+
+from agentr.files import json_line, needing_room, staged
+from agentr.store.logs import MetricsLine, whole_lines, write_log
+from agentr.store.run import Iteration, Run
+from agentr.versions import FORMAT
 
 STATE = "state.safetensors"
+
+
+class RlValidationLine(MetricsLine):
+    score: float
+    interval: list[float] = Field(default_factory=list)
+    recovery: float | None = None
+
+
+@dataclass(frozen=True)
+class RlStep(Iteration):
+    """A step's adapter in the place of the run's result. It has no scores on test tasks."""
+
+    step: int
+
+    @property
+    def adapter(self) -> Path:
+        return self.folder
 
 
 class RlFolder:
@@ -15,6 +40,7 @@ class RlFolder:
 
     def __init__(self, run: Run) -> None:
         self.folder = run.folder / "rl"
+        self._run = run
 
     def step(self, number: int) -> Path:
         return self.folder / f"step-{number:06d}"
@@ -33,10 +59,36 @@ class RlFolder:
     def newest(self) -> int:
         return max(self.steps(), default=0)
 
+    def best_step(self) -> "RlStep | None":
+        """A step is kept only if it is the best so far. None if no step that is done has been validated."""
+        done = [number for number in self._numbers("best", "*.json") if number <= self.newest()]
+        return RlStep(1, self.best(done[-1]), self._run, done[-1]) if done else None
+
+    def forget_after(self, step: int) -> None:
+        """Remove what an attempt that was cut off left of later steps, so that the log can be appended to."""
+        for number in self._numbers("best", "*.json"):
+            if number > step:
+                discard(self.best(number))
+        lines = (line for _, line in whole_lines(self._run.metrics))
+        kept = [line for line in lines if line["stage"] not in ("rl", "validation") or line["iteration"] <= step]
+        write_log(self._run.metrics, kept)
+
     def prune(self) -> None:
         """Keep two of each, in case the newest step turns out damaged."""
         for folder in (*map(self.step, self.steps()[:-2]), *map(self.best, self._numbers("best", "*.json")[:-2])):
             discard(folder)
+
+
+def append_metrics(run: Run, step: int, stage: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Add a line and return it. It reaches the disk before the state that marks its step as done."""
+    line = {"format": FORMAT, "iteration": step, "stage": stage, **values}
+    with needing_room(run.metrics), run.metrics.open("ab") as stream:
+        stream.write(json_line(line))
+        stream.flush()
+        os.fsync(stream.fileno())
+    if run.on_metrics:
+        run.on_metrics(step, stage, values)
+    return line
 
 
 def discard(folder: Path) -> None:

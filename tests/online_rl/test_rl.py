@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from agentr.config import Algorithm
 from agentr.samplers.local.sampler import TransformersSampler
+from agentr.seeds import derive_seed
 from tests.support import agentr, rows_of, sets
 
 HERE = "tests.online_rl.test_rl"
@@ -38,6 +39,32 @@ class Doors:
 
     def demonstration(self):
         return [("take", "search")[bit] for bit in divmod(int(self.task.removeprefix("train")) % 4, 2)]
+
+
+class Stumbling(Doors):
+    """A slip wastes a turn of the actor's, and none of the game's."""
+
+    max_turns = 4
+
+    def step(self, action):
+        return ("note", 0.0, False) if action == "slip" else super().step(action)
+
+    def wrong_actions(self):
+        return ["slip"]
+
+
+class Fading(Doors):
+    """Its validation tasks pay for the opposite of what its training tasks do, so every step does harm."""
+
+    def step(self, action):
+        if self.task.startswith("validation"):
+            action = {"take": "search", "search": "take"}.get(action, action)
+        return super().step(action)
+
+
+class Unsplit(Doors):
+    def tasks(self, split):
+        return [] if split == "validation" else super().tasks(split)
 
 
 class Hopeless(Doors):
@@ -146,6 +173,80 @@ def test_a_collapse_warns_once_and_on_request_stops_with_the_best_adapter(rl, tm
     assert json.loads((tmp_path / "run/iter-01/train.json").read_text())["step"] == 4
     went_on = rl("--steps", 7, *given, env="Hopeless")
     assert went_on.json["steps"] == 7 and sum("differed" in text for text in went_on.json["warnings"]) == 1
+
+
+def test_the_best_adapter_is_reported_beside_the_last_and_may_be_the_start(rl, warm, tmp_path):
+    result = rl("--steps", 5, *sets(rl__validate_every=3, rl__learning_rate=6e-3), env="Fading")
+    first, *later = result.json["validations"]
+    assert [each["step"] for each in later] == [3, 5] and all(each["score"] < first["score"] for each in later)
+    assert result.json["best"] == first | {"adapter": str(tmp_path / "run/rl/best-000000")}
+    assert "worse than the one that RL started from" in result.json["warnings"][-1]
+    best, start, last = (
+        load_file(f"{folder}/adapter_model.safetensors")
+        for folder in (result.json["best"]["adapter"], warm / "iter-00/adapter", result.json["adapter"])
+    )
+    assert all(torch.equal(best[key], start[key]) and not torch.equal(last[key], start[key]) for key in start)
+    run, to = tmp_path / "run", tmp_path / "export"
+    assert agentr("export", run, "--format", "adapter", "--iteration", "best", "--to", to).exit_code == 0
+    exported = load_file(to / "adapter_model.safetensors")
+    assert all(torch.equal(exported[key], start[key]) for key in start)
+    card = (to / "README.md").read_text()
+    assert "from RL step 0" in card and "\n| 0 |" in card and "\n| 1 |" not in card  # that score is the last adapter's
+    of_best, of_last = (agentr("eval", "--adapter", run, "--json", *more) for more in (["--iteration", "best"], []))
+    assert (of_best.json["score"], of_last.json["score"]) == tuple(result.json[k]["score"] for k in ("before", "after"))
+    assert "RL step 0 is evaluated" in of_best.stderr and "not its best" in of_last.stderr
+
+
+def test_validation_tasks_are_never_trained_on_even_if_a_task_file_or_the_warm_start_would(rl, tmp_path):
+    (tmp_path / "tasks.txt").write_text("\n".join(Unsplit().tasks("train")))
+    SEEN.clear()
+    given = sets(rl__validate_every=9, rl__groups=12, rl__group_size=2, warm_start__demonstrations=12)
+    result = rl("--steps", 1, "--tasks", tmp_path / "tasks.txt", *given, env="Unsplit")
+    assert result.exit_code == 0, result.stderr
+    validated = {task for task, seed in SEEN if seed == derive_seed("evaluation", "unsplit", task) and "train" in task}
+    others = {task for task, seed in SEEN if seed != derive_seed("evaluation", "unsplit", task) and "train" in task}
+    assert len(validated) == 1 and len(others) == 11 and validated.isdisjoint(others)
+
+
+def test_a_share_of_the_groups_starts_after_a_mistake_and_recovery_is_validated(rl):
+    given = sets(rl__groups=2, rl__validate_every=9, eval__recovery="true")
+    result = rl("--steps", 4, *given, env="Stumbling")
+    assert [step["starts"] for step in result.steps] == [{"plain": 2}, {"plain": 1, "planted": 1}] * 2
+    assert [step["recovery"] is None for step in result.steps] == [True, False] * 2
+    assert result.json["starts"] == {"plain": 6, "planted": 2} and result.json["best"]["recovery"] > 0
+    assert max(step["logprob_gap"] for step in result.steps) < 1e-3 and not result.json["warnings"]
+
+
+def test_a_turn_cap_without_room_to_recover_is_named(rl):
+    result = rl("--steps", 1, *sets(rl__max_turns=3), env="Stumbling")
+    (warning,) = result.json["warnings"]
+    assert "ends after 3 turns" in warning and "take 4 or more" in warning and "rl.max_turns" in result.stderr
+
+
+def test_metrics_are_appended_and_a_step_that_was_cut_off_has_one_line(rl, tmp_path, monkeypatch):
+    files, use, metrics = [], TransformersSampler.use, tmp_path / "run/metrics.jsonl"
+
+    def noting(self, adapter):
+        if adapter.name.startswith("step-"):
+            files.append(metrics.open("rb"))  # held open, so that a file written anew cannot take its number
+        return use(self, adapter)
+
+    monkeypatch.setattr(TransformersSampler, "use", noting)
+    whole = rl("--steps", 4)
+    assert len(files) == 3 and {file.read().count(b'"stage":"rl"') for file in files} == {4}
+    (tmp_path / "run/rl/step-000004/state.safetensors").unlink()
+    assert [step["reward"] for step in rl("--steps", 4).steps] == [step["reward"] for step in whole.steps]
+    for file in files:
+        file.close()
+
+
+def test_a_run_keeps_the_rl_settings_that_a_later_command_leaves_out(rl, tmp_path):
+    rl("--steps", 1, *sets(rl__warmup_steps=0, rl__after_mistake=0), env="Stumbling")
+    config = json.loads((tmp_path / "run/config.json").read_text())
+    del config["settings"]["rl"]["after_mistake"]  # as in a run from before that setting
+    (tmp_path / "run/config.json").write_text(json.dumps(config))
+    assert rl("--steps", 2, env="Stumbling").json["starts"] == {"plain": 8}
+    assert json.loads((tmp_path / "run/config.json").read_text())["settings"]["rl"]["warmup_steps"] == 0
 
 
 def test_rollouts_without_an_outcome_are_counted_and_never_trained(rl):
