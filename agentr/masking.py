@@ -18,7 +18,7 @@ _CREDENTIALS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"(://(?:[^\s/:@]{0,200}:)?)([^\s/]{1,500})(?=@)",
-        rf"([?&](?:{_SECRET_NAME}|key|auth|pass|sig|signature|code)=)([^\s&#'\"<]+)",
+        rf"([?&](?:{_SECRET_NAME}|key|auth|pass|sig|signature)=)([^\s&#'\"<]+)",
         rf"((?<![\w-])--{_SECRET_NAME}[= ]|\b(?:password|pwd)=)([^\s;&'\"<]+)",
     )
 ]
@@ -62,5 +62,9 @@ def masked_in_episode(text: str) -> str:
             text = text.replace(secret, HIDDEN)
             if secret not in _warned:
                 _warned.add(secret)
-                log.warning("An environment or a model wrote out a secret. It is shown and stored as %s.", HIDDEN)
+                log.warning(
+                    "An environment or a model wrote out a secret, which is shown and stored as %s. If the actor is "
+                    "meant to see that option, give it a name that does not sound like a secret.",
+                    HIDDEN,
+                )
     return text

@@ -10,14 +10,16 @@ import json
 import multiprocessing
 import os
 import random
+import shutil
 import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 from unittest.mock import patch
 
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "CUDA_VISIBLE_DEVICES": ""}
@@ -30,34 +32,76 @@ import agentr.commands.self_train
 import agentr.training.trainer  # noqa: F401
 from agentr.cli.main import main as command_line
 from agentr.samplers.base import Completion, Request
+from agentr.store.best import standings
 from agentr.store.run import Run
+from agentr.store.samples import read_samples
 from tests import tiny
-from tests.commands.support import stored
-from tests.support import VAULT, sets, vault_player
+from tests.commands.support import family_of, stored, survivors, wait_until
+from tests.support import ROOT, VAULT, choosing, sets, vault_player
 
-STAGES = ("search", "splice", "train", "eval")
-TASKS, TOLERANCE = 4, 1e-5
-SETTINGS = {
-    "search": {"simulations": 4, "rollouts": 3, "depth": 5},
-    "splice": {"max_pairs": 3, "max_good": 1, "verdict_rows": 1},
-    "warm_start": {"demonstrations": 4, "batch_rows": 1},
-    "train": {"epochs": 2, "rank": 2, "batch_rows": 2, "learning_rate": 0.01},
-    "eval": {"tasks": 6},
-}
+STAGES = ("search", "splice", "train", "eval", "validation")
 FORK = multiprocessing.get_context("fork")
+SMALL = sets(
+    search__simulations=4, search__rollouts=3, search__depth=5, splice__max_pairs=3, splice__max_good=1,
+    train__epochs=2, train__rank=2, train__batch_rows=2, train__learning_rate=0.01, eval__tasks=6,
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Case:
+    """A kind of run. In `arguments`, FOLDER stands for the folder that holds the runs."""
+
+    arguments: list[str]
+    player: Callable[[Request], str]
+    tasks: int = 4
+    stages: tuple[str, ...] = STAGES
+    fixture: Path | None = None  # a run of the first release, with one iteration, from which this one goes on
+    tolerance: float = 1e-5
+    guided: bool = False
+
+
+CASES = {
+    "plain": Case(
+        ["--env", VAULT, *SMALL, *sets(splice__verdict_rows=1, warm_start__demonstrations=4, warm_start__batch_rows=1)],
+        vault_player,
+    ),
+    "guided": Case(
+        ["--env", "tests.worlds:GuidedLamp", *SMALL, *sets(guide__source="expert", eval__max_turns=5)],
+        choosing("burn", "burn", "dance", "look", "take"),
+        guided=True,
+    ),
+    "migrated": Case(
+        ["--config", str(ROOT / "tests/fixtures/run-format-1.toml")],
+        choosing("take", "strike", "take", "strike", "burn"),
+        tasks=2,
+        stages=STAGES[:-1],
+        fixture=ROOT / "tests/fixtures/run-format-1",
+        tolerance=1e-6,  # its learning rate is low
+    ),
+    "agent": Case(
+        [
+            *("--env", "agent", *SMALL, "--judge", "end"),
+            *sets(envs__agent__tasks="FOLDER/tasks.jsonl", search__simulations=2, search__rollouts=2),
+            *sets(envs__agent__command=json.dumps([sys.executable, "-S", str(ROOT / "tests/commands/soak_agent.py")])),
+        ],
+        choosing("take", "strike", "take", "strike", "dance"),
+        tasks=2,
+    ),
+}
 
 
 class Player:
     """Its replies depend on the seed and on which iteration's adapter it was given, so a stale one shows."""
 
-    version = 0
+    def __init__(self, play: Callable[[Request], str]) -> None:
+        self.play, self.version = play, 0
 
     async def use(self, adapter: Path | None) -> None:
         self.version = 1 + int(adapter.parent.name.removeprefix("iter-")) if adapter else 0
 
     async def sample(self, request: Request) -> Completion:
         await asyncio.sleep(random.SystemRandom().uniform(0, 0.01))
-        return Completion(vault_player(replace(request, seed=request.seed + self.version)))
+        return Completion(self.play(replace(request, seed=request.seed + self.version)))
 
     async def release(self) -> None:
         self.version = -1
@@ -71,28 +115,117 @@ def forked(work: Callable[..., object], *arguments: object) -> BaseProcess:
     return process
 
 
-def self_train(run: Run, model: Path, iterations: int) -> None:
-    with run.folder.with_suffix(".log").open("a") as log:
-        for descriptor in (1, 2):
-            os.dup2(log.fileno(), descriptor)
-    flat = {f"{section}.{key}": value for section, values in SETTINGS.items() for key, value in values.items()}
-    given = ["--iters", iterations, "--env", VAULT, "--model", model, "--tasks", TASKS, "--out", run.folder]
-    with patch("agentr.samplers.backends.make_sampler", lambda *_: Player()):
-        command_line(["self-train", *map(str, given), "--concurrency", "8", *sets(**flat, checkpoint_seconds=0)])
+class Soak:
+    def __init__(self, case: Case, folder: Path, model: Path, iterations: int) -> None:
+        self.case, self.folder, self.model = case, folder, model
+        self.first = 2 if case.fixture else 0
+        self.last = iterations + bool(case.fixture)
+        self.seconds: dict[object, float] = defaultdict(float)  # that each piece of work takes
+        folder.mkdir()
+        rows = ({"id": f"{split}-{n}", "split": split} for split in ("train", "validation", "test") for n in range(2))
+        (folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def new_run(self, name: str) -> Run:
+        run = Run(self.folder / name)
+        if self.case.fixture:
+            shutil.copytree(self.case.fixture, run.folder)
+            run.config.write_text(run.config.read_text().replace('"tiny-model"', json.dumps(str(self.model))))
+        return run
+
+    def self_train(self, run: Run) -> None:
+        with run.folder.with_suffix(".log").open("a") as log:
+            for descriptor in (1, 2):
+                os.dup2(log.fileno(), descriptor)
+        own = [each.replace("FOLDER", str(self.folder)) for each in self.case.arguments]
+        given = ["--iters", self.last, "--model", self.model, "--tasks", self.case.tasks, "--out", run.folder]
+        with patch("agentr.samplers.backends.make_sampler", lambda *_: Player(self.case.player)):
+            command_line(["self-train", *own, *map(str, given), "--concurrency", "8", *sets(checkpoint_seconds=0)])
+
+    def stage_of(self, run: Run) -> tuple[int, str] | None:
+        """The first piece of work whose final name does not exist."""
+        for iteration in map(run.iteration, range(self.first, self.last + 1)):
+            warm = any("warm_start" in each for each in self.case.arguments)
+            done = {
+                "search": not iteration.number or len(iteration.tree_paths()) == self.case.tasks,
+                "splice": not iteration.number or iteration.splice_report.exists(),
+                "train": not (iteration.number or warm) or iteration.adapter.exists(),
+                "eval": iteration.evaluation.exists(),
+                "validation": iteration.validation.exists(),
+            }
+            if left := [stage for stage in self.case.stages if not done[stage]]:
+                return iteration.number, left[0]
+        return None
+
+    def unbroken(self, run: Run) -> None:
+        process, last = forked(self.self_train, run), time.monotonic()
+        while process.is_alive():
+            stage = self.stage_of(run)
+            time.sleep(0.003)
+            self.seconds[stage] += time.monotonic() - last
+            last = time.monotonic()
+        require_success(process, run)
+        if self.case.guided and not any(row.guide for row in read_samples(run.iteration(1).samples)):
+            sys.exit("No row was guided, so this case shows nothing.")
+
+    def broken(self, run: Run, owed: Counter[str], rng: random.Random) -> Counter[str]:
+        """Run to the end, killing it in the stages that are still `owed` a kill. Counts what is found after."""
+        found: Counter[str] = Counter()
+        process, seen, deadline = forked(self.self_train, run), None, 0.0
+        while process.is_alive():
+            if (stage := self.stage_of(run)) != seen:
+                seen, deadline = stage, time.monotonic() + rng.uniform(0, 1.5 * self.seconds[stage])
+            if stage and owed[stage[1]] and time.monotonic() > deadline:
+                found["programs_ended"] += kill(process)
+                if (hit := self.stage_of(run)) and owed[hit[1]]:
+                    owed[hit[1]] -= 1
+                    iteration = run.iteration(hit[0])
+                    found["tree_checkpoints"] += len(list(iteration.tree_checkpoints.glob("*/[!.]*.json")))
+                    found["training_checkpoints"] += iteration.checkpoint.exists()
+                process, seen = forked(self.self_train, run), None
+            time.sleep(0.003)
+        require_success(process, run)
+        return found
+
+    def adapter_gap(self, run: Run, reference: Run) -> float:
+        """The largest difference in any adapter's weights. Any other difference ends the script."""
+        ours, theirs = results_of(run), results_of(reference)
+        if differing := [name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)]:
+            sys.exit(f"After the kills, these differ: {', '.join(sorted(differing))}")
+        if litter := list(run.folder.rglob("*.partial")):
+            sys.exit(f"Left behind: {litter}")
+        gaps = []
+        for expected in reference.iterations():
+            if expected.number >= self.first and expected.adapter.exists():
+                pair = (run.iteration(expected.number), expected)
+                first, second = (load_file(iteration.adapter / "adapter_model.safetensors") for iteration in pair)
+                moved = max(abs(weight).max() for name, weight in second.items() if "lora_B" in name)
+                if moved <= 100 * self.case.tolerance:
+                    sys.exit("The adapter has hardly been trained, so comparing it shows nothing.")
+                gaps += [float(abs(first[name] - second[name]).max()) for name in second]
+        return max(gaps)
+
+    def run(self, count: int, rng: random.Random) -> dict[str, Any]:
+        kills = Counter(self.case.stages[number % len(self.case.stages)] for number in range(count))
+        owed, found, gaps = kills.copy(), Counter[str](), list[float]()
+        self.unbroken(reference := self.new_run("unbroken"))
+        while +owed:
+            if len(gaps) > 5 * count:
+                sys.exit(f"These stages end too quickly to be hit: {', '.join(+owed)}")
+            found.update(self.broken(run := self.new_run(f"broken-{len(gaps)}"), owed, rng))
+            gaps.append(self.adapter_gap(run, reference))
+        if max(gaps, default=0.0) > self.case.tolerance:
+            sys.exit(f"An adapter differs by {max(gaps)}, which is more than {self.case.tolerance}.")
+        harmful = len(standings(reference).harm)
+        return {"kills": kills, "runs": len(gaps), **found, "harmful": harmful, "adapter_gap": max(gaps, default=0.0)}
 
 
-def stage_of(run: Run, iterations: int) -> tuple[int, str] | None:
-    """The first piece of work whose final name does not exist."""
-    for iteration in map(run.iteration, range(iterations + 1)):
-        done = {
-            "search": not iteration.number or len(iteration.tree_paths()) == TASKS,
-            "splice": not iteration.number or iteration.splice_report.exists(),
-            "train": iteration.adapter.exists(),
-            "eval": iteration.evaluation.exists(),
-        }
-        if left := [stage for stage in STAGES if not done[stage]]:
-            return iteration.number, left[0]
-    return None
+def kill(process: BaseProcess) -> int:
+    """Returns how many processes it had started. They must all end by themselves."""
+    family = family_of(process)
+    process.kill()
+    process.join()
+    wait_until(lambda: not survivors(family), seconds=30)
+    return len(family)
 
 
 def require_success(process: BaseProcess, run: Run) -> None:
@@ -101,85 +234,30 @@ def require_success(process: BaseProcess, run: Run) -> None:
         sys.exit(f"self-train ended with {process.exitcode}:\n{run.folder.with_suffix('.log').read_text()[-3000:]}")
 
 
-def unbroken(run: Run, model: Path, iterations: int) -> dict[object, float]:
-    """How long each piece of work takes."""
-    seconds: dict[object, float] = defaultdict(float)
-    process, last = forked(self_train, run, model, iterations), time.monotonic()
-    while process.is_alive():
-        stage = stage_of(run, iterations)
-        time.sleep(0.003)
-        seconds[stage] += time.monotonic() - last
-        last = time.monotonic()
-    require_success(process, run)
-    return seconds
-
-
-def broken(
-    run: Run, model: Path, iterations: int, seconds: dict[object, float], owed: Counter[str], rng: random.Random
-) -> Counter[str]:
-    """Run to the end, killing it in the stages that are still `owed` a kill. Counts the checkpoints found after."""
-    found: Counter[str] = Counter()
-    process, seen, deadline = forked(self_train, run, model, iterations), None, 0.0
-    while process.is_alive():
-        if (stage := stage_of(run, iterations)) != seen:
-            seen, deadline = stage, time.monotonic() + rng.uniform(0, 1.5 * seconds[stage])
-        if stage and owed[stage[1]] and time.monotonic() > deadline:
-            process.kill()
-            process.join()
-            if (hit := stage_of(run, iterations)) and owed[hit[1]]:
-                owed[hit[1]] -= 1
-                iteration = run.iteration(hit[0])
-                found["tree_checkpoints"] += len(list(iteration.tree_checkpoints.glob("*/[!.]*.json")))
-                found["training_checkpoints"] += iteration.checkpoint.exists()
-            process, seen = forked(self_train, run, model, iterations), None
-        time.sleep(0.003)
-    require_success(process, run)
-    return found
-
-
-def adapter_gap(run: Run, reference: Run) -> float:
-    """The largest difference in any adapter's weights. Any other difference ends the script."""
-    ours, theirs = stored(run.folder), stored(reference.folder)
-    if differing := [name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)]:
-        sys.exit(f"After the kills, these differ: {', '.join(sorted(differing))}")
-    if litter := list(run.folder.rglob("*.partial")):
-        sys.exit(f"Left behind: {litter}")
-    gaps = []
-    for expected in reference.iterations():
-        pair = (run.iteration(expected.number), expected)
-        first, second = (json.loads(iteration.evaluation.read_text())["episodes"] for iteration in pair)
-        if first != second:
-            sys.exit(f"The evaluations of iteration {expected.number} differ.")
-        first, second = (load_file(iteration.adapter / "adapter_model.safetensors") for iteration in pair)
-        if not any(abs(weight).max() > 100 * TOLERANCE for name, weight in second.items() if "lora_B" in name):
-            sys.exit("The adapter has hardly been trained, so comparing it shows nothing.")
-        gaps += [float(abs(first[name] - second[name]).max()) for name in second]
-    return max(gaps)
+def results_of(run: Run) -> dict[str, object]:
+    results: dict[str, object] = {**stored(run.folder), "the best iteration": standings(run).best}
+    for pattern in ("eval.json", "validation.json", "transcripts.jsonl"):
+        for path in run.folder.glob(f"iter-*/{pattern}"):
+            text = path.read_text()
+            results[f"{path.parent.name}/{pattern}"] = json.loads(text)["episodes"] if path.suffix == ".json" else text
+    return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=30, help="spread evenly over the four stages")
+    parser.add_argument("--kills", type=int, default=30, help="for each case, spread evenly over its stages")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--iters", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0, help="of the moments")
     options = parser.parse_args()
-    rng, began = random.Random(options.seed), time.monotonic()
-    kills = Counter(STAGES[number % len(STAGES)] for number in range(options.kills))
-    owed, found, gaps = kills.copy(), Counter[str](), []
+    rng = random.Random(options.seed)
     with TemporaryDirectory() as folder:
-        model, reference = Path(folder, "model"), Run(Path(folder, "unbroken"))
+        model = Path(folder, "model")
         forked(tiny.save, model).join()  # a fork after torch has computed can hang
-        seconds = unbroken(reference, model, options.iters)
-        while +owed:
-            if len(gaps) > 5 * options.kills:
-                sys.exit(f"These stages end too quickly to be hit: {', '.join(+owed)}")
-            run = Run(Path(folder, f"broken-{len(gaps)}"))
-            found.update(broken(run, model, options.iters, seconds, owed, rng))
-            gaps.append(adapter_gap(run, reference))
-    report = {"kills": kills, "runs": len(gaps), **found, "adapter_gap": max(gaps, default=0.0)}
-    print(json.dumps(report | {"seconds": round(time.monotonic() - began)}))
-    if report["adapter_gap"] > TOLERANCE:
-        sys.exit(f"An adapter differs by more than {TOLERANCE}.")
+        for name in options.cases:
+            began = time.monotonic()
+            report = Soak(CASES[name], Path(folder, name), model, options.iters).run(options.kills, rng)
+            print(json.dumps({"case": name, **report, "seconds": round(time.monotonic() - began)}), flush=True)
 
 
 if __name__ == "__main__":

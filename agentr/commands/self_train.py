@@ -53,11 +53,10 @@ async def run_self_train(config: Config, overrides: Overrides) -> Json:
         settings = settings.model_copy(update={"out": run_for(settings, QUICKSTART).as_typed()})
     check_backend(settings, adapters=True)
     judge_settings(settings)
+    run = run_for(settings)
+    if RlFolder(run).folder.exists():
+        raise UsageError(f"--out {run.folder} holds an RL run. Choose a new folder, and pass this one as --adapter.")
     async with searching_run(settings, evaluates=True) as (settings, run, policy, pools):
-        if RlFolder(run).folder.exists():
-            raise UsageError(
-                f"--out {run.folder} holds an RL run. Choose a new folder, and pass this one as --adapter."
-            )
         if settings.server and not run.iteration(settings.iters).evaluation.exists():
             await policy.check_servers()
         validation = await validation_tasks(pools, settings)

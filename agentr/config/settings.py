@@ -88,6 +88,14 @@ class Pool(Section):
     """One call of an environment may take this many seconds."""
 
 
+class Budget(Section):
+    """A [budget](runs.md#a-budget) bounds what a run may spend."""
+
+    tokens: Count | None = None
+    """A run stops with status 1 once its prompts and replies have used this many tokens, and resumes under a higher
+    number. By default there is no limit."""
+
+
 class Cluster(Section):
     """Search can be spread over a Ray cluster or a job array. See [Scaling](scaling.md)."""
 
@@ -157,6 +165,7 @@ class Settings(Section):
     eval: Eval = Field(default=Eval(), title="Evaluation")
     compare: Compare = Field(default=Compare(), title="Comparing")
     rl: Rl = Field(default=Rl(), title="Online RL")
+    budget: Budget = Field(default=Budget(), title="The budget")
     cluster: Cluster = Field(default=Cluster(), title="Many machines")
 
     @model_validator(mode="before")

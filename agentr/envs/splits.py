@@ -37,6 +37,7 @@ async def hold_out(pool: EnvPool, choice: TaskChoice | None, *, required: bool) 
     elif len(train) >= MIN_TASKS_TO_CARVE:
         named = await _from_file(pool, Path(choice)) if isinstance(choice, str) else []
         pool.held_out = _carved(train, _MIN_CARVED, spared=set(named))
+        log.info("%s holds out %d of its %d training tasks for validation.", pool.name, len(pool.held_out), len(train))
 
 
 def _carved(train: list[str], at_least: int, spared: Collection[str] = ()) -> list[str]:

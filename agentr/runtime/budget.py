@@ -90,7 +90,7 @@ _current: ContextVar[Meter | None] = ContextVar("meter", default=None)
 @contextmanager
 def metering(settings: Settings, run: Run | None) -> Iterator[None]:
     """Within the block, the requests of every policy count: the actor's, a judge's and a teacher's."""
-    meter = Meter(None, run)
+    meter = Meter(settings.budget.tokens, run)
     token = _current.set(meter)
     try:
         yield

@@ -16,12 +16,14 @@ _TOKENS_OF_TEXT = {"stop", "end", "start", "eos", "bos", "pad", "unk", "sep", "m
 _DOUBTFUL_WORDS = {"key", "keys", "auth", "bearer", "tokens", "headers"}
 _CREDENTIAL = re.compile(r"(?<!\S)(?=\S*\d)\S{16}")
 _SECRET_HEADER = re.compile(r"(?:authorization|cookie|key|token)\s*:|^bearer ", re.IGNORECASE)
+_SMALLEST_PIN = 1000
 _VARIABLE = re.compile(r"env:([A-Za-z_]\w*)", re.ASCII)
 
 
 def _is_secret(key: str, value: Any, in_headers: bool) -> bool:
     """A list is hidden whole: one with a hole in it would reach the environment as if it were complete."""
-    if isinstance(value, bool) or value is None or (isinstance(value, str) and _VARIABLE.fullmatch(value)):
+    is_count = isinstance(value, int | float) and abs(value) < _SMALLEST_PIN  # as in max_pass = 3
+    if is_count or value is None or (isinstance(value, str) and _VARIABLE.fullmatch(value)):
         return False
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", key).lower().replace("-", "_").split("_")
     names_text = words[-1] == "token" and not _TOKENS_OF_TEXT.isdisjoint(words)
@@ -94,6 +96,8 @@ def with_variables(value: Any, setting: str) -> Any:
     if not (isinstance(value, str) and (named := _VARIABLE.fullmatch(value))) or setting.endswith(".use"):
         return value
     if named[1] not in os.environ:
+        if not named[1].isupper():  # such as env:run, a function in a module called env
+            return value
         raise UsageError(f"{setting} names the variable {named[1]}, which is not set. Run: export {named[1]}=...")
     text = os.environ[named[1]].strip()
     for secret in (text, *credentials_in(text), *filter(_CREDENTIAL.match, text.split())):

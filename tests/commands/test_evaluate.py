@@ -1,9 +1,13 @@
 """`eval` keeps its transcripts and compares two actors, and a run stops at its budget."""
 
+import json
+
 import pytest
 
+from agentr.samplers.base import Completion
+from tests.commands.support import searching, stored
 from tests.report.runs import MARKUP
-from tests.support import VAULT, Scripted, agentr, rows_of, sets
+from tests.support import VAULT, Scripted, agentr, rows_of, sets, vault_player
 
 LAMP = ("--env", "tests.worlds:Lamp", *sets(eval__max_turns=3))
 
@@ -81,3 +85,25 @@ def test_another_actors_result_is_never_overwritten(models, tmp_path):
     assert before.items() - files_of(tmp_path).items() <= {
         (tmp_path / "eval/eval.json", before[tmp_path / "eval/eval.json"])
     }
+
+
+def test_a_run_stops_at_its_budget_and_resumes_to_the_same_trees(tmp_path, scripted):
+    scripted.policy = lambda request: Completion(vault_player(request), prompt_tokens=90, completion_tokens=10)
+    scripted.jitter = True
+    whole = agentr(*searching(tmp_path / "whole", tasks=2)).json["model_calls"] * 100
+    scripted.requests.clear()
+    for cap in (whole // 3, whole // 3, whole // 2):
+        stopped = agentr(*searching(tmp_path / "run", tasks=2), *sets(budget__tokens=cap))
+        assert stopped.exit_code == 1 and "higher --set budget.tokens" in stopped.stderr
+        assert cap <= 100 * len(scripted.requests) < cap + 100
+        assert json.loads((tmp_path / "run/tokens.json").read_text())["tokens"] == 100 * len(scripted.requests)
+    assert agentr(*searching(tmp_path / "run", tasks=2), *sets(budget__tokens=3 * whole)).exit_code == 0
+    assert stored(tmp_path / "run") == stored(tmp_path / "whole")
+    judging = agentr("splice", tmp_path / "run", *sets(budget__tokens=100 * len(scripted.requests) + 1))
+    assert judging.exit_code == 1 and "budget.tokens" in judging.stderr
+
+
+def test_a_server_that_counts_no_tokens_still_meets_the_budget(scripted):
+    scripted.policy = lambda request: Completion("Action: look")
+    result = agentr("eval", *LAMP, "--model", "m", *sets(budget__tokens=100))
+    assert result.exit_code == 1 and "estimates them" in result.stderr and len(scripted.requests) < 6

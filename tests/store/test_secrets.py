@@ -63,6 +63,7 @@ def test_an_option_may_name_a_variable_which_later_commands_read(tmp_path, scrip
         ("headers", {"Accept": "text/html", "X-Key": "abc"}, {"Accept": "text/html", "X-Key": HIDDEN}),
         ("headers", ["Authorization: Basic abc"], HIDDEN),
         ("headers", ["name", "price"], ["name", "price"]),
+        ("max_pass", 3, 3),
         ("stop_token", "</s>", "</s>"),
         ("command", "python agent.py --max-tokens 5", "python agent.py --max-tokens 5"),
     ],
