@@ -15,6 +15,7 @@ Beyond `Environment`, it may define any of:
 - `snapshot() -> state` and `restore(state)`: they take the place of replay. A state is restored many times, and on
   any instance that was reset to the same task and seed.
 - `inline_reflections = True`: on the class, it makes `splice.style` default to `inline`.
+- `takes_rubric = True`: on the class, it turns the argument `rubric` into a `rubric.Rubric`, which grades episodes.
 - `demonstration() -> list[str]`: actions that solve the task just reset. Each may be a whole reply with its thought.
 - `expert() -> list[str] | None`: the same from the state that it is now in, or None if the task is lost.
 - `format_demonstrations = True`: its demonstrations teach only the format, so the warm start keeps those that fail.

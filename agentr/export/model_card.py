@@ -12,7 +12,7 @@ from agentr.export.selection import Source
 from agentr.export.trainee import Trainee
 from agentr.model.source import holds_all_weights
 from agentr.store.origin import origin_of
-from agentr.store.prompts import Prompt, read_prompts
+from agentr.store.prompts import Prompt, evaluated_prompts, read_prompts
 from agentr.store.results import read_headline_scores
 from agentr.store.rl import RlStep
 from agentr.store.run import Iteration
@@ -69,11 +69,13 @@ def model_card(request: Request, trainee: Trainee, chosen: Iteration, advice: st
 
 
 def _prompts(chosen: Iteration, trainee: Trainee) -> list[str]:
-    stored = read_prompts(chosen)
+    trained = read_prompts(chosen)
+    stored = trained or evaluated_prompts(chosen)
     if stored is None or not stored.prompts:
         return ["The run did not record them."]
     shown = stored.prompts[:_PROMPTS_SHOWN]
-    blocks = ["Prompt the model as it was prompted in this iteration's training rows."]
+    where = "training rows" if trained else "evaluation episodes"
+    blocks = [f"Prompt the model as it was prompted in this iteration's {where}."]
     if stored.distinct > 1:
         blocks[0] += f" They have {stored.distinct:,} different prompts, and the {len(shown)} most common follow."
     for number, prompt in enumerate(shown, 1):

@@ -12,12 +12,14 @@ from typing import TypeVar
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Conversation, PreferencePair
 from agentr.chat.turns import REFLECTION_ANSWER
+from agentr.critique.samples import Sample
 from agentr.files import write_json
 from agentr.seeds import digest
 from agentr.store.damage import reading
 from agentr.store.messages import Stored, Tools
 from agentr.store.run import Iteration
 from agentr.store.samples import read_samples
+from agentr.store.transcripts import TRANSCRIPTS, Transcript, read_transcripts
 from agentr.versions import FORMAT, read_stored
 
 KEPT = 20
@@ -77,9 +79,17 @@ def read_prompts(iteration: Iteration) -> Prompts | None:
     if _path(iteration).exists():
         with reading(_path(iteration), "Restore it, or delete it."):
             return Prompts.model_validate(read_stored(_path(iteration)))
-    if not iteration.samples.exists():
-        return None
+    return _counted(read_samples(iteration.samples)) if iteration.samples.exists() else None
+
+
+def evaluated_prompts(iteration: Iteration) -> Prompts | None:
+    """Online RL keeps no rows, but its evaluation played the same environments."""
+    path = iteration.folder / TRANSCRIPTS
+    return _counted(read_transcripts(path)) if path.exists() else None
+
+
+def _counted(rows: Iterable[Sample | Transcript]) -> Prompts:
     counter = PromptCounter()
-    for sample in read_samples(iteration.samples):
-        counter.add(sample.conversation)
+    for row in rows:
+        counter.add(row.conversation)
     return counter.result()

@@ -7,10 +7,12 @@ from huggingface_hub import ModelCard
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from agentr.chat.messages import Conversation, Message
 from agentr.export.manifest import MANIFEST
 from agentr.export.older_keys import add_older_keys
 from agentr.files import write_json
 from agentr.store.run import Run
+from agentr.store.transcripts import TRANSCRIPTS, Transcript, write_transcripts
 from tests import tiny
 from tests.chat.test_template import family
 from tests.export.runs import REFLECTION, TOKENIZER, exported, files, make_run
@@ -93,6 +95,16 @@ def test_a_card_gives_the_prompt_and_the_reflection_turn_of_a_runs_samples(train
     card = card_of(run, out)
     assert system["role"] == "system" and f"```text\n{system['content']}\n```" in card
     assert REFLECTION in card and "trees searched" in card
+
+
+def test_an_adapter_without_stored_rows_has_the_prompt_of_its_evaluation_or_none(trained, out):
+    run, _ = trained
+    assert "did not record" in card_of(run, out)
+    played = Conversation((Message("system", "Climb."), Message("user", "A hall.")))
+    write_transcripts(
+        run.iteration(2).folder / TRANSCRIPTS, [Transcript("roof", "t", "plain", 0, 0.0, "turns", [], played)]
+    )
+    assert "evaluation episodes.\n\nSystem prompt:\n\n```text\nClimb.\n" in card_of(run, out)
 
 
 @pytest.mark.parametrize("native", [True, False])
