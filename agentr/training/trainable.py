@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftConfig, PeftModel
 
 from agentr.config import Engine, Settings
+from agentr.model.families import lora_targets, with_new_adapter
 from agentr.model.loading import attach_adapter, choose_device, choose_dtype, load_base, load_merged
 from agentr.model.source import check_start
 
@@ -41,11 +42,14 @@ def load_trainable(settings: Settings, start: Path | PeftConfig | None, seed: in
     if isinstance(start, Path):
         return attach_adapter(model, start, trainable=True)
     lora = start or LoraConfig(
-        r=train.rank, lora_alpha=train.lora_alpha or 2 * train.rank, target_modules="all-linear", task_type="CAUSAL_LM"
+        r=train.rank,
+        lora_alpha=train.lora_alpha or 2 * train.rank,
+        target_modules=lora_targets(model),
+        task_type="CAUSAL_LM",
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return get_peft_model(model, lora)
+        return with_new_adapter(model, lora)
 
 
 def without_wrapper(trainable: Any) -> Any:

@@ -5,6 +5,7 @@ import sys
 import threading
 
 import pytest
+import torch
 
 from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow, UsageError
@@ -204,3 +205,24 @@ os.kill(os.getpid(), 9)
     # The pipes close only when the engine and the reaper, which inherit them, have ended too.
     done = subprocess.run([sys.executable, "-c", owner], capture_output=True, text=True, timeout=30)
     assert done.returncode == -9 and "agentr-vllm-" in done.stdout and not os.access(done.stdout.strip(), os.F_OK)
+
+
+def test_the_engine_runs_as_many_sequences_as_are_in_flight_in_the_trainers_format(run, engines):
+    run(reply)
+    run(reply, {"concurrency": 5000, "engine.vllm.max_num_batched_tokens": 2048})
+    sizes = [(engine.arguments["max_num_seqs"], engine.arguments["max_num_batched_tokens"]) for engine in engines]
+    assert sizes == [(256, 8192), (1024, 2048)]
+    assert engines[0].arguments["config_format"] == engines[0].arguments["tokenizer_mode"] == "hf"
+
+
+@pytest.mark.parametrize(("cpu", "merged_in", "served_in"), [(True, "auto", "float32"), (False, "bfloat16", "auto")])
+def test_weights_that_were_widened_for_a_merge_are_served_so(run, monkeypatch, tmp_path, cpu, merged_in, served_in):
+    engines, asked = fake_vllm.install(monkeypatch, cpu=cpu), []
+
+    def merge(model, engine, adapter, folder):
+        asked.append(engine.dtype)
+        return torch.float32 if engine.dtype == "auto" else torch.bfloat16
+
+    monkeypatch.setattr(vllm_engine, "save_merged", merge)
+    run(lambda sampler: reply(sampler, make_adapter(tmp_path, "one")), {"engine.vllm.enable_lora": False})
+    assert (asked, engines[0].arguments["dtype"]) == ([merged_in], served_in)

@@ -32,6 +32,7 @@ SHARED_ARGUMENTS = {
     "tokenizer": "engine.tokenizer",
     "trust_remote_code": "engine.trust_remote_code",
 }
+MOST_SEQUENCES, BATCHED_TOKENS = 1024, 8192  # those of `vllm serve` on an H100
 
 
 class VllmSampler(TokenSampler):
@@ -128,12 +129,18 @@ class VllmSampler(TokenSampler):
             arguments["model"], self._serving = str(engine.scratch), adapter
         elif adapter is not None and not arguments["enable_lora"]:
             # Merging refuses an adapter whose weights do not all find their place, so it needs no probe.
-            merge = partial(save_merged, arguments["model"], self.settings.engine, adapter.folder, engine.scratch)
-            await engine.run(partial(in_passing_thread, merge))
+            await engine.run(partial(in_passing_thread, partial(self._merge, adapter, engine.scratch)))
             arguments["model"], self._serving = str(engine.scratch), adapter
         free_memory()
         await engine.start(arguments)
         self.text = replace(self.text, context=min(self.text.context, engine.llm.model_config.max_model_len))
+
+    def _merge(self, adapter: Adapter, folder: Path) -> None:
+        engine, arguments = self.settings.engine, self._arguments
+        if arguments["dtype"] == "auto":  # on a GPU, where vLLM would round float32 weights again
+            engine = engine.model_copy(update={"dtype": "bfloat16"})
+        if save_merged(arguments["model"], engine, adapter.folder, folder) == torch.float32:
+            arguments["dtype"] = engine.vllm.get("dtype", "float32")
 
     def _choose_arguments(self, platform: Any, adapter: Adapter | None) -> dict[str, Any]:
         engine, model = self.settings.engine, self.settings.require_model()
@@ -142,6 +149,13 @@ class VllmSampler(TokenSampler):
             "tokenizer": engine.tokenizer or model,
             "trust_remote_code": engine.trust_remote_code,
             "load_format": "safetensors",
+            # For a Mistral repository vLLM would choose Mistral's own formats, and not the model that is trained.
+            "config_format": "hf",
+            "tokenizer_mode": "hf",
+            "language_model_only": True,  # image towers would only take memory
+            # Started as a library, vLLM runs 128 sequences and 2,048 tokens a step, whatever the hardware.
+            "max_num_seqs": min(self.settings.concurrency, MOST_SEQUENCES),
+            "max_num_batched_tokens": BATCHED_TOKENS,
             "dtype": engine.dtype,
             "max_model_len": self.text.context,
             "generation_config": "vllm",
@@ -158,6 +172,7 @@ class VllmSampler(TokenSampler):
             arguments["enforce_eager"] = True
             # On a CPU, a seeded request whose prompt is split across steps kills the engine.
             arguments |= {"enable_chunked_prefill": False, "max_num_batched_tokens": max(self.text.context, 4096)}
+            arguments["enable_prefix_caching"] = not self.text.recurrent  # caching a state needs split prompts
         else:
             arguments["gpu_memory_utilization"] = self._gpu_share()
         arguments |= engine.vllm
@@ -204,7 +219,8 @@ class VllmSampler(TokenSampler):
         self._lora = self._serving = None
         if adapter is None:
             return
-        lora = LoRARequest(adapter.name, next(self._numbers), str(adapter.folder))
+        folder = await asyncio.to_thread(adapter.folder_for, self.text)
+        lora = LoRARequest(adapter.name, next(self._numbers), str(folder))
         with _step(f"load the adapter {adapter.folder}"):
             await self._llm.add_lora(lora)  # loaded by a request instead, a bad adapter would kill the engine
             adapter.require_effect(await self._probe(None), await self._probe(lora))
