@@ -169,6 +169,9 @@ class Train(Section):
     load_in_4bit: bool = False
     """If true, the frozen model is [held in 4 bits](training-at-scale.md#one-gpu) while its adapter is trained. It
     needs the `4bit` extra."""
+    target_modules: Annotated[list[str], OneOrMore] = []
+    """A new adapter covers only the layers whose names end in one of these, such as `q_proj` and `v_proj`. By default
+    it covers the [language model's linear layers](models.md#adapters)."""
     lora_alpha: Count | None = None
     """A new adapter's output is scaled by this number over its rank. The default is twice the rank."""
     batch_rows: Count = 64

@@ -36,6 +36,9 @@ class Sampling(Section):
     """Each token is drawn from the likeliest tokens that together hold this probability. Online RL needs 1."""
     max_tokens: Count = 256
     """A reply is cut off after this many tokens."""
+    reasoning_max_tokens: Count = 4096
+    """A reply or a verdict that holds [reasoning](models.md#reasoning) may take this many tokens instead, where its
+    own limit is left at 256."""
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMore] = []
     """Any of these strings ends a reply, and stays in it."""
     context: Annotated[int, Field(ge=2)] = 8192

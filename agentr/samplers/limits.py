@@ -14,7 +14,7 @@ class ReasoningLimit:
 
     def __init__(self, settings: Settings) -> None:
         self._model = settings.model or "The model"
-        self._raised = 4096
+        self._raised = settings.sampling.reasoning_max_tokens
         self._said_raised = self._said_cut = False
 
     def raise_for_reasoning(self, limit: int) -> int:

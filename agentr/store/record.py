@@ -34,7 +34,12 @@ _FREE = {
 }
 _ACTOR = ("model", "adapter", "seed", "env", "envs", "sampling", "inputs", "eval.validate")
 # A run that was stored before one of these settings existed behaved as if it had this value.
-_VALUES_BEFORE = {("eval", "validate"): False, ("train", "earlier_rows"): 0, ("rl", "after_mistake"): 0.0}
+_VALUES_BEFORE = {
+    ("eval", "validate"): False,
+    ("train", "earlier_rows"): 0,
+    ("rl", "after_mistake"): 0.0,
+    ("sampling", "reasoning_max_tokens"): 256,
+}
 
 
 @dataclass

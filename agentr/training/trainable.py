@@ -44,7 +44,7 @@ def load_trainable(settings: Settings, start: Path | PeftConfig | None, seed: in
     lora = start or LoraConfig(
         r=train.rank,
         lora_alpha=train.lora_alpha or 2 * train.rank,
-        target_modules=lora_targets(model),
+        target_modules=lora_targets(model, train.target_modules),
         task_type="CAUSAL_LM",
     )
     with torch.random.fork_rng(devices=[]):

@@ -290,6 +290,7 @@ def test_the_default_limit_is_raised_for_reasoning_and_a_chosen_one_is_kept(name
         assert "may take 4096 tokens" in caplog.text and "cut off" not in caplog.text
         assert reply_to(template, script, history, max_tokens=300).truncated
         assert "cut off after 300 tokens" in caplog.text
+    assert reply_to(template, script, history, overrides={"sampling.reasoning_max_tokens": 256}).truncated
 
 
 def test_a_long_reply_without_reasoning_keeps_the_default_limit():

@@ -107,6 +107,15 @@ def test_an_adapter_that_was_trained_on_qwen3_5_without_its_wrapper_still_loads(
     assert adapted_layers(for_vllm) == adapted_layers(tmp_path / "new") and adapter_config(for_vllm)["r"] == 8
 
 
+def test_target_modules_chooses_layers_and_an_unknown_name_is_refused(tmp_path):
+    model = models.save("gemma3", tmp_path / "model")
+    train(settings_for(model, train__target_modules=["q_proj", "layers.0.mlp.up_proj"]), tmp_path / "adapter")
+    wanted = {"layers.0.mlp.up_proj", *(f"layers.{number}.self_attn.q_proj" for number in range(4))}
+    assert adapted_layers(tmp_path / "adapter") == {f"model.language_model.{name}" for name in wanted}
+    with pytest.raises(UsageError, match=r"named fc1\. Use: q_proj, k_proj"):
+        train(settings_for(model, train__target_modules="fc1"), tmp_path / "other")
+
+
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 @pytest.mark.parametrize("tied", ["lm_head", "embed_tokens"])
 @pytest.mark.parametrize("name", ["qwen3", "gemma3"])
