@@ -29,3 +29,13 @@ def test_a_claims_arms_are_run_compared_and_drawn(claim, arms, tiny_model, tmp_p
     assert [(each["arm"], each["baseline"]) for each in result["differences"]] == [(claim, arm) for arm in arms[:-1]]
     assert [each["step"] for each in result["arms"][claim]["seeds"][0]["validations"]] == [0, 1]
     assert (tmp_path / "curves.html").read_text().count("<svg viewBox") == 2
+
+
+def test_rl_alone_gets_as_many_replies_as_the_search_and_the_rl_after_it(tiny_model, tmp_path):
+    given = SMALL | {"model": tiny_model, "env": "tests.online_rl.test_rl:Doors", "iters": 1, "tasks": 1}
+    given |= {"warm_start": {"demonstrations": 4, "epochs": 40, "batch_rows": 4}, "train.learning_rate": 1e-2}
+    given |= {"search": {"simulations": 1, "width": 4, "rollouts": 1}, "splice.judge": "value", "splice.alpha": 0.5}
+    given |= {"sampling.max_tokens": 6, "rl.group_size": 4, "rl.validate_every": 0, "eval.recovery": False}
+    arms = measure("revisions-then-rl", [0], tmp_path, given)["arms"]
+    assert list(arms) == ["revisions", "rl-alone", "revisions-then-rl"] and arms["rl-alone"]["steps"] > 1
+    assert arms["rl-alone"]["seeds"][0]["replies"] >= arms["revisions-then-rl"]["seeds"][0]["replies"] > 8

@@ -16,6 +16,7 @@ def rl(model, run, *backend):
     given = sets(warm_start__demonstrations=8, warm_start__epochs=15, train__learning_rate=3e-3, engine__cache_gb=1)
     given += sets(sampling__max_tokens=8, sampling__context=256, sampling__temperature=0.8)
     given += sets(rl__groups=2, rl__group_size=12, rl__learning_rate=1e-3, rl__validate_every=0)
+    given += sets(rl__warmup_steps=0)  # it has five steps to learn in
     given += sets(eval__tasks=2, eval__max_turns=1, eval__recovery="false", eval__from_failure="false")
     flags = ("--env", f"{__file__}:LeftDoor", "--model", model, "--out", run, "--json")
     result = agentr("rl", "--steps", 5, *flags, *given, *backend)
