@@ -7,7 +7,8 @@ refused to the model, where that parser would raise.
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -15,6 +16,8 @@ from typing import Any
 from agentr.chat.calls import STANDARD, call_of, read_json_at, to_json
 from agentr.chat.messages import Call, Message
 from agentr.chat.replies import with_reasoning
+
+CALLS_LEFT_OUT = "cut: calls after the first of a last turn, since the chat template writes one call a turn"
 
 _GEMMA_QUOTE = '<|"|>'
 _GEMMA_KEY = re.compile(r'(?<=[{,])\s*([^\s{}\[\],:"][^{}\[\],:"]*):')
@@ -164,3 +167,20 @@ def markup_around(before: str, after: str) -> Markup | None:
     if not (openings and closing):
         return None
     return Markup(before[openings[-1].start() :], after[: closing.end()], (openings[-1][0], closing[0]))
+
+
+def one_call_a_turn(messages: Sequence[Message], notes: Counter[str]) -> Iterator[Message]:
+    """Each further call of a turn becomes a turn of its own, just before its result."""
+    waiting: list[Message] = []
+    for message in messages:
+        if len(message.tool_calls) > 1:
+            first, *further = message.tool_calls
+            waiting = [Message("assistant", "", message.loss, tool_calls=(call,)) for call in further]
+            yield message._replace(tool_calls=(first,))
+            continue
+        if message.role == "tool":
+            yield from (turn for turn in waiting if turn.tool_calls[0].id == message.tool_call_id)
+            waiting = [turn for turn in waiting if turn.tool_calls[0].id != message.tool_call_id]
+        yield message
+    if waiting:
+        notes[CALLS_LEFT_OUT] += len(waiting)

@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property, lru_cache
 from typing import Any
 
 from agentr.chat.calls import PROBE_CALL, STANDARD, CallSyntax, syntax_of
-from agentr.chat.markup import Markup
+from agentr.chat.markup import Markup, one_call_a_turn
 from agentr.chat.messages import Call, Conversation, Message, rewrite_json
 from agentr.chat.rendering import ANSWER, DIALOGUE, QUESTION, Renderer, calling
 from agentr.chat.replies import split_reasoning
@@ -20,7 +20,6 @@ ESCAPED = "changed: control-token text defused"
 REASONING_LEFT_OUT = "cut: reasoning, for which the chat template has no place"
 THINKING_IS_OFF = "cut: reasoning, since the prompt switches thinking off (see sampling.template)"
 TEXT_LEFT_OUT = "cut: text beside a call, for which the chat template has no place"
-CALLS_LEFT_OUT = "cut: calls after the first of a last turn, since the chat template writes one call a turn"
 
 _TEXT_TAGS = {f"<{slash}{name}>" for name in ("think", "tool_call", "tool_response") for slash in ("", "/")}
 _PROTOCOL_TAGS = re.compile(r"(</?tools>)")  # special tokens in Granite, and our own words in a system message
@@ -200,7 +199,7 @@ class ChatTemplate:
         if prepared.uses_tools and self.native_syntax is None:
             return spelled_out(prepared)
         if self._markup and not self._markup.several_calls:
-            return replace(prepared, messages=tuple(_one_call_a_turn(prepared.messages, notes)))
+            return replace(prepared, messages=tuple(one_call_a_turn(prepared.messages, notes)))
         return prepared
 
     def _turn(self, history: Conversation, message: Message, notes: Counter[str]) -> tuple[list[int], list[int]]:
@@ -312,23 +311,6 @@ class ChatTemplate:
         for piece in rest:
             ids += self._piece_ids(self.terminator + piece)
         return ids
-
-
-def _one_call_a_turn(messages: Sequence[Message], notes: Counter[str]) -> Iterator[Message]:
-    """Each further call of a turn becomes a turn of its own, just before its result."""
-    waiting: list[Message] = []
-    for message in messages:
-        if len(message.tool_calls) > 1:
-            first, *further = message.tool_calls
-            waiting = [Message("assistant", "", message.loss, tool_calls=(call,)) for call in further]
-            yield message._replace(tool_calls=(first,))
-            continue
-        if message.role == "tool":
-            yield from (turn for turn in waiting if turn.tool_calls[0].id == message.tool_call_id)
-            waiting = [turn for turn in waiting if turn.tool_calls[0].id != message.tool_call_id]
-        yield message
-    if waiting:
-        notes[CALLS_LEFT_OUT] += len(waiting)
 
 
 def _times_called(call: Call, message: Message) -> int:

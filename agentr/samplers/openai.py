@@ -13,7 +13,7 @@ from agentr.chat.messages import Call, Conversation, Message
 from agentr.chat.replies import answer_start, split_reasoning
 from agentr.chat.text_protocol import escaped_result, spelled_out
 from agentr.config import Settings
-from agentr.errors import BackendError, RequestFault, UsageError
+from agentr.errors import BackendError, ContextOverflow, RequestFault, UsageError
 from agentr.files import storable
 from agentr.samplers.base import (
     ANY_TOOL,
@@ -77,7 +77,7 @@ class OpenAISampler:
             raise UsageError("--backend openai gives no token ids or log-probabilities. Use --backend vllm-server.")
         limit = self._reasoning_limit
         asked = limit.raise_for_reasoning(request.max_tokens) if self._reasons else request.max_tokens
-        completion, reasoned = await self._sample(replace(request, max_tokens=asked), {})
+        completion, reasoned = await self._within_context(request, asked)
         if completion.cut_short and reasoned:
             if limit.raise_for_reasoning(request.max_tokens) > asked:
                 self._reasons = True
@@ -90,6 +90,15 @@ class OpenAISampler:
             if not completion.text or answer_start(completion.text) is None:
                 limit.report_cut(asked)
         return completion
+
+    async def _within_context(self, request: Request, max_tokens: int) -> tuple[Completion, bool]:
+        """Some servers refuse a limit that would not fit beside the prompt. One that we raised is then halved."""
+        try:
+            return await self._sample(replace(request, max_tokens=max_tokens), {})
+        except ContextOverflow:
+            if max_tokens <= request.max_tokens:
+                raise
+        return await self._within_context(request, max(max_tokens // 2, request.max_tokens))
 
     async def _sample(self, request: Request, dropping: dict[str, str]) -> tuple[Completion, bool]:
         """`dropping` holds fields that this request is tried without, each with the refusal that named it."""
@@ -209,8 +218,9 @@ def _completion(stop: tuple[str, ...], protocol: str, reply: Any) -> tuple[Compl
     whole = _text(message.get("content"))
     reasoning = _text(message.get("reasoning_content") or message.get("reasoning")) or _thinking(message.get("content"))
     if markup := markup_in(whole):  # the server has no parser for this family, and left its marks in the text
-        marked, whole = split_reasoning(markup.translate(whole))
-        reasoning = reasoning or marked
+        marked, answer = split_reasoning(markup.translate(whole))
+        if answer or ending == "length":  # otherwise the mark was only a word of the reply, such as a label [THINK]
+            reasoning, whole = reasoning or marked, answer
     stopped = through_answer_stop(whole, stop)
     text, calls = _with_calls(stopped or whole, [call["function"] for call in message.get("tool_calls") or []])
     usage = reply.get("usage") or {}

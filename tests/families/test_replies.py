@@ -9,8 +9,9 @@ from datetime import date
 import pytest
 
 from agentr.chat.grammar import DEFAULT_GRAMMAR
+from agentr.chat.markup import CALLS_LEFT_OUT
 from agentr.chat.messages import Call, Conversation, Message
-from agentr.chat.template import CALLS_LEFT_OUT, THINKING_IS_OFF, ChatTemplate
+from agentr.chat.template import THINKING_IS_OFF, ChatTemplate
 from agentr.config import load_settings
 from agentr.envs.tools.grammar import ToolGrammar
 from agentr.errors import UsageError

@@ -179,3 +179,14 @@ def test_reasoning_that_uses_up_the_default_limit_raises_it(cut, caplog):
 def test_reasoning_that_the_server_left_in_the_content_is_taken_out(content):
     completion = sample(FakeServer(chat(content)))
     assert (completion.reasoning, completion.text) == ("Action: jump", "Action: wait")
+
+
+def test_a_mark_that_is_only_a_label_of_the_reply_stays_in_it():
+    assert sample(FakeServer(chat("[THINK] Up.\nAction: go up"))).text == "[THINK] Up.\nAction: go up"
+
+
+def test_a_raised_limit_that_the_servers_context_cannot_hold_is_halved():
+    too_long = refuse(400, "This model's maximum context length is 2048 tokens.")
+    server = FakeServer(chat(None, "length", reasoning="Hm."), too_long, too_long, chat("Action: look"))
+    assert two_requests(server, 256)[0].text == "Action: look"
+    assert [body["max_tokens"] for body in server.bodies[:4]] == [256, 4096, 2048, 1024]
