@@ -6,8 +6,9 @@ cd "$(dirname "$0")/.."
 scripts/setup.sh dev
 
 packages=.venv-4bit
-if [[ ! -d $packages/bitsandbytes-0.51.0.dist-info ]]; then
-    .venv/bin/python -m pip install --quiet --upgrade --no-deps --target "$packages" bitsandbytes==0.51.0
+wanted=$(grep '^bitsandbytes==' scripts/constraints.txt)
+if [[ ! -d $packages/${wanted/==/-}.dist-info ]]; then
+    .venv/bin/python -m pip install --quiet --upgrade --no-deps --target "$packages" "$wanted"
 fi
 export PYTHONPATH=$PWD/$packages HF_HUB_OFFLINE=1
 .venv/bin/python -c "import bitsandbytes" 2>/dev/null  # if it were absent, its tests would only skip
