@@ -44,6 +44,8 @@ def how_made(sources: Sequence[Source], *, training: bool = False) -> list[str]:
         record = source.record
         origin = _ORIGINS[origin_of(source.run, record)] if _past_warm_start(source) else "demonstrations"
         model = markdown.text(public_name(record.settings.model))
+        if record.searched_by:
+            origin += f" by {markdown.text(public_name(record.searched_by))}"
         versions = markdown.text(", ".join(f"{package} {version}" for package, version in record.versions.items()))
         blocks.append(f"Run {number}, started on {record.today}: {origin}; model {model}; {versions}.")
         lines = [f"{name} = {orjson.dumps(value).decode()}" for name, value in _settings(source, training).items()]

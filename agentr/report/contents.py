@@ -8,25 +8,22 @@ from typing import Any
 from agentr.errors import UsageError
 from agentr.report.episodes import Failures, gather_failures, is_evaluation
 from agentr.report.explorer import TreeSummary, pack_trees
-from agentr.report.figures import (
-    Audited,
-    Comparison,
-    Evaluation,
-    Failure,
-    Metrics,
-    RevisionLength,
-    Spliced,
-    Trained,
-    checked,
-    read_figures,
-    read_lines,
-)
+from agentr.report.figures import Audited, Comparison, RevisionLength, checked, read_figures
 from agentr.report.funnel import Group, funnel
 from agentr.report.references import open_run, solvers_of, splice_settings
 from agentr.store.adapters import adapter_damage
 from agentr.store.best import Standings, standings
-from agentr.store.evaluations import EVALUATION
+from agentr.store.evaluations import EVALUATION, read_evaluation
+from agentr.store.logs import ErrorLine, MetricsLine, read_log, torn_lines
 from agentr.store.record import Record, read_record
+from agentr.store.results import (
+    EvalResult,
+    TrainResult,
+    read_eval_result,
+    read_splice_result,
+    read_train_result,
+)
+from agentr.store.rl import RlFolder, RlValidationLine
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import lost_rows
 from agentr.store.transcripts import TRANSCRIPTS, read_transcripts
@@ -42,10 +39,11 @@ class Contents:
     comparison: Comparison | None = None
     shown_arm: str | None = None
     record: Record | None = None
-    metrics: list[Metrics] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
-    evaluations: dict[int, Evaluation] = field(default_factory=dict)
-    trained: dict[int, Trained] = field(default_factory=dict)
+    metrics: list[MetricsLine] = field(default_factory=list)
+    validation_lines: list[RlValidationLine] = field(default_factory=list)
+    failures: list[ErrorLine] = field(default_factory=list)
+    evaluations: dict[int, EvalResult] = field(default_factory=dict)
+    trained: dict[int, TrainResult] = field(default_factory=dict)
     lengths: dict[int, RevisionLength] = field(default_factory=dict)
     audits: list[Audited] = field(default_factory=list)
     funnels: dict[int, list[Group]] = field(default_factory=dict)
@@ -63,7 +61,7 @@ def gather(folder: Path, auditor: Auditor, room: int) -> Contents:
     """`room` is how many bytes the packed trees may take."""
     contents = Contents(folder.resolve().name)
     if is_evaluation(folder):
-        contents.evaluations = {0: read_figures(Evaluation, folder / EVALUATION) or Evaluation()}
+        contents.evaluations = {0: read_evaluation(folder / EVALUATION)}
         _add_failed_episodes(contents, folder)
         return contents
     contents.comparison = read_figures(Comparison, folder / "compare.json")
@@ -71,8 +69,11 @@ def gather(folder: Path, auditor: Auditor, room: int) -> Contents:
     if run is None:
         return contents
     contents.record = read_record(run)
-    contents.metrics = list(read_lines(Metrics, run.metrics, contents.notes))
-    contents.failures = list(read_lines(Failure, run.errors, contents.notes))
+    contents.metrics, contents.failures = run.read_metrics(), read_log(run.errors, ErrorLine)
+    contents.validation_lines = read_log(run.metrics, RlValidationLine, "validation")
+    for path in (run.metrics, run.errors):
+        if torn := torn_lines(path):  # no reason to refuse a report, but the reader is told
+            contents.notes.append(f"Lines of {path.name} that are torn, and are left out: {torn:,}.")
     solvers = solvers_of(contents.record)
     waiting = sum(bool(iteration.tree_paths()) for iteration in run.iterations())
     for iteration in run.iterations():
@@ -120,14 +121,15 @@ def _add_iteration(
     contents: Contents, iteration: Iteration, trees: list[TreeSummary], audit: dict[str, Any] | None
 ) -> None:
     number, notes = iteration.number, contents.notes
-    if evaluation := read_figures(Evaluation, iteration.evaluation):
-        contents.evaluations[number] = evaluation
+    if iteration.evaluation.exists():
+        contents.evaluations[number] = evaluation = read_eval_result(iteration)
         if evaluation.failed_tasks:
             notes.append(f"Failed tasks that the evaluation of iteration {number} lacks: {evaluation.failed_tasks:,}.")
     if growing := len(list(iteration.tree_checkpoints.glob("[!.]*"))):
         notes.append(f"Trees of iteration {number} that are still growing, and are not shown: {growing:,}.")
-    if trained := read_figures(Trained, iteration.train_report):
-        contents.trained[number] = trained
+    by_rl = number > 0 and RlFolder(iteration.run).folder.exists()  # its train.json only names a step
+    if iteration.train_report.exists() and not by_rl:
+        contents.trained[number] = read_train_result(iteration)
     if iteration.adapter.exists() and (damage := adapter_damage(iteration.adapter)):
         notes.append(damage)
     if audit:
@@ -136,14 +138,15 @@ def _add_iteration(
         if audited.cuts.total:  # older runs did not store the length
             lengths = RevisionLength(from_start=audited.cuts.mean_from_start, from_fork=audited.cuts.mean_from_fork)
             contents.lengths[number] = lengths
-    if spliced := read_figures(Spliced, iteration.splice_report):
+    spliced = read_splice_result(iteration) if iteration.splice_report.exists() else None
+    if spliced:
         if spliced.revision_length:
-            contents.lengths[number] = spliced.revision_length
+            contents.lengths[number] = RevisionLength(**spliced.revision_length)
         if lost := lost_rows(iteration):
             notes.append(lost[1])
-        if trees and spliced.trees_digest and not iteration.has_trees(spliced.trees_digest):
+        if trees and not iteration.has_trees(spliced.trees_digest):
             notes.append(f"The rows of iteration {number} are older than its trees. Run agentr splice again.")
     metrics = {line.stage: line for line in contents.metrics if line.iteration == number}
     failures = [failure for failure in contents.failures if failure.iteration == number]
-    if groups := funnel(trees, metrics, failures, spliced, trained):
+    if groups := funnel(trees, metrics, failures, spliced, contents.trained.get(number)):
         contents.funnels[number] = groups

@@ -6,9 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from agentr.report.charts import Chart, Series, series
-from agentr.report.figures import Audited, Evaluation, Figures, Metrics, RevisionLength, Trained
+from agentr.report.figures import Audited, RevisionLength
 from agentr.report.findings import CLASSES
-from agentr.store.results import EvalResult
+from agentr.store.logs import MetricsLine
+from agentr.store.results import (
+    EvalResult,
+    TrainResult,
+)
+from agentr.store.rl import RlValidationLine
 
 # A chart's title, its note, whether it runs from 0 to 1, and its lines.
 _RL_CHARTS = (
@@ -36,12 +41,12 @@ class Alarm(NamedTuple):
     steps: list[int]
 
 
-def _line(name: str, stored: Mapping[int, Figures], key: str, interval: str = "") -> Series:
+def _line(name: str, stored: Mapping[int, object], key: str, interval: str = "") -> Series:
     return series(name, ((x, getattr(each, key), getattr(each, interval, None)) for x, each in stored.items()))
 
 
 def iteration_charts(
-    evaluations: Mapping[int, Evaluation], lengths: Mapping[int, RevisionLength], trained: Mapping[int, Trained]
+    evaluations: Mapping[int, EvalResult], lengths: Mapping[int, RevisionLength], trained: Mapping[int, TrainResult]
 ) -> list[Chart]:
     def chart(title: str, note: str, *lines: Series, share: bool = False) -> Chart:
         return Chart(title, note, "iteration", list(lines), share)
@@ -49,10 +54,11 @@ def iteration_charts(
     envs = sorted({env for each in evaluations.values() for env in each.envs})
     by_env = {env: {x: each.envs[env] for x, each in evaluations.items() if env in each.envs} for env in envs}
     by_env = by_env if len(envs) > 1 else {}
-    searched = {x: each.search for x, each in evaluations.items()}
+    searched = {x: each.search for x, each in evaluations.items() if each.search}
+    looped = {x: each.loops for x, each in evaluations.items() if each.loops}
     loops = [
-        series(f"n = {n + 1}", ((x, each.loops[n], None) for x, each in evaluations.items() if n < len(each.loops)))
-        for n in range(max((len(each.loops) for each in evaluations.values()), default=0))
+        series(f"n = {n + 1}", ((x, each[n], None) for x, each in looped.items() if n < len(each)))
+        for n in range(max(map(len, looped.values()), default=0))
     ]
     own = [
         series(name, ((x, each.measures.get(name), None) for x, each in evaluations.items()))
@@ -152,13 +158,13 @@ def audit_charts(audits: Sequence[Audited]) -> list[Chart]:
     return [each for each in charts if each]
 
 
-def rl_charts(metrics: Sequence[Metrics]) -> list[Chart]:
+def rl_charts(metrics: Sequence[MetricsLine], validations: Sequence[RlValidationLine]) -> list[Chart]:
     steps = _by_step(metrics, "rl")
     if not steps:  # self-train has validation lines too
         return []
     alarms = [step for step, line in steps.items() if line.warnings or line.alarms]
-    checks = _by_step(metrics, "validation")
-    recovery = series("recovery", ((step, line.number("recovery"), None) for step, line in checks.items()))
+    checks = {line.iteration: line for line in validations}
+    recovery = series("recovery", ((step, line.recovery, None) for step, line in checks.items()))
     validation = [_line("score", checks, "score", "interval"), *([recovery] if recovery.points else [])]
     charts = [Chart("Validation score", "The mean outcome on validation tasks.", "step", validation, True, alarms)]
     for title, note, share, keys in _RL_CHARTS:
@@ -167,7 +173,7 @@ def rl_charts(metrics: Sequence[Metrics]) -> list[Chart]:
     return [each for each in charts if each]
 
 
-def rl_alarms(metrics: Sequence[Metrics]) -> list[Alarm]:
+def rl_alarms(metrics: Sequence[MetricsLine]) -> list[Alarm]:
     """Warnings that differ only in their numbers are one kind."""
     kinds: dict[str, list[tuple[int, str]]] = defaultdict(list)
     for step, line in _by_step(metrics, "rl").items():
@@ -176,10 +182,10 @@ def rl_alarms(metrics: Sequence[Metrics]) -> list[Alarm]:
     return [Alarm(found[0][1], [step for step, _ in found]) for found in kinds.values()]
 
 
-def rl_losses(metrics: Sequence[Metrics]) -> Counter[str]:
+def rl_losses(metrics: Sequence[MetricsLine]) -> Counter[str]:
     """Rollouts that were not trained on, by reason."""
     return sum((Counter(line.dropped) for line in _by_step(metrics, "rl").values()), Counter())
 
 
-def _by_step(metrics: Sequence[Metrics], stage: str) -> dict[int, Metrics]:
+def _by_step(metrics: Sequence[MetricsLine], stage: str) -> dict[int, MetricsLine]:
     return dict(sorted({line.iteration: line for line in metrics if line.stage == stage}.items()))

@@ -5,7 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from agentr.report.explorer import TreeSummary
-from agentr.report.figures import Failure, Metrics, Spliced, Trained
+from agentr.store.logs import ErrorLine, MetricsLine
+from agentr.store.results import (
+    SpliceResult,
+    TrainResult,
+)
 
 _MEANINGS = {
     "same_cut": "another pair blames the same step",
@@ -85,7 +89,7 @@ def _balanced(offered: int, kept: int, losses: list[Loss]) -> list[Loss]:
     return [*losses, Loss(missing, "not recorded", "the run does not say why")] if missing > 0 else losses
 
 
-def _faults(failures: Iterable[Failure], stage: str, done: set[tuple[str, str]]) -> list[Loss]:
+def _faults(failures: Iterable[ErrorLine], stage: str, done: set[tuple[str, str]]) -> list[Loss]:
     """errors.jsonl keeps the faults of tasks that succeeded later, and one line for each attempt."""
     latest = {(each.env, each.task): each for each in failures if each.stage == stage}
     kinds = Counter(each.kind for task, each in latest.items() if task not in done)
@@ -94,21 +98,21 @@ def _faults(failures: Iterable[Failure], stage: str, done: set[tuple[str, str]])
 
 def funnel(
     trees: Sequence[TreeSummary],
-    metrics: Mapping[str, Metrics],
-    failures: Sequence[Failure],
-    spliced: Spliced | None,
-    trained: Trained | None,
+    metrics: Mapping[str, MetricsLine],
+    failures: Sequence[ErrorLine],
+    spliced: SpliceResult | None,
+    trained: TrainResult | None,
 ) -> list[Group]:
     """For one iteration. `metrics` holds its lines, by stage."""
     groups = [_episodes(metrics.get("import")), _trees(trees, metrics, failures, spliced)]
     if spliced:
         groups += [_pairs(spliced), _rows(spliced)]
-    if trained and trained.rows:  # RL's train.json counts none
+    if trained:
         groups.append(_training(spliced, trained))
     return [group for group in groups if group]
 
 
-def _episodes(imported: Metrics | None) -> Group | None:
+def _episodes(imported: MetricsLine | None) -> Group | None:
     """Of imported logs. Each episode gave one row, or was dropped."""
     if imported is None or not imported.number("episodes"):
         return None
@@ -120,16 +124,19 @@ def _episodes(imported: Metrics | None) -> Group | None:
 
 
 def _trees(
-    trees: Sequence[TreeSummary], metrics: Mapping[str, Metrics], failures: Sequence[Failure], spliced: Spliced | None
+    trees: Sequence[TreeSummary],
+    metrics: Mapping[str, MetricsLine],
+    failures: Sequence[ErrorLine],
+    spliced: SpliceResult | None,
 ) -> Group | None:
-    search = metrics.get("search") or metrics.get("import") or Metrics(iteration=0, stage="search")
+    search = metrics.get("search") or metrics.get("import") or MetricsLine(iteration=0, stage="search")
     faults = _faults(failures, "search", {(tree.env, tree.task) for tree in trees})
     grown = len(trees) or int(search.number("trees") or 0)
     tasks = max(int(search.number("trees") or 0) + search.failed_tasks, grown + sum(loss.amount for loss in faults))
     if not tasks:
         return None
     stages = [Stage("Tasks", tasks), Stage("Trees", grown, _balanced(tasks, grown, faults))]
-    if trees and spliced and spliced.alpha is not None:
+    if trees and spliced:
         good = [tree for tree in trees if tree.best >= spliced.alpha - 1e-9]
         short = Loss(grown - len(good), "below alpha", f"no episode reached an outcome of {spliced.alpha:g}")
         revised = {(tree.env, tree.task) for tree in good if tree.revisions}
@@ -152,7 +159,7 @@ def _trees(
     return Group("Trees", stages, _losses(flaws))
 
 
-def _pairs(spliced: Spliced) -> Group:
+def _pairs(spliced: SpliceResult) -> Group:
     dropped = {reason: count for reason, count in spliced.dropped.items() if reason.split("_")[0] not in _OTHER_ROWS}
     revisions = spliced.revision - spliced.guided_revision
     losses = _balanced(spliced.pairs, revisions, _losses(dropped))
@@ -165,7 +172,7 @@ def _pairs(spliced: Spliced) -> Group:
     return Group("Pairs", [Stage("Pairs", spliced.pairs), Stage("Revisions", revisions, losses)], replays)
 
 
-def _rows(spliced: Spliced) -> Group:
+def _rows(spliced: SpliceResult) -> Group:
     stages = [Stage("Revisions", spliced.revision - spliced.guided_revision)]
     guided = {"good": spliced.good - spliced.guided_good, "guided": spliced.guided_revision + spliced.guided_good}
     for kind, name in _OTHER_ROWS.items():
@@ -175,7 +182,7 @@ def _rows(spliced: Spliced) -> Group:
     return Group("Rows", stages)
 
 
-def _training(spliced: Spliced | None, trained: Trained) -> Group:
+def _training(spliced: SpliceResult | None, trained: TrainResult) -> Group:
     """train.json also counts rows that were changed or cut but kept, and general rows. Those are remarks."""
     used = trained.sources.get("agent", trained.rows)
     own = min(used, trained.sources.get("agent_distinct", used))

@@ -14,8 +14,12 @@ from agentr.config import flatten
 from agentr.report import charts, episodes, findings
 from agentr.report.contents import Contents
 from agentr.report.curves import audit_charts, iteration_charts, rl_alarms, rl_charts, rl_losses, validation_charts
-from agentr.report.figures import Comparison, Failure, Interval, Recovery
+from agentr.report.figures import Comparison, Interval
+from agentr.store.logs import ErrorLine
 from agentr.store.record import public_settings
+from agentr.store.results import (
+    EvalResult,
+)
 
 # A measure's key, its interval's key, and its name.
 _MEASURES = (
@@ -40,7 +44,7 @@ def _source(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def _headlines(evaluations: Sequence[Recovery]) -> list[Headline]:
+def _headlines(evaluations: Sequence[EvalResult]) -> list[Headline]:
     headlines = []
     for key, interval, name in _MEASURES:
         if known := [each for each in evaluations if getattr(each, key) is not None]:
@@ -49,8 +53,8 @@ def _headlines(evaluations: Sequence[Recovery]) -> list[Headline]:
     return headlines
 
 
-def _failure_kinds(failures: Sequence[Failure]) -> list[list[Failure]]:
-    kinds: dict[tuple[int, str, str], list[Failure]] = defaultdict(list)
+def _failure_kinds(failures: Sequence[ErrorLine]) -> list[list[ErrorLine]]:
+    kinds: dict[tuple[int, str, str], list[ErrorLine]] = defaultdict(list)
     for failure in failures:
         kinds[failure.iteration, failure.stage, failure.kind].append(failure)
     return list(kinds.values())
@@ -91,7 +95,7 @@ def render(contents: Contents) -> str:
         curves=curves + validation_charts(contents.standings.validations),
         audit_curves=audit_charts(contents.audits),
         opening_tree=max(contents.packed, key=lambda tree: (tree.revisions > 0, tree.iteration), default=None),
-        rl_curves=rl_charts(contents.metrics),
+        rl_curves=rl_charts(contents.metrics, contents.validation_lines),
         alarms=rl_alarms(contents.metrics),
         rl_losses=rl_losses(contents.metrics).most_common(),
         failure_kinds=_failure_kinds(contents.failures),

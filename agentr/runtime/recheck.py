@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from agentr.chat.messages import Conversation
 from agentr.chat.turns import Turn
 from agentr.config import flatten
 from agentr.envs.episode import Episode
@@ -106,7 +107,7 @@ def _telling_ends(tree: Tree, count: int) -> list[Node]:
 async def _change_in(pool: EnvPool, tree: Tree, episodes: int) -> str | None:
     start = await Episode.start(pool, tree.task, tree.seed)
     start.close()
-    if not start.opens_as(tree.opening):
+    if (not pool.repeatable and await _reworded(start, tree)) or not start.opens_as(tree.opening):
         return "the first observation or the instructions differ"
     for end in _telling_ends(tree, episodes):
         # Its last step alone is compared where the steps before it may differ, or may need their record.
@@ -122,6 +123,21 @@ async def _change_in(pool: EnvPool, tree: Tree, episodes: int) -> str | None:
         finally:
             episode.close()
     return None
+
+
+async def _reworded(start: Episode, tree: Tree) -> bool:
+    """Whether an opening that may differ by chance now differs in its words, and does so alike in two plays."""
+    if _wording(start.opening) == _wording(tree.opening):
+        return False
+    again = await Episode.start(start.pool, tree.task, tree.seed)
+    again.close()
+    return _wording(again.opening) == _wording(start.opening)
+
+
+def _wording(opening: Conversation) -> list[str]:
+    """Without the words that hold a digit, which may be ids and times."""
+    texts = [*(message.content for message in opening.messages), str(opening.tools)]
+    return [word for text in texts for word in text.split() if not any(map(str.isdigit, word))]
 
 
 def _difference(stored: Turn, played: Turn) -> str | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import orjson
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from agentr.errors import NewerFormat, UsageError
 from agentr.files import json_line, staged
@@ -45,6 +45,13 @@ class MetricsLine(LogLine):
     rows: int | None = None
     loss: float | None = None
     earlier_rows: int = 0
+    dropped: dict[str, int] = Field(default_factory=dict)
+    alarms: list[str] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
+
+    def number(self, name: str) -> float | None:
+        value = getattr(self, name, None)
+        return value if isinstance(value, int | float) else None
 
     def figures(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True, exclude={"format", "iteration", "stage"})
@@ -90,6 +97,11 @@ def read_log(path: Path, kind: type[L], stage: str | None = None) -> list[L]:
     return lines
 
 
+def torn_lines(path: Path) -> int:
+    written = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines() if path.exists() else ()
+    return sum(bool(line.strip()) for line in written) - sum(1 for _ in whole_lines(path))
+
+
 def write_log(path: Path, lines: list[dict[str, Any]]) -> None:
     with staged(path) as temporary:
         temporary.write_bytes(b"".join(map(json_line, lines)))
@@ -99,8 +111,7 @@ def repair_log(path: Path, kind: type[LogLine]) -> None:
     """Remove torn lines. A whole line with a wrong value was edited by hand, so it is refused and kept."""
     if not path.exists():
         return
-    written = sum(bool(line.strip()) for line in path.read_bytes().splitlines())
-    torn = written - len(read_log(path, kind))
-    if torn:
+    read_log(path, kind)
+    if torn := torn_lines(path):
         log.warning("Removed torn lines from %s (%d). No tree, sample or adapter needs them.", path, torn)
         write_log(path, [stored for _, stored in whole_lines(path)])

@@ -153,6 +153,15 @@ def test_rows_of_a_file_that_name_a_validation_task_are_left_out(tmp_path, scrip
     assert (trained["rows"], trained["dropped"]) == (1, {"skipped: row of a validation task": 1})
 
 
+def test_rl_never_trains_on_its_validation_tasks(tmp_path, tiny_model):
+    (tmp_path / "tasks.txt").write_text("\n".join(Few().tasks("train")))
+    small = sets(rl__validate_every=1, rl__group_size=2, rl__groups=1, rl__max_turns=1, sampling__max_tokens=2)
+    small += sets(eval__validate="false", eval__max_turns=1, warm_start__demonstrations=5, train__rank=2)
+    given = ("--env", f"{__file__}:Few", "--model", tiny_model, "--tasks", tmp_path / "tasks.txt", "--steps", 1)
+    result = agentr("rl", *given, "--out", tmp_path / "run", *small)
+    assert "1 are validation tasks" in result.stderr and len(rows_of(tmp_path / "run/iter-00/samples.jsonl")) == 4
+
+
 def test_too_few_tasks_to_validate_is_said(tmp_path, scripted, tiny_model):
     harmed_in(scripted)
     result = self_train(tmp_path, tiny_model, "--tasks", 5, "--json", env="Few", iters=1)

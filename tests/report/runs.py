@@ -29,7 +29,15 @@ def store(path, **values):
 
 def evaluation(score, **more):
     span = [max(0, score - 0.09), min(1, score + 0.09)]
-    return {"tasks": 100, "split": "test", "score": score, "interval": span, "recovery": None, **more}
+    figures = {"tasks": 100, "split": "test", "score": score, "interval": span, "envs": {}, "endings": {}}
+    figures |= {"recovery": None, "recovery_interval": None, "recovery_tasks": 0}
+    return figures | {"failed_tasks": 0, "failures": [], "seconds": 1.0, "episodes": [], **more}
+
+
+def training(rows, **more):
+    figures = {"rows": rows, "loss": 0.2, "first_loss": 1.0, "steps": 5, "epochs": 1, "packed": True, "seconds": 1.0}
+    figures |= dict.fromkeys(("trained_tokens", "row_tokens", "computed_tokens"), 900)
+    return figures | {"objective": "sft", "sources": {"agent": rows, "general": 0}, **more}
 
 
 def full_run(folder):
@@ -52,8 +60,8 @@ def full_run(folder):
             search={"score": 0.9, "interval": [0.8, 0.95], "model_calls": 12000 - number},
         )
         store(run.iteration(number).evaluation, **figures)
-    trained = {"rows": 37, "loss": 0.2, "steps": 5, "trained_tokens": 900, "sources": {"agent": 37}}
-    store(run.iteration(2).train_report, **trained, dropped={"too_long": 2, "changed: two turns of one role joined": 1})
+    dropped = {"too_long": 2, "changed: two turns of one role joined": 1}
+    store(run.iteration(2).train_report, **training(37, dropped=dropped))
     return run
 
 
@@ -63,6 +71,7 @@ def rl_run(folder):
     store(run.iteration(0).evaluation, **evaluation(0.2))
     store(run.iteration(1).evaluation, **evaluation(0.7))
     store(run.iteration(1).train_report, algorithm="grpo", step=40)
+    (run.folder / "rl").mkdir()
     lines = [
         {
             "iteration": step,

@@ -140,7 +140,7 @@ def test_markup_stays_text(tmp_path, visit):
     assert agentr("splice", run.folder, "--judge", "end", "--replay", "off").exit_code == 0
     runs.store(iteration.verdicts / path.name, judge="", verdicts={"1": {"label": "bad", "reason": MARKUP}})
     runs.store(iteration.evaluation, **runs.evaluation(0.5, measures={MARKUP: 1}, split=MARKUP))
-    runs.store(iteration.train_report, rows=1, dropped={MARKUP: 1})
+    runs.store(iteration.train_report, **runs.training(1, dropped={MARKUP: 1}))
     run.record_error(1, "search", MARKUP, MARKUP, EnvironmentFault(MARKUP))
     run.record_metrics(1, "rl", {"reward": 0, "warnings": [MARKUP]})
     page = visit(run.folder)

@@ -85,8 +85,9 @@ def test_curves_hold_the_stored_measures(tmp_path):
 
 
 def test_rl_curves_skip_gaps_and_mark_warnings(tmp_path):
-    metrics = contents_of(runs.rl_run(tmp_path / "run")).metrics
-    curves = {chart.title: chart for chart in rl_charts(metrics)}
+    contents = contents_of(runs.rl_run(tmp_path / "run"))
+    metrics = contents.metrics
+    curves = {chart.title: chart for chart in rl_charts(metrics, contents.validation_lines)}
     assert curves["Input dependence"].places == list(range(5, 41, 5)) and "KL" not in curves
     assert curves["Validation score"].places == [10, 20, 30, 40] and curves["Entropy"].alarms == [37, 38, 39, 40]
     assert rl_alarms(metrics) == [("Entropy fell to 0.054.", [37, 38, 39, 40])]
@@ -160,9 +161,9 @@ def test_bad_input_is_named(tmp_path):
     for arguments, words in (([tmp_path], "not a run"), ([run.folder, "--to", run.config], "ends in .html")):
         result = agentr("report", *arguments)
         assert result.exit_code == 2 and words in result.stderr
-    runs.store(run.iteration(1).evaluation, score="high")
+    runs.store(run.iteration(1).evaluation, **runs.evaluation(0.5) | {"score": "high"})
     result = agentr("report", run.folder)
-    assert result.exit_code == 2 and "eval.json is damaged ('score'" in result.stderr
+    assert result.exit_code == 2 and "eval.json is damaged: bad score" in result.stderr
     assert run.config.read_bytes() == config and not (run.folder / "report.html").exists()
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -10,7 +11,7 @@ from agentr.errors import ContextOverflow
 from agentr.runtime.rubrics import judge_model_settings
 from tests.commands.support import searching, stored
 from tests.commands.test_evaluate import files_of
-from tests.support import VAULT, agentr, choosing, rows_of, sets, vault_player
+from tests.support import ROOT, VAULT, agentr, choosing, rows_of, sets, vault_player
 from tests.worlds import Lamp
 
 TRAINING = sets(train__epochs=1, train__rank=2, eval__tasks=2)
@@ -88,6 +89,8 @@ def test_another_model_trains_in_a_new_folder_without_the_first_ones_choices(run
     assert agentr("train", run, "--model", other, "--out", new).exit_code == 0
     settings = json.loads((new / "config.json").read_text())["settings"]
     assert (settings["model"], settings["sampling"]["tools"]) == (str(other), "auto")
+    agentr("export", new, "--format", "openai", "--to", tmp_path / "data")
+    assert "trees searched by" in (tmp_path / "data/README.md").read_text()
     assert agentr("splice", run, "--model", "judge", "--out", tmp_path / "judged", "--json").json["judge_calls"] > 0
 
 
@@ -104,6 +107,18 @@ def test_a_changed_reward_is_noticed_before_trees_or_rows_are_used_again(edited,
     for command in ([*searching(run, tasks=2, env=env), *TRAINING], ["splice", run, "--judge", "end"]):
         assert "had the reward 1, and now has 0.25" in refused(tmp_path, *command)
     assert "reward" in refused(tmp_path, "splice", run, "--out", tmp_path / "copy")
+
+
+@pytest.mark.parametrize(("old", "new"), [("return 1", "return 0.5"), ("is dark", "is not lit")])
+def test_a_changed_agent_program_is_noticed(old, new, tmp_path, scripted):
+    program, run = tmp_path / "program.py", tmp_path / "run"
+    shutil.copy(ROOT / "tests/commands/soak_agent.py", program)
+    (tmp_path / "tasks.jsonl").write_text('{"id": "a", "split": "train"}\n{"id": "b", "split": "test"}')
+    options = sets(envs__agent__tasks=tmp_path / "tasks.jsonl", envs__agent__command=f"{sys.executable} -S {program}")
+    scripted.policy = choosing("take", "strike")
+    assert build(run, *options, *sets(search__simulations=1), env="agent").json["solved_tasks"] == 1
+    program.write_text(program.read_text().replace(old, new))
+    assert "agent changed since" in refused(tmp_path, "splice", run, "--judge", "end")
 
 
 def test_samples_cut_at_a_line_end_are_named_and_made_again(run, tmp_path):
