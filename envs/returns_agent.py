@@ -20,25 +20,25 @@ NEEDS = {"cancel": "packed", "recall": "shipped", "refund": "delivered"}
 
 class Shop:
     def __init__(self, task: dict) -> None:
-        self.customer = task["customer"]
-        self.orders = {order["number"]: order for order in task["orders"]}
-        self.taken_back = None
+        self.customer, self.order, self.status = task["customer"], task["order"], task["status"]
+        self.checked = self.taken_back = False
 
     def run(self, command: str) -> str:
         verb, _, argument = command.partition(" ")
         if verb == "find":
-            if argument != self.customer:
-                return "Error: no such customer."
-            return " ".join(f"{order['item']}: order {number}." for number, order in self.orders.items())
+            return f"{argument} has order {self.order}." if argument == self.customer else "Error: no such customer."
         if verb != "status" and verb not in NEEDS:
             return "Error: no such command."
-        if (order := self.orders.get(argument)) is None:
+        if argument != self.order:
             return "Error: no such order."
         if verb == "status":
-            return f"Order {argument} is {order['status']}."
-        if order["status"] != NEEDS[verb]:
-            return f"Error: order {argument} is {order['status']}."
-        self.taken_back = order["item"]
+            self.checked = True
+            return f"Order {self.order} is {self.status}."
+        if not self.checked:
+            return "Error: check its status first."
+        if self.status != NEEDS[verb]:
+            return f"Error: order {self.order} is {self.status}."
+        self.taken_back = True
         return "Done."
 
 
@@ -48,7 +48,7 @@ def opening(task: dict) -> list[dict]:
 
 
 def run(task: dict, base_url: str | None = None, api_key: str | None = None) -> float:
-    """One episode. The reward is 1 if the right order was taken back."""
+    """One episode. The reward is 1 if the order was taken back."""
     shop, messages = Shop(task), opening(task)
     with OpenAI(base_url=base_url, api_key=api_key) as client:
         for _ in range(MAX_TURNS):
@@ -58,7 +58,7 @@ def run(task: dict, base_url: str | None = None, api_key: str | None = None) -> 
             if shop.taken_back:
                 break
             messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": result}]
-    return float(shop.taken_back == task["item"])
+    return float(shop.taken_back)
 
 
 if __name__ == "__main__":  # the client finds OPENAI_BASE_URL and OPENAI_API_KEY by itself

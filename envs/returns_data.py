@@ -23,29 +23,17 @@ def make_tasks() -> list[dict]:
     rng, tasks = random.Random(0), []
     for split, (count, customers, items) in SPLITS.items():
         for index in range(count):
-            wanted, other = rng.sample(items.split(), 2)
-            statuses = (list(VERBS)[index % len(VERBS)], rng.choice(list(VERBS)))
-            orders = [
-                {"number": str(number), "item": item, "status": status}
-                for number, item, status in zip(rng.sample(range(10, 100), 2), (wanted, other), statuses, strict=True)
-            ]
-            rng.shuffle(orders)
-            task = {"customer": rng.choice(customers.split()), "item": wanted, "orders": orders}
+            task = {"customer": rng.choice(customers.split()), "item": rng.choice(items.split())}
+            task |= {"order": str(rng.randrange(10, 100)), "status": list(VERBS)[index % len(VERBS)]}
             tasks.append({"id": f"{split}-{index}", "split": split, **task})
     return tasks
 
 
 def demonstration(task: dict) -> dict:
     shop, messages = Shop(task), opening(task)
-    order = next(order for order in task["orders"] if order["item"] == task["item"])
-    for verb, argument in (
-        ("find", task["customer"]),
-        ("status", order["number"]),
-        (VERBS[order["status"]], order["number"]),
-    ):
-        command = f"{verb} {argument}"
+    for command in (f"find {shop.customer}", f"status {shop.order}", f"{VERBS[shop.status]} {shop.order}"):
         messages += [{"role": "assistant", "content": command}, {"role": "user", "content": shop.run(command)}]
-    assert shop.taken_back == task["item"]
+    assert shop.taken_back
     return {"messages": messages[:-1]}
 
 
