@@ -158,6 +158,9 @@ def splice(result: Result) -> str:
         f"{result['good']:,} good rows, {result['verdict']:,} verdict rows, {result['preference']:,} preference pairs.",
         f"Dropped: {counted(result['dropped'])}. Unfinished paths, never paired: {result['unfinished_paths']:,}.",
     ]
+    if result["guided_revision"] or result["guided_good"]:
+        revisions, good = result["guided_revision"], result["guided_good"]
+        lines.append(f"A guide played {revisions:,} of those revisions and {good:,} of the good rows.")
     if length := result.get("revision_length"):
         lines.append(f"Cuts fall {length['from_start']:.1f} steps in, {length['from_fork']:.1f} after the fork.")
     if result["verdicts"]:

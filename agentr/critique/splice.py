@@ -54,7 +54,7 @@ async def choose_cut(
     if must_go_on and cut.node.turn.done:
         # Nothing can follow the step that ended the episode, and an earlier step may have been right.
         error = await first_error(values, steps[-2::-1])
-        return Cut((error[0],), False, error[1].reason, by_value=True) if error else "terminal_error"
+        return Cut((error[0],), False, error[1].reason) if error else "terminal_error"
     return await _through_later_errors(cut, branch, judge if cut.found else values, settings.max_errors, seed)
 
 
