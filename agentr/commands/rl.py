@@ -102,13 +102,13 @@ async def _train(policy: Policy, pools: Pools, settings: Settings, run: Run) -> 
         )
         log.warning("%s", warnings[-1])
     return {
-        "run": str(run.folder),
+        "run": run.as_typed(),
         "algorithm": settings.rl.algorithm,
         "steps": done,
         "before": before.as_json("episodes"),
         "after": after.as_json("episodes"),
-        "adapter": str(last.adapter),
-        "best": None if best is None else _validation(history, best) | {"adapter": str(folder.best(best))},
+        "adapter": run.as_typed(last.adapter),
+        "best": None if best is None else _validation(history, best) | {"adapter": run.as_typed(folder.best(best))},
         "validations": [_validation(history, step) for step in history.validations],
         "starts": dict(sum((Counter(step.figures().get("starts", {})) for step in history.steps), Counter[str]())),
         "stopped": stopped,
