@@ -33,7 +33,7 @@ from agentr.store.run import Iteration, Run
 log = logging.getLogger(__name__)
 _SHOWN = {
     "search": ("trees", "solved_tasks"),
-    "splice": ("revision", "good", "verdict", "revision_length"),
+    "splice": ("revision", "good", "guided_revision", "guided_good", "verdict", "revision_length"),
     "train": ("rows", "loss", "earlier_rows"),
 }
 _EVALUATED = (

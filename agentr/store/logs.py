@@ -40,6 +40,8 @@ class MetricsLine(LogLine):
     solved_tasks: int | None = None
     revision: int | None = None
     good: int | None = None
+    guided_revision: int = 0
+    guided_good: int = 0
     verdict: int | None = None
     revision_length: dict[str, float] | None = None
     rows: int | None = None
