@@ -24,35 +24,35 @@ from agentr.chat.verdicts import parse_verdict
         "Action: open hatch Observation: It opens.",
     ],
 )
-def test_markdown_and_layout_around_the_label(text):  # pitfall 6
+def test_markdown_and_layout_around_the_label_are_ignored(text):
     assert parse_reply(text).action == "open hatch"
 
 
 @pytest.mark.parametrize("action", ["calc 2*3*4", "click[b_01]", "say `hi` twice", "ls *"])
-def test_symbols_in_an_action_stay(action):  # pitfall 6
+def test_symbols_in_an_action_stay(action):
     assert parse_reply(f"Action: {action}").action == action
 
 
-def test_the_first_action_counts_and_invented_rounds_go():  # pitfall 7
+def test_the_first_action_counts_and_invented_rounds_go():
     reply = parse_reply("Action: take key\nObservation: Taken.\nAction: open gate")
     assert reply == Reply("Action: take key", "take key", trimmed=True)
     assert parse_reply("Observation: A key.\nAction: take key")[:3] == ("Action: take key", "take key", True)
 
 
 @pytest.mark.parametrize("text", ["I should think more.", "Action:", "", "Action:\nObservation: x", "Transaction: 5"])
-def test_no_action(text):  # pitfall 8
+def test_a_reply_without_an_action_is_parsed_as_none(text):
     assert parse_reply(text).action is None
 
 
 @pytest.mark.parametrize(
     "text", ["<think>Action: jump?</think>Action: climb", "Action: jump? No.</think>Action: climb"]
 )
-def test_actions_rehearsed_while_thinking_are_not_run(text):  # pitfall 9
+def test_actions_rehearsed_while_thinking_are_not_run(text):
     assert parse_reply(text) == Reply(text, "climb")
 
 
 @pytest.mark.parametrize("text", ["<think>maybe Action: jump", "Action: get 1 oak pl"])
-def test_a_reply_cut_by_length_holds_no_action(text):  # pitfall 9
+def test_a_reply_cut_by_length_holds_no_action(text):
     reply = parse_reply(text, cut_short=True)
     assert reply.action is None and reply.truncated
 
@@ -78,7 +78,7 @@ def test_a_whole_action_before_the_length_limit_counts():
         ("<think>Judgement: Bad", "unparsed"),
     ],
 )
-def test_verdicts(text, label):  # pitfalls 5 and 9
+def test_only_a_plain_final_judgement_is_a_verdict(text, label):
     assert parse_verdict(text).label == label
 
 

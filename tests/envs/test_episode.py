@@ -35,7 +35,7 @@ def paying(*rewards, **attributes):
     return type("Paying", (Lamp,), {"step": step, **attributes})
 
 
-def test_no_action_and_reflection_use_a_turn_but_not_the_environment():  # pitfall 8
+def test_no_action_and_reflection_use_a_turn_but_not_the_environment():
     episode = play(Lamp, "I should think more.", "Thought: Oops.\nAction: Wait.")
     assert [(turn.observation, turn.valid) for turn in episode.turns] == [(NO_ACTION, False), ("ok.", True)]
     assert episode.pool.counts["env_steps"] == 0
@@ -46,7 +46,7 @@ def test_an_environment_with_a_real_wait_reflects_with_another_word():
     assert [turn.reflection for turn in episode.turns] == [False, True]
 
 
-def test_the_outcome_is_the_scaled_sum_or_the_environments_own():  # pitfall 33
+def test_the_outcome_is_the_scaled_sum_or_the_environments_own():
     steps = ["Action: go"] * 3
     assert play(paying(0, 25, 0, reward_range=(0, 100)), *steps).outcome == 0.25
     assert play(paying(0, 0, -100, reward_range=(-100, 100)), *steps).outcome == 0.0
@@ -55,7 +55,7 @@ def test_the_outcome_is_the_scaled_sum_or_the_environments_own():  # pitfall 33
 
 
 @pytest.mark.parametrize("reward", [float("nan"), 100, -1, "1", None])
-def test_a_reward_outside_its_range_is_an_error(reward):  # pitfall 33
+def test_a_reward_outside_its_range_is_an_error(reward):
     with pytest.raises(RewardFault):
         play(paying(reward), "Action: go")
 
@@ -77,7 +77,7 @@ def test_async_methods():
     assert play(Remote, "Action: take", "Action: strike").outcome == 1
 
 
-def test_episodes_share_one_instance_by_replay():  # pitfall 32
+def test_episodes_share_one_instance_by_replay():
     async def run(instances):
         async with pool_of(Coin, max_instances=instances) as pool:
             episodes = [await Episode.start(pool, "t", seed) for seed in range(3)]
@@ -89,7 +89,7 @@ def test_episodes_share_one_instance_by_replay():  # pitfall 32
     assert crowded == roomy and (roomy_steps, crowded_steps) == (9, 18)
 
 
-def test_replay_names_the_first_step_that_differs():  # pitfall 32
+def test_replay_names_the_first_step_that_differs():
     async def run():
         async with pool_of(GlobalRandom) as pool:
             episode = await Episode.start(pool, "t", 0)
@@ -100,7 +100,7 @@ def test_replay_names_the_first_step_that_differs():  # pitfall 32
         asyncio.run(run())
 
 
-def test_faults_leak_no_instances_and_never_become_turns():  # pitfall 34
+def test_faults_leak_no_instances_and_never_become_turns():
     events, wake, numbers = [], threading.Event(), itertools.count(1)
 
     class Fragile(Lamp):

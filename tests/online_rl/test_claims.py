@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from scripts.rl_claims import measure
+from scripts.benchmarks.rl_claims import measure
 
 SMALL = {
     "rl": {"steps": 1, "groups": 1, "group_size": 2, "validation_tasks": 1},

@@ -64,7 +64,7 @@ def assert_plain(kind, jobs):
 
 
 @pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
-def test_output_and_logprobs_equal_the_plain_models(kind):  # pitfall 30
+def test_output_and_logprobs_equal_the_plain_models(kind):
     prompts = [*branching_prompts(14), [7, *random.Random(1).choices(range(400), k=900)]]
     jobs = [job(prompt, temperature=t, seed=i) for i, prompt in enumerate(prompts) for t in (0.0, 0.6)]
     assert_plain(kind, finish(engine_for(kind), jobs, joining=5))
@@ -182,7 +182,7 @@ def test_episodes_that_outgrow_the_cache_do_not_evict_each_other(tiny_model):
     assert computed(10_000) < computed(1_200) < 2 * computed(10_000)  # oldest first: 4.5 times
 
 
-def test_a_stop_string_stays_in_the_text_and_no_token_is_appended(tiny_model):  # pitfall 29
+def test_a_stop_string_stays_in_the_text_and_no_token_is_appended(tiny_model):
     (free,) = sample(tiny_model, ask(max_tokens=40))
     stop = next(character for character in free.text[3:] if character.isascii() and character.isalpha())
     (stopped,) = sample(tiny_model, ask(max_tokens=40, stop=(stop,)))
@@ -191,7 +191,7 @@ def test_a_stop_string_stays_in_the_text_and_no_token_is_appended(tiny_model):  
     assert len(stopped.token_ids) == len(stopped.logprobs)
 
 
-def test_one_prompt_that_overflows_leaves_the_others_alone(tiny_model):  # pitfall 22
+def test_one_prompt_that_overflows_leaves_the_others_alone(tiny_model):
     (empty,) = sample(tiny_model, ask(""))
     exact = ask("~" * (512 - empty.prompt_tokens))
     results = sample(tiny_model, ask("~" * 2000), exact, *[ask()] * 7, sampling={"context": 512})
@@ -199,7 +199,7 @@ def test_one_prompt_that_overflows_leaves_the_others_alone(tiny_model):  # pitfa
     assert "512 tokens" in str(results[1])
 
 
-def test_an_adapter_whose_names_do_not_fit_is_refused(tiny_model, tmp_path):  # pitfall 24
+def test_an_adapter_whose_names_do_not_fit_is_refused(tiny_model, tmp_path):
     from peft import LoraConfig, get_peft_model
     from safetensors.torch import load_file, save_file
     from transformers import AutoModelForCausalLM

@@ -63,7 +63,7 @@ def self_train(run, model, *more):
 
 
 def test_weights_that_sleep_has_lost_stop_the_run_before_a_sample_is_drawn(engines, tmp_path, tiny_model, monkeypatch):
-    sleep = PlayingEngine.sleep  # pitfall 26
+    sleep = PlayingEngine.sleep  # level 2 discards the weights, where level 1 keeps them in host memory
     monkeypatch.setattr(PlayingEngine, "sleep", lambda self, level: sleep(self, 2))
     result = self_train(tmp_path, tiny_model, "--iters", 1)
     assert result.exit_code == 1 and "after sleeping" in result.stderr and engines[0].gone
@@ -73,7 +73,7 @@ def test_weights_that_sleep_has_lost_stop_the_run_before_a_sample_is_drawn(engin
 
 @pytest.mark.parametrize("sleeps", ["true", "false"])
 def test_each_training_and_each_search_finds_the_card_free(sleeps, engines, tmp_path, tiny_model, monkeypatch):
-    weights, at_training, at_sampling = [], [], set()  # pitfall 27
+    weights, at_training, at_sampling = [], [], set()
     load, generate = factory.load_trainable, PlayingEngine.generate
 
     def held():
@@ -97,7 +97,7 @@ def test_each_training_and_each_search_finds_the_card_free(sleeps, engines, tmp_
 
 
 @pytest.mark.parametrize("starting", [True, False])
-def test_ctrl_c_leaves_no_child_of_the_engine(starting, engines, tiny_model, monkeypatch):  # pitfall 27
+def test_ctrl_c_leaves_no_child_of_the_engine(starting, engines, tiny_model, monkeypatch):
     children, begin = [], PlayingEngine.__init__
 
     def start(self, arguments):

@@ -62,13 +62,13 @@ def test_no_more_requests_are_in_flight_than_allowed():
     assert sampler.peak == 3
 
 
-def test_every_draw_has_its_own_seed():  # pitfall 28
+def test_every_draw_has_its_own_seed():
     search(Lamp, sampler := Scripted(PLAYER), simulations=8, depth=4)
     assert len({request.seed for request in sampler.requests}) == len(sampler.requests) > 100
 
 
 @pytest.mark.parametrize("in_flight", [1, 3])
-def test_equal_actions_merge_and_an_exhausted_tree_asks_for_nothing(in_flight):  # pitfall 35
+def test_equal_actions_merge_and_an_exhausted_tree_asks_for_nothing(in_flight):
     sampler = Scripted(lambda request: f"Thought: {request.seed}\nAction: look")
     tree = search(Lamp, sampler, simulations=500, width=4, rollouts=2, depth=3, in_flight=in_flight)
     assert len(tree.nodes) == 4 and tree.counts["simulations"] == 3
@@ -89,7 +89,7 @@ def test_a_budget_is_never_exceeded(budget):
     assert any(node.finished for node in tree.nodes)
 
 
-def test_an_overflow_ends_one_episode_and_is_not_scored():  # pitfall 22
+def test_an_overflow_ends_one_episode_and_is_not_scored():
     def player(request):
         if any("gone" in message.content for message in request.messages):
             raise ContextOverflow("too long")
@@ -101,7 +101,7 @@ def test_an_overflow_ends_one_episode_and_is_not_scored():  # pitfall 22
     assert tree.counts["context_overflows"] >= len(overflowed) and tree.best_outcome == 1
 
 
-def test_invented_observations_are_counted_and_not_stored():  # pitfall 7
+def test_invented_observations_are_counted_and_not_stored():
     tree = search(Lamp, Scripted(lambda _: "Action: take\nObservation: Light!\nAction: strike"), depth=2)
     assert tree.counts["replies_trimmed"] == tree.counts["model_calls"]
     assert {node.turn.reply for node in tree.nodes[1:]} == {"Action: take"}

@@ -1,6 +1,6 @@
 """Replay ScienceWorld episodes through the pool, and check that memory and the number of JVMs stay flat.
 
-    python scripts/sciworld_soak.py [--replays 2000] [--jvms 2]
+    python scripts/benchmarks/sciworld_soak.py [--replays 2000] [--jvms 2]
 
 A replay restores a random prefix of a gold path and plays one more step. Every observation must equal the one first
 seen. Reads /proc, so it runs on Linux only.

@@ -1,6 +1,6 @@
 """Measure one published claim about online RL: its arms over several seeds, with intervals and the curves.
 
-.venv/bin/python scripts/rl_claims.py CLAIM [--seeds 0 1 2] [--out FOLDER] [--set KEY=VALUE ...]
+.venv/bin/python scripts/benchmarks/rl_claims.py CLAIM [--seeds 0 1 2] [--out FOLDER] [--set KEY=VALUE ...]
 
 The same command resumes. It writes FOLDER/claim.json and FOLDER/curves.html. To choose settings, for all arms alike,
 add --set eval.split=validation and use another folder.
@@ -23,7 +23,7 @@ from agentr.report import charts
 from agentr.report.charts import Chart, estimate, series
 from agentr.store.run import Run
 
-CONFIGS = Path(__file__).resolve().parents[1] / "configs"
+CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 Json = dict[str, Any]
 _PAGE = """{% import "parts.html" as parts %}<!doctype html><meta charset="utf-8"><title>{{ claim }}</title>
 <style>{% include "report.css" %}</style><main><h1>{{ claim }}</h1>

@@ -13,7 +13,7 @@ from export_scale import LIMIT_MB, measure
 SMALL_TREES = ["search.simulations=2", "search.rollouts=3", "search.depth=8"]
 COMMAND_LINE = f"""
 import sys
-sys.path.append({str(Path(__file__).resolve().parent)!r})
+sys.path.append({str(Path(__file__).resolve().parents[1])!r})
 from unittest.mock import patch
 from agentr.cli.main import main
 from benchmarks.overhead import Instant

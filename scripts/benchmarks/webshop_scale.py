@@ -1,6 +1,6 @@
 """Measure the CPU time of WebShop's loading and search on synthetic catalogues of growing size.
 
-python scripts/webshop_scale.py [PRODUCTS ...]
+python scripts/benchmarks/webshop_scale.py [PRODUCTS ...]
 """
 
 import argparse

@@ -17,7 +17,7 @@ from agentr.envs.episode import Episode
 from agentr.model.source import load_text
 from agentr.runtime.environments import open_environments, train_tasks
 
-PAPER = Path(__file__).parents[1] / "configs/paper.toml"
+PAPER = Path(__file__).parents[2] / "configs/paper.toml"
 
 
 class Measured(NamedTuple):
