@@ -1,4 +1,15 @@
-"""The version that every stored file and row carries, and the migration from older ones."""
+"""The version that every stored file and row carries, and the migration from older ones.
+
+Runs of format 1 are converted as they are read, and no stored file is rewritten for that:
+
+- A first message of the role `tools` becomes the conversation's `tools`, and the run resumes with native calls.
+- Tools in the system message and calls in a reply stay plain text. The run resumes with `sampling.tools = "verbatim"`,
+  which stores replies as they were sampled.
+- A reply that was answered with `ok.` becomes a reflection.
+- Settings that did not exist yet, such as `eval.validate`, are turned off, so that the run goes on as it began.
+
+They export the rows that release 0.1.0 exported, so their calls stay the text that was sampled.
+"""
 
 import json
 from pathlib import Path

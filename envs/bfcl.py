@@ -1,10 +1,28 @@
-"""BFCL's multi-turn tasks as a tool environment. See docs/bfcl.md.
+"""BFCL's multi-turn tasks as a tool environment.
 
     pip install --no-deps bfcl-eval==2026.3.23
     agentr play --env envs/bfcl.py:BFCL
 
 The package gives the tasks and the simulated APIs. Its executor is not used, since that hands a model's text to
 `eval()` and keeps each episode in a global.
+
+`envs.bfcl.categories` chooses among `base`, `miss_func`, `miss_param` and `long_context`. They are variants of the same
+200 scenarios, so the splits go by scenario: 560 training, 80 validation and 160 test tasks. A model that was trained
+here has seen most of the leaderboard's tasks, so report its score on the test split alone.
+
+A reply without a call ends the user's turn. The outcome is 1 if, in every turn that has gold calls, the model called
+something, the APIs' state equals that after the gold calls, and the gold results are among the model's. The first turn
+that fails ends the episode, and so do more than 20 replies with calls in one turn. The measure `turns_passed` gives the
+share of turns before that. The gold calls are the demonstrations for a warm start.
+
+It differs from BFCL's own harness in three ways:
+
+- Calls go straight to the APIs' methods. No text is given to `eval()`.
+- A tool that `miss_func` withholds is later described in the user's message, and is not added to `tools`.
+- A `precision`, `exponent` or `decimal_places` above 1,000 is an error.
+
+The test suite plays all 800 gold answers, which pass, and compares answers that lack one call with the package's own
+checker. No model has been trained or scored on these tasks.
 """
 
 import ast

@@ -3,6 +3,10 @@
 Their replies are translated into the form that the rest of Agent-R reads: a `<think>` block, text, and `<tool_call>`
 blocks. transformers' response parser finds the parts. The arguments are read here, so that a malformed call can be
 refused to the model, where that parser would raise.
+
+Gemma 4 and gpt-oss have no place for text beside a call, so it joins the reasoning. gpt-oss takes one call in a turn,
+so several become a turn each. Where Gemma 4's prompt closes the thought channel, reasoning in training rows is left out
+and counted.
 """
 
 import json

@@ -1,4 +1,11 @@
-"""Find the action in an actor's reply."""
+"""Find the action in an actor's reply.
+
+- Markdown around the label or the action is removed, but symbols inside the action stay.
+- Only the first action counts. Whatever follows it, such as an invented `Observation:`, never enters the history, and
+  is counted as `replies_trimmed`. An action inside `<think>` is not run.
+- A reply with no action, or with one that `sampling.max_tokens` cut off, is refused with a reminder. Like a reflection,
+  it uses a turn and does not step the environment.
+"""
 
 import re
 from typing import NamedTuple

@@ -1,4 +1,8 @@
-"""The judge's question, and the verdict in its answer."""
+"""The judge's question, and the verdict in its answer.
+
+A verdict is the word after the last `Judgement:`. Anything else, such as `not good` or an answer cut by length, is
+unparsed and never a cut. There is a warning when over a fifth are unparsed, or all are alike.
+"""
 
 import re
 from typing import Literal, NamedTuple, cast

@@ -1,4 +1,8 @@
-"""Reaching a Ray cluster, or starting one, and choosing how many workers to ask it for."""
+"""Reaching a Ray cluster, or starting one, and choosing how many workers to ask it for.
+
+`local` starts a cluster for each search, on the loopback address, without a dashboard or usage statistics. `ray://`
+addresses are not supported.
+"""
 
 import logging
 import os

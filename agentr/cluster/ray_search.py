@@ -1,6 +1,10 @@
 """Search on Ray. Each worker is one Ray task with a share of the trees; Ray places it, and reruns it if it is lost.
 
 Trees and checkpoints go straight to the run folder, so a rerun goes on where the lost worker stopped.
+
+Splicing, training and evaluation stay in the command's process. More workers than fit at once wait their turn: a lost
+node then costs less, but each starts an engine. With `--server`, the workers divide `--concurrency` among them. With a
+fraction in `cluster.gpus`, lower `engine.gpu_memory` to match. The workers have not been run with the `vllm` backend.
 """
 
 import asyncio

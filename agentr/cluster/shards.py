@@ -1,4 +1,12 @@
-"""`--shard I/N`: the jobs of an array each search a share of the tasks, into one run folder."""
+"""`--shard I/N`: the jobs of an array each search a share of the tasks, into one run folder.
+
+Shard `I/N` takes every Nth task, and `N/N` is the same as `0/N`. `missing_tasks` counts the trees that the whole run
+lacks.
+
+The first shard to arrive trains the warm start, if there is one, while the others wait. A shard is refused while the
+same shard, one of another N or any other command is writing, or if its settings differ from its fellows'. These locks
+need a file system on which `flock` works between machines, such as NFSv4, or Lustre mounted with `flock`.
+"""
 
 import asyncio
 import logging

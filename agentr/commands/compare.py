@@ -1,4 +1,19 @@
-"""`agentr compare`: the method beside its baselines. Each arm of each seed is an ordinary run in one folder."""
+"""`agentr compare`: the method beside its baselines. Each arm of each seed is an ordinary run in one folder.
+
+These are held equal:
+
+- The actor. For each seed, the warm start, its evaluation, its failures and the first iteration's trees are made once
+  and copied to every arm. In later iterations each arm searches with its own actor, on the same tasks and budget.
+- The training budget. In each iteration every arm sees as many rows, in as many optimiser steps, as `agent-r` has
+  (without that arm, the first one listed; or `compare.rows`). An arm with more is cut down, and one with fewer repeats
+  them. `rows` in the result counts distinct ones. Rows differ in length. With `compare.equal=tokens`, an arm gets as
+  many rows as hold, on average, the same number of trained tokens; `trained_tokens` gives what it really had.
+- Room for rows. A baseline may keep as many rows of its own kind for each task as the method may keep of all kinds. An
+  arm with no rows at all stops the comparison, rather than lose it.
+- The test tasks, the planted mistakes and the seeds.
+
+A new arm in an old folder reuses the rest.
+"""
 
 import logging
 from pathlib import Path

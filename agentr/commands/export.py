@@ -1,4 +1,9 @@
-"""`agentr export`: runs to a dataset, to GraphML or to a model, in a folder or on the Hub."""
+"""`agentr export`: runs to a dataset, to GraphML or to a model, in a folder or on the Hub.
+
+`--json` prints `rows`, with `kinds`, `splits`, `sources`, `filtered`, `dropped` and `changed` as counts, and `path`,
+`url` and `trainer_settings`. An export with no row to train on exits with status 1. A damaged row exits with 2, naming
+its file and line. A stored row may have up to 64 million characters.
+"""
 
 import logging
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""`splice RUN --out NEW` and `train RUN --out NEW` work on a copy of one iteration, which follows its source."""
+"""`splice RUN --out NEW` and `train RUN --out NEW` work on a copy of one iteration, which follows its source.
+
+The copy is brought up to date, or refused if an adapter was trained on what has changed.
+"""
 
 import filecmp
 import shutil

@@ -1,4 +1,18 @@
-"""Make a run's samples from logged episodes, with no environment and no model."""
+"""Make a run's samples from logged episodes, with no environment and no model.
+
+`--json` holds these counts:
+
+- `episodes`, `good`, `revision`, `preference`: the episodes read, and the rows of each kind.
+- `masked_steps`, `masked_episodes`: the failed replies in good rows, and the rows that have one.
+- `pairs`, `forks`: pairs of a success and a failure of one task; failures that part from a success at a reply.
+- `dropped`, `changed`: episodes that gave no row, and changes to the others, by reason.
+- `full_score`: what the rewards were divided by.
+
+tau-bench's 200 GPT-4o airline episodes give 84 good rows, in 9 of which 13 failed calls are masked, and no revision,
+because the simulated user words each episode differently. On one core of an AMD EPYC, importing them takes 1.5 s and 67
+MB. Ten copies of them (33 MB) take 6.5 s and 114 MB, and `agentr show --json` on that file takes 16 s and 466 MB with
+SmolLM2's tokenizer.
+"""
 
 import re
 from collections import Counter, defaultdict

@@ -1,4 +1,15 @@
-"""Make a run from the Agent-R authors' tree files, so that it can be spliced without a search."""
+"""Make a run from the Agent-R authors' tree files, so that it can be spliced without a search.
+
+The path is one `search_results_N.json` or a folder of them; `N` becomes the task id. Subfolders are not read. `--env`
+is only a label (default `imported`). The run stores `splice.replay = "off"`, so splicing starts no environment, and
+with `--judge value` or `end` it loads no model.
+
+Every file is checked before anything is written. Running the same import again finishes what is missing. A run that
+holds anything else, a different import included, is refused.
+
+`--json` gives `trees`, `nodes` (roots included), `solved_tasks`, `finished_leaves`, `unfinished_leaves`, `full_score`
+and `counts`.
+"""
 
 import os
 from collections import Counter

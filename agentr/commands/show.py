@@ -1,4 +1,10 @@
-"""`agentr show FILE`: a source's rows as the trainer would see them. No weights are loaded."""
+"""`agentr show FILE`: a source's rows as the trainer would see them. No weights are loaded.
+
+In `--json`, each row also has `tokens`, `trained_tokens` and `sequence_starts`.
+
+Most rows are one token sequence. A preference pair is two, the chosen one first, and a template that rewrites earlier
+turns, such as Qwen3's, can make several. `sequence_starts` holds the index of each sequence's first span.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping

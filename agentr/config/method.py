@@ -221,7 +221,7 @@ warnings.filterwarnings("ignore", 'Field name "validate" in "Eval"')
 
 
 class Eval(Section):
-    """Evaluation plays held-out tasks. [The method](method.md#evaluation) defines its measures."""
+    """Evaluation plays held-out tasks. [Evaluating](evaluating.md#measures) defines its measures."""
 
     split: Annotated[Literal["test", "validation", "train"], AnyCase] = "test"
     """The tasks come from this split: `test`, `validation` or `train`. Tune on `validation`. An environment without
@@ -250,7 +250,7 @@ class Eval(Section):
 
 
 class Compare(Section):
-    """`agentr compare` runs [the method beside its baselines](compare.md), each as an arm."""
+    """`agentr compare` runs the method and [its baselines](evaluating.md#comparing-with-baselines), each as an arm."""
 
     arms: Annotated[list[ArmName], OneOrMore, Field(min_length=1)] = list(ARMS)
     """These arms are run. There are also `guided` and `imitation`. `--arms A,B` sets it."""
@@ -262,4 +262,4 @@ class Compare(Section):
     rows: Count | None = None
     """Every arm trains on this many rows in an epoch. The default is as many as `agent-r` has."""
     settings: Annotated[dict[ArmName, dict[str, Any]], NoneIsEmpty] = {}
-    """The table `compare.settings.ARM` holds [that arm's own settings](compare.md#arms-of-your-own)."""
+    """The table `compare.settings.ARM` holds [that arm's own settings](evaluating.md#arms-of-your-own)."""

@@ -1,4 +1,27 @@
-"""How well a judge did: its verdicts and cuts, held against the trees' values and against a solver."""
+"""How well a judge did: its verdicts and cuts, held against the trees' values and against a solver.
+
+Every step, reflections aside, gets a class from each reference. The judge should call `sound` and `useful` steps not
+bad, `unknown` ones are not counted, and it should call all others bad.
+
+- By the values, a step is `refused`; a `setback` if it fell `splice.margin` below its best sibling, both having
+  `splice.min_visits`; `stray` if no best path of its tree takes such a step; `sound` if it has that many visits, some
+  reward and no setback; and otherwise `unknown`.
+- By TextCraft's solver, it is `refused`, `useful` if it brings an item that the goal lacks, and otherwise `useless`.
+  The solver is not used on imported trees.
+
+audit.json has these fields. `flagged_by_values` says how good the labels of verdict rows are.
+
+- `verdicts`, `unparsed_share`: the stored verdicts by label. Only the `actor` judge stores any.
+- `cuts`: the revisions' cuts: `total`, `found` by the judge, `on_last_step`, and their counts and means by step,
+  `from_start` and `from_fork`.
+- `values`, `solver`: `agreement`: the share of the `compared` parsed verdicts that say what their class asks. `solver`
+  is null where there is none.
+- their `classes`: for each class: its `steps`, those `judged` with a parsed verdict, those `flagged` bad, those
+  `flagged_by_values`, and the `cuts` on it.
+- `solver.first_error`: cuts `at`, `before` and `after` the first refused or useless step after the fork; `none` if the
+  branch has no such step.
+- `skipped`: verdicts, revisions and trees that could not be checked, by reason.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence

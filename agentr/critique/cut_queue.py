@@ -1,4 +1,8 @@
-"""Which cuts of a tree to replay next. A judge that costs model calls is asked no more than the cap needs."""
+"""Which cuts of a tree to replay next. A judge that costs model calls is asked no more than the cap needs.
+
+Each step is blamed in one revision at most. The cap is filled with found cuts first, and with different errors before
+repeats of one. Early and late forks take turns, and a cut that fails its replay makes room for another.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Sequence

@@ -1,4 +1,17 @@
-"""The rows of a tree that holds no good path. Every failed path ends as a row or under a reason in `dropped`."""
+"""The rows of a tree that holds no good path. Every failed path ends as a row or under a reason in `dropped`.
+
+Each guide finds the first error in its own way:
+
+- For `expert`, it is a refused step, or one that the environment's `expert()` would not take and that leaves it no less
+  to do. Then the expert plays, and is asked again after each step, for up to 200 turns.
+- For `teacher`, it is what `--judge` finds. Then `teacher.model` gets two tries, each with the turn limit of
+  evaluation.
+
+The row is a revision like any other, and is kept only if its replay reaches alpha. Where nothing can mend the error,
+the guide plays from the step before it, and that makes a good row. A task gives at most `splice.max_pairs` guided rows.
+Each names its guide in `guide`, and `splice` counts them apart as `guided_revision` and `guided_good`. No guide ever
+acts in evaluation.
+"""
 
 from collections import Counter
 from functools import partial

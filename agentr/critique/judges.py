@@ -1,4 +1,19 @@
-"""The three judges, and the first error that they find on a path."""
+"""The three judges, and the first error that they find on a path.
+
+The cut falls on the first step after the fork that a judge blames:
+
+- `actor` blames a step that the current actor calls bad. It sees its own conversation through that step, plus one
+  question. Each node is asked about once, and the verdict is stored.
+- `value` blames a step that was refused; or whose value lies `splice.margin` below its best sibling's, each having
+  `splice.min_visits` or ending the episode; or that strays, since no best path of the tree takes such an action, gets
+  such a result or repeats it so often.
+
+Where none is found, the cut falls back on the last step, and the row says so in `cut_found`. `splice.fallback` can ask
+the tree's values first (counted in `cuts_by_value`), or drop the pair. A cut never falls on a reflection. Nothing can
+follow a step that ended the episode, so unless replay is `off`, such a cut moves back to the latest step that `value`
+blames. If there is none, the pair gives no revision. With `splice.max_errors`, a cut may also keep the errors that
+directly follow the first.
+"""
 
 import asyncio
 from collections import defaultdict

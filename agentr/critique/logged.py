@@ -2,6 +2,10 @@
 
 A success is a good row. A failure is spliced only where it shares a true prefix with a success and then parts from it
 at one of the agent's own replies. The successes of a task form a prefix tree, so each failure is looked up once.
+
+The prompt, the tools, the calls and every result or user message before the fork must be equal. The revision keeps the
+failure through its first failed call after the fork, or else through the reply at which it parted. The two replies at
+the fork also make a preference pair.
 """
 
 import json

@@ -1,4 +1,7 @@
-"""Pair each bad path with the best good path that leaves it at each fork."""
+"""Pair each bad path with the best good path that leaves it at each fork.
+
+The best has the highest outcome, then the fewest refused steps, then the fewest steps.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable

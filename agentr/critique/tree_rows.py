@@ -1,4 +1,8 @@
-"""All the rows of one tree. Every pair ends as a revision or under a reason in `dropped`."""
+"""All the rows of one tree. Every pair ends as a revision or under a reason in `dropped`.
+
+docs/method.md explains the reasons. `preference_unclear` means that the better path's step was refused, or did no
+better on average.
+"""
 
 from collections import Counter
 from collections.abc import Callable

@@ -1,4 +1,10 @@
-"""Ways out of an environment's call that never returns, so that it holds up neither the run nor its end."""
+"""Ways out of an environment's call that never returns, so that it holds up neither the run nor its end.
+
+Processes that such a call started with `subprocess` or `asyncio` are ended when Python exits.
+
+A call that holds the event loop (`blocking = False`, or a blocking call in an `async` method) is interrupted by
+SIGALRM. That cannot work in a notebook, on Windows, or inside C code that never returns to Python.
+"""
 
 import asyncio
 import signal

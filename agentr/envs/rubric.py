@@ -2,6 +2,9 @@
 
 An environment whose class sets `takes_rubric = True` gets its setting `rubric` as a `Rubric`, which the runtime has
 connected to the judge. At the end of an episode it awaits `rubric.grade(conversation, task)`.
+
+The judge sees the episode without the model's reasoning. One that gives no score is asked once more. After that, or if
+the episode does not fit its context, the task fails, and is never scored 0. Grading counts towards `pool.timeout`.
 """
 
 import asyncio

@@ -2,6 +2,9 @@
 
 The module's name spells out the file's path. So a process that the user's code spawns can import it by that name,
 as `pickle` needs: importing this module, its parent, is what teaches Python to find it.
+
+A file beside the user's wins over an installed package of the same name, if it is imported at the top of their file.
+Their code may print and change the working folder, and neither affects the run.
 """
 
 import importlib

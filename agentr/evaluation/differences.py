@@ -1,4 +1,9 @@
-"""The arms' means, their paired differences, and a plain account of which exceed the noise."""
+"""The arms' means, their paired differences, and a plain account of which exceed the noise.
+
+An interval comes from drawing both the seeds and the tasks again, 4,000 times. It is widened to Bonett and Price's
+where that is wider, so that a few tasks prove nothing. With three seeds, the spread between seeds is itself known only
+roughly.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import product

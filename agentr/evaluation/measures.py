@@ -1,4 +1,9 @@
-"""What is measured on an actor's episodes, as pure functions."""
+"""What is measured on an actor's episodes, as pure functions.
+
+For the measures of reflection, a wrong step is a refused or planted one or, in TextCraft, one that is of no use for the
+goal. They count all three kinds of episode. A real failure is cut at a step that the task alone draws. Outside a run,
+the starting actor is the base model.
+"""
 
 import math
 from collections import defaultdict

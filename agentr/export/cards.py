@@ -1,4 +1,7 @@
-"""The README.md of an exported dataset."""
+"""The README.md of an exported dataset.
+
+Cards and model files name no server, key or local path. A model in a local folder appears by its last path part.
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,9 @@
-"""Put an export in a folder that may hold an earlier export and the user's own files."""
+"""Put an export in a folder that may hold an earlier export and the user's own files.
+
+`.agentr-export.json` lists the files of an export with their digests. The next export to that folder replaces or
+removes those files and no others. If it would overwrite a file that you added or edited, it stops and names it. Files
+move into place only after all are written, so an export that fails leaves the last one whole.
+"""
 
 import shutil
 from collections.abc import Iterator

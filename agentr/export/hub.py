@@ -1,4 +1,10 @@
-"""Push an exported folder to the Hugging Face Hub, as one commit that also removes the last push's files."""
+"""Push an exported folder to the Hugging Face Hub, as one commit that also removes the last push's files.
+
+The repository's other files stay, unless one has the name of an exported file.
+
+Pushes are tested with the real `huggingface_hub` 2.8.0 client against a loopback stand-in written from that client's
+source, over LFS. They were not tested against the Hub itself, nor over Xet, the client's default transfer.
+"""
 
 import logging
 from pathlib import Path

@@ -1,4 +1,45 @@
-"""One conversation in each trainer's layout, with its mask kept in the way that trainer understands."""
+"""One conversation in each trainer's layout, with its mask kept in the way that trainer understands.
+
+- `trl` holds exactly the tokens of Agent-R's own trainer. A sample longer than `train.max_length` is dropped and
+  counted, never truncated. So is a sample that the chat template refuses. A template that rewrites earlier turns gives
+  several rows for one sample.
+- `turns` trains the same tokens in the same contexts. TRL also labels whatever the template writes after the
+  end-of-turn token: one newline with ChatML. `sampling.template` travels in a `chat_template_kwargs` column.
+- Text formats are not checked for length. The printed settings lift each trainer's limit above the longest row, by a
+  bound taken from its bytes. A lower limit makes those trainers cut rows silently.
+- Control-token text, such as `<|im_end|>` or `[INST]` in an observation, gets a zero-width space after its first
+  character, so that it cannot become a turn boundary. Text formats find it by the shapes that common model families
+  use, and `trl` uses the tokenizer's own list. A `<tool_response>` tag inside a tool's result is treated likewise. Each
+  change is counted, and the tags that Agent-R itself writes are left alone.
+- `agent-r` needs the run's trees, and has no place for verdict rows. The untrained observation that ends `revise_log`
+  is the good path's in the tree; a repaired row ends on its last reply instead.
+
+Tools, calls and reasoning are held like this:
+
+- `trl` renders them by the model's chat template.
+- `messages` has a `tools` column of JSON text, `tool_calls` whose `arguments` are JSON text, results in the role
+  `tool`, and `reasoning_content`. `turns` and `preference` have the same, with `arguments` as objects.
+- `openai` has `tools` on the row, `arguments` as JSON text, a result for every call id, and reasoning in a `<think>`
+  block.
+- `sharegpt`, `xtuner` and `agent-r` list the tools in the system message, and write the rest as text in `<tool_call>`,
+  `<tool_response>` and `<think>`.
+- `graphml` has the tools in the root's `observation`, and gives each node `calls`, `results` and `reasoning`.
+
+These cases need care:
+
+- A chat template without tools would drop the calls of `messages`, `turns` and `preference`, so for such a model they
+  are written as text too. The model is the run's, or that of `--model`. `--set sampling.tools=native` or `text` decides
+  it by hand.
+- `messages` marks a reflection with `reflection`. ms-swift reads calls but leaves out `reasoning_content`. XTuner reads
+  neither, so give it the `xtuner` format.
+- `turns` and `preference` hold messages with calls or reasoning in a `Json` column of `datasets`, so that each has only
+  its own keys. That column's parser rounds some numbers: it reads 0.3 as 0.30000000000000004. A conversation with such
+  a number in a call is dropped and counted. `trl` has no such limit.
+- `openai` closes a row that ends on a call with a stand-in result and a reply of weight 0, and counts it. A
+  conversation whose calls and results do not match is dropped and counted.
+- `sharegpt` does not use LLaMA-Factory's `function_call` and `observation` roles, which take only one result for a
+  turn.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator

@@ -1,4 +1,9 @@
-"""Which stored rows an export takes: runs merged, filters applied, duplicates removed, tasks held out."""
+"""Which stored rows an export takes: runs merged, filters applied, duplicates removed, tasks held out.
+
+A row that equals an earlier one in kind, task, iteration and messages is a duplicate. `--replay` filters only
+revisions, and verdict rows pass `--min-reward`. Adding tasks can move one across the validation split. General rows are
+drawn evenly from their source, are repeated only if it is too small, and never enter the validation split.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing

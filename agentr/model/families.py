@@ -1,4 +1,9 @@
-"""What differs between families of models: the class that loads one, and the layers that take an adapter."""
+"""What differs between families of models: the class that loads one, and the layers that take an adapter.
+
+A checkpoint that also takes images is loaded whole, so that the adapter's keys are the ones that vLLM expects. An
+adapter that was trained on the language model alone works too: for vLLM, a renamed copy is written inside its folder.
+No MXFP4 or FP8 checkpoint has been run.
+"""
 
 import logging
 from collections.abc import Sequence

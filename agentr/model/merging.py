@@ -1,6 +1,14 @@
 """Adding an adapter into a model's weights, without losing it to rounding.
 
 bfloat16 keeps 8 bits of a weight. An update below about 1/500 of the weight, as most of RL's are, leaves it unchanged.
+
+The error is measured. Above 5% of the update, the `transformers` backend keeps the adapter beside the weights, which is
+slower, while `export --format merged` and `vllm` on a CPU merge in float32. If `engine.dtype` is set, or `vllm` runs on
+a GPU without LoRA, a warning gives the error instead.
+
+An adapter on `lm_head` or the embeddings of a model that ties the two is merged into an untied copy. These are refused:
+DoRA, trained biases, `modules_to_save`, a `lora_alpha` that is missing or not above 0, and an adapter's two files in
+the model's own folder.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""The loop of online RL. A step is done when its state is stored, which comes after its metrics and its validation."""
+"""The loop of online RL. A step is done when its state is stored, which comes after its metrics and its validation.
+
+The learning rate warms up because Adam's first steps move every weight by the full rate, however few groups had
+anything to teach. The trainer and the engine both stay in memory, and `train.batch_tokens` sets most of the rest:
+without gradient checkpointing, a 135M model keeps about 2 MB a token in float32.
+"""
 
 import logging
 import time

@@ -1,4 +1,19 @@
-"""A group of rollouts of one task, with the ids that were really sampled."""
+"""A group of rollouts of one task, with the ids that were really sampled.
+
+- Only sampled ids are trained, as they were sampled. Observations, and an end-of-turn token that the template adds
+  after a stop string, get no loss and discount nothing. A refused turn is trained like any other.
+- That holds for native tool calls too: a call is trained as it was sampled, however the template writes it in later
+  prompts.
+- Turns share a sequence while each prompt extends the last. A prompt that your agent rewrites starts another, and a
+  group's sequences are packed into one prefix tree.
+- Log-probabilities are taken at `sampling.temperature`. `sampling.top_p` must be 1.
+- `logprob_gap` is the mean absolute difference between the sampler's and the trainer's. Above `rl.max_logprob_gap` the
+  run stops before that update.
+- A rollout that overflows the context or `train.max_length`, hits a fault, is left alone in its group, or is filtered
+  out is counted in `dropped`, and never scored as 0.
+
+The rollouts of a group share the task, and each has its own environment seed.
+"""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,4 +1,11 @@
-"""Where each group starts. Some start after a mistake, since an actor that seldom errs seldom gets to recover."""
+"""Where each group starts. Some start after a mistake, since an actor that seldom errs seldom gets to recover.
+
+Half of the mistakes are one or two of the environment's `wrong_actions()`. The others come from the trees of the run
+that `--adapter` names: a training task's path, up to its first step that was refused or never led to a reward. Either
+source may stand in for the other. `starts` counts each kind, and the groups for which none was found. The rollouts of
+such a group share an environment seed. Evaluation plants the same kind of mistake on other tasks, so
+`revision_from_failure` is the more independent measure.
+"""
 
 import logging
 import math

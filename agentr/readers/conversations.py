@@ -1,4 +1,29 @@
-"""Conversations and preference pairs, from any source and in any dialect."""
+"""Conversations and preference pairs, from any source and in any dialect.
+
+A row is left out, and counted, if it has:
+
+- a `reward` below `train.min_reward` or, by default, of 0 or less;
+- `success` or `resolved` false, or a `reward` that is no number, unless `train.min_reward` is negative;
+- `label` or `kto_tag` false;
+- images, video or audio, or a tool that the provider ran itself, such as `web_search`;
+- a call that cannot be read, a call without a result before the last trained turn, or a result that answers none of its
+  turn's calls;
+- nothing to train, more tokens than `train.max_length`, or messages that the chat template refuses.
+
+Untidy rows are mended, and each change is counted:
+
+- Assistant turns before the first user turn are cut, and so are turns after the last trained one.
+- Two turns of one role are joined by a blank line, unless they are replies whose flags differ.
+- A result inside a reply becomes a user turn, so that it is seen and not trained. It is an `Observation:` after an
+  `Action:`, or is in tags, such as `<information>` after `</search>`.
+- A later system message becomes a user turn too, and so does a result that follows no call in a row without `tools`.
+- An empty assistant turn is not trained.
+
+A preference pair is the first two assistant replies that differ: turns that both sides share join the prompt, and later
+turns are cut. A row whose sides are equal, or first differ on a user turn, is skipped.
+
+Rows of token ids are refused, and so are rows whose `format` is newer than this release knows.
+"""
 
 import math
 import re

@@ -1,4 +1,12 @@
-"""Logged episodes: whole conversations with a reward, in any dialect, and which of their calls failed."""
+"""Logged episodes: whole conversations with a reward, in any dialect, and which of their calls failed.
+
+A call has failed if its result:
+
+- is marked with `is_error`, `isError` or `status: "error"`;
+- opens like an error: `Error:`, `KeyError:`, `Traceback`, `An error occurred` and similar words;
+- is a JSON object with an `error`, with `status: "error"`, or with `success` or `ok` false;
+- matches your own pattern, such as `--errors '^(DENIED|No such)'`.
+"""
 
 import math
 import re

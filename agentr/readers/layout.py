@@ -1,4 +1,11 @@
-"""Which files of a dataset hold the wanted config and split. Its card says so; failing that, their names do."""
+"""Which files of a dataset hold the wanted config and split. Its card says so; failing that, their names do.
+
+The `configs` in a dataset's README.md say which files belong to a config and a split. The default split is `train`.
+With no config named, a card tagged `agent-r` gives all its configs and any other card gives its default one. Without
+`configs`, every JSON, JSON Lines and Parquet file is read, except hidden ones and those whose path has the word
+`validation`, `valid`, `val`, `dev`, `test` or `eval` and not `train`. CSV and Arrow files are read if there are no
+others.
+"""
 
 import re
 from collections import Counter

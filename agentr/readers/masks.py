@@ -1,4 +1,19 @@
-"""Which messages of a row are trained, from the flags that different trainers use."""
+"""Which messages of a row are trained, from the flags that different trainers use.
+
+A null counts as no flag, and turns in a `prompt` are never trained. A row may instead have a `loss_mask` list, with one
+flag for each message. Agent-R's own `sharegpt` export is recognised by its columns, and trains each row's last turn.
+
+An assistant turn is not trained if any of its flags is false or 0. One without a flag is trained, unless its row
+switches another turn on, or is a `revise_log` with any switch, whose opening acknowledgement has none. An XTuner round
+without a flag is always trained.
+
+These stop the command, since reading on could train a mistake:
+
+- a flag with another value, such as `"maybe"` or `-1`;
+- an unflagged turn with an unknown key that looks like a mask, such as `masked`;
+- a mask on part of a turn, or a `loss_mask` list of the wrong length;
+- a revision (`"kind": "revision"`, or a row with `low_log`) with several assistant turns and no flags.
+"""
 
 import re
 from collections import Counter

@@ -1,4 +1,22 @@
-"""One message of any dialect as `Message`s: OpenAI chat and Responses, Anthropic, Gemini, ShareGPT and LangChain."""
+"""One message of any dialect as `Message`s: OpenAI chat and Responses, Anthropic, Gemini, ShareGPT and LangChain.
+
+Each dialect writes its calls and results in its own way:
+
+- OpenAI chat: calls are `tool_calls` or `function_call`, with arguments as an object or as JSON text; results are the
+  role `tool` or `function`.
+- OpenAI Responses: calls are `function_call` items; results are `function_call_output` items.
+- Anthropic, Gemini: calls are `tool_use` blocks, `functionCall` parts; results are `tool_result` blocks,
+  `functionResponse` parts.
+- LangChain, from `messages_to_dict`, `dumpd` or `model_dump`: calls are an `ai` message's `tool_calls`; results are
+  `tool` messages.
+- LLaMA-Factory, ms-swift: calls are the role `function_call` or `tool_call`, or a `tool_call` part; results are the
+  role `observation` or `tool_response`.
+- Hermes, Qwen, GLM: calls are `<tool_call>` blocks in the text; results are the role `tool`, with or without
+  `<tool_response>` tags.
+
+Reasoning is read from `reasoning_content`, `reasoning` or `thinking`, as a field or as a part. Where the template has
+no place for it, it is left out and counted.
+"""
 
 from collections import Counter
 from collections.abc import Sequence

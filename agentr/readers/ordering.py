@@ -1,4 +1,9 @@
-"""Messages in the order that chat templates expect: turns alternate, and each call is followed by its result."""
+"""Messages in the order that chat templates expect: turns alternate, and each call is followed by its result.
+
+Results are matched to the calls of the turn before them by id, by the tool's name, or else by position. A result that
+is an object is shown as JSON. If the system message already lists the tools and asks for `<tool_call>` or `Action
+Input`, the calls stay in that form and the tools are not listed again.
+"""
 
 from collections import Counter
 from collections.abc import Sequence

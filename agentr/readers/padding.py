@@ -1,4 +1,9 @@
-"""Arrow gives every object in a column the keys of all the others, as nulls. This takes them out again."""
+"""Arrow gives every object in a column the keys of all the others, as nulls. This takes them out again.
+
+The nulls are removed from schemas and arguments, also in a JSON file that was written from Arrow. A schema's
+`"default": null` stays, unless another tool gives the same parameter a default and this one's type allows no null.
+Arrow cannot tell a null argument from padding, so store `arguments` as JSON text if your calls have them.
+"""
 
 import json
 from collections import Counter

@@ -1,4 +1,9 @@
-"""What a source names: a file, a dataset folder, or a dataset on the Hub."""
+"""What a source names: a file, a dataset folder, or a dataset on the Hub.
+
+A missing name goes to the Hub only if it has the form `OWNER/NAME`, has no file suffix, and `OWNER` is not a local
+folder. Without a network, give the folder that `hf download --repo-type dataset OWNER/NAME` made earlier. The Hub route
+is tested with the real `huggingface_hub` client against a loopback stand-in, not against the Hub itself.
+"""
 
 import os
 import re

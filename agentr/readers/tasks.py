@@ -1,4 +1,15 @@
-"""Lists of task ids, as plain text, CSV, JSON or JSON Lines."""
+"""Lists of task ids, as plain text, CSV, JSON or JSON Lines.
+
+These forms are read:
+
+- plain text: one id a line, such as `oak planks` or `boil:0`; a line that starts with `#` and a space is a comment.
+- a table with a header: commas, semicolons or tabs; the column is the first found of `task_id`, `item_id`, `task`,
+  `id`, `task_num`.
+- a table with no header: the first column; commas and semicolons divide cells only in a `.csv` file.
+- a JSON list, or JSON Lines: strings, numbers, or objects with one of those keys: `[{"item_id": "textcraft_0"}]`.
+- pairs, as in ETO's lists: `[["task-1-melt", 3]]` names the task `task-1-melt:3`, which ScienceWorld reads as `melt:3`.
+- a JSON object: `{"tasks": [...]}`, or ids to numbers as in the authors' training lists: `{"31": 7, "32": 6}`.
+"""
 
 import csv
 import io

@@ -1,4 +1,8 @@
-"""Gather what a report shows from a run folder, or from a folder made by `agentr compare`."""
+"""Gather what a report shows from a run folder, or from a folder made by `agentr compare`.
+
+For a comparison, the other sections are about the first seed's `agent-r` run, or else the last arm's. A section without
+data is left out. The audit is made afresh where audit.json is missing or older than the samples.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

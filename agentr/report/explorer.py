@@ -1,4 +1,9 @@
-"""Trees and their rows, packed for the page. Each is compressed apart, and unpacked only when it is chosen."""
+"""Trees and their rows, packed for the page. Each is compressed apart, and unpacked only when it is chosen.
+
+Where the trees exceed `--max-megabytes`, the iterations share the room, trees with revisions go first, and a note
+counts those left out. The figures still cover them all. A row's conversation holds the replay's observations, which may
+differ from the tree's. A repaired revision's recovery is not in the tree, so no good branch lights up for it.
+"""
 
 import base64
 import gzip

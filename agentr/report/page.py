@@ -1,4 +1,7 @@
-"""The HTML file. It may load nothing, and run nothing but its own script."""
+"""The HTML file. It may load nothing, and run nothing but its own script.
+
+Text from models and environments is never read as markup. The page needs a browser from mid-2024 or later.
+"""
 
 import base64
 import hashlib

@@ -1,4 +1,11 @@
-"""Before stored trees are used again, some of their episodes are replayed, to see that the world is still the same."""
+"""Before stored trees are used again, some of their episodes are replayed, to see that the world is still the same.
+
+Up to 4 episodes from each of 3 trees are replayed for each environment. A different observation or reward refuses the
+run. If the environment's file, the Python beside it or a file that its options name was edited, 12 episodes from each
+of 100 trees are replayed. A change that none of those meets goes unnoticed. An agent's program, or another environment
+that is not repeatable, is replayed only after such an edit, on 3 trees; its rewards and the wording of its first prompt
+are compared.
+"""
 
 import logging
 import sys

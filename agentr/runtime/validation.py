@@ -1,4 +1,8 @@
-"""The tasks on which a run chooses its best adapter. They are set aside before anything is searched or trained."""
+"""The tasks on which a run chooses its best adapter. They are set aside before anything is searched or trained.
+
+Validation tasks are never searched or demonstrated. They are left out of a `--tasks` file, and so are rows of
+`warm_start.data` that name one. With `eval.split = "validation"`, the evaluation itself is used.
+"""
 
 import logging
 

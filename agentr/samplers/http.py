@@ -1,4 +1,10 @@
-"""JSON over HTTP to one server or several replicas, with retries."""
+"""JSON over HTTP to one server or several replicas, with retries.
+
+A failed request is tried twice more on its replica, which holds its prefix, before it goes to the next. Waits double
+from 0.5 s to 30 s, or follow `Retry-After`. A request gets twice `engine.retries` rounds if others succeed meanwhile.
+The run stops when three trees in a row fail that way, or after two rounds if no server has ever been reached. Redirects
+are not followed. `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY` apply, except to localhost.
+"""
 
 import asyncio
 import itertools

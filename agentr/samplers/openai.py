@@ -1,4 +1,20 @@
-"""Any chat-completions server. It needs no tokenizer, and cannot take an adapter."""
+"""Any chat-completions server. It needs no tokenizer, and cannot take an adapter.
+
+`sampling.stop` is applied to the reply and not sent, so that the stop string stays in the text. `sampling.context` is
+left to the server, and `sampling.template` is sent as `chat_template_kwargs`. The server's own defaults apply, such as
+a repetition penalty in `generation_config.json`, since the API has no field for them. vLLM drops those with
+`--generation-config vllm`. It adapts to what a server refuses:
+
+- Without `tools`, it uses the text protocol. vLLM takes them with `--enable-auto-tool-choice --tool-call-parser NAME`,
+  and llama.cpp with `--jinja`.
+- Without a system role, the instructions open the first user turn. Where no user message may follow a tool's result,
+  the judge's question is added to that result.
+- A refused `reasoning_content`, `temperature`, `top_p` or `seed` is no longer sent, and `max_completion_tokens`
+  replaces `max_tokens` if the server asks for that.
+
+If reasoning uses up the default limit, that request and all later ones get a higher one. Null content is an empty
+reply, but content that a filter withheld fails the task.
+"""
 
 import logging
 import re

@@ -1,4 +1,7 @@
-"""Iteration 0: train on demonstrations, so that the search has something to find."""
+"""Iteration 0: train on demonstrations, so that the search has something to find.
+
+Its rows are stored in `iter-00/samples.jsonl`, and exported only with `--iteration 0`.
+"""
 
 import logging
 from collections import Counter

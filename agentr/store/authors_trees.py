@@ -1,4 +1,17 @@
-"""The tree files of the Agent-R authors' code: nested nodes, each repeating the whole conversation."""
+"""The tree files of the Agent-R authors' code: nested nodes, each repeating the whole conversation.
+
+- Their `value` is a sum over `visits`, so it becomes the node's total.
+- `env_score` is the outcome. If any score in the import is above 1, all are divided by 100. A negative one becomes 0.
+- A leaf with `is_terminal` is a finished episode. At the tree's deepest level it counts as ended by the turn cap,
+  unless it has the full score or `disaster`. Any other leaf is counted as unfinished, and never paired. On a node with
+  children, the flag is ignored.
+- Siblings with the same action, observation and score become one node, with the first one's reply and the visits and
+  children of all.
+
+The reflection action is `reflect` where scores run to 100 or the label is `sciworld`, and `wait` otherwise. The files
+do not mark refused actions, so `--judge value` rests on values alone, and a refused action on a good path can be
+trained.
+"""
 
 import json
 import math

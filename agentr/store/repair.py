@@ -1,4 +1,13 @@
-"""Damaged files in a run. What can be made again is reported and cleared away, so that the command makes it."""
+"""Damaged files in a run. What can be made again is reported and cleared away, so that the command makes it.
+
+- `build-trees` and `self-train` keep a damaged tree as `.NAME.damaged`, and grow it again. Other commands stop, and so
+  does `build-trees` if an adapter was trained on the tree's samples.
+- A damaged adapter, `eval.json` or `validation.json` is kept aside likewise, and made again by the command that made
+  it. So are damaged or incomplete samples that nothing was trained on. `train`, `eval` and `export` refuse a damaged
+  input.
+- A damaged tree checkpoint or verdict file is made again, and a torn line in `metrics.jsonl` or `errors.jsonl` is
+  removed.
+"""
 
 import logging
 import shutil

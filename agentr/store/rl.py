@@ -1,4 +1,8 @@
-"""RUN/rl: the newest step's adapter and training state, and the best adapter on validation."""
+"""RUN/rl: the newest step's adapter and training state, and the best adapter on validation.
+
+The two newest `step-NNNNNN` are kept, so that a damaged one falls back on the step before. The newest `best-NNNNNN` is
+the best. Of `rl.*`, only `steps`, `max_logprob_gap`, `stop_on_collapse` and `probe_every` may change on resuming.
+"""
 
 import os
 import re

@@ -1,4 +1,9 @@
-"""Which of a user's options are secrets, and options that name an environment variable instead."""
+"""Which of a user's options are secrets, and options that name an environment variable instead.
+
+A secret is an option named like `api_key`, `token`, `password` or `clientSecret`; one named `key`, `*_key` or `auth`
+whose value looks like a key; or the credentials in a URL or a command line. It is stored as `<not stored>`, so a change
+to one goes unnoticed.
+"""
 
 import os
 import re

@@ -1,4 +1,8 @@
-"""transcripts.jsonl: every episode of an evaluation, as the actor saw it."""
+"""transcripts.jsonl: every episode of an evaluation, as the actor saw it.
+
+A transcript has `env`, `task`, `start` (`plain`, `planted` or `from_failure`), the number of steps `given` to the
+actor, the steps `refused`, `outcome`, `ending` and `messages`.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""The checkpoint of an unfinished tree: a tree file like any other, as it stood between two simulations."""
+"""The checkpoint of an unfinished tree: a tree file like any other, as it stood between two simulations.
+
+A tree that goes on from a checkpoint ends as it would have unbroken. Checkpoints are tree files in `iter-NN/growing/`;
+those made under other settings or another adapter are dropped, with a warning.
+"""
 
 import logging
 import time

@@ -1,4 +1,12 @@
-"""A tree's file: a flat list of nodes. A field at its default is left out."""
+"""A tree's file: a flat list of nodes. A field at its default is left out.
+
+docs/runs.md describes the usual fields. A tree also holds its `reflection_action`, the `reflection_form` of an
+environment with its own reply grammar, and the `tool_protocol` in which its tools were shown.
+
+A node has `from_tool` if its reply's text holds a call, so that the observation is a result. `recorded` is what an
+unrepeatable tool or another model returned. `prompt` is the next prompt of an agent's program, where that did not
+extend this turn: `kept` messages of the opening, then `messages`, and `tools` if they changed.
+"""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal

@@ -1,4 +1,8 @@
-"""A trainer's whole state in one safetensors file: no pickle."""
+"""A trainer's whole state in one safetensors file: no pickle.
+
+A training goes on from it with the same rows in the same order. It starts over, with a warning, if the file is damaged
+or if the rows or the `train` settings have changed, apart from `batch_tokens`, `packing` and `gradient_checkpointing`.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

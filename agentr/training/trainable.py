@@ -1,4 +1,8 @@
-"""The model that is trained: a frozen base with a LoRA adapter, or a model whose every weight learns."""
+"""The model that is trained: a frozen base with a LoRA adapter, or a model whose every weight learns.
+
+In 4 bits, the frozen model is held in NF4, as in QLoRA. On a CPU with AVX-512 bfloat16, importing bitsandbytes asks the
+Hub for a kernel, and warns if it gets none. Training all weights from a LoRA adapter merges that first.
+"""
 
 from pathlib import Path
 from typing import Any

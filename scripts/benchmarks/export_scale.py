@@ -1,4 +1,12 @@
-"""Peak memory and time of `agentr export` as the rows grow. Fails if memory grows with them or reaches 1 GB."""
+"""Peak memory and time of `agentr export` as the rows grow. Fails if memory grows with them or reaches 1 GB.
+
+Rows are streamed, and the ids that find duplicates are kept in a temporary file. Parquet rows wait as JSON in a
+temporary file beside the export until the last one has settled the columns, so that disk needs room for them. Only the
+general rows drawn for a mix are held in memory.
+
+With rows of 2.9 kB and `--validation 0.05`, on a 2-core AMD EPYC, `messages` peaks at 205 MB and `openai` at 116 MB,
+for 20,000 rows and for 200,000. With `--formats trl --rows 2000 20000`, the peaks are 552 and 562 MB.
+"""
 
 import argparse
 import json
@@ -56,7 +64,7 @@ def measure(code: str, *arguments: object) -> tuple[dict[str, Any], float, float
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, nargs="+", default=[20_000, 200_000])
     parser.add_argument("--formats", nargs="+", default=["messages", "openai"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the tokenizer for trl")

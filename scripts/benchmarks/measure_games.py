@@ -1,4 +1,18 @@
-"""Print the table of reference figures in docs/games.md."""
+"""Print reference figures for the grid games.
+
+These are on the test split. Tokens are the mean length of the first prompt in SmolLM2-135M-Instruct's chat template.
+The random policy fills each turn with uniform moves, over 20 seeds a task. The demonstrations play 4 seeds a task.
+
+    game        settings                      tasks  prompts  tokens  random  demonstrations
+    Sokoban     default                       232    232      112     0.16    1.00
+    Sokoban     level=large                   256    256      148     0.01    1.00
+    Sokoban     level=easy                    227    19       55      0.39    1.00
+    Sokoban     level=easy, view=grid         208    208      97      0.21    1.00
+    FrozenLake  default                       253    253      90      0.23    0.52
+    FrozenLake  ice=0.9, intended_chance=0.8  196    196      90      0.26    0.94
+    FrozenLake  level=easy                    244    51       51      0.20    1.00
+    FrozenLake  level=easy, view=grid         250    250      69      0.23    1.00
+"""
 
 import random
 from statistics import fmean

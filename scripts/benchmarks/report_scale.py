@@ -1,4 +1,9 @@
-"""How long the report of a large run takes to write, and to open in Chromium. Fails if opening takes 2 s or more."""
+"""How long the report of a large run takes to write, and to open in Chromium. Fails if opening takes 2 s or more.
+
+For 200 trees of 500 nodes, with 32 revisions each and about 400 characters a turn, the file has 27 MB and takes 7 s to
+write. Headless Chromium opens it and draws a tree in 0.4 s, and draws another in 0.1 s. These are the medians of five
+openings, on 2 virtual cores of an AMD EPYC (Zen 3).
+"""
 
 import argparse
 import random
@@ -86,7 +91,7 @@ def measure(page: Page, path: Path, nodes: int) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--trees", type=int, default=200)
     parser.add_argument("--nodes", type=int, default=500)
     parser.add_argument("--repeats", type=int, default=5)

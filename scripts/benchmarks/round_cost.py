@@ -2,6 +2,34 @@
 
 Each sampled task's demonstration is played, and every prompt is rendered by the model's chat template. No model runs,
 so the length of a thought and of an episode are assumptions.
+
+These are the means of 30 tasks of each environment, by SmolLM2's tokenizer and chat template:
+
+    environment   trees  first prompt  action  observation, with the template's marks  turns
+    WebShop       300    193           15      450                                     5.4
+    ScienceWorld  200    352           8       35                                      14.6
+    TextCraft     200    348           13      20                                      6.1
+
+A tree has 8 simulations, each of 4 candidates with 8 rollouts, so episodes of T turns take 32 * (1 + 8 * (T - 1))
+requests. Each reply is assumed to hold a thought of 40 tokens.
+
+That gives this estimate:
+
+    700 trees, if episodes last                                  as long as the demonstrations  all 20 turns
+    requests                                                     1.3M                           3.4M
+    generated tokens                                             67M                            180M
+    prompt tokens, if every prefix stays cached                  186M                           715M
+    prompt tokens, with no cache                                 1,360M                         9,900M
+    an epoch of 40 rows a task, before packing and general data  54M                            154M
+    GPU-hours of search, cached, at the rates below              9                              27
+    GPU-hours of search, with no cache                           25                             154
+    GPU-hours of an epoch                                        3                              9
+
+The rates are assumed, for an 8B model on one 80 GB card: 3,000 generated, 20,000 prompt and 5,000 trained tokens a
+second. Put in your own. Real searches are cheaper where equal actions merge, where an expansion starts below the root,
+and where WebShop's pages fill the context before turn 20; packing shrinks the epoch. Judging, evaluation and the
+environments' own time are left out. After a trial with a few tasks, `metrics.jsonl` has your model's real
+`model_calls`, `completion_tokens` and `seconds`.
 """
 
 import argparse
@@ -60,7 +88,7 @@ def tree_cost(settings: Settings, text: Measured, turns: float, thought: int) ->
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--webshop", required=True, help="WebShop's data folder")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="only its tokenizer is used")
     parser.add_argument("--tasks", type=int, default=30, help="sampled from each environment")

@@ -1,6 +1,10 @@
 """Peak memory and time of search, splice and export for many tasks. Fails if a command reaches 1 GB.
 
 The sampler is instant, and the environment is TextCraft with its goals repeated under new ids.
+
+On 2 virtual cores of an Intel Xeon (Ice Lake), 2,000 tasks with trees of about 120 nodes peak at 103 MB in search, 115
+MB in splice and 208 MB in export. With `--tasks 300 --paper-trees`, trees have about 2,800 nodes, and the peaks are
+494, 758 and 206 MB. Splicing 2,000 copies of ten such trees peaked at 832 MB. The figures leave out the model.
 """
 
 import argparse
@@ -23,7 +27,7 @@ with patch("agentr.samplers.backends.make_sampler", lambda *_: Instant()):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tasks", type=int, default=2000)
     parser.add_argument("--paper-trees", action="store_true", help="the default search, which takes far longer")
     options = parser.parse_args()

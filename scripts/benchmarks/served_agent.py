@@ -1,6 +1,19 @@
 """Score an exported model as it would ship: llama-server serves it, and the program calls that, without Agent-R.
 
 cd scripts && python -m benchmarks.served_agent MODEL TASKS [--split test] -- python ../envs/returns_agent.py
+
+SmolLM2-135M-Instruct with a random adapter of rank 16 was exported both ways, on a CPU. One prompt was then answered
+greedily for 16 tokens, and compared with PEFT's reply, which differs from the base model's.
+
+These were the results:
+
+- vLLM 0.32.0's CPU server, with `--lora-modules`: the adapter's first six tokens. In bfloat16, its replies with and
+  without the adapter both drift from PEFT's in float32.
+- `llama-server` from conda-forge, on a 16-bit GGUF of `merged`: the same reply.
+- Ollama 0.24.0, from that GGUF and from `merged`: the same reply with `repeat_penalty 1`; from `merged` without it,
+  another.
+- `convert_hf_to_gguf.py`: not run: the GGUF was written by `write_gguf` in `scripts/benchmarks/llama_cpp.py`.
+- vLLM on `merged`, tool calls, quantising, any GPU: not run.
 """
 
 import argparse

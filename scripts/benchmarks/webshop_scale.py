@@ -1,6 +1,14 @@
 """Measure the CPU time of WebShop's loading and search on synthetic catalogues of growing size.
 
 python scripts/benchmarks/webshop_scale.py [PRODUCTS ...]
+
+These are CPU times from one run on a busy 2-core AMD EPYC. The full catalogue of 1.18 million products has not been
+tried.
+
+    products  load and index  median search  peak memory
+    1,000     0.4 s           0.2 ms         60 MiB
+    10,000    3.8 s           0.5 ms         153 MiB
+    100,000   39 s            4.5 ms         1,040 MiB
 """
 
 import argparse
@@ -81,7 +89,7 @@ def in_new_process(call: Callable[..., Any], *arguments: object) -> Any:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("products", nargs="*", type=int, default=[1_000, 10_000, 100_000])
     for size in parser.parse_args().products:
         with tempfile.TemporaryDirectory() as name:

@@ -4,6 +4,17 @@ These trainers pin versions that conflict with ours, so run this by hand with th
 
     python -m tests.export.peer_check write DIR                            # with Agent-R
     PEER/bin/python tests/export/peer_check.py llamafactory DIR MODEL      # or swift, or xtuner
+
+Each check puts a marker word only in the bad step, and requires it in the inputs and never in the labels. This script
+was last run with these:
+
+- `sharegpt`: LLaMA-Factory 0.9.5: `get_dataset` with `mask_history`.
+- `messages`: ms-swift 4.6.0: `load_dataset` and `Template.encode`.
+- `xtuner`, `messages`: XTuner 0.2.0: `process_hf_dataset`, with `openai_map_fn` for `messages`.
+
+The checks without calls used the tokenizer of SmolLM2-135M-Instruct. What ms-swift and LLaMA-Factory do with calls and
+reasoning was read from their source. Axolotl and OpenAI's service were not run: their settings follow their published
+formats.
 """
 
 import sys

@@ -1,4 +1,36 @@
-"""A tiny random model of each family, with the family's real chat template as the trl package ships it."""
+"""A tiny random model of each family, with the family's real chat template as the trl package ships it.
+
+The families are tested on transformers 5.27.1, and on 5.19, which the `vllm` extra installs. For each, the tests check
+that:
+
+- a scripted reply with reasoning and calls is parsed, and is then trained token for token, through the token that ends
+  it;
+- two training steps lower the loss and move every layer of the adapter;
+- the `transformers` backend and a merged export both give PEFT's output;
+- vLLM's own name mapping takes each key of the adapter to a layer of the checkpoint (in `scripts/test-vllm.sh`).
+
+These are the families:
+
+- Llama 3 (`llama`). Templates: 3.1, 3.2. Calls: bare JSON, one in a turn. On the real vLLM engine: as SmolLM2.
+- Qwen3 (`qwen3`, `qwen3_moe`, `qwen3_vl`). Templates: Qwen3, VL. Calls: JSON in `<tool_call>`. On the real vLLM engine:
+  not run.
+- Qwen3.5 to 3.8 (`qwen3_5`, `qwen3_5_text`, `qwen3_5_moe`). Templates: 3.5, 3.6, 3.8. Calls: a tag for each argument.
+  On the real vLLM engine: `qwen3_5`.
+- Gemma 3 (`gemma3`, `gemma3_text`). Templates: Gemma 3. Calls: the text protocol. On the real vLLM engine: not run.
+- Gemma 4 (`gemma4`, `gemma4_text`). Templates: two revisions. Calls: `call:NAME{...}`. On the real vLLM engine:
+  `gemma4`.
+- Mistral (`mistral3`, `ministral3`). Templates: Medium 3.5. Calls: `[TOOL_CALLS]`. On the real vLLM engine: `mistral3`.
+- gpt-oss (`gpt_oss`). Templates: gpt-oss. Calls: a message to `functions.NAME`, one in a turn. On the real vLLM engine:
+  `gpt_oss`.
+- GLM (`glm4`, `glm4_moe`). Templates: 4.5, 4.7, 5.3. Calls: a tag for each argument. On the real vLLM engine:
+  `glm4_moe`, but not in CI.
+- Granite (`granite`, `granitemoehybrid`). Templates: 4.0. Calls: JSON in `<tool_call>`. On the real vLLM engine: not
+  run.
+
+On the real CPU engine, log-probabilities through the adapter are compared with PEFT's. `AGENTR_ALL_FAMILIES=1
+scripts/test-vllm.sh -k trainer_computes` tries every model type. For a mixture of experts the test limits
+`lora_target_modules` to dense layers, since the CPU build has no LoRA kernel for experts.
+"""
 
 import re
 from dataclasses import dataclass, field

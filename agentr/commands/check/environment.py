@@ -1,4 +1,18 @@
-"""Is an environment repeatable, are its rewards in range, and are its test tasks really held out?"""
+"""Is an environment repeatable, are its rewards in range, and are its test tasks really held out?
+
+These checks need no model:
+
+- Episodes are played twice, interleaved in pairs, and in new processes that hash strings differently. Use of the global
+  random generator is named. With snapshots or an unrepeatable tool, an episode that is returned to must end as the
+  unbroken one did.
+- A `reply_grammar` must read back the demonstrations and wrong actions that it has written.
+- Every outcome must lie in its range.
+- No id may be in both splits, and no test task may open and play like a training task. It compares as many as it can in
+  5 s for each split, and says how many.
+
+The actions tried come from the pilot trees, `demonstration()`, `wrong_actions()` and the instructions. A fault that
+none of them reaches is not found.
+"""
 
 import random
 import re

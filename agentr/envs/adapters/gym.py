@@ -1,7 +1,32 @@
-"""A Gymnasium-style text environment, such as one of GEM's games.
+r"""A Gymnasium-style text environment, such as one of GEM's games.
 
 Many of these draw from the global generators of `random` and numpy, which every thread of a process shares. So each
 instance plays in a process of its own, where nothing else can draw, and where a hung game can be killed.
+
+These are its options, with their defaults:
+
+- `make` (`gem:make`): What builds the environment: `module:name` or `file.py:name`, such as `gymnasium:make` or a
+  class.
+- `id`: Its first argument. GEM needs one.
+- `arguments`: A table of its keyword arguments.
+- `python` (Agent-R's own): The interpreter that runs it. It does not need Agent-R.
+- `processes` (4): The most processes at once.
+- `instructions` (the reply format): The system prompt.
+- `reward_range`: The lowest and highest sum of rewards.
+
+`reset(seed=)` must return `(text, info)`, and `step(text)` must return `(text, reward, terminated, truncated, info)`.
+`info["suffix"]` is added to the observation, and `info["action_is_valid"] = False` marks a refusal. Each process plays
+one episode at a time, and seeds `random` and `numpy.random` before each reset, so global draws cannot cross episodes.
+
+The outcome is the first of these that applies:
+
+1. With `reward_range`, the sum of the rewards, scaled by it.
+2. `info["is_success"]` or `info["success"]`, as 0 or 1.
+3. For GEM, 1 if the rewards add up to 1, else 0. For partial credit, set `reward_range = [-0.1, 1]`.
+4. The sum of the rewards. Outside 0 to 1 it is an error.
+
+For GEM, an action is wrapped in `\boxed{}` unless it has one. A malformed action ends the game and is marked as
+refused; GEM gives no sign of other invalid moves.
 """
 
 import asyncio

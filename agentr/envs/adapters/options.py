@@ -1,4 +1,19 @@
-"""Settings that the adapters share: a server's address, bounds, and splits given as ranges of numbers."""
+"""Settings that the adapters share: a server's address, bounds, and splits given as ranges of numbers.
+
+They all take `train` and `test`: ids and inclusive ranges (`"0-99,120"`), a list of those, or a file of ids. Tasks
+given for one split are removed from the defaults of the others, and a task given for both is an error.
+
+These are the default splits:
+
+- AgentGym's TextCraft tests on the Agent-R authors' 100 (0-30, 140-180, 420-444, 533-535), validates on 120-139,
+  390-419 and 520-532, and trains on the other 381.
+- Its ScienceWorld has the official splits.
+- Its WebShop tests on 0-499, validates on 500-1499, and trains on 1500-6909.
+- `gym` and `openenv` test on 0-199, validate on 200-399, and train on 1000-1999.
+
+In `gym` and `openenv` a task is the seed passed to `reset`. It fixes both the layout and the noise, so all rollouts of
+a task see the same chance events. A small game may give the same puzzle under a training seed and a test seed.
+"""
 
 import logging
 import re

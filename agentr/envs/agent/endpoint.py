@@ -1,4 +1,9 @@
-"""The HTTP server that the programs call. It listens on the loopback address, and a call's key names its episode."""
+"""The HTTP server that the programs call. It listens on the loopback address, and a call's key names its episode.
+
+A client's retry gets the same reply, and is no new turn. Several calls at once are answered one at a time, in the order
+of their text. A call for any model that `others` does not list goes to the actor, and embeddings are served only for
+`others`. Token usage reads 0.
+"""
 
 import logging
 from collections.abc import Mapping

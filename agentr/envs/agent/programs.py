@@ -1,4 +1,9 @@
-"""The user's program, as a command or as a function: how one run of it starts, ends and gives its reward."""
+"""The user's program, as a command or as a function: how one run of it starts, ends and gives its reward.
+
+A function's episodes are threads of one separate process. When search leaves an episode, a command is stopped with all
+its descendants, and a function's next call fails with HTTP 401. The program's variables hold no key of the actor, the
+judge or the teacher.
+"""
 
 import asyncio
 import itertools

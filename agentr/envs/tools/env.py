@@ -1,4 +1,23 @@
-"""An environment whose actions are tool calls and answers."""
+"""An environment whose actions are tool calls and answers.
+
+A turn's action is its first answer or its first run of calls, outside the model's reasoning. Text after it, and any
+`<tool_response>` that the model invents, is cut off and counted as `replies_trimmed`.
+
+A reply may hold up to 64 calls. They run in order, each gets its own result, and their rewards add up. If one of them
+is refused, so is the turn, because a turn is trained whole or not at all. Calls after one that ends the episode are not
+run. Search merges equal calls, whatever their ids and the order of their keys. `build-trees --json` counts
+`tool_calls`, `tool_errors`, `tool_results_cut` and `tool_calls_after_the_end`.
+
+A reflection is a plain reply, `Thought: ...` and then `Action: wait`, which the user answers with `ok.` It is not a
+call, since strict servers reject a call to a tool that is not listed. It never reaches the environment. Set
+`reflection_action` if a tool is named `wait`.
+
+The outcome is the sum of all rewards, and must stay between 0 and 1. With process rewards, define `outcome()` or
+`reward_range`.
+
+With any model, a call in Agent-R1's form is understood, and so is a reply that is nothing but a JSON object that names
+a listed tool, bare or in a code fence. The split into tool and environment follows Agent-R1 (arXiv 2511.14460).
+"""
 
 import inspect
 import json

@@ -1,4 +1,14 @@
-"""A typed function or class as a tool: its JSON schema, and the check of a call's arguments."""
+"""A typed function or class as a tool: its JSON schema, and the check of a call's arguments.
+
+`schema` may be a tool in OpenAI's, Anthropic's or MCP's form, or its parameters alone. A subclass is named after its
+class, in snake case, and may set `name`, `description` and `repeatable`. The model never sees what a `partial` binds.
+It does see an exception's message, and the run stores that, so keep keys out of it.
+
+A tool may be `async`. Without `schema`, each parameter needs a name and an annotation that pydantic can turn into
+a JSON schema. The docstring is the description, and its `Args:` section or `Annotated[int, Field(...)]` describes the
+parameters. Arguments are checked and converted before the tool runs, so `"3"` passes as an `int`. A string result is
+shown as it is, and any other as JSON.
+"""
 
 import inspect
 import re

@@ -1,4 +1,17 @@
-"""An algorithm is a name for an estimator and a few defaults. Here they meet a step's rollouts."""
+"""An algorithm is a name for an estimator and a few defaults. Here they meet a step's rollouts.
+
+docs/rl.md gives each advantage. The standard deviation of a group divides by n-1, and has 1e-4 added.
+
+They differ from the papers in these ways:
+
+- The papers tune all weights. Here the default is LoRA, at a constant rate after `rl.warmup_steps`.
+- Their critic is as large as the policy. This one is a linear head on the policy's last hidden state, and sends no
+  gradient into the policy.
+- PPO puts KL in the reward, and RAGEN uses the k1 estimator. Here it is always a k3 term in the loss, against the actor
+  that RL started from.
+- GiGPO matches QA observations by similarity, and this matches them by equality.
+- A Tree-GRPO branch from inside an episode keeps that episode's seed, where the paper's draws its own chance.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace

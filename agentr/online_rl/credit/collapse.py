@@ -1,4 +1,11 @@
-"""Signs of the Echo Trap, in which a policy settles on a few replies and then gets worse."""
+"""Signs of the Echo Trap, in which a policy settles on a few replies and then gets worse.
+
+docs/rl.md lists them.
+
+Spread, entropy and repeats raise no alarm while the mean outcome is 0.9 or more. `input_dependence` is RAGEN-2's mutual
+information between prompts and reasoning: up to 64 first-turn reasonings are scored under up to 8 prompts.
+`input_retrieval` is the share that fit their own prompt best. Both are missing where replies hold no reasoning.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median

@@ -1,4 +1,10 @@
-"""Advantages from comparing the rollouts of one task. Each function takes one group."""
+"""Advantages from comparing the rollouts of one task. Each function takes one group.
+
+In MT-GRPO, rollouts may differ in length. A rollout that has ended earns 0 in the turns that others go on to play, and
+its last turn gets that comparison. Without the division by the deviation and at `rl.turn_alpha = 1`, the expected
+gradient is then the exact one times (G-1)/G, with no hidden preference for length. After the first turn the states
+compared differ, which adds variance.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence

@@ -1,4 +1,10 @@
-"""vLLM's async engine in this process: adapters are swapped in on a GPU, and merged on a CPU."""
+"""vLLM's async engine in this process: adapters are swapped in on a GPU, and merged on a CPU.
+
+The engine starts on the first request, with its prefix cache on, and runs up to `concurrency` sequences, or 1,024 at
+most. It loads only safetensors, and no image tower. `max_lora_rank` is rounded up from the ranks in use, and a wider
+adapter restarts the engine. `engine.vllm` may not hold `model`, `tokenizer` or `trust_remote_code`, which have their
+own settings. With `enable_lora = false` there, adapters are merged on a GPU too.
+"""
 
 import asyncio
 import itertools

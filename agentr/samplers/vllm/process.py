@@ -1,4 +1,15 @@
-"""Starting and ending vLLM's engine, which computes in child processes."""
+"""Starting and ending vLLM's engine, which computes in child processes.
+
+These variables are set unless the user has set them:
+
+- `VLLM_LOGGING_LEVEL` = `ERROR`: set `INFO` to follow a start.
+- `VLLM_LOGGING_STREAM` = `ext://sys.stderr`: standard output is for `--json`.
+- `VLLM_WORKER_MULTIPROC_METHOD` = `spawn`: a fork after training can hang. A Python script therefore needs an `if
+  __name__ == "__main__":` guard.
+- `VLLM_HOST_IP` = `127.0.0.1`: set it yourself for an engine that spans machines.
+- `VLLM_NO_USAGE_STATS` = `1`: no telemetry.
+- `VLLM_CPU_NUM_OF_RESERVED_CPU` = `0`, on at most 4 cores: the CPU build would leave a core idle.
+"""
 
 import asyncio
 import multiprocessing

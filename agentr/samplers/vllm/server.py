@@ -1,4 +1,15 @@
-"""`vllm serve`, given token ids, so that its prompts are the trainer's. Adapters are loaded at run time."""
+"""`vllm serve`, given token ids, so that its prompts are the trainer's. Adapters are loaded at run time.
+
+`--model` is the server's name for the model. Where that is no Hub id or folder, `engine.tokenizer` names one.
+
+- Each replica loads and probes an adapter before it gets a request for it, and again if it restarts. The name comes
+  from the adapter's content and path, so a resumed run reuses it. It is unloaded when it is replaced or the run ends;
+  shards leave it loaded for one another.
+- The context is the smallest of `sampling.context`, the model's window and each server's `max_model_len`.
+- Every sampling field is sent, so the model's `generation_config.json` has no say. vLLM takes four stop strings unless
+  `VLLM_MAX_STOP_STRINGS` is raised.
+- Log-probabilities at a temperature other than 0 or 1 need `--logprobs-mode processed_logprobs`. A probe checks for it.
+"""
 
 import asyncio
 import logging

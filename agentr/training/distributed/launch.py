@@ -1,4 +1,30 @@
-"""Running under `accelerate launch` or `torchrun`: process 0 runs the command, and the others help it to train."""
+"""Running under `accelerate launch` or `torchrun`: process 0 runs the command, and the others help it to train.
+
+The processes take `cuda:0`, `cuda:1` and so on, or count from `engine.device = "cuda:N"`. Without a GPU they use the
+CPU.
+
+The launcher's options have these effects:
+
+- `--multi_gpu`, `--use_fsdp`: DDP or FSDP, on CPUs too. For torchrun, set `ACCELERATE_USE_FSDP=true`. `--cpu` starts
+  one process.
+- `--num_cpu_threads_per_process`: 1 unless you set it or `OMP_NUM_THREADS`. It also binds a sampler on the CPU.
+- `--mixed_precision`, `--dynamo_backend`, `--gradient_accumulation_steps`, `--fsdp_*`: ignored. Use `engine.dtype`,
+  `train.batch_rows` and `train.gradient_checkpointing`.
+- DeepSpeed, Megatron-LM, a `parallelism_config`, `--fsdp_offload_params true`: refused.
+
+`mpirun` is not supported, and the Python API refuses to train under a launcher.
+
+For several machines, add `--num_machines`, `--machine_rank`, `--main_process_ip` and `--main_process_port` on each.
+Only the first needs the data and the run folder. All need the same packages and model, and they stop if their weights
+differ. Whoever can reach their ports can run code in them, as in any `torch.distributed` job, so use a trusted network.
+
+Failures end like this:
+
+- If a process fails or is killed, the launcher stops the others, names that process, and exits with status 1.
+- After Ctrl-C or SIGTERM, or if the launcher is killed, process 0 finishes its step and closes its engine and
+  environments. A launcher kills what is left after 30 seconds.
+- If the processes do not meet within 10 minutes, or a collective stalls for 30, that is an error.
+"""
 
 import logging
 import os

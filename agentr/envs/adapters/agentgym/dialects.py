@@ -1,4 +1,12 @@
-"""The three servers name their fields, report outcomes and refuse actions in three ways."""
+"""The three servers name their fields, report outcomes and refuse actions in three ways.
+
+- TextCraft takes ids such as `12` or `textcraft_12`, and has 20 turns in evaluation. Its outcome is 0 or 1. Actions
+  keep only their letters, digits, commas and spaces.
+- ScienceWorld takes `boil:0`, `sciworld_536` in the authors' numbering, or a bare number in the server's. It has 100
+  turns, or the server's limit of 100 moves. Its outcome is the score over 100, or 0 if that is negative.
+- WebShop takes `12` or `webshop_12`, and has 10 turns. Its outcome is the purchase's reward, which is cut from the last
+  page.
+"""
 
 import re
 from abc import ABC, abstractmethod

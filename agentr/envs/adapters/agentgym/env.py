@@ -1,4 +1,20 @@
-"""An AgentGym server as an environment: one handle an instance, created at the first reset and reused."""
+"""An AgentGym server as an environment: one handle an instance, created at the first reset and reused.
+
+These are its options, with their defaults:
+
+- `url` (required): The server's address, without credentials. Proxy variables are not used.
+- `dialect` (detected): `textcraft`, `sciworld` or `webshop`.
+- `handles` (4; WebShop 1): The most handles open at once.
+- `timeout` (60): Seconds to wait for an answer. Keep it under `pool.timeout`.
+
+The servers have these limits. The client is tested against recorded exchanges of AgentGym's commit 3ef9235.
+
+- An error sent with HTTP 200 is a fault, not an observation. Refused actions are marked, WebShop's silent ones too.
+- A TextCraft index names different goals on different disks, because the server reads recipes in directory order.
+- Each WebShop handle draws its own prices. A later command gets a new handle, so it may fail to replay stored trees.
+- WebShop, and the 2024 versions of the others, cannot close a handle. A command reuses its handles, and they stay on
+  the server until it is restarted.
+"""
 
 import logging
 from collections.abc import Iterator

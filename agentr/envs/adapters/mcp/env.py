@@ -1,4 +1,9 @@
-"""The environment: a task's prompt, the server's tools, and a reward for the reply that calls none."""
+"""The environment: a task's prompt, the server's tools, and a reward for the reply that calls none.
+
+A stdio server gets a few variables such as `PATH` and `HOME`, beside those that `variables` names. The default system
+prompt is one sentence and the server's own instructions. A character in a tool's name that chat servers refuse becomes
+`_`. The tests use servers of `mcp` 2.4.1, over both transports.
+"""
 
 import logging
 import re

@@ -1,4 +1,8 @@
-"""The user's function that scores an episode."""
+"""The user's function that scores an episode.
+
+`task` is the task's line, `answer` the last reply, and `messages` the prompt, calls, results and answer. `call` runs
+any tool of the episode's server and returns its text; an async function awaits it.
+"""
 
 import asyncio
 import inspect

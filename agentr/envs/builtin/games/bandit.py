@@ -1,4 +1,22 @@
-"""A two-armed bandit. One arm pays a little every time; the other pays more on average, but seldom."""
+"""A two-armed bandit. One arm pays a little every time; the other pays more on average, but seldom.
+
+An episode is one pull. Success is pulling the arm with the higher mean, whatever it paid. Half of each split lists
+either arm first.
+
+These are its options, beside `format_penalty`:
+
+- `names` (`["Teacher", "Engineer"]`): the safe arm, then the risky one, in training and validation.
+- `held_out_names` (`["Librarian", "Trader"]`): the same in the test split.
+- `test_on` (`held-out`): `held-out`, or `training` to test on the training names.
+- `reverse` (`false`): swaps the payoffs in both pairs, so that the names mislead.
+- `safe_payoff`, `risky_payoff`, `risky_chance` (0.15, 1, 0.25): the payoffs; the two means must differ.
+
+With `test_on=training`, only the ids and the noise are new, and `agentr check` reports that the splits overlap.
+
+Demonstrations teach only the format. Any even number of them pulls each arm, and each position, equally often. The
+bandit has no `recovery` score, since a pull ends the episode. It also measures `payoff`, and `first_arm` (whether the
+arm listed first was pulled).
+"""
 
 import math
 import re

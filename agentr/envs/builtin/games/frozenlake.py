@@ -1,4 +1,21 @@
-"""FrozenLake: cross slippery ice to the goal without falling into a hole."""
+"""FrozenLake: cross slippery ice to the goal without falling into a hole.
+
+The goal earns 1. A hole ends the episode, and a move off the lake stays put. A move that slips goes to either side with
+equal chance. It also measures `slips` and `fell`.
+
+These options are its own, beside those in grid.py:
+
+- `level` (`standard`): `standard`, `easy`.
+- `size` (4): 3 to 10.
+- `ice` (0.8): the chance that a cell is ice, 0.3 to 1.
+- `intended_chance` (1/3; on `easy`, 1): the chance that a move does not slip, 0.1 to 1.
+- `symbols` (`standard`): ice, hole, goal, and the player on each: `standard` (`_OGPX√`), or six of your own.
+
+RAGEN-2's easier lake is `ice=0.9` with `intended_chance=0.8`.
+
+Demonstrations follow a plan made by value iteration from the chances alone, and look at the lake again as often as the
+turns allow. They never foresee a slip, so some fail; the warm start drops and counts those.
+"""
 
 import math
 from typing import Any

@@ -1,4 +1,22 @@
-"""What the games share: task ids, and turns of several actions with their caps and the format penalty."""
+"""What the games share: task ids, and turns of several actions with their caps and the format penalty.
+
+The task fixes the layout, and the episode's seed fixes only the payoffs and slips. An episode's outcome is success, 0
+or 1. Its rewards serve RL alone. Task ids run from `train-0` to `train-4095`, `validation-0` to `validation-127` and
+`test-0` to `test-255`; a bare number is a training task.
+
+The actions of a reply run in order, and their rewards add up. `measures()` counts each case:
+
+- `actions` counts a known action: it is played.
+- `unknown_actions` counts an unknown action: the turn is refused and loses `format_penalty` (0.1), once; its known
+  actions still run.
+- `dropped_actions` counts an action over `actions_per_turn` or `max_actions`: it is dropped without penalty, and the
+  observation says so.
+- `actions_after_end` counts an action after a win or a fall: it is not played.
+- `ineffective_actions` counts a move into a wall, a stuck box or, without slips, the lake's edge: it uses up a move; a
+  turn of only such moves is refused, without the format penalty.
+
+The episode ends once `max_actions` have been played. A reply without an `Action:` line never reaches the game.
+"""
 
 import random
 import re

@@ -1,4 +1,25 @@
-"""What Sokoban and FrozenLake share: their settings, views, instructions, demonstrations and planted mistakes."""
+"""What Sokoban and FrozenLake share: their settings, views, instructions, demonstrations and planted mistakes.
+
+A `level` is a set of defaults, which any other option overrides:
+
+- `actions_per_turn`, `max_actions` and `max_turns` cap an episode, and each may be 1 to 200. They are 5, 10 and 5 on
+  the standard level, and 1, 10 and 3 on the easy one.
+- `min_solution` and `max_solution` bound the shortest solution, ignoring slips, at 20 moves or fewer. The standard
+  level takes all that the caps allow, and the easy one takes 1 or 2 moves.
+- `demonstrate` is `solution`, or `format` for random moves, which the warm start keeps even when they fail.
+- `view` is one view, or a list such as `["grid", "words"]`. It is `grid` on the standard level and `words` on the easy
+  one.
+
+The view `grid` has rows such as `# P X _ O #`, which SmolLM2's tokenizer reads as about a token for each cell.
+`compact` has RAGEN's `#PX_O#`, in which a tokenizer merges neighbours. `coordinates` lists the positions. `words` says
+where the goal lies, and names only the holes, edges and walls next to the player.
+
+For `recovery`, the planted mistakes are two moves that bring a solution no nearer and leave one within reach. They
+count towards `max_actions`. A task without such moves, or where a slip ends the episode, is left out and counted.
+
+`expert()` gives a shortest solution from the present board, or `None` if the moves that are left allow none. On
+slippery ice it gives only the next turn, chosen from the chances. In the bandit it names the better arm.
+"""
 
 import copy
 import functools

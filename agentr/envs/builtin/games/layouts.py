@@ -1,4 +1,12 @@
-"""From a task id to its board, so that no first observation is in two splits."""
+"""From a task id to its board, so that no first observation is in two splits.
+
+Validation and test list each board once, so they hold fewer tasks than they have ids; training boards may repeat.
+Settings that give too few boards for three splits are refused.
+
+With `words` as the only view, the splits are by description, with a board's four rotations kept together. So its tasks
+differ from those of the other views, and its test split holds few distinct prompts: read its score's interval as too
+narrow.
+"""
 
 import logging
 import random

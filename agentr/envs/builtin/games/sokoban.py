@@ -1,4 +1,21 @@
-"""Sokoban: push each box onto a target."""
+"""Sokoban: push each box onto a target.
+
+A move earns -0.1, a box pushed onto a target +1, one pushed off -1, and the solution +10, so the last push earns 10.9.
+A stuck box does not end the episode. It also measures `boxes_placed`, as a share.
+
+These options are its own, beside those in grid.py:
+
+- `level` (`standard`): `standard`, `easy`, or `large` (8 by 8, two boxes).
+- `size` (6): 5 to 10, walls included.
+- `boxes` (1): 1 to 3.
+- `symbols` (`standard`): wall, floor, target, box, box on target, player, player on target: `standard` (`#_OX√PS`),
+  `new` (`W.GBCA@`), or seven of your own.
+
+A room is carved by a random walk, and its boxes are pulled off their targets as far as `max_solution` moves allow.
+Unlike RAGEN's, every room can be solved within the caps, so scores are not directly comparable with the paper's.
+Demonstrations are shortest solutions, with as many moves in a turn as are allowed. With size 10, three boxes and
+solutions of up to 20 moves, finding a demonstration or two mistakes can take seconds.
+"""
 
 from typing import Any
 

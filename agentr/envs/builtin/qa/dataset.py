@@ -1,4 +1,17 @@
-"""The questions of each split, and their pooled paragraphs. They are read once, for all instances."""
+"""The questions of each split, and their pooled paragraphs. They are read once, for all instances.
+
+Files may be in any format that Agent-R reads, in HotpotQA's layout (its authors' or the Hub's), MuSiQue's or
+FlashRAG's. With a retrieval server, `question` and `answer` are enough. `answer`, `answers` or `golden_answers` may be
+a list, and any answer in it matches. A row may hold 64 million characters. A task's id is the dataset's.
+
+Without `test`, a folder or Hub dataset holds out its `validation` and `dev` files, or else its `test` files. A source
+with none holds out a fifth of its questions, chosen by their text. These are left out and counted: rows with no answer,
+unanswerable ones, repeats, and training questions that are also held out.
+
+`hotpotqa` stands for `hf:hotpotqa/hotpot_qa:distractor`, and `musique` for `hf:dgslibisey/MuSiQue`, a third party's
+copy. Both names were tested only against a stand-in for the Hub. HotpotQA is under CC BY-SA 4.0 and MuSiQue under CC BY
+4.0; exported rows quote them.
+"""
 
 import logging
 import os
@@ -122,7 +135,7 @@ def _read(files: Iterable[tuple[str, Path]], notes: Counter[str]) -> list[Questi
             try:
                 questions.append(read_question(value, notes))
             except BadRow as problem:
-                raise UsageError(f"{place}: {problem}. See docs/qa.md.") from None
+                raise UsageError(f"{place}: {problem}. See docs/environments.md.") from None
             except SkippedRow as reason:
                 notes[f"skipped: {reason}"] += 1
     return questions

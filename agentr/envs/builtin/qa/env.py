@@ -1,4 +1,21 @@
-"""A question, a search tool, and an answer in tags."""
+"""A question, a search tool, and an answer in tags.
+
+A reply with neither a call nor an answer ends the episode in the wrong format, and so do a call beyond `searches` and
+the turn cap. Failed calls count, and the cap is one more than `searches`. Leave it there: a lower one would make a
+search the last turn. `protocol` is `auto` for the model's own tool template if it has one, `agent-r1`, or `tags` for
+`<search>words</search>` with no schema in the prompt.
+
+Evaluation averages these measures:
+
+- `exact_match`, `f1`: HotpotQA's official ones; the best over MuSiQue's aliases.
+- `tool_execution`: the share of calls that ran; 0 with no call. The one retrieval of `naive-rag` counts as a call.
+- `answer_retrieved`: whether a result, as shown, held the answer as whole words. It never does for yes or no.
+
+With either baseline, a reply without tags is taken as the answer, so that an untrained model is scored on what it says.
+Such a reply does not count as invalid.
+
+The mistakes planted for `recovery` are two searches for other questions' subjects. That needs `searches` of 3 or more.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,13 @@
-"""Invented questions that are small enough for a 135M model. No model can know their answers without searching."""
+"""Invented questions that are small enough for a 135M model. No model can know their answers without searching.
+
+Each kind has 1,000 training and 200 test questions, and no invented name is in two of them.
+
+- `generated:two-hop`: `Which river is in the town where Kumaven works?` Only the first result names the town to search
+  for next.
+- `generated:lookup`: Four people each have a thing. `What is the pet of the one with the map?` With `passages = 1`, a
+  blind guess retrieves the answer 1 time in 4, and gives it 1 time in 24. Its demonstrations are such guesses, so they
+  teach only the format.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator

@@ -1,4 +1,22 @@
-"""The queries of a demonstration. Each uses only words that the model has been shown by then."""
+"""The queries of a demonstration. Each uses only words that the model has been shown by then.
+
+A demonstration searches for one supporting paragraph after another, then gives the right answer, even if no search
+showed it. A query uses only words from the question and earlier results: a paragraph's title, MuSiQue's sub-question,
+or the question. Which of these to use is decided by trying them, so a model will do worse.
+
+`protocol = "tags"` and `terse = true` make a demonstration's replies 13 tokens on average, against 26. The table below
+is for 200 questions of HotpotQA's dev set, in a pool of the paragraphs of 300 HotpotQA and 100 MuSiQue questions.
+Tokens are SmolLM2's, with 5 added for each message's header.
+
+The two shares say how often the question itself, and the demonstration, retrieve the answer.
+
+    searches  passages  passage_characters           by the question  by the demonstration  tokens
+    1         1         300                          29.5%            29.5%                 172
+    1         2         300                          38.5%            33.0%                 245
+    1         3         200                          38.5%            30.5%                 260
+    2         1         300                          29.5%            58.0%                 231
+    4         3         600, and the default prompt  51.0%            80.5%                 838
+"""
 
 import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence

@@ -1,4 +1,20 @@
-"""The papers' rewards. Each gives a reward for a search turn, and one for the turn that ends the episode."""
+"""The papers' rewards. Each gives a reward for a search turn, and one for the turn that ends the episode.
+
+They serve RL alone.
+
+- `agent-r1` (arXiv 2511.14460). A search turn earns 0. The last turn earns exact match if the answer is well formed,
+  and there are calls, all well formed. Otherwise -0.5 for each of the two that fails.
+- `mt-grpo` (arXiv 2505.11821, v1). A search turn earns 0.2 * tool execution + 0.5 if the answer is retrieved. The last
+  turn earns 0.5 if the answer contains an accepted one, + 1 if it equals one in lower case, + up to 0.2 for layout and
+  0.2 for tags.
+- `mt-ppo` (the same, v2). A search turn earns 0.3 if this result holds the answer; + 0.1 if well formed, else - 0.2; -
+  0.1 * searches so far. The last turn earns 1 if right, 0.2 if wrong, -1 if any turn was badly formed.
+- `exact-match`. A search turn earns 0. The last turn earns exact match.
+
+They differ from the papers in three ways. MT-GRPO allows one search; with more, each earns the change in the sum above.
+Its tags are `<reasoning>` and `<tool>`, where these are `<think>` and the protocol's. And the papers look for the
+answer as a substring, which finds "no" in "known".
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

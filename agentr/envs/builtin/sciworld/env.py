@@ -1,4 +1,28 @@
-"""ScienceWorld as an environment: one JVM an instance, started at the first reset and reused."""
+"""ScienceWorld as an environment: one JVM an instance, started at the first reset and reused.
+
+It runs version 1.2.3 (Apache-2.0) in Java, with none of its simplifications, and is tested with Java 17.
+
+An episode follows these rules:
+
+- First observation: The task's description, then the room.
+- Outcome: The score divided by 100, partial credit included. A turn's reward is the change in it.
+- Failure: A negative score, as after a wrong `focus on`, ends the episode with outcome 0.
+- Length: 100 turns in evaluation, or `eval.max_turns`. The package's limit of 100 moves, of which one `wait` uses 11,
+  does not apply.
+- Reflection: `Action: reflect`, because `wait` is a real action.
+- Menus: An ambiguous action gets a numbered menu, and the next action must be a number. Anything else closes the menu
+  and is refused.
+- Refusals: Unknown input, actions that the world rejects (`The door is not open.`, `The door is already open.`) and
+  actions over 1,000 characters. They are recognised by the simulator's wording.
+- Demonstration: The simulator's gold path, up to the step that ends the task. Its refused actions are left out if the
+  rest scores as much.
+- `expert()`: The rest of the gold path, after a walk back to the room where the actor left it. It is tried in the
+  simulator first, and is `None` if it scores less than the gold path. It undoes nothing else, so a task that it gives
+  up may still be solvable.
+- Planted mistakes: Two refused actions: walking into a closed door, and one on the air.
+
+Unlike the authors' code, Agent-R does not replace an invalid action with the most similar valid one.
+"""
 
 import re
 from collections.abc import Sequence

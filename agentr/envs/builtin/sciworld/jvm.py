@@ -2,6 +2,14 @@
 
 The package's own wrapper takes no JVM options, and lists every valid action at each step, which costs ten times the
 step itself. So this starts its jar directly.
+
+- Each starts at its first reset and is reused. It runs with constant identity hashes (`-XX:hashCode=2`), without which
+  the order of objects and some readings change between replays.
+- One that dies, or is silent for 100 s, is killed and replaced, and the episode is replayed. A Java exception is a
+  fault, even when it arrives as an observation. A second fault on the same step fails the task; it is never scored as
+  0.
+- Each exits when the command does, even after `kill -9`, which leaves only a small `agentr-sciworld-*` temporary
+  folder.
 """
 
 import importlib.util

@@ -1,4 +1,22 @@
-"""ScienceWorld's task types, official splits and ids. None of it needs a JVM."""
+"""ScienceWorld's task types, official splits and ids. None of it needs a JVM.
+
+An id is `type:variation`, such as `boil:0`. The variation fixes the world, so the seed has no effect. `train`,
+`validation` and `test` are the official splits: about the first half of each type's variations, the next quarter and
+the rest.
+
+The older names in ETO's lists work too: `["task-6-lifespan-(shortest-lived)", 9]` in a `--tasks` file is
+`lifespan-shortest-lived:9`.
+
+`sciworld_N` counts through the variations in the order of `TYPES`, in one of two ways:
+
+- `agent-r` leaves out 2-3, 5-*, 9-*, 10-*, and has 4,339 tasks. The Agent-R authors' 200 test ids are all test
+  variations.
+- `agentgym` leaves out 5-*, 9-*, 10-*, and has 4,639 tasks. The Agent-R authors' 200 test ids are 107 test, 27
+  validation and 66 training variations.
+
+Different variations can open with the same text, because it shows only the task and the first room. In
+`lifespan-longest-lived`, 19 of the 32 test variations open exactly as a training variation does.
+"""
 
 import difflib
 import re
@@ -136,4 +154,6 @@ def index_of(task: Task, numbering: str) -> int:
 
 def _unknown_type(name: str) -> ValueError:
     nearest = difflib.get_close_matches(name, [kind.name for kind in TYPES], n=1, cutoff=0)[0]
-    return ValueError(f"there is no task type {name!r}. Did you mean {nearest}? docs/sciworld.md lists them.")
+    return ValueError(
+        f"there is no task type {name!r}. Did you mean {nearest}? agentr/envs/builtin/sciworld/tasks.py lists them."
+    )

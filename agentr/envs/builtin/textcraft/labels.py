@@ -1,4 +1,13 @@
-"""The solver's label for each step of a TextCraft episode."""
+"""The solver's label for each step of a TextCraft episode.
+
+The judge audit and the measures of reflection call a legal step useful if it brings an item that the goal still lacks,
+even part of the amount. Any other legal step is useless: fetching or crafting for a distractor, fetching more than
+enough, or `inventory`.
+
+Where there are several recipes or kinds of an ingredient, any may be begun. After that, only the shortest way and the
+one furthest along count. Spare planks from a batch count as held, so in 18 standard goals the solver's own fetch of
+bamboo for sticks is useless. On the easy level, gathering materials for an ingredient that can be fetched is useless.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial

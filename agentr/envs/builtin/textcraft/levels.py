@@ -1,4 +1,23 @@
-"""The two levels: their goals, splits and prompts. A prompt depends on the task alone, never on the seed."""
+"""The two levels: their goals, splits and prompts. A prompt depends on the task alone, never on the seed.
+
+A goal's depth is the number of layers of crafting between raw items and the goal. The easy level filters by that same
+depth.
+
+The standard level has all 544 goals (125, 291, 117 and 11 by depth), split into 394 for training, 50 for validation and
+100 for testing. Its prompt shows every recipe that leads to the goal and up to 10 distractors, and asks for a thought
+before each action. The 132 items without a recipe can be fetched.
+
+The easy level has the 501 goals with a recipe of at most two ingredients, split into 351, 50 and 100. Its prompt shows
+that recipe and two distractors, and asks for a bare action. Every ingredient that it shows can be fetched too.
+
+On the easy level, the goal cannot be fetched, and no distractor makes the goal, uses it or makes one of its
+ingredients. Each level has its own split, so a test goal of one may be a training goal of the other.
+
+The original numbers its goals in the order in which the file system lists the recipe files, so one number names
+different goals on different machines. Here the files are read in order of name. The standard test split is the Agent-R
+authors' 100 test numbers in that order. It has the paper's mix of depths (31, 41, 25 and 3), but not the paper's exact
+goals, which the numbers do not determine.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping

@@ -1,4 +1,36 @@
-"""The WebShop environment. Its state is a goal and a page; the catalogue is shared."""
+"""The WebShop environment. Its state is a goal and a page; the catalogue is shared.
+
+These are the actions:
+
+- `search[words]` shows up to 50 results, 10 a page. Works on any page. The words cannot hold `[`.
+- `click[label]` presses an asin, an option's value or a button on the page, in any letter case.
+- `click[Buy Now]` buys the open product and ends the episode.
+
+Any other action returns the same page and is marked as refused. Choosing an option is valid, though it too leaves the
+text unchanged. Leaving a product clears its options; its Description, Features and Reviews pages keep them. Evaluation
+allows 100 turns.
+
+A demonstration searches for the instruction's words, or for the title if they miss, then buys the goal's product with
+its options. `expert()` makes that purchase from any page, by clicks or by a new search, whichever is shorter. The wrong
+steps planted to measure recovery search for another kind of product and open one.
+
+The catalogue is loaded once in a process. Products with a repeated or invalid asin are skipped, and counted in a
+warning. A file may have 8 GiB, and a catalogue 50 million goals. Goals are WebShop's synthetic ones;
+`items_human_ins.json` is not read.
+
+It differs from AgentGym's server in these ways:
+
+- The last page names the purchase and leaves out the score, which would leak into training text.
+- A price within a range is drawn from the product's asin, so it and the goal's price cap are the same for every seed
+  and process. The original draws them anew at each start.
+- Search is BM25 with Lucene's formula and a close copy of its analyser. On 200 queries recorded from the real index,
+  the top hit is the same for 200, and the whole first page, in order, for 198
+  (`tests/envs/builtin/test_webshop_recorded.py`).
+- The debugging queries `<r>`, `<a>`, `<c>` and `<q>` are ordinary searches.
+
+WebShop is by Yao et al. (2022). It and AgentGym are under the MIT licence. The product text was collected from Amazon
+listings and has no licence of its own, so check before you publish samples that quote it.
+"""
 
 import re
 from importlib.util import find_spec

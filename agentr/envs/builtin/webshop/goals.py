@@ -1,4 +1,17 @@
-"""WebShop's synthetic goals, in AgentGym's order, and their splits."""
+"""WebShop's synthetic goals, in AgentGym's order, and their splits.
+
+A task is the goal's index in AgentGym's order: `12`, or `webshop_12`. A product has a goal for each combination of its
+options, so goals of one product are near-copies.
+
+The option `split` chooses between two ways to hold out goals:
+
+- `goal` gives 6,509, 200, 200 training, validation and test goals. The test goals are the Agent-R authors' 200. Most
+  share their product with a training goal.
+- `product` gives 5,288, 200, 200 training, validation and test goals. The test goals come in turn from a tenth of the
+  products, which training never asks for. Validation has another tenth.
+
+The other goals are in no split: they repeat a held-out instruction word for word, or belong to a held-out product.
+"""
 
 import logging
 import random

@@ -1,4 +1,23 @@
-"""What a purchase earns: WebShop's formula, quirks included, so that scores compare with published ones."""
+"""What a purchase earns: WebShop's formula, quirks included, so that scores compare with published ones.
+
+    kind * (attributes met + options met + price within the cap) / (attributes + options + 1)
+
+`kind` is 0, 0.1, 0.5 or 1, by the nouns that the two titles share and by the products' categories. Attributes and
+options match fuzzily. As in the original, a chosen option is first reduced to a colour word that it contains, so even
+the exact purchase can earn less than 1.
+
+Two parts depend on what is installed. Keep them the same throughout a run, since replay compares rewards.
+
+- For nouns, it uses spaCy with `en_core_web_lg` (AgentGym's), `_sm` (WebShop's) or `_md`, in that order. Otherwise it
+  uses every word but numbers and function words.
+- For colour words, it uses `color-words.json` in the data folder: a JSON list, such as the 102 words in WebShop's
+  `web_agent_site/engine/normalize.py`. Otherwise it uses our own list of 69.
+
+The reference is spaCy 3.8.11, `en_core_web_sm` 3.8.0 and WebShop's colour words. With it, the 6,910 purchases of a
+goal's own product and options have a mean reward of 0.990, and 458 earn less than 1. The 1,823 other products on the
+first result pages of the test goals have a mean of 0.272. Approximate nouns change 114 of the latter (mean 0.256) and
+none of the former. Our colour words change 73 of the former (mean 0.992) and none of the latter.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
