@@ -103,7 +103,7 @@ def test_a_killed_search_leaves_no_process_and_the_same_command_finishes_it(kind
     run, hold = tmp_path / "run", [True]
 
     async def answer():
-        while hold[0] and list(run.glob("iter-01/trees/[!.]*")):
+        while hold[0] and len(server.bodies) > 4:  # the second turn of the second task, whose program is waiting
             await asyncio.sleep(0.02)
         return web.json_response(chat(CALL))
 
@@ -112,7 +112,7 @@ def test_a_killed_search_leaves_no_process_and_the_same_command_finishes_it(kind
         given = ("build-trees", *flags_for(options_for(tmp_path, "spawns", kind, tasks=2)), *served, "--out", run)
         given = (*given, "--json", *sets(search__simulations=1, search__width=1, search__rollouts=1))
         with launched(*given) as process:
-            wait_until(lambda: len(server.bodies) > 3, process)
+            wait_until(lambda: len(server.bodies) > 4, process)
             family = family_of(process)
             assert "sleep" in {member.name() for member in family}
             os.kill(process.pid, signal.SIGKILL)
