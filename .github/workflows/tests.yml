@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        script: [test.sh, test-adapters.sh, test-agents.sh, test-vllm.sh]
+        script: [test.sh, test-adapters.sh, test-agents.sh, test-4bit.sh, test-vllm.sh]
     env:
       PIP_NO_CACHE_DIR: "1" # a runner's disk is small
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # torch without CUDA's libraries
