@@ -4,6 +4,7 @@ import pytest
 
 # Tiny models gain nothing from more threads, and a busy machine makes them far slower.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, tests that run beside its workers starve them
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -100,9 +100,7 @@ def scripted_reply(grammar: Grammar, item: str) -> Reply:
     if as_reply.empty or grammar.calls_tool(item):
         return write_reply(grammar, item)
     as_action = write_reply(grammar, item)
-    if read_reply(grammar, as_action.whole).action == item:
-        return as_action
-    # A grammar may take any text for an answer. Only an action that the item spells out makes it a whole reply.
-    return (
-        as_reply if as_reply.calls or write_reply(grammar, as_reply.action or "").text != as_action.text else as_action
-    )
+    read_back = read_reply(grammar, as_action.whole)
+    # A grammar may take any text for an answer, so both readings can fit. Where they agree, the item is an action.
+    agree = read_back.action == as_reply.action and not (read_back.trimmed or as_reply.calls)
+    return as_action if agree or read_back.action == item else as_reply

@@ -122,7 +122,7 @@ def test_a_local_cluster_ends_with_the_command_and_its_workers_keep_their_work(t
             process.send_signal(signal.SIGTERM)
             messages = process.communicate()[1]
         assert process.returncode == 130 and "Traceback" not in messages, messages
-        wait_until(lambda: not survivors(family), seconds=10)
+        wait_until(lambda: not survivors(family))
         assert list(tmp_path.glob("iter-01/growing/*/*.json"))
         server.quota = None
         assert agentr(*searching(tmp_path, server)).exit_code == 0 and spliced(tmp_path) == alone[1]

@@ -18,9 +18,9 @@ def _quick(monkeypatch):
 def test_a_fifth_of_requests_fail_and_a_replica_dies_but_the_data_is_the_same(tmp_path):
     calm, rough = tmp_path / "calm", tmp_path / "rough"
     with in_background(Player()) as server:
-        expected = agentr(*searching(calm, server)).json | {"run": ""}, spliced(calm)
+        expected = agentr(*searching(calm, server, tasks=16)).json | {"run": ""}, spliced(calm)
     with in_background(Player(faulty=0.2)) as lasting, in_background(Player(faulty=0.2, lifetime=200, seed=1)) as dying:
-        result = agentr(*searching(rough, lasting, dying), *IMPATIENT)
+        result = agentr(*searching(rough, lasting, dying, tasks=16), *IMPATIENT)
         assert (result.json | {"run": ""}, spliced(rough)) == expected
     assert all(lasting.counts[fault] > 5 for fault in FAULTS) and not (rough / "errors.jsonl").exists()
 

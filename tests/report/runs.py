@@ -15,7 +15,7 @@ MARKUP = (
 
 
 def sample_run(folder):
-    return Run(shutil.copytree(ROOT / "data/sample-run", folder, ignore=shutil.ignore_patterns("audit.json", "*.html")))
+    return Run(shutil.copytree(ROOT / "tests/fixtures/textcraft-format-1", folder))
 
 
 def old_run(folder):

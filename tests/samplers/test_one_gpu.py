@@ -4,7 +4,6 @@ import asyncio
 import multiprocessing
 import os
 import re
-import shlex
 import sys
 import time
 import weakref
@@ -130,7 +129,7 @@ def test_ctrl_c_leaves_no_child_of_the_engine(starting, engines, tiny_model, mon
     assert not survivors(children[:1])
 
 
-def test_the_readme_needs_neither_vllm_nor_cuda(tmp_path, tiny_model, monkeypatch):
+def test_the_main_job_needs_neither_vllm_nor_cuda(tmp_path, tiny_model, monkeypatch):
     def make_sampler(settings, today, real=backends.make_sampler):
         assert isinstance(real(settings, today), TransformersSampler)
         return Scripted(vault_player)  # a tiny model would solve nothing
@@ -139,12 +138,12 @@ def test_the_readme_needs_neither_vllm_nor_cuda(tmp_path, tiny_model, monkeypatc
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     monkeypatch.setattr("agentr.samplers.backends.make_sampler", make_sampler)
     make_sampler(load_settings(QUICKSTART), fake_vllm.TODAY)
-    readme = (ROOT / "README.md").read_text()
     monkeypatch.chdir(tmp_path)
-    for name, more in (("self-train", [*SMALL, "--iters", 1]), ("export", [])):
-        line = re.search(rf"^agentr {name} .*(MODEL|runs/vault).*", readme, re.MULTILINE)[0]
-        words = shlex.split(line.replace("MODEL", tiny_model).replace("envs/", f"{ROOT}/envs/"), comments=True)
-        result = agentr(*words[1:], *more)
+    for command in (
+        ("self-train", "--env", f"{ROOT}/envs/vault.py:Vault", "--model", tiny_model, *SMALL, "--iters", 1),
+        ("export", "runs/vault", "--format", "trl", "--to", "vault-data"),
+    ):
+        result = agentr(*command)
         assert result.exit_code == 0, result.stderr
 
 

@@ -102,8 +102,13 @@ def test_the_program_never_gets_the_actors_key_and_its_children_end(kind, tmp_pa
 def test_a_killed_search_leaves_no_process_and_the_same_command_finishes_it(kind, tmp_path):
     run, hold = tmp_path / "run", [True]
 
+    def in_second_task():
+        """And past its first turn, so that its program is waiting."""
+        later_turns = [body for body in server.bodies[-1:] if any(m["role"] == "assistant" for m in body["messages"])]
+        return bool(later_turns and list(run.glob("iter-01/trees/[!.]*.json")))
+
     async def answer():
-        while hold[0] and len(server.bodies) > 4:  # the second turn of the second task, whose program is waiting
+        while hold[0] and in_second_task():
             await asyncio.sleep(0.02)
         return web.json_response(chat(CALL))
 
@@ -112,7 +117,7 @@ def test_a_killed_search_leaves_no_process_and_the_same_command_finishes_it(kind
         given = ("build-trees", *flags_for(options_for(tmp_path, "spawns", kind, tasks=2)), *served, "--out", run)
         given = (*given, "--json", *sets(search__simulations=1, search__width=1, search__rollouts=1))
         with launched(*given) as process:
-            wait_until(lambda: len(server.bodies) > 4, process)
+            wait_until(in_second_task, process)
             family = family_of(process)
             assert "sleep" in {member.name() for member in family}
             os.kill(process.pid, signal.SIGKILL)
