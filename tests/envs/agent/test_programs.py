@@ -100,15 +100,12 @@ def test_the_program_never_gets_the_actors_key_and_its_children_end(kind, tmp_pa
 
 @KINDS
 def test_a_killed_search_leaves_no_process_and_the_same_command_finishes_it(kind, tmp_path):
-    run, hold = tmp_path / "run", [True]
-
-    def in_second_task():
-        """And past its first turn, so that its program is waiting."""
-        later_turns = [body for body in server.bodies[-1:] if any(m["role"] == "assistant" for m in body["messages"])]
-        return bool(later_turns and list(run.glob("iter-01/trees/[!.]*.json")))
+    run, hold, held = tmp_path / "run", [True], []
 
     async def answer():
-        while hold[0] and in_second_task():
+        past_first_turn = any(message["role"] == "assistant" for message in server.bodies[-1]["messages"])
+        while hold[0] and past_first_turn and list(run.glob("iter-01/trees/[!.]*.json")):
+            held.append(True)  # the second task's program is waiting for this reply
             await asyncio.sleep(0.02)
         return web.json_response(chat(CALL))
 
@@ -117,7 +114,7 @@ def test_a_killed_search_leaves_no_process_and_the_same_command_finishes_it(kind
         given = ("build-trees", *flags_for(options_for(tmp_path, "spawns", kind, tasks=2)), *served, "--out", run)
         given = (*given, "--json", *sets(search__simulations=1, search__width=1, search__rollouts=1))
         with launched(*given) as process:
-            wait_until(in_second_task, process)
+            wait_until(lambda: held, process)
             family = family_of(process)
             assert "sleep" in {member.name() for member in family}
             os.kill(process.pid, signal.SIGKILL)
