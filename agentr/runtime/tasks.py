@@ -114,5 +114,7 @@ def require_no_failures(figures: dict[str, Any], run: Run | None, remedy: str = 
 def limit_failures(figures: dict[str, Any], tasks: int, max_failed: float, run: Run) -> None:
     """A run goes on without its failed tasks, unless they are all of them or more than the share `max_failed`."""
     failed = figures["failed_tasks"]
-    if failed == tasks or failed > max_failed * tasks:
+    if failed == tasks:  # no `max_failed` would help
+        require_no_failures(figures, run, "Mend the cause, and run it again.")
+    if failed > max_failed * tasks:
         require_no_failures(figures, run, _RETRY_OR_ALLOW)

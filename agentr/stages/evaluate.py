@@ -224,7 +224,9 @@ def _warn(result: EvalResult, counts: Counter[str], *, recovery: bool) -> None:
         log.warning("%d episodes ended as %r, and keep the outcome they had.", overflows, Ending.CONTEXT.value)
     if recovery and (skipped := result.tasks - result.recovery_tasks):
         log.warning(
-            "Recovery leaves out %d tasks where no two mistakes could be planted; see wrong_actions().", skipped
+            "Recovery leaves out %d tasks that could not go on after two planted mistakes. An environment names its "
+            "mistakes in wrong_actions(). To skip this measure, set eval.recovery=false.",
+            skipped,
         )
     if changed := counts["failures_not_repeatable"]:
         log.warning("%d stored failures now play out differently, and are left out.", changed)

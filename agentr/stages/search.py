@@ -100,7 +100,7 @@ def _warn_of_losses(totals: Counter[str], policy: Policy) -> None:
     if overflows := totals["context_overflows"]:
         log.warning("%d rollouts overflowed the context and have no outcome. %s", overflows, policy.context_remedy)
     if (truncated := totals["replies_truncated"]) > 0.05 * totals["model_calls"]:
-        log.warning("%d replies reached sampling.max_tokens before they held an action.", truncated)
+        log.warning("%d replies were cut off, and will not be trained. Raise sampling.max_tokens.", truncated)
     if diverged := totals["rollouts_diverged"]:
         log.warning("%d rollouts have no outcome, since a replay did not return to their state.", diverged)
     if retries := totals["env_retries"]:

@@ -186,6 +186,11 @@ def check_replies(pools: Pools, settings: Settings, pilot: Pilot, findings: Find
         )
         remedy = f"Ask for {form} in the instructions{', and raise sampling.max_tokens' * cut}. {_WARM_START}"
         findings.problem("replies", f"Only {parsed}.", remedy)
+    elif (cut_off := counts["replies_truncated"]) > (1 - _PARSED_SHARE) * calls:
+        # An agent's program takes any text as an action, even an unfinished one.
+        findings.notes.append(
+            f"{cut_off} of {calls} replies were cut off, and would not be trained. Raise sampling.max_tokens."
+        )
     findings.pass_unless_failed("replies", parsed)
     alpha = scheduled(settings.splice.alpha, 1)
     if pilot.trees and (best := max(tree.best_outcome for tree in pilot.trees)) < alpha:

@@ -18,9 +18,14 @@ class Tasks:
     def __init__(self, path: Any) -> None:
         if not isinstance(path, str | Path):
             raise ValueError("tasks must name a file of JSON Lines, with an id on each line.")
+        file = Path(path).expanduser()
+        if not file.exists():
+            raise UsageError(
+                f"Cannot read {path}: no such file. Set envs.agent.tasks to its path from the current folder."
+            )
         self.rows: dict[str, dict[str, Any]] = {}
         self._splits: dict[str, str] = {}
-        for place, row in read_rows(Path(path).expanduser()):
+        for place, row in read_rows(file):
             id, split = _identify(row, place)
             if id in self.rows:
                 raise UsageError(f"{place}: a second task has the id {id!r}. Give each its own.")

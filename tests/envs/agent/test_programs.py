@@ -11,6 +11,7 @@ from aiohttp import web
 
 from agentr.envs.agent.tasks import Tasks
 from agentr.errors import EnvironmentFault
+from agentr.samplers.base import Completion
 from tests.commands.support import family_of, launched, survivors, wait_until
 from tests.envs.agent.support import PROGRAMS, SEARCH, flags_for, options_for, shopper
 from tests.envs.agent.test_endpoint import CALL, play
@@ -58,6 +59,36 @@ def test_check_forecasts_how_often_tools_run(scripted, tiny_model, tmp_path):
     built = agentr("build-trees", *given, "--out", tmp_path / "run", "--json").json
     assert checked["ok"] and 0.5 < checked["forecast"]["env_steps"] / built["env_steps"] < 2
     assert 0 < checked["forecast"]["tool_runs"] < checked["forecast"]["env_steps"]
+
+
+def test_check_and_search_say_that_replies_were_cut_off(scripted, tiny_model, tmp_path):
+    scripted.policy = lambda request: Completion("The price of", cut_short=True)
+    given = (*flags_for(options_for(tmp_path, "plain")), "--model", tiny_model, *SEARCH, "--json")
+    assert any("replies were cut off" in note for note in agentr("check", *given).json["notes"])
+    assert "replies were cut off" in agentr("build-trees", *given, "--out", tmp_path / "run").stderr
+
+
+def test_a_run_whose_every_task_fails_is_not_told_to_allow_more_failures(scripted, tmp_path):
+    scripted.policy = shopper
+    given = (*flags_for(options_for(tmp_path, "fails", how="good")), "--model", "m", *sets(eval__validate="false"))
+    result = agentr("self-train", *given, "--out", tmp_path / "run", *sets(max_failed=1))
+    assert result.exit_code == 1 and "gave no reward" in result.stderr and "Mend the cause" in result.stderr
+    assert "max_failed" not in result.stderr
+
+
+def test_a_program_is_compared_with_the_baselines(scripted, tiny_model, tmp_path):
+    # It gives up after one error, so that even a cut at the end leaves the program's loop enough turns to recover.
+    scripted.policy = lambda request: "No idea." if "Error" in request.messages[-1].content else shopper(request)
+    given = (*flags_for(options_for(tmp_path, "plain", tasks=2)), "--model", tiny_model, *SEARCH, "--json")
+    small = sets(iters=1, compare__seeds=1, train__epochs=1, train__rank=2, eval__validate="false")
+    result = agentr("compare", *given, *small, "--out", tmp_path / "run")
+    assert result.exit_code == 0, result.stderr
+    steps = {name: arm["steps"] for name, arm in result.json["arms"].items()}
+    assert steps == {"start": 0, "good-only": 1, "direct-revision": 1, "dpo": 1, "agent-r": 1}
+    for arm, judges in (("good-only", set()), ("direct-revision", {"end"}), ("agent-r", {"value"})):
+        rows = rows_of(tmp_path / "run/seed-0" / arm / "iter-01/samples.jsonl")
+        assert {row["judge"] for row in rows if row["kind"] == "revision"} == judges
+    assert "eval.recovery=false" in result.stderr  # the program takes a planted reply as the final answer
 
 
 def test_the_example_trains_by_self_training_and_by_rl(tiny_model, tmp_path, monkeypatch):
@@ -133,7 +164,7 @@ def test_a_killed_search_leaves_no_process_and_the_same_command_finishes_it(kind
         ({"function": f"{PROGRAMS}:absent"}, "no function named absent"),
         ({"function": f"{PROGRAMS}:price"}, "must take (task, base_url, api_key, seed)"),
         ({"others.user": "localhost"}, "others.user needs a base URL"),
-        ({"tasks": "missing.jsonl"}, "Cannot read missing.jsonl"),
+        ({"tasks": "missing.jsonl"}, "Cannot read missing.jsonl: no such file. Set envs.agent.tasks"),
     ],
 )
 def test_a_bad_setting_is_named_before_any_model_is_asked(change, named, scripted, tmp_path):
