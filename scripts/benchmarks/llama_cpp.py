@@ -11,8 +11,8 @@ from urllib.request import urlopen
 
 from benchmarks import generation
 
-# The fastest of the slot counts and cache layouts that docs/performance.md lists.
-BEST_FLAGS = ["--parallel", "32", "--kv-unified", "--ctx-size", "32768"]
+# These have not been tuned, so no figure is published for this row yet.
+FLAGS = ["--parallel", "32", "--kv-unified", "--ctx-size", "32768"]
 SAME_SAMPLING = ["--top-k", "0", "--min-p", "0"]
 
 
@@ -81,7 +81,7 @@ def _is_up(port: str) -> bool:
     return True
 
 
-def search(work: Path, program: str, kind: str, tasks: int, repeats: int, flags: list[str] = BEST_FLAGS) -> list[float]:
+def search(work: Path, program: str, kind: str, tasks: int, repeats: int, flags: list[str] = FLAGS) -> list[float]:
     """Samples a second, with weights of the `kind` F16 or Q8_0."""
     half, weights = work / "F16.gguf", work / f"{kind}.gguf"
     if not half.exists():
