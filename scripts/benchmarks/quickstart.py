@@ -30,4 +30,6 @@ def against_release() -> dict[str, dict[str, float]]:
         archive = subprocess.run(["git", "archive", RELEASE, "agentr"], cwd=ROOT, capture_output=True, check=True)
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
         recipe = ("--config", str(folder / "agentr/quickstart.toml"))
-        return {"release": _timed(folder, folder / "then", *recipe), "now": _timed(ROOT, folder / "now", *recipe)}
+        same_work = ("--set", "eval.validate=false", "--set", "train.earlier_rows=0")
+        release = _timed(folder, folder / "then", *recipe)
+        return {"release": release, "now": _timed(ROOT, folder / "now", *recipe, *same_work)}
