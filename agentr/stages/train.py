@@ -31,22 +31,28 @@ async def train(
 
     With `rows`, an epoch has just that many: some are repeated, or left out.
     """
-    earlier = [] if source or settings.train.objective == "dpo" else earlier_good_rows(iteration, settings)
     made_from = "" if source else rows_digest(iteration, settings.train)
-    source = source or str(iteration.preferences if settings.train.objective == "dpo" else iteration.samples)
     notes: Counter[str] = Counter()
-    items = chain(read_items(source, settings.train, notes), earlier)
+    items, earlier = _items(iteration, settings, source, notes)
     epochs = scheduled(settings.train.epochs, iteration.number)
     return await train_adapter(
-        policy, iteration, items, settings, epochs, notes, rows, earlier_rows=len(earlier), made_from=made_from
+        policy, iteration, items, settings, epochs, notes, rows, earlier_rows=earlier, made_from=made_from
     )
+
+
+def _items(
+    iteration: Iteration, settings: Settings, source: str | None, notes: Counter[str]
+) -> tuple[Iterable[Item], int]:
+    """What an iteration trains on, and how many of those rows are earlier ones."""
+    pairs = settings.train.objective == "dpo"
+    earlier = [] if source or pairs else earlier_good_rows(iteration, settings)
+    source = source or str(iteration.preferences if pairs else iteration.samples)
+    return chain(read_items(source, settings.train, notes), earlier), len(earlier)
 
 
 def rows_for_tokens(policy: Policy, settings: Settings, iteration: Iteration, tokens: int) -> int:
     """How many of the iteration's rows hold about this many trained tokens."""
-    pairs = settings.train.objective == "dpo"
-    own = read_items(str(iteration.preferences if pairs else iteration.samples), settings.train, Counter())
-    items = chain(own, [] if pairs else earlier_good_rows(iteration, settings))
+    items, _ = _items(iteration, settings, None, Counter())
     examples, _ = training_examples(items, settings.train, load_text(settings, policy.today), 0, Counter(), None)
     agent_share = settings.train.eta if settings.train.general_data else 1.0
     return max(1, round(agent_share * tokens * len(examples) / sum(each.trained_tokens for each in examples)))
