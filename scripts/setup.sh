@@ -24,7 +24,7 @@ fi
 constraints=scripts/constraints.txt
 if [[ $list == *vllm* ]]; then  # vLLM sets its own versions of these
     constraints=.venv/constraints.txt
-    grep -viE '^(torch|transformers|tokenizers|numpy)==' scripts/constraints.txt >"$constraints"
+    grep -viE '^(torch|transformers|tokenizers|numpy|numba)==' scripts/constraints.txt >"$constraints"
     echo 'vllm==0.32.0' >>"$constraints"
 fi
 echo "Installing Agent-R into .venv${list:+, with $list}. This takes a few minutes, once." >&2

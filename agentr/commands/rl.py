@@ -34,6 +34,8 @@ def _check(settings: Settings) -> None:
             "RL must sample from the very policy that it trains: set sampling.temperature above 0, and "
             "sampling.top_p to 1."
         )
+    if settings.engine.int8:
+        raise UsageError("RL must sample from the very weights that it trains: set engine.int8 to false.")
     method_of(settings.rl)
 
 

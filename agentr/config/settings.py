@@ -61,6 +61,9 @@ class Engine(Section):
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
     """The model computes in this type. `auto` is `bfloat16` where the hardware computes in it, and `float32`
     otherwise. Training never uses `float16`."""
+    int8: bool = False
+    """If true, the `transformers` backend on a CPU gives the actor [8-bit weights](performance.md#8-bit-weights),
+    in search and in evaluation. Training is unchanged, and `rl` refuses it."""
     cache_gb: Positive = 2.0
     """The prefix cache of the `transformers` backend, and of `vllm` on a CPU, may take this many gigabytes."""
     gpu_memory: PositiveShare = 0.85

@@ -7,6 +7,7 @@ token sees, and computes the attention.
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
@@ -25,7 +26,7 @@ class Layout(Protocol):
         """From (1, heads, tokens, size) each, to (1, tokens, heads, size)."""
 
 
-def _tree_attention(
+def tree_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     for feature in ("softcap", "s_aux", "position_bias"):
@@ -42,11 +43,11 @@ def _tree_attention(
     return pad(output, (0, 0, 0, 0, 0, padding)) if padding else output, None
 
 
-AttentionInterface.register(TREE_ATTENTION, _tree_attention)
+AttentionInterface.register(TREE_ATTENTION, tree_attention)
 
 
 def coarse(size: int, least_step: int, bits: int = 3) -> int:
-    """Round up to one of a few sizes: a CPU compiles, and keeps, a kernel for each shape that it meets."""
+    """Round up to one of a few sizes: in 16 bits, a CPU compiles and keeps a kernel for each shape that it meets."""
     return size + -size % max(least_step, 1 << max(0, size.bit_length() - bits))
 
 
@@ -56,17 +57,20 @@ def _padded(row: Tensor) -> Tensor:
 
 def tree_logits(model: Any, tokens: Tensor, depths: Tensor, layout: Layout, wanted: Tensor) -> Tensor:
     """Logits at the `wanted` places only, perhaps with spare rows after them. A token's position is its depth."""
-    kept = _padded(wanted)
+    size = len(tokens)
+    if not tokens.is_cpu or model.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        tokens, depths, wanted = map(_padded, (tokens, depths, wanted))
     output = model(
-        input_ids=_padded(tokens)[None],
-        position_ids=_padded(depths)[None],
+        input_ids=tokens[None],
+        position_ids=depths[None],
         use_cache=False,
-        logits_to_keep=kept,
+        logits_to_keep=wanted,
         tree_layout=layout,
-        tree_size=len(tokens),
+        tree_size=size,
+        tree_wanted=wanted,
     )
     logits: Tensor = output.logits.squeeze(0)
-    if len(logits) != len(kept):
+    if len(logits) != len(wanted):
         raise UnsupportedAttention("it cannot keep chosen logits")
     return logits
 

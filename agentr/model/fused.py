@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
+from agentr.model.lean import lean_pass, takes_lean_pass
 from agentr.model.prepacked import PrepackedLinear
 
 
@@ -21,6 +22,8 @@ def fuse(model: Any) -> None:
             module.forward = partial(_rms_norm, module)
         elif _computes_as(module, LlamaMLP) and _is_prepacked_swiglu(module):
             module.forward = partial(_swiglu, module)
+        elif takes_lean_pass(module):
+            module.forward = partial(lean_pass, module)
         elif type(module) is LoraLinear and _is_plain_lora(module):
             module.forward = partial(_lora, module)  # type: ignore[method-assign]
 

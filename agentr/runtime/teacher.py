@@ -14,7 +14,7 @@ from agentr.store.tool_protocol import with_protocol
 
 def other_model_settings(settings: Settings, model: str, where: JudgeEngine | Teacher, named: str) -> Settings:
     """The settings under which a model other than the actor is sampled. `named` says which settings chose it."""
-    engine = settings.engine.model_copy(update={"api_key_env": where.api_key_env, "tokenizer": None})
+    engine = settings.engine.model_copy(update={"api_key_env": where.api_key_env, "tokenizer": None, "int8": False})
     sampling = settings.sampling.model_copy(update={"template": {}})  # those arguments are for the actor's template
     changes = {"model": model, "adapter": None, "engine": engine, "sampling": sampling}
     other = settings.model_copy(update=changes | {"backend": where.backend, "server": where.server})

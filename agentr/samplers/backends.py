@@ -35,6 +35,8 @@ def check_backend(settings: Settings, *, adapters: bool) -> None:
             'A running server cannot load the weights that train.rank = "full" trains. Use --backend vllm or '
             "transformers, or a LoRA rank."
         )
+    if settings.engine.int8 and (remote or runs_vllm_engine(settings)):
+        raise UsageError("engine.int8 needs --backend transformers, on a CPU.")
     if backend == "vllm" and find_spec("vllm") is None:
         raise UsageError('vLLM is not installed. In the checkout, run pip install ".[vllm]"; or use --backend auto.')
 

@@ -32,7 +32,7 @@ _FREE = {
     *(("rl", key) for key in ("steps", "max_logprob_gap", "stop_on_collapse", "probe_every")),
     *(("train", key) for key in ("batch_tokens", "gradient_checkpointing")),
 }
-_ACTOR = ("model", "adapter", "seed", "env", "envs", "sampling", "inputs", "eval.validate")
+_ACTOR = ("model", "adapter", "seed", "env", "envs", "sampling", "inputs", "eval.validate", "engine.int8")
 # A run that was stored before one of these settings existed behaved as if it had this value.
 _VALUES_BEFORE = {
     ("eval", "validate"): False,
@@ -89,7 +89,8 @@ def acting_settings(settings: Settings) -> list[Any]:
     """Those that shape what an actor does in an episode, in a form to be digested."""
     public = public_settings(settings)
     options = sorted(item for item in flatten(public["envs"]) if item[0][-1] not in PLACEMENT_OPTIONS)
-    return [options, *(public[key] for key in ("model", "seed", "sampling"))]
+    rounded = ["int8"] if settings.engine.int8 else []  # absent otherwise, so that stored digests still match
+    return [options, *(public[key] for key in ("model", "seed", "sampling")), *rounded]
 
 
 def read_record(run: Run) -> Record:

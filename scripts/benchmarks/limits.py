@@ -10,7 +10,7 @@ from torch import nn
 
 from agentr.config import Engine
 from agentr.model.loading import load_merged
-from agentr.model.prepacked import PrepackedLinear
+from agentr.model.prepacked import OneDnnWeights, PrepackedLinear
 from agentr.samplers.local.drawing import Job
 from agentr.samplers.local.sampler import load_engine
 
@@ -31,7 +31,7 @@ def _fastest(work: Callable[[], Any], tries: int = 4) -> float:
 
 
 def _products(layers: list[nn.Linear], rows: int) -> float:
-    """Seconds for each layer's matrix product, once, with plain weights or prepacked ones, whichever is faster."""
+    """Seconds for each layer's matrix product, once, by the fastest of PyTorch, oneDNN and our own kernel."""
     like = layers[0].weight
     inputs = {size: like.new_empty(rows, size).normal_() for size in {layer.in_features for layer in layers}}
 
@@ -39,7 +39,9 @@ def _products(layers: list[nn.Linear], rows: int) -> float:
         for form, layer in zip(forms, layers, strict=True):
             form(inputs[layer.in_features])
 
-    kinds = [layers, *([list(map(PrepackedLinear, layers))] if like.is_cpu else [])]
+    kinds = [layers]
+    if like.is_cpu:
+        kinds += [list(map(PrepackedLinear, layers)), [OneDnnWeights(each.weight, each.bias).apply for each in layers]]
     return min(_fastest(lambda forms=forms: multiply(forms)) for forms in kinds)
 
 

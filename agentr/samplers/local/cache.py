@@ -1,13 +1,13 @@
 """The prefix cache: a tree of tokens, each owning one slot of every layer's keys and values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from agentr.model.attention import Segment
-from agentr.model.blocks import Block, DenseBlocks, plan_blocks
-from agentr.model.sparse import is_cheaper_sparse, sparse_buckets
+from agentr.model.attention import Layout, Segment
+from agentr.model.blocks import DenseBlocks, plan_blocks
+from agentr.model.kernels.attention import SpanAttention
 from agentr.samplers.local.drawing import Draw, Style
 
 
@@ -65,36 +65,49 @@ class PrefixCache:
             self._free.append(token.slot)
 
 
-class CachedLayout:
+class _CachedLayout:
     """One forward pass: each layer writes its new keys and values to their slots, then reads from the cache."""
 
-    def __init__(self, segments: Sequence[Segment], slots: Tensor, cache: PrefixCache) -> None:
-        self._slots = slots
+    def __init__(self, cache: PrefixCache) -> None:
         self._cache = cache
         self._written = 0
-        sparse: list[Block] = []
-        dense: list[Block] = []
-        for block in plan_blocks(segments, slots.device):
-            (sparse if slots.is_cpu and is_cheaper_sparse(block) else dense).append(block)
-        self._buckets = sparse_buckets(sparse)
-        self._dense = DenseBlocks(dense, slots.device) if dense else None
-        places = [torch.arange(block.start, block.start + block.queries) for block in dense]
-        order = torch.cat([*places, *(bucket.places for bucket in self._buckets)]).argsort()
-        self._order = None if order.equal(torch.arange(len(order))) else order.to(slots.device)
+
+    def _next_table(self, fresh: Tensor, make: Callable[[Tensor, int], Tensor]) -> Tensor:
+        if self._written == len(self._cache.tables):
+            self._cache.tables.append(make(fresh, self._cache.capacity))
+        self._written += 1
+        return self._cache.tables[self._written - 1]
+
+
+class _CpuLayout(_CachedLayout):
+    def __init__(self, segments: Sequence[Segment], slots: Tensor, cache: PrefixCache) -> None:
+        super().__init__(cache)
+        self._spans = SpanAttention(segments, slots)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        keys = self._stored(key[0].float() if key.is_cpu else key[0].to(value.dtype))  # sparse scores need float32
-        inputs = (query[0].transpose(0, 1), keys, self._stored(value[0]), scale or query.shape[-1] ** -0.5, window)
-        outputs = self._dense.attend(*inputs) if self._dense else []
-        output = torch.cat([*outputs, *(bucket.attend(*inputs) for bucket in self._buckets)]).flatten(1, 2)
-        return (output if self._order is None else output.index_select(0, self._order))[None]
+        keys, values = (self._next_table(part[0], self._spans.new_table) for part in (key, value))
+        fresh = [part[0].transpose(0, 1) for part in (query, key, value)]
+        return self._spans.attend(fresh, keys, values, scale or query.shape[-1] ** -0.5, window)[None]
+
+
+class _GpuLayout(_CachedLayout):
+    def __init__(self, segments: Sequence[Segment], slots: Tensor, cache: PrefixCache) -> None:
+        super().__init__(cache)
+        self._slots = slots
+        self._blocks = DenseBlocks(plan_blocks(segments, slots.device), slots.device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        keys, values = (self._stored(part[0].to(value.dtype)) for part in (key, value))
+        outputs = self._blocks.attend(query[0].transpose(0, 1), keys, values, scale or query.shape[-1] ** -0.5, window)
+        return torch.cat(outputs).flatten(1, 2)[None]
 
     def _stored(self, fresh: Tensor) -> Tensor:
-        tables = self._cache.tables
-        if self._written == len(tables):
-            tables.append(fresh.new_empty(len(fresh), self._cache.capacity, fresh.shape[-1]))
-        self._written += 1
-        return tables[self._written - 1].index_copy_(1, self._slots, fresh)
+        table = self._next_table(fresh, lambda like, capacity: like.new_empty(len(like), capacity, like.shape[-1]))
+        return table.index_copy_(1, self._slots, fresh)
+
+
+def cached_layout(segments: Sequence[Segment], slots: Tensor, cache: PrefixCache) -> Layout:
+    return (_CpuLayout if slots.is_cpu else _GpuLayout)(segments, slots, cache)
 
 
 class Uncached:
@@ -105,5 +118,5 @@ class Uncached:
         self._slots = torch.arange(sum(segment.queries for segment in segments), device=device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        layout = CachedLayout(self._segments, self._slots, PrefixCache(len(self._slots)))
+        layout = cached_layout(self._segments, self._slots, PrefixCache(len(self._slots)))
         return layout.attend(query, key, value, scale, window)

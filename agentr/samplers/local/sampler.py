@@ -7,8 +7,9 @@ from pathlib import Path
 
 from agentr.concurrency import in_passing_thread
 from agentr.config import Engine, Settings
+from agentr.errors import UsageError
 from agentr.model.fused import fuse
-from agentr.model.loading import load_merged
+from agentr.model.loading import choose_device, load_merged
 from agentr.model.memory import free_memory, reuse_freed_memory
 from agentr.model.prepacked import prepack
 from agentr.model.probe import enable_tree_attention
@@ -108,9 +109,13 @@ class TransformersSampler(TokenSampler):
 
 
 def load_engine(name: str, settings: Engine, adapter: Path | None) -> TreeEngine | PlainEngine:
+    if settings.int8:
+        if choose_device(settings).type != "cpu" or settings.dtype not in ("auto", "float32"):
+            raise UsageError("engine.int8 needs engine.device = cpu, and engine.dtype = auto or float32.")
+        settings = settings.model_copy(update={"dtype": "float32"})
     model = load_merged(name, settings, adapter)
     reuse_freed_memory()
-    prepack(model)
+    prepack(model, int8=settings.int8)
     fuse(model)
     if reason := enable_tree_attention(model, Uncached):
         log.warning("%s is sampled in plain batches, without a prefix cache, because %s.", name, reason)

@@ -13,7 +13,7 @@ import torch
 
 from agentr.errors import BackendError
 from agentr.model.attention import Segment, tree_logits
-from agentr.samplers.local.cache import CachedLayout, PrefixCache, Token
+from agentr.samplers.local.cache import PrefixCache, Token, cached_layout
 from agentr.samplers.local.drawing import Job, draw_tokens
 
 _STEP_TOKENS = {"cpu": 768}
@@ -131,7 +131,7 @@ class TreeEngine:
         ids, depths, slots = torch.tensor(columns, device=self.model.device).T.contiguous()
         place = {token: index for index, token in enumerate(tokens)}
         wanted = ids.new_tensor([place[tip] for tip in tips])
-        logits = tree_logits(self.model, ids, depths, CachedLayout(segments, slots, self.cache), wanted)
+        logits = tree_logits(self.model, ids, depths, cached_layout(segments, slots, self.cache), wanted)
         for token in tokens:
             token.computed = True
         self.computed_tokens += len(tokens)

@@ -1,0 +1,123 @@
+"""Attention that reads keys and values in their slots of the cache, with a running softmax as in FlashAttention.
+
+A row is one query of one head. Its state is its largest score so far, the sum of its weights, and the depths above
+which and up to which it sees keys.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+from torch.nn.functional import pad
+
+from agentr.model.attention import Segment
+from agentr.model.kernels import few_rows, many_rows
+from agentr.model.kernels import vectors as v
+from agentr.model.kernels.launching import aligned, as_array, helper, inlined, kernel, large_zeros, launch
+from agentr.model.kernels.spans import TILE, plan_spans
+from agentr.model.kernels.tiles import WIDTH
+from agentr.model.kernels.vectors import LANES
+
+_STEP = 2 * LANES  # a head is read in steps of this size. What lies past its end is multiplied by 0, or dropped
+_MANY_ROWS = WIDTH * 3 // 4
+_NO_WINDOW = 2**24
+
+
+class SpanAttention:
+    def __init__(self, segments: Sequence[Segment], slots: Tensor) -> None:
+        """`slots` has the slot of each query's own key and value."""
+        self._plan = plan_spans(segments)
+        self._slots = slots.numpy()
+
+    @staticmethod
+    def new_table(fresh: Tensor, capacity: int) -> Tensor:
+        """For keys or values like `fresh`: (heads, slots, size). Memory is touched only as slots are used."""
+        heads, _, size = fresh.shape
+        return large_zeros((heads, capacity, size), fresh.dtype if fresh.dtype == torch.bfloat16 else torch.float32)
+
+    def attend(self, fresh: Sequence[Tensor], keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+        """Store the new keys and values, and attend. `fresh` has query, key and value, as (tokens, heads, size)."""
+        query, key, value = (part.to(keys.dtype).contiguous() for part in fresh)
+        if spare := -query.shape[-1] % _STEP:
+            query = pad(query, (0, spare))
+        size = value.shape[-1]
+        output = query.new_empty(*query.shape[:2], size + -size % _STEP)
+        arrays = map(as_array, (query, key, value, keys, values, output))
+        launch(_attend, *arrays, self._slots, *self._plan, scale / math.log(2), window or _NO_WINDOW)
+        return output[..., :size].to(fresh[2].dtype)
+
+
+@kernel  # type: ignore[untyped-decorator]
+def _attend(
+    threads: int, query: Any, key: Any, value: Any, keys: Any, values: Any, output: Any, own_slots: Any,
+    slots: Any, depths: Any, tiles: Any, spans: Any, scale: float, window: int,
+) -> None:  # fmt: skip
+    for token in prange(len(own_slots)):
+        _store(key, keys, token, own_slots[token])
+        _store(value, values, token, own_slots[token])
+    taken = np.arange(1)
+    for _ in prange(threads):
+        _work(taken, query, keys, values, output, slots, depths, tiles, spans, scale, window)
+
+
+@inlined  # type: ignore[untyped-decorator]
+def _store(fresh: Any, table: Any, token: int, slot: int) -> None:
+    for head in range(len(table)):
+        source, target = fresh[token, head], table[head, slot]
+        for place in range(len(source)):
+            target[place] = source[place]
+
+
+@helper  # type: ignore[untyped-decorator]
+def _work(
+    taken: Any, query: Any, keys: Any, values: Any, output: Any, slots: Any, depths: Any, tiles: Any, spans: Any,
+    scale: float, window: int,
+) -> None:  # fmt: skip
+    """Take pairs of a tile and a key head until none is left."""
+    heads, size, width = query.shape[1], query.shape[2], output.shape[2]
+    group = heads // len(keys)
+    most = (
+        (TILE * group + WIDTH) // LANES + 1 | 1
+    ) * LANES  # rows are read past the tile; odd, to spread over the cache
+    rows, sums = aligned(most * size).reshape(most, size), aligned(most * width).reshape(most, width)
+    columns, weights = aligned(size * most).reshape(size, most), aligned((many_rows.CHUNK + 1) * most)
+    copies = aligned(many_rows.CHUNK * size).reshape(-1, size), aligned(many_rows.CHUNK * width).reshape(-1, width)
+    state = np.zeros((4, most), np.float32)
+    peaks, totals, above, at_most = state[0], state[1], state[2], state[3]
+    while True:
+        item = v.take_next(taken)
+        if item >= len(tiles) * len(keys):
+            return
+        (first, end, first_span, end_span), head = tiles[item // len(keys)], item % len(keys)
+        count = (end - first) * group
+        for row in range(count):
+            source = ((first + row // group) * heads + head * group + row % group) * size
+            for at in range(0, size, LANES):
+                v.store(rows, row * size + at, v.multiply(v.load(query, source + at), scale))
+            above[row] = depths[first + row // group] - window
+        if count >= _MANY_ROWS:
+            for at in range(size):
+                for row in range(count):
+                    columns[at, row] = rows[row, at]
+        sums[:count], peaks[:count], totals[:count] = 0, -1e30, 0
+        for span in range(first_span, end_span):
+            low, high, offset, start, stop = spans[span]
+            top, bottom = (low - first) * group, (high - first) * group
+            for row in range(top, bottom + LANES):  # the rows past the span's own see nothing
+                at_most[row] = min(depths[first + row // group], stop - 1) if row < bottom else -1
+            start = max(start, int(above[top:bottom].min()) + 1)
+            path = slots[offset : offset + stop]
+            if bottom - top >= _MANY_ROWS:
+                many_rows.read(
+                    path, start, keys[head], values[head], top, bottom, columns, sums, state, weights, copies
+                )
+            else:
+                few_rows.read(path, start, keys[head], values[head], top, bottom, rows, sums, state, weights)
+        for row in range(count):
+            target = ((first + row // group) * heads + head * group + row % group) * width
+            for at in range(0, width, LANES):
+                v.store(output, target + at, v.multiply(v.load(sums, row * width + at), 1 / totals[row]))

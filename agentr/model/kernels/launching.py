@@ -1,0 +1,56 @@
+"""Run a kernel on PyTorch's tensors, with as many threads as PyTorch uses."""
+
+import math
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_ONE_AT_A_TIME = threading.Lock()  # without OpenMP, as on macOS, numba's pool aborts if two threads enter it
+
+# These are typed as Any because numba has no annotations. Division by zero gives infinity, as in PyTorch.
+kernel: Any = numba.njit(parallel=True, cache=True, error_model="numpy")
+helper: Any = numba.njit(error_model="numpy")
+inlined: Any = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
+
+
+@helper  # type: ignore[untyped-decorator]
+def aligned(length: int) -> Any:
+    """Zeros that start on a cache line."""
+    memory = np.zeros(length + 16, np.float32)
+    start = -np.int64(memory.ctypes.data // 4) % 16
+    return memory[start : start + length]
+
+
+def large_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """In huge pages, which NumPy asks for. They are touched only as used, and may be read a little past the end."""
+    length, line = math.prod(shape) * dtype.itemsize, 64
+    memory = np.zeros(length + 3 * line, np.uint8)
+    start = -memory.ctypes.data % line
+    return torch.from_numpy(memory[start : start + length]).view(dtype).view(*shape)
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+@cache
+def _pool_size() -> int:
+    threads = torch.get_num_threads()
+    size: int = numba.get_num_threads()
+    torch.set_num_threads(threads)  # the two share OpenMP, whose count numba overwrites as it starts
+    return size
+
+
+def launch(function: Any, *arguments: Any) -> None:
+    """The kernel gets the number of threads first."""
+    with _ONE_AT_A_TIME:
+        threads = min(_pool_size(), torch.get_num_threads())
+        numba.set_num_threads(threads)
+        function(threads, *arguments)

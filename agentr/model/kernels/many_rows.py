@@ -1,0 +1,69 @@
+"""Attention of many rows to the same keys, as two matrix products. In the softmax each lane is a row."""
+
+from typing import Any
+
+from agentr.model.kernels import vectors as v
+from agentr.model.kernels.launching import inlined
+from agentr.model.kernels.tiles import ROWS, WIDTH, add_product, set_product
+from agentr.model.kernels.vectors import LANES
+
+CHUNK = 16 * ROWS  # keys
+
+
+@inlined  # type: ignore[untyped-decorator]
+def read(
+    path: Any, start: int, keys: Any, values: Any, top: int, bottom: int,
+    columns: Any, sums: Any, state: Any, weights: Any, copies: Any,
+) -> None:  # fmt: skip
+    """Add the keys of `path`, from depth `start` on, to the rows from `top` to `bottom`. `columns` has the queries."""
+    (size, most), width = columns.shape, sums.shape[1]
+    near_keys, near_values = copies
+    for chunk in range(start, len(path), CHUNK):
+        length = min(CHUNK, len(path) - chunk)
+        _gather(keys, path[chunk : chunk + length], near_keys)
+        _gather(values, path[chunk : chunk + length], near_values)
+        for row in range(top, bottom, WIDTH):
+            for key in range(0, length, ROWS):
+                at = key * most + row
+                set_product(length - key, size, near_keys, key * size, size, 1, columns, row, most, weights, at, most)
+        for row in range(top, bottom, LANES):
+            _softmax(weights, state, row, chunk, length)
+        for row in range(top, bottom, ROWS):
+            for each in range(row, min(row + ROWS, bottom)):
+                decay = v.load_one(weights, CHUNK * most + each)
+                for at in range(each * width, (each + 1) * width, LANES):
+                    v.store(sums, at, v.multiply(v.load(sums, at), decay))
+            for at in range(0, width, WIDTH):
+                target = row * width + at
+                add_product(bottom - row, length, weights, row, 1, most, near_values, at, width, sums, target, width)
+
+
+@inlined  # type: ignore[untyped-decorator]
+def _gather(table: Any, slots: Any, near: Any) -> None:
+    size, width = table.shape[1], near.shape[1]
+    for key in range(len(slots)):
+        source, ahead = slots[key] * size, slots[min(key + 8, len(slots) - 1)] * size
+        for at in range(0, width, LANES):
+            v.prefetch(table, ahead + at)
+            v.store(near, key * width + at, v.load(table, source + at))
+
+
+@inlined  # type: ignore[untyped-decorator]
+def _softmax(weights: Any, state: Any, row: int, depth: int, length: int) -> None:
+    """Turn scores into weights. After the last key's comes the factor by which earlier sums shrink."""
+    peaks, totals, most = state[0], state[1], state.shape[1]
+    before = peak = v.load(peaks, row)
+    low, high, place = v.load(state[2], row), v.load(state[3], row), v.spread(float(depth))
+    for key in range(length):
+        scores = v.unless_outside(v.load(weights, key * most + row), place, low, high)
+        v.store(weights, key * most + row, scores)
+        peak, place = v.larger(peak, scores), v.add(place, 1.0)
+    decay = v.exp2(v.subtract(before, peak))
+    total = v.multiply(v.load(totals, row), decay)
+    for key in range(length):
+        weight = v.exp2(v.subtract(v.load(weights, key * most + row), peak))
+        v.store(weights, key * most + row, weight)
+        total = v.add(total, weight)
+    v.store(weights, CHUNK * most + row, decay)
+    v.store(peaks, row, peak)
+    v.store(totals, row, total)
