@@ -20,7 +20,6 @@ _BLOCK_COST = {"cpu": 1_500}
 _ACCELERATOR_BLOCK_COST = 500_000
 _KEY_COST = 4
 _MAX_QUERIES = 128
-_ROWS_FOR_PRODUCTS = 24
 
 
 @dataclass
@@ -105,7 +104,8 @@ class DenseBlocks:
         inputs = zip(self._blocks, parts, self._gathered(keys), self._gathered(values), masks, strict=True)
         outputs = []
         for block, part, key, value, mask in inputs:
-            output = _attend(part, key.to(value.dtype), value, mask, scale).unflatten(1, (-1, group)).transpose(0, 1)
+            output = scaled_dot_product_attention(part[None], key.to(value.dtype)[None], value[None], mask, scale=scale)
+            output = output[0].unflatten(1, (-1, group)).transpose(0, 1)
             outputs.append(output[: block.queries] if block.queries < block.height else output)
         return outputs
 
@@ -133,13 +133,6 @@ class DenseBlocks:
                 mask = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
                 self._masks[kind].append(mask.repeat_interleave(group, dim=0))
         return self._masks[kind]
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
-    if query.is_cpu and query.dtype == torch.bfloat16 and query.shape[1] >= _ROWS_FOR_PRODUCTS:
-        # Twice as fast there as the fused kernel, which gains nothing from bfloat16 instructions.
-        return torch.baddbmm(mask, query, key.mT, alpha=scale).softmax(dim=-1) @ value
-    return scaled_dot_product_attention(query[None], key[None], value[None], mask, scale=scale)[0]
 
 
 class BlockLayout:

@@ -10,6 +10,7 @@ from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from agentr.model.lean import lean_pass, takes_lean_pass
+from agentr.model.lean_training import is_plain_lora, lean_training_pass, takes_lean_training
 from agentr.model.prepacked import PrepackedLinear
 
 
@@ -24,7 +25,9 @@ def fuse(model: Any) -> None:
             module.forward = partial(_swiglu, module)
         elif takes_lean_pass(module):
             module.forward = partial(lean_pass, module)
-        elif type(module) is LoraLinear and _is_plain_lora(module):
+        elif takes_lean_training(module):
+            module.forward = partial(lean_training_pass, module)
+        elif type(module) is LoraLinear and is_plain_lora(module):
             module.forward = partial(_lora, module)  # type: ignore[method-assign]
 
 
@@ -37,12 +40,6 @@ def _computes_as(module: nn.Module, known: type[nn.Module]) -> bool:
 
 def _is_prepacked_swiglu(mlp: Any) -> bool:
     return isinstance(mlp.gate_proj, PrepackedLinear) and type(mlp.act_fn) in (nn.SiLU, type(ACT2FN["silu"]))
-
-
-def _is_plain_lora(layer: Any) -> bool:
-    names = layer.active_adapters
-    plain = type(layer.base_layer) is nn.Linear and not layer.lora_variant
-    return plain and list(layer.lora_A) == names and len(names) == 1 and layer.lora_B[names[0]].bias is None
 
 
 def _swiglu(mlp: Any, hidden: Tensor) -> Tensor:

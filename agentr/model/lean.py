@@ -10,7 +10,7 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
 from agentr.model.attention import tree_attention
-from agentr.model.kernels.launching import as_array, launch
+from agentr.model.kernels.launching import flat, launch
 from agentr.model.kernels.rowwise import rms_norm, rotate
 from agentr.model.kernels.vectors import LANES
 from agentr.model.prepacked import PrepackedLinear
@@ -18,14 +18,17 @@ from agentr.model.prepacked import PrepackedLinear
 _KINDS = (LlamaDecoderLayer, MistralDecoderLayer, Qwen2DecoderLayer, Qwen3DecoderLayer)
 
 
+def fits_kernels(layer: Any) -> bool:
+    if type(layer) not in _KINDS:
+        return False
+    config = layer.self_attn.config
+    sizes = (layer.self_attn.head_dim // 2, config.hidden_size, config.intermediate_size)
+    known = layer.input_layernorm.weight.dtype in (torch.float32, torch.bfloat16) and config.hidden_act == "silu"
+    return known and not any(size % LANES for size in sizes)
+
+
 def takes_lean_pass(layer: Any) -> bool:
-    return (
-        type(layer) in _KINDS
-        and any(isinstance(module, PrepackedLinear) for module in layer.modules())
-        and layer.input_layernorm.weight.dtype in (torch.float32, torch.bfloat16)
-        and layer.self_attn.config.hidden_act == "silu"
-        and layer.self_attn.head_dim % (2 * LANES) == layer.hidden_size % LANES == 0
-    )
+    return fits_kernels(layer) and any(isinstance(module, PrepackedLinear) for module in layer.modules())
 
 
 def lean_pass(layer: Any, hidden: Tensor, *others: Any, **options: Any) -> Tensor:
@@ -48,13 +51,22 @@ def _attend(attention: Any, normalised: Tensor, options: dict[str, Any]) -> Tens
     query, key, value = (project.forward(normalised).view(1, tokens, -1, size) for project in projections)
     if hasattr(attention, "q_norm"):
         query, key = _normalised(attention.q_norm, query), _normalised(attention.k_norm, key)
-    cos, sin = (angles.contiguous() for angles in options["position_embeddings"])
-    launch(rotate, *(as_array(part).reshape(tokens, -1) for part in (query, key, cos, sin)))
+    rotate_in_place(query, key, *options["position_embeddings"])
+    return attend_rotated(attention, query, key, value, options)
+
+
+def rotate_in_place(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> None:
+    parts = (query, key, cos.contiguous(), sin.contiguous())
+    launch(rotate, *(flat(part).reshape(cos.shape[1], -1) for part in parts))
+
+
+def attend_rotated(attention: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+    """From (1, tokens, heads, size) each, to (1, tokens, heads * size)."""
     # Qwen has a window for each layer, and Mistral one for all.
     of_all = attention.config.sliding_window if attention.config.model_type == "mistral" else None
-    options |= {"scaling": attention.scaling, "sliding_window": getattr(attention, "sliding_window", of_all)}
-    parts = (part.transpose(1, 2) for part in (query, key, value))
-    return tree_attention(attention, *parts, **options)[0].flatten(2)
+    options = options | {"scaling": attention.scaling, "sliding_window": getattr(attention, "sliding_window", of_all)}
+    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+    return tree_attention(attention, query, key, value, **options)[0].flatten(2)
 
 
 def _after_attention(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
@@ -75,6 +87,6 @@ def _add(linear: nn.Module, hidden: Tensor, inputs: Tensor) -> Tensor:
 
 def _normalised(norm: Any, rows: Tensor) -> Tensor:
     rows = rows.contiguous()
-    output, weight = torch.empty_like(rows), as_array(norm.weight.detach())
-    launch(rms_norm, as_array(rows).reshape(-1), weight, norm.variance_epsilon, as_array(output).reshape(-1))
+    output = torch.empty_like(rows)
+    launch(rms_norm, flat(rows), flat(norm.weight.detach()), norm.variance_epsilon, flat(output))
     return output

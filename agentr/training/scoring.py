@@ -12,6 +12,7 @@ from torch import Tensor
 from agentr.errors import UsageError
 from agentr.model.attention import Indices, tree_logits
 from agentr.model.blocks import BlockLayout
+from agentr.model.kernels.attention_gradients import SpanLayout
 from agentr.model.probe import LayoutMaker, enable_tree_attention
 from agentr.training.examples import Tokens
 from agentr.training.logprobs import token_logprobs
@@ -19,6 +20,7 @@ from agentr.training.packing import Batch, Unit, pack_tree, split_packed, split_
 
 log = logging.getLogger(__name__)
 FLEX_DEVICES = ("cuda",)  # elsewhere FlexAttention has no backward pass
+KERNEL_DEVICES = ("cpu",)
 
 
 class Scores(NamedTuple):
@@ -64,7 +66,7 @@ class Scorer(torch.nn.Module):
 
     @property
     def flex(self) -> bool:
-        return self._layout not in (None, BlockLayout)
+        return self._layout not in (None, BlockLayout, SpanLayout)
 
     def _choose_layout(self, dtype: torch.dtype) -> LayoutMaker | None:
         plain = self.model.config._attn_implementation
@@ -76,8 +78,9 @@ class Scorer(torch.nn.Module):
                 return FlexLayout
             self.model.set_attn_implementation(plain)
             log.info("FlexAttention is not used, because %s.", reason)
-        if (reason := self._enable(BlockLayout)) is None:
-            return BlockLayout
+        layout = SpanLayout if self.model.device.type in KERNEL_DEVICES else BlockLayout
+        if (reason := self._enable(layout)) is None:
+            return layout
         log.warning("Rows are trained separately, not packed into trees, because %s.", reason)
         return None
 

@@ -24,13 +24,13 @@ from agentr.model.kernels.vectors import LANES
 
 _STEP = 2 * LANES  # a head is read in steps of this size. What lies past its end is multiplied by 0, or dropped
 _MANY_ROWS = WIDTH * 3 // 4
-_NO_WINDOW = 2**24
+NO_WINDOW = 2**24
 
 
 class SpanAttention:
     def __init__(self, segments: Sequence[Segment], slots: Tensor) -> None:
         """`slots` has the slot of each query's own key and value."""
-        self._plan = plan_spans(segments)
+        self.plan = plan_spans(segments)
         self._slots = slots.numpy()
 
     @staticmethod
@@ -41,27 +41,37 @@ class SpanAttention:
 
     def attend(self, fresh: Sequence[Tensor], keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
         """Store the new keys and values, and attend. `fresh` has query, key and value, as (tokens, heads, size)."""
+        return self.with_normalisers(fresh, keys, values, scale, window)[0]
+
+    def with_normalisers(
+        self, fresh: Sequence[Tensor], keys: Tensor, values: Tensor, scale: float, window: int | None
+    ) -> tuple[Tensor, Tensor]:
+        """Also each softmax's denominator, as its logarithm to base 2."""
         query, key, value = (part.to(keys.dtype).contiguous() for part in fresh)
-        if spare := -query.shape[-1] % _STEP:
-            query = pad(query, (0, spare))
         size = value.shape[-1]
         output = query.new_empty(*query.shape[:2], size + -size % _STEP)
-        arrays = map(as_array, (query, key, value, keys, values, output))
-        launch(_attend, *arrays, self._slots, *self._plan, scale / math.log(2), window or _NO_WINDOW)
-        return output[..., :size].to(fresh[2].dtype)
+        normalisers = torch.empty(query.shape[:2], dtype=torch.float32)
+        arrays = map(as_array, (in_whole_steps(query), key, value, keys, values, output, normalisers))
+        launch(_attend, *arrays, self._slots, *self.plan, scale / math.log(2), window or NO_WINDOW)
+        return output[..., :size].to(fresh[2].dtype), normalisers
+
+
+def in_whole_steps(heads: Tensor) -> Tensor:
+    spare = -heads.shape[-1] % _STEP
+    return pad(heads, (0, spare)) if spare else heads
 
 
 @kernel  # type: ignore[untyped-decorator]
 def _attend(
-    threads: int, query: Any, key: Any, value: Any, keys: Any, values: Any, output: Any, own_slots: Any,
-    slots: Any, depths: Any, tiles: Any, spans: Any, scale: float, window: int,
+    threads: int, query: Any, key: Any, value: Any, keys: Any, values: Any, output: Any, normalisers: Any,
+    own_slots: Any, slots: Any, depths: Any, tiles: Any, spans: Any, scale: float, window: int,
 ) -> None:  # fmt: skip
     for token in prange(len(own_slots)):
         _store(key, keys, token, own_slots[token])
         _store(value, values, token, own_slots[token])
     taken = np.arange(1)
     for _ in prange(threads):
-        _work(taken, query, keys, values, output, slots, depths, tiles, spans, scale, window)
+        _work(taken, query, keys, values, output, normalisers, slots, depths, tiles, spans, scale, window)
 
 
 @inlined  # type: ignore[untyped-decorator]
@@ -74,15 +84,13 @@ def _store(fresh: Any, table: Any, token: int, slot: int) -> None:
 
 @helper  # type: ignore[untyped-decorator]
 def _work(
-    taken: Any, query: Any, keys: Any, values: Any, output: Any, slots: Any, depths: Any, tiles: Any, spans: Any,
-    scale: float, window: int,
+    taken: Any, query: Any, keys: Any, values: Any, output: Any, normalisers: Any,
+    slots: Any, depths: Any, tiles: Any, spans: Any, scale: float, window: int,
 ) -> None:  # fmt: skip
     """Take pairs of a tile and a key head until none is left."""
     heads, size, width = query.shape[1], query.shape[2], output.shape[2]
     group = heads // len(keys)
-    most = (
-        (TILE * group + WIDTH) // LANES + 1 | 1
-    ) * LANES  # rows are read past the tile; odd, to spread over the cache
+    most = many_rows.room_for(TILE * group)
     rows, sums = aligned(most * size).reshape(most, size), aligned(most * width).reshape(most, width)
     columns, weights = aligned(size * most).reshape(size, most), aligned((many_rows.CHUNK + 1) * most)
     copies = aligned(many_rows.CHUNK * size).reshape(-1, size), aligned(many_rows.CHUNK * width).reshape(-1, width)
@@ -100,9 +108,7 @@ def _work(
                 v.store(rows, row * size + at, v.multiply(v.load(query, source + at), scale))
             above[row] = depths[first + row // group] - window
         if count >= _MANY_ROWS:
-            for at in range(size):
-                for row in range(count):
-                    columns[at, row] = rows[row, at]
+            many_rows.transpose(rows[:count], columns)
         sums[:count], peaks[:count], totals[:count] = 0, -1e30, 0
         for span in range(first_span, end_span):
             low, high, offset, start, stop = spans[span]
@@ -118,6 +124,8 @@ def _work(
             else:
                 few_rows.read(path, start, keys[head], values[head], top, bottom, rows, sums, state, weights)
         for row in range(count):
-            target = ((first + row // group) * heads + head * group + row % group) * width
+            token, own_head = first + row // group, head * group + row % group
+            normalisers[token, own_head] = peaks[row] + np.log2(totals[row])
+            target = (token * heads + own_head) * width
             for at in range(0, width, LANES):
                 v.store(output, target + at, v.multiply(v.load(sums, row * width + at), 1 / totals[row]))

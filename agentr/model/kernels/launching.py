@@ -14,7 +14,7 @@ from torch import Tensor
 
 _ONE_AT_A_TIME = threading.Lock()  # without OpenMP, as on macOS, numba's pool aborts if two threads enter it
 
-# These are typed as Any because numba has no annotations. Division by zero gives infinity, as in PyTorch.
+# Division by zero gives infinity, as in PyTorch.
 kernel: Any = numba.njit(parallel=True, cache=True, error_model="numpy")
 helper: Any = numba.njit(error_model="numpy")
 inlined: Any = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
@@ -38,6 +38,11 @@ def large_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 def as_array(tensor: Tensor) -> NDArray[Any]:
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def flat(tensor: Tensor) -> NDArray[Any]:
+    """Raises an error unless the tensor is contiguous, since a kernel would write into a copy."""
+    return as_array(tensor.view(-1))
 
 
 @cache

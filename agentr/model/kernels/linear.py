@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from agentr.model.kernels import vectors as v
 from agentr.model.kernels.launching import aligned, helper, inlined, kernel, large_zeros, launch
+from agentr.model.kernels.rowwise import sigmoid
 from agentr.model.kernels.tiles import ROWS, WIDTH, set_product
 from agentr.model.kernels.vectors import LANES
 
@@ -141,5 +142,5 @@ def _finish(tile: Any, top: int, rows: int, left: int, scales: Any, affine: Any,
             elif how == MULTIPLY:
                 value = v.multiply(value, v.load(output, at))
             elif how == SILU:
-                value = v.divide(value, v.add(1.0, v.exp2(v.multiply(v.larger(value, -55.0), -1 / math.log(2)))))
+                value = v.multiply(value, sigmoid(value))
             v.store(output, at, value)

@@ -11,35 +11,62 @@ CHUNK = 16 * ROWS  # keys
 
 
 @inlined  # type: ignore[untyped-decorator]
+def room_for(rows: int) -> int:
+    """Rows are read past a tile's end. An odd number of cache lines spreads a column over the cache's sets."""
+    return ((rows + WIDTH) // LANES + 1 | 1) * LANES
+
+
+@inlined  # type: ignore[untyped-decorator]
+def transpose(rows: Any, columns: Any) -> None:
+    for at in range(rows.shape[1]):
+        for row in range(len(rows)):
+            columns[at, row] = rows[row, at]
+
+
+@inlined  # type: ignore[untyped-decorator]
+def score(near: Any, length: int, columns: Any, top: int, bottom: int, scores: Any) -> None:
+    """scores[key, row] = near[key] . columns[:, row]"""
+    size, most = columns.shape
+    for row in range(top, bottom, WIDTH):
+        for key in range(0, length, ROWS):
+            set_product(
+                length - key, size, near, key * size, size, 1, columns, row, most, scores, key * most + row, most
+            )
+
+
+@inlined  # type: ignore[untyped-decorator]
+def add_weighted(weights: Any, most: int, near: Any, length: int, top: int, bottom: int, sums: Any) -> None:
+    """sums[row] += weights[:, row] . near"""
+    width = sums.shape[1]
+    for row in range(top, bottom, ROWS):
+        for at in range(0, width, WIDTH):
+            add_product(bottom - row, length, weights, row, 1, most, near, at, width, sums, row * width + at, width)
+
+
+@inlined  # type: ignore[untyped-decorator]
 def read(
     path: Any, start: int, keys: Any, values: Any, top: int, bottom: int,
     columns: Any, sums: Any, state: Any, weights: Any, copies: Any,
 ) -> None:  # fmt: skip
     """Add the keys of `path`, from depth `start` on, to the rows from `top` to `bottom`. `columns` has the queries."""
-    (size, most), width = columns.shape, sums.shape[1]
+    most, width = columns.shape[1], sums.shape[1]
     near_keys, near_values = copies
     for chunk in range(start, len(path), CHUNK):
         length = min(CHUNK, len(path) - chunk)
-        _gather(keys, path[chunk : chunk + length], near_keys)
-        _gather(values, path[chunk : chunk + length], near_values)
-        for row in range(top, bottom, WIDTH):
-            for key in range(0, length, ROWS):
-                at = key * most + row
-                set_product(length - key, size, near_keys, key * size, size, 1, columns, row, most, weights, at, most)
+        gather(keys, path[chunk : chunk + length], near_keys)
+        gather(values, path[chunk : chunk + length], near_values)
+        score(near_keys, length, columns, top, bottom, weights)
         for row in range(top, bottom, LANES):
             _softmax(weights, state, row, chunk, length)
-        for row in range(top, bottom, ROWS):
-            for each in range(row, min(row + ROWS, bottom)):
-                decay = v.load_one(weights, CHUNK * most + each)
-                for at in range(each * width, (each + 1) * width, LANES):
-                    v.store(sums, at, v.multiply(v.load(sums, at), decay))
-            for at in range(0, width, WIDTH):
-                target = row * width + at
-                add_product(bottom - row, length, weights, row, 1, most, near_values, at, width, sums, target, width)
+        for row in range(top, bottom):
+            decay = v.load_one(weights, CHUNK * most + row)
+            for at in range(row * width, (row + 1) * width, LANES):
+                v.store(sums, at, v.multiply(v.load(sums, at), decay))
+        add_weighted(weights, most, near_values, length, top, bottom, sums)
 
 
 @inlined  # type: ignore[untyped-decorator]
-def _gather(table: Any, slots: Any, near: Any) -> None:
+def gather(table: Any, slots: Any, near: Any) -> None:
     size, width = table.shape[1], near.shape[1]
     for key in range(len(slots)):
         source, ahead = slots[key] * size, slots[min(key + 8, len(slots) - 1)] * size
