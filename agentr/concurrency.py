@@ -1,15 +1,18 @@
 """Running many coroutines, with results in a fixed order and nothing left running after a failure."""
 
 import asyncio
+import gc
 import heapq
 import itertools
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+_YOUNG_OBJECTS = 20_000
 
 
 async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
@@ -46,7 +49,22 @@ async def for_each(
                 collected += 1
             await asyncio.sleep(0)  # work that never waits must still notice Ctrl-C
 
-    await gather(worker() for _ in range(min(limit, len(items))))
+    with _rarer_collections():
+        await gather(worker() for _ in range(min(limit, len(items))))
+
+
+@contextmanager
+def _rarer_collections() -> Iterator[None]:
+    """By default, the garbage collector spends a fifth of a busy search on walking the requests in flight."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _YOUNG_OBJECTS:  # switched off, or raised by the user or by other work under way
+        yield
+        return
+    gc.set_threshold(_YOUNG_OBJECTS, 3, 3)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def in_passing_thread(work: Callable[[], T]) -> T:

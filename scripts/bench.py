@@ -107,9 +107,13 @@ class Bench:
         return self.decode_vs_limit()
 
     def quickstart_vs_release(self) -> Figures:
-        times = isolated("quickstart.against_release")
-        figures = {f"quickstart_{stage}_seconds": [seconds] for stage, seconds in times["now"].items()}
-        return {"quickstart_vs_release": [times["release"]["total"] / times["now"]["total"]], **figures}
+        sides = isolated("quickstart.against_release", work=self.work)
+        now, release = sides["now"], sides["release"]
+        return {
+            "quickstart_vs_release": [release["total_seconds"] / now["total_seconds"]],
+            "quickstart_release_seconds": [release["total_seconds"]],
+            **{f"quickstart_{name}": [figure] for name, figure in now.items()},
+        }
 
     def continuous_batching(self) -> Figures:
         self._our_rates()

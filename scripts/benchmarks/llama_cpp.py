@@ -11,8 +11,12 @@ from urllib.request import urlopen
 
 from benchmarks import generation
 
-# These have not been tuned, so no figure is published for this row yet.
-FLAGS = ["--parallel", "32", "--kv-unified", "--ctx-size", "32768"]
+# The fastest tried, of 2 to 32 slots, with and without a unified cache, flash attention and BLAS. With more slots,
+# the server computes more prompts again. The similarity makes it look in its prompt cache before it takes a slot over.
+FLAGS = [
+    "--parallel", "4", "--ctx-size", "16384", "--no-kv-unified", "--flash-attn", "off",
+    "--slot-prompt-similarity", "0.9", "--device", "none", "--no-op-offload",
+]  # fmt: skip
 SAME_SAMPLING = ["--top-k", "0", "--min-p", "0"]
 
 

@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+
+from benchmarks.training import megabytes
 
 ROOT = Path(__file__).resolve().parents[2]
 RELEASE = "8fd11f8"
@@ -16,20 +18,24 @@ RELEASE = "8fd11f8"
 def _timed(source: Path, out: Path, *settings: str) -> dict[str, float]:
     command = [sys.executable, "-m", "agentr", "self-train", "--out", out, *settings]
     started = time.perf_counter()
-    subprocess.run(command, cwd=source, env=os.environ | {"PYTHONPATH": str(source)}, stdout=sys.stderr, check=True)
-    seconds = Counter(total=time.perf_counter() - started)
+    child = subprocess.Popen(command, cwd=source, env=os.environ | {"PYTHONPATH": str(source)}, stdout=sys.stderr)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"The quickstart failed in {source}.")
+    figures = Counter(total_seconds=time.perf_counter() - started, megabytes=megabytes(usage))
     for line in map(json.loads, (out / "metrics.jsonl").read_text().splitlines()):
-        seconds[line["stage"]] += line.get("seconds", 0)
-    return dict(seconds)
+        figures[f"{line['stage']}_seconds"] += line.get("seconds", 0)
+    return dict(figures)
 
 
-def against_release() -> dict[str, dict[str, float]]:
+def against_release(work: Path) -> dict[str, dict[str, float]]:
     """Seconds in all and by stage. Both sides take the release's recipe, so that they do the same work."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        archive = subprocess.run(["git", "archive", RELEASE, "agentr"], cwd=ROOT, capture_output=True, check=True)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        recipe = ("--config", str(folder / "agentr/quickstart.toml"))
-        same_work = ("--set", "eval.validate=false", "--set", "train.earlier_rows=0")
-        release = _timed(folder, folder / "then", *recipe)
-        return {"release": release, "now": _timed(ROOT, folder / "now", *recipe, *same_work)}
+    folder = work / "quickstart"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    archive = subprocess.run(["git", "archive", RELEASE, "agentr"], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    recipe = ("--config", str(folder / "agentr/quickstart.toml"))
+    same_work = ("--set", "eval.validate=false", "--set", "train.earlier_rows=0")
+    now = _timed(ROOT, folder / "now", *recipe, *same_work)
+    return {"now": now, "release": _timed(folder, folder / "then", *recipe)}
