@@ -54,7 +54,7 @@ class PrepackedLinear(nn.Module):
 @torch.no_grad()
 def prepack(model: Any, *, int8: bool = False) -> None:
     """For inference only. If the output changes, the plain layers are put back. `int8` needs a model in float32."""
-    if model.device.type != "cpu":
+    if model.device.type != "cpu" or not (int8 or torch.backends.mkldnn.is_available()):  # a Mac has Accelerate
         return
 
     def probe() -> Tensor:

@@ -61,7 +61,7 @@ def in_whole_steps(heads: Tensor) -> Tensor:
     return pad(heads, (0, spare)) if spare else heads
 
 
-@kernel  # type: ignore[untyped-decorator]
+@kernel
 def _attend(
     threads: int, query: Any, key: Any, value: Any, keys: Any, values: Any, output: Any, normalisers: Any,
     own_slots: Any, slots: Any, depths: Any, tiles: Any, spans: Any, scale: float, window: int,

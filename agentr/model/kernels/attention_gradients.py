@@ -67,7 +67,7 @@ class _Attention(torch.autograd.Function):
         return of_query, of_key, of_value, None, None, None
 
 
-@kernel  # type: ignore[untyped-decorator]
+@kernel
 def _backward(
     threads: int, rows: Any, upstream: Any, known: Any, keys: Any, values: Any,
     of_rows: Any, of_keys: Any, of_values: Any, slots: Any, depths: Any, tiles: Any, spans: Any, window: int,

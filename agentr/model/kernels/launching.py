@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -15,9 +16,15 @@ from torch import Tensor
 _ONE_AT_A_TIME = threading.Lock()  # without OpenMP, as on macOS, numba's pool aborts if two threads enter it
 
 # Division by zero gives infinity, as in PyTorch.
-kernel: Any = numba.njit(parallel=True, cache=True, error_model="numpy")
 helper: Any = numba.njit(error_model="numpy")
 inlined: Any = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
+
+
+def kernel(function: Any) -> Any:
+    compiled = numba.njit(parallel=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # no folder is writable, as in some containers, so each process compiles for itself
+        compiled.enable_caching()
+    return compiled
 
 
 @helper  # type: ignore[untyped-decorator]

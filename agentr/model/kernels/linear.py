@@ -59,7 +59,7 @@ class Panels:
         return output if padded == self._outputs else output[..., : self._outputs].contiguous()
 
 
-@kernel  # type: ignore[untyped-decorator]
+@kernel
 def _quantise(threads: int, inputs: Any, whole: Any, scales: Any) -> None:
     """To 16 bits, which outliers need, and coarsely enough that no sum of products can overflow 32."""
     for row in prange(len(inputs)):
@@ -82,7 +82,7 @@ def _quantise_row(numbers: Any, whole: Any) -> Any:
     return scale if math.isfinite(mass) else np.float32(np.nan)
 
 
-@kernel  # type: ignore[untyped-decorator]
+@kernel
 def _multiply(threads: int, inputs: Any, scales: Any, weights: Any, affine: Any, output: Any, how: int) -> None:
     taken = np.arange(1)
     for _ in prange(threads):

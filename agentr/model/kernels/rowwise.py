@@ -10,7 +10,7 @@ from agentr.model.kernels.launching import inlined, kernel
 from agentr.model.kernels.vectors import LANES
 
 
-@kernel  # type: ignore[untyped-decorator]
+@kernel
 def rms_norm(threads: int, rows: Any, weight: Any, epsilon: float, output: Any) -> None:
     size = len(weight)
     for row in prange(rows.size // size):
@@ -22,7 +22,7 @@ def rms_norm(threads: int, rows: Any, weight: Any, epsilon: float, output: Any) 
             v.store(output, start + at, v.multiply(v.multiply(v.load(rows, start + at), factor), v.load(weight, at)))
 
 
-@kernel  # type: ignore[untyped-decorator]
+@kernel
 def rotate(threads: int, queries: Any, keys: Any, cos: Any, sin: Any) -> None:
     """In place, as Llama does: the first half of each head against its second half."""
     size, half = cos.shape[1], cos.shape[1] // 2
@@ -36,7 +36,7 @@ def rotate(threads: int, queries: Any, keys: Any, cos: Any, sin: Any) -> None:
                     v.store(heads, place + half, v.multiply_add(back, along, v.multiply(front, across)))
 
 
-@kernel  # type: ignore[untyped-decorator]
+@kernel
 def rms_norm_backward(threads: int, rows: Any, weight: Any, epsilon: float, gradient: Any) -> None:
     """From the output's gradient to the input's, in place."""
     size = len(weight)
@@ -58,7 +58,7 @@ def sigmoid(vector: Any) -> Any:
     return v.divide(1.0, v.add(1.0, v.exp2(v.multiply(v.larger(vector, -55.0), -1 / math.log(2)))))
 
 
-@kernel  # type: ignore[untyped-decorator]
+@kernel
 def swiglu(threads: int, gate: Any, up: Any, output: Any) -> None:
     for index in prange(len(gate) // LANES):
         at = int(index) * LANES
@@ -66,7 +66,7 @@ def swiglu(threads: int, gate: Any, up: Any, output: Any) -> None:
         v.store(output, at, v.multiply(v.multiply(opening, sigmoid(opening)), v.load(up, at)))
 
 
-@kernel  # type: ignore[untyped-decorator]
+@kernel
 def swiglu_backward(threads: int, gate: Any, up: Any, gradient: Any, of_gate: Any) -> None:
     """`gradient` is the output's, and becomes that of `up`."""
     for index in prange(len(gate) // LANES):

@@ -3,14 +3,14 @@
 from functools import partial
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 
 from agentr.model.kernels.vectors import call, cast, emit_prefetch, operation, shuffle, splat
 
 ROWS = 6
-WIDTH = 32 if binding.get_host_cpu_features().get("avx512f") else 16
+WIDTH = 32 if "+avx512f" in codegen.get_host_cpu_features() else 16
 _INDEX = ir.IntType(64)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), WIDTH), ir.VectorType(ir.IntType(32), WIDTH)
 
