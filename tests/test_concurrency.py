@@ -1,6 +1,9 @@
 import asyncio
+import gc
 
-from agentr.concurrency import PriorityGate, gather
+import pytest
+
+from agentr.concurrency import PriorityGate, for_each, gather
 
 
 def test_the_lowest_rank_enters_first():
@@ -47,3 +50,21 @@ def test_a_cancelled_gather_lets_every_task_clear_up():
 
     asyncio.run(run())
     assert cleared == [0, 0.01, 0.02]
+
+
+@pytest.mark.parametrize(("given", "raised"), [(700, True), (0, False), (50_000, False)])
+def test_a_stage_collects_garbage_less_often_and_leaves_the_users_setting_even_if_it_fails(given, raised):
+    before, seen = gc.get_threshold(), []
+
+    async def work(item):
+        seen.append(gc.get_threshold()[0])
+        raise KeyError(item)
+
+    gc.set_threshold(given, 10, 10)
+    try:
+        with pytest.raises(KeyError):
+            asyncio.run(for_each([1], work, seen.append, 1))
+        assert gc.get_threshold() == (given, 10, 10)
+    finally:
+        gc.set_threshold(*before)
+    assert seen[0] > given if raised else seen == [given]

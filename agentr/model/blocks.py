@@ -1,4 +1,4 @@
-"""Tree attention in dense blocks.
+"""Tree attention in dense blocks, for accelerators.
 
 Neighbouring sequences form a block, which attends only to the keys on its own paths. So the cost follows the size of
 the tree, and not its square.
