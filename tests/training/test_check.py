@@ -1,5 +1,6 @@
 """What `agentr check` finds out about the model, the trainer and the machine."""
 
+import itertools
 import math
 import os
 from pathlib import Path
@@ -34,6 +35,18 @@ def test_a_sound_model_is_trained_and_sampled_through_its_adapter(rank, tiny_mod
 def test_a_backend_that_ignores_the_adapter_is_a_problem(tiny_model, monkeypatch):
     use = TransformersSampler.use
     monkeypatch.setattr(TransformersSampler, "use", lambda self, adapter: use(self, None))
+    assert "exactly as it did before" in check(tiny_model)[0]["adapter"]
+
+
+def test_rounding_does_not_hide_an_ignored_adapter(tiny_model, monkeypatch):
+    use, generate, calls = TransformersSampler.use, TransformersSampler.generate, itertools.count()
+
+    async def rounded(*arguments):
+        generated, noise = await generate(*arguments), 1e-4 * (next(calls) % 2)
+        return Generated(generated.ids, [each - noise for each in generated.logprobs])
+
+    monkeypatch.setattr(TransformersSampler, "use", lambda self, adapter: use(self, None))
+    monkeypatch.setattr(TransformersSampler, "generate", rounded)
     assert "exactly as it did before" in check(tiny_model)[0]["adapter"]
 
 

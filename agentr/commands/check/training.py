@@ -88,15 +88,18 @@ def _compare(before: Completion, after: Completion, adapter: Path, settings: Set
         findings.notes.append("The backend gave no log-probabilities, so the adapter's effect was not checked.")
         return
     remedy = "Use --backend transformers, or check that the server runs this very model."
-    if (before.token_ids, before.logprobs) == (after.token_ids, after.logprobs):
-        findings.problem("adapter", "The backend samples exactly as it did before training.", remedy)
-        return
+    same_tokens = before.token_ids == after.token_ids and len(before.logprobs) == len(after.logprobs)
+    moved = float(np.abs(np.subtract(after.logprobs, before.logprobs)).mean()) if same_tokens else math.inf
     ids = np.array([*after.prompt_ids, *after.token_ids], dtype=np.int32)
     with open_trainer(settings, adapter, settings.seed) as trainer:
         (scored,) = trainer.score([Tokens(ids, np.arange(len(after.prompt_ids), len(ids)))])
     gap = float(np.abs(scored.logprobs - np.array(after.logprobs)).mean())
     differ = f"the sampler's log-probabilities differ from the trainer's by {gap:.3f} a token"
-    if not gap <= max(_OTHER_POLICY, settings.rl.max_logprob_gap):
+    other_policy = not gap <= max(_OTHER_POLICY, settings.rl.max_logprob_gap)
+    # A cached prefix changes the rounding, so a stale sampler need not repeat its figures to the last bit.
+    if moved == 0 or (moved < gap / 2 and not other_policy):
+        findings.problem("adapter", "Rounding aside, the backend samples exactly as it did before training.", remedy)
+    elif other_policy:
         findings.problem("adapter", f"Through the adapter, {differ}.", remedy)
     elif gap > settings.rl.max_logprob_gap:
         findings.notes.append(f"agentr rl would stop at a gap of {gap:.3f}. Raise rl.max_logprob_gap for it.")
