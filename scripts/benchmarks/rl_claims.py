@@ -1,6 +1,6 @@
 """Measure one published claim about online RL: its arms over several seeds, with intervals and the curves.
 
-.venv/bin/python scripts/benchmarks/rl_claims.py CLAIM [--seeds 0 1 2] [--out FOLDER] [--set KEY=VALUE ...]
+python -m scripts.benchmarks.rl_claims CLAIM [--seeds 0 1 2] [--out FOLDER] [--set KEY=VALUE ...]
 
 The same command resumes. It writes FOLDER/claim.json and FOLDER/curves.html. To choose settings, for all arms alike,
 add --set eval.split=validation and use another folder.
@@ -10,24 +10,19 @@ import argparse
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from statistics import fmean
 from typing import Any
-
-import jinja2
 
 import agentr
 from agentr.config.loading import parse_assignments
 from agentr.evaluation.differences import compare_arms
 from agentr.files import read_json, write_json
-from agentr.report import charts
-from agentr.report.charts import Chart, estimate, series
+from agentr.report.charts import estimate
 from agentr.store.run import Run
+from scripts.benchmarks.rl_curves import draw
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 Json = dict[str, Any]
-_PAGE = """{% import "parts.html" as parts %}<!doctype html><meta charset="utf-8"><title>{{ claim }}</title>
-<style>{% include "report.css" %}</style><main><h1>{{ claim }}</h1>
-<div class="cards">{% for each in curves %}{{ parts.chart(each) }}{% endfor %}</div></main>"""
+_KEPT = ("best", "validations", "warnings", "replies", "curve")
 
 
 class Trial:
@@ -48,7 +43,7 @@ class Trial:
             self._note(start, run, 0, {"rows": 0, "steps": 0})
         steps = [line.figures() | {"step": line.iteration} for line in run.read_metrics() if line.stage == "rl"]
         own = {key: result[key] for key in ("steps", "best", "validations", "warnings")}
-        curve = {step["step"]: step["outcome"] for step in steps}
+        curve = [{key: step[key] for key in ("step", "outcome")} for step in steps]
         self._note(arm, run, 1, own | {"rows": sum(step["rollouts"] for step in steps), "curve": curve})
 
     def _note(self, arm: str, run: Run, iteration: int, figures: Json) -> None:
@@ -101,34 +96,6 @@ CLAIMS: dict[str, Callable[[Trial], None]] = {
 }
 
 
-def _mean_curve(arm: str, curves: list[dict[int, float | None]]) -> Any:
-    by_step = defaultdict(list)
-    for step, value in (point for curve in curves for point in curve.items() if point[1] is not None):
-        by_step[step].append(value)
-    return series(arm, ((step, fmean(values), None) for step, values in sorted(by_step.items())))
-
-
-def _charts(arms: dict[str, list[Json]]) -> list[Chart]:
-    trained = {arm: seeds for arm, seeds in arms.items() if "curve" in seeds[0]}
-    lines = {"Outcome in training": [_mean_curve(a, [s["curve"] for s in seeds]) for a, seeds in trained.items()]}
-    for key in ("score", "recovery"):
-        lines[f"Validation {key}"] = [
-            _mean_curve(arm, [{each["step"]: each[key] for each in seed["validations"]} for seed in seeds])
-            for arm, seeds in trained.items()
-        ]
-    return [
-        chart for title, own in lines.items() if (chart := Chart(title, "The mean of the seeds.", "step", own, True))
-    ]
-
-
-def _page(claim: str, curves: list[Chart]) -> str:
-    """The curves as the report draws them."""
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("agentr.report", "assets"), autoescape=True)
-    templates.globals.update(charts=charts)
-    templates.filters.update(number=charts.number, rounded=charts.rounded, commas="{:,}".format)
-    return templates.from_string(_PAGE).render(claim=claim, curves=curves)
-
-
 def measure(claim: str, seeds: list[int], folder: Path, given: Json) -> Json:
     arms: dict[str, list[Json]] = defaultdict(list)
     for seed in seeds:
@@ -136,12 +103,12 @@ def measure(claim: str, seeds: list[int], folder: Path, given: Json) -> Json:
         CLAIMS[claim](trial)
         for arm, figures in trial.arms.items():
             arms[arm].append(figures)
-    result = compare_arms(arms)
+    result = {"claim": claim} | compare_arms(arms)
     for arm, own in arms.items():
         for row, figures in zip(result["arms"][arm]["seeds"], own, strict=True):
-            row |= {key: figures[key] for key in ("best", "validations", "warnings", "replies") if key in figures}
+            row |= {key: figures[key] for key in _KEPT if key in figures}
     write_json(folder / "claim.json", result, indent=True)
-    (folder / "curves.html").write_text(_page(claim, _charts(arms)), encoding="utf-8")
+    draw([result], folder / "curves.html")
     return result
 
 

@@ -7,7 +7,7 @@ import pytest
 from scripts.benchmarks.rl_claims import measure
 
 SMALL = {
-    "rl": {"steps": 1, "groups": 1, "group_size": 2, "validation_tasks": 1},
+    "rl": {"steps": 1, "groups": 1, "group_size": 2, "validate_every": 1, "validation_tasks": 1},
     "warm_start": {"demonstrations": 1, "epochs": 1},
     "sampling.max_tokens": 2,
     "eval.tasks": 2,

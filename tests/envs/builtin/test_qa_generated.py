@@ -1,6 +1,7 @@
 """The generated questions are as hard as they are meant to be."""
 
 import asyncio
+import re
 from statistics import fmean
 
 import pytest
@@ -49,9 +50,8 @@ def test_a_blind_lookup_is_rewarded_for_its_search_far_more_often_than_for_its_a
 def test_the_right_name_retrieves_the_answer_of_a_lookup():
     env = MultiHopQA("generated:lookup", passages=1)
     for task in env.tasks("test"):
-        *holders, asked = asyncio.run(env.reset(task, 0)).removeprefix("Question: ").split(". ")
-        (name,) = (holder.split()[0] for holder in holders if holder.split()[-1] == asked.split()[-1].rstrip("?"))
-        assert f"{asked.split()[3]} {env._question.answers[0]}" in asyncio.run(env.search(name))
+        kind, name = re.search(r"is the (\w+) of (\w+)\?", asyncio.run(env.reset(task, 0))).groups()
+        assert f"{kind} {env._question.answers[0]}" in asyncio.run(env.search(name))
 
 
 def test_the_kinds_can_be_pooled_and_an_unknown_one_is_refused():

@@ -4,9 +4,10 @@ Each kind has 1,000 training and 200 test questions, and no invented name is in 
 
 - `generated:two-hop`: `Which river is in the town where Kumaven works?` Only the first result names the town to search
   for next.
-- `generated:lookup`: Four people each have a thing. `What is the pet of the one with the map?` With `passages = 1`, a
-  blind guess retrieves the answer 1 time in 4, and gives it 1 time in 24. Its demonstrations are such guesses, so they
-  teach only the format.
+- `generated:lookup`: `Bafelin, Dokimar and Gunebel ask: what is the pet of Kumaven?` With `passages = 1`, a search for
+  any of the four names retrieves the answer 1 time in 4, and a blind guess at the fact then gives it 1 time in 24. Its
+  demonstrations are such guesses, so they teach only the format. The question names its subject because a 135M model
+  did not learn, in 20 steps, to find the subject from a clue.
 """
 
 import itertools
@@ -22,7 +23,12 @@ _TRAIN, _TEST = 1000, 200
 _PEOPLE = 4  # in a question of `lookup`
 _SYLLABLES = "ba do fe gu ha ki lo ma ne pi ro sa tu vi wa yo ze ku"
 _ENDINGS = "bel dan for gan lin mar nor pen rik son tas ven wick zor mond"
-_THINGS = "key map lamp rope bell flag coin drum"
+_ASKINGS = (  # the subject's place varies, so that no search by position wins
+    "{0}, {1} and {2} ask: what is the {kind} of {subject}?",
+    "{0} and {1} ask: what is the {kind} of {subject}? So does {2}.",
+    "{0} asks: what is the {kind} of {subject}? So do {1} and {2}.",
+    "What is the {kind} of {subject}? {0}, {1} and {2} ask.",
+)
 _FACTS = {
     "pet": "otter pony goose ferret rabbit parrot turtle lamb crow frog mouse goat",
     "trade": "baker smith tailor miner potter weaver farmer sailor hunter painter butcher mason",
@@ -53,15 +59,14 @@ def _two_hop(id: str, rng: Random, names: Iterator[str]) -> Question:
 
 def _lookup(id: str, rng: Random, names: Iterator[str]) -> Question:
     """One of four people must be searched for, and one of six facts read: by chance, 1 in 4 and then 1 in 6."""
-    people, things = list(itertools.islice(names, _PEOPLE)), rng.sample(_THINGS.split(), _PEOPLE)
+    people = list(itertools.islice(names, _PEOPLE))
     facts = {kind: rng.sample(values.split(), _PEOPLE) for kind, values in _FACTS.items()}
     passages = tuple(
         Passage(person, ", ".join(f"{kind} {values[index]}" for kind, values in facts.items()) + ".")
         for index, person in enumerate(people)
     )
     (meant, kind), (guessed, guessed_kind) = ((rng.randrange(_PEOPLE), rng.choice(list(facts))) for _ in range(2))
-    holders = " ".join(f"{person} has the {thing}." for person, thing in zip(people, things, strict=True))
-    text = f"{holders} What is the {kind} of the one with the {things[meant]}?"
+    text = rng.choice(_ASKINGS).format(*people[:meant], *people[meant + 1 :], kind=kind, subject=people[meant])
     guess = (people[guessed], facts[guessed_kind][guessed])
     return Question(id, text, (facts[kind][meant],), (Hop(people[meant]),), passages, guess)
 
