@@ -7,6 +7,7 @@ add --set eval.split=validation and use another folder.
 """
 
 import argparse
+import shutil
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -15,8 +16,9 @@ from typing import Any
 import agentr
 from agentr.config.loading import parse_assignments
 from agentr.evaluation.differences import compare_arms
-from agentr.files import read_json, write_json
+from agentr.files import read_json, staged, write_json
 from agentr.report.charts import estimate
+from agentr.store.rl import RlFolder
 from agentr.store.run import Run
 from scripts.benchmarks.rl_curves import draw
 
@@ -46,6 +48,20 @@ class Trial:
         curve = [{key: step[key] for key in ("step", "outcome")} for step in steps]
         self._note(arm, run, 1, own | {"rows": sum(step["rollouts"] for step in steps), "curve": curve})
 
+    def rivals(self, recipe: str, arms: dict[str, Json]) -> None:
+        """Arms that differ only in `rl` settings. The first one's warm start and its evaluation serve them all."""
+        first, *others = arms
+        self.rl(first, recipe, arms[first], "start")
+        source = Run(self.place(first)["out"])
+        later = shutil.ignore_patterns(
+            RlFolder(source).folder.name, source.iteration(1).folder.name, source.metrics.name
+        )
+        for arm in others:
+            if not (folder := self.place(arm)["out"]).exists():
+                with staged(folder) as copy:
+                    shutil.copytree(source.folder, copy, ignore=later, dirs_exist_ok=True)
+            self.rl(arm, recipe, arms[arm])
+
     def _note(self, arm: str, run: Run, iteration: int, figures: Json) -> None:
         episodes = read_json(run.iteration(iteration).evaluation)["episodes"]
         self.arms[arm] = {"seed": self.seed, "run": str(run.folder), "episodes": episodes, **figures}
@@ -69,21 +85,22 @@ def revisions_then_rl(trial: Trial) -> None:
 
 
 def _replies(run: Run) -> int:
-    """Those that were sampled to learn from: by the search, or in RL's rollouts."""
+    """Those that were sampled to learn from: by the search, by the judge, or in RL's rollouts."""
     lines = [(line.stage, line.figures()) for line in run.read_metrics()]
     searched = sum(figures.get("model_calls", 0) for stage, figures in lines if stage == "search")
-    return round(searched + sum(figures["turns"] * figures["rollouts"] for stage, figures in lines if stage == "rl"))
+    judged = sum(figures.get("judge_calls", 0) for stage, figures in lines if stage == "splice")
+    played = sum(figures["turns"] * figures["rollouts"] for stage, figures in lines if stage == "rl")
+    return round(searched + judged + played)
 
 
 def starpo_s(trial: Trial) -> None:
-    trial.rl("starpo", "rl-sokoban-cpu.toml", {"rl.algorithm": "starpo"}, "start")
-    trial.rl("starpo-s", "rl-sokoban-cpu.toml", {"rl.algorithm": "starpo-s"})
+    trial.rivals("rl-sokoban-cpu.toml", {name: {"rl.algorithm": name} for name in ("starpo", "starpo-s")})
 
 
 def mt_grpo(trial: Trial) -> None:
-    trial.rl("outcome-only", "rl-lookup-cpu.toml", {"rl.algorithm": "grpo", "rl.reward": "final"}, "start")
-    trial.rl("merged", "rl-lookup-cpu.toml", {"rl.algorithm": "grpo"})
-    trial.rl("mt-grpo", "rl-lookup-cpu.toml", {"rl.algorithm": "mt-grpo"})
+    merged = {"rl.algorithm": "grpo"}
+    arms = {"outcome-only": merged | {"rl.reward": "final"}, "merged": merged, "mt-grpo": {"rl.algorithm": "mt-grpo"}}
+    trial.rivals("rl-lookup-cpu.toml", arms)
 
 
 def multi_hop(trial: Trial) -> None:

@@ -28,6 +28,10 @@ def test_a_claims_arms_are_run_compared_and_drawn(claim, arms, tiny_model, tmp_p
     assert list(result["arms"]) == arms and json.loads((tmp_path / "claim.json").read_text()) == result
     assert [(each["arm"], each["baseline"]) for each in result["differences"]] == [(claim, arm) for arm in arms[:-1]]
     assert [each["step"] for each in result["arms"][claim]["seeds"][0]["validations"]] == [0, 1]
+    stored = {
+        arm: json.loads((tmp_path / f"{arm}-seed0/iter-01/train.json").read_text()) for arm in arms if arm != "start"
+    }
+    assert len({each["algorithm"] for each in stored.values()}) == (1 if claim == "multi-hop" else 2)
     assert (tmp_path / "curves.html").read_text().count("<svg viewBox") == 2
 
 
