@@ -42,7 +42,7 @@ def test_two_searches_find_every_answer_and_one_finds_none():
 
 def test_a_blind_lookup_is_rewarded_for_its_search_far_more_often_than_for_its_answer():
     blind = played(demonstration, data="generated:lookup", searches=1)
-    assert blind["tool_execution"] == 1 and 0.15 < blind["answer_retrieved"] < 0.35 and blind["exact_match"] < 0.09
+    assert blind["tool_execution"] == 1 and 0.15 < blind["answer_retrieved"] < 0.35 and blind["exact_match"] < 0.04
     assert played(demonstration, data="generated:lookup", baseline="naive-rag")["answer_retrieved"] < 0.35
     assert MultiHopQA("generated:lookup").format_demonstrations
 

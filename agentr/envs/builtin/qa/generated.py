@@ -4,10 +4,10 @@ Each kind has 1,000 training and 200 test questions, and no invented name is in 
 
 - `generated:two-hop`: `Which river is in the town where Kumaven works?` Only the first result names the town to search
   for next.
-- `generated:lookup`: `Bafelin, Dokimar and Gunebel ask: what is the pet of Kumaven?` With `passages = 1`, a search for
-  any of the four names retrieves the answer 1 time in 4, and a blind guess at the fact then gives it 1 time in 24. Its
-  demonstrations are such guesses, so they teach only the format. The question names its subject because a 135M model
-  did not learn, in 20 steps, to find the subject from a clue.
+- `generated:lookup`: `Bafelin, Dokimar and Gunebel ask: what is the pet of Kumaven?` Its demonstrations teach only the
+  format: they search for any of the four names, and answer with any of 72 words, whatever was found. So a right search
+  earns no outcome until the model reads, and reading earns none until it searches right. The question names its
+  subject because a 135M model did not learn, in 18 steps, to find the subject from a clue.
 """
 
 import itertools
@@ -58,7 +58,7 @@ def _two_hop(id: str, rng: Random, names: Iterator[str]) -> Question:
 
 
 def _lookup(id: str, rng: Random, names: Iterator[str]) -> Question:
-    """One of four people must be searched for, and one of six facts read: by chance, 1 in 4 and then 1 in 6."""
+    """One of four people must be searched for, and one of six facts read."""
     people = list(itertools.islice(names, _PEOPLE))
     facts = {kind: rng.sample(values.split(), _PEOPLE) for kind, values in _FACTS.items()}
     passages = tuple(
@@ -67,7 +67,7 @@ def _lookup(id: str, rng: Random, names: Iterator[str]) -> Question:
     )
     (meant, kind), (guessed, guessed_kind) = ((rng.randrange(_PEOPLE), rng.choice(list(facts))) for _ in range(2))
     text = rng.choice(_ASKINGS).format(*people[:meant], *people[meant + 1 :], kind=kind, subject=people[meant])
-    guess = (people[guessed], facts[guessed_kind][guessed])
+    guess = (people[guessed], rng.choice(_FACTS[guessed_kind].split()))
     return Question(id, text, (facts[kind][meant],), (Hop(people[meant]),), passages, guess)
 
 
