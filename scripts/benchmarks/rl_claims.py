@@ -94,7 +94,7 @@ def _replies(run: Run) -> int:
 
 
 def starpo_s(trial: Trial) -> None:
-    trial.rivals("rl-sokoban-cpu.toml", {name: {"rl.algorithm": name} for name in ("starpo", "starpo-s")})
+    trial.rivals("rl-slippery-cpu.toml", {name: {"rl.algorithm": name} for name in ("starpo", "starpo-s")})
 
 
 def mt_grpo(trial: Trial) -> None:

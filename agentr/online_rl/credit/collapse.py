@@ -20,6 +20,7 @@ _FALLEN = 0.1
 _SOLVED = 0.9  # a policy that wins every time is rightly uniform
 _SPIKE = 10
 _REPEATED = 0.95
+_SMOOTHED = 3  # steps whose entropy is averaged
 Steps = Sequence[Mapping[str, Any]]
 
 
@@ -54,6 +55,12 @@ def _has_fallen(series: Sequence[float], first: int, running: int) -> bool:
     return len(series) >= first + running and max(series[-running:]) < _FALLEN * fmean(series[:first])
 
 
+def _has_rebounded(entropy: Sequence[float]) -> bool:
+    """Updates that are too large unsettle a policy that had settled. Doubling alone is noise when it is near zero."""
+    means = [fmean(entropy[end - _SMOOTHED : end]) for end in range(_SMOOTHED, len(entropy) + 1)]
+    return bool(means) and means[-1] - min(means) > max(min(means), means[0] / 4)
+
+
 def alarms(steps: Steps, validations: Sequence[float]) -> Iterator[Alarm]:
     """What holds at the last of `steps`."""
     if fmean(step["outcome"] for step in steps[-5:]) < _SOLVED:
@@ -63,6 +70,8 @@ def alarms(steps: Steps, validations: Sequence[float]) -> Iterator[Alarm]:
             yield Alarm("groups_kept", "No group's rewards have differed for 5 steps.", True)
         if _has_fallen(_series(steps, "entropy"), _FIRST, 5):
             yield Alarm("entropy", "Entropy has been under a tenth of its early level for 5 steps.")
+        elif _has_rebounded(_series(steps, "entropy")):
+            yield Alarm("entropy", "Entropy has risen to over twice its lowest level. Try a lower rl.learning_rate.")
         # Where there are few possible replies, as in a bandit, nearly all are copies from the start.
         if steps[0]["repeated_share"] <= _REPEATED < min(step["repeated_share"] for step in steps[-5:]):
             yield Alarm("repeated_share", "Nearly every rollout has copied another of its group for 5 steps.")
