@@ -18,12 +18,14 @@ from agentr.config.loading import parse_assignments
 from agentr.evaluation.differences import compare_arms
 from agentr.files import read_json, staged, write_json
 from agentr.report.charts import estimate
+from agentr.store.evaluations import EVALUATION
 from agentr.store.rl import RlFolder
 from agentr.store.run import Run
 from scripts.benchmarks.rl_curves import draw
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 Json = dict[str, Any]
+_UNSCORED = {"eval.tasks": 1}  # for a run whose own evaluations would go unused
 _KEPT = ("best", "validations", "warnings", "replies", "curve")
 
 
@@ -62,6 +64,13 @@ class Trial:
                     shutil.copytree(source.folder, copy, ignore=later, dirs_exist_ok=True)
             self.rl(arm, recipe, arms[arm])
 
+    def score(self, arm: str, recipe: str) -> None:
+        """Evaluate the last adapter of an arm that was trained `_UNSCORED`."""
+        place = self.place(f"{arm}-scored")
+        if not (stored := place["out"] / EVALUATION).exists():
+            agentr.evaluate(CONFIGS / recipe, **self.given | place | {"adapter": self.arms[arm]["run"]})
+        self.arms[arm]["episodes"] = read_json(stored)["episodes"]
+
     def _note(self, arm: str, run: Run, iteration: int, figures: Json) -> None:
         episodes = read_json(run.iteration(iteration).evaluation)["episodes"]
         self.arms[arm] = {"seed": self.seed, "run": str(run.folder), "episodes": episodes, **figures}
@@ -70,16 +79,18 @@ class Trial:
 def revisions_then_rl(trial: Trial) -> None:
     """RL alone gets more steps, so that it samples as many replies as the search and the later RL do together."""
     recipe = "rl-textcraft-cpu.toml"
-    taught = Run(agentr.self_train("quickstart", **trial.given | trial.place("agent-r"))["run"])
+    brief = {"iters": 1, "eval.validate": False, "eval.from_failure": False} | _UNSCORED
+    taught = Run(agentr.self_train("quickstart", **trial.given | brief | trial.place("agent-r"))["run"])
     trial.rl("revisions-then-rl", recipe, {"adapter": taught.folder, "warm_start.demonstrations": 0}, "revisions")
     favoured = trial.arms.pop("revisions-then-rl")
     wanted, steps = _replies(taught) + _replies(Run(favoured["run"])), favoured["steps"]
     alone = Run(trial.place("rl-alone")["out"])
     steps = max([steps, *(line.iteration for line in alone.read_metrics() if line.stage == "rl")])
-    trial.rl("rl-alone", recipe, {"rl.steps": steps})
+    trial.rl("rl-alone", recipe, _UNSCORED | {"rl.steps": steps})
     while (sampled := _replies(alone)) < wanted:
         steps = max(steps + 1, int(steps * wanted / sampled))
-        trial.rl("rl-alone", recipe, {"rl.steps": steps})
+        trial.rl("rl-alone", recipe, _UNSCORED | {"rl.steps": steps})
+    trial.score("rl-alone", recipe)
     trial.arms["rl-alone"]["replies"] = sampled
     trial.arms["revisions-then-rl"] = favoured | {"replies": wanted}
 

@@ -141,6 +141,20 @@ def test_each_alarm_rings_when_its_rule_is_met_and_not_before(change, steps, sig
     assert not list(alarms(history[:-1], [0.3]))
 
 
+@pytest.mark.parametrize(
+    ("entropies", "rings"),
+    [
+        ([0.4, 0.4, 0.4, 0.05, 0.05, 0.05, 0.2, 0.2, 0.2], True),
+        ([0.4, 0.4, 0.4, 0.05, 0.05, 0.05, 0.2], False),  # one step is no trend
+        ([0.4, 0.4, 0.4, 0.01, 0.01, 0.01, 0.08, 0.08, 0.08], False),  # noise near zero
+        ([0.4, 0.4, 0.4, 0.6, 0.6, 0.6], False),  # it never settled
+    ],
+)
+def test_entropy_that_rises_again_is_a_warning(entropies, rings):
+    raised = alarms([HEALTHY | {"entropy": entropy} for entropy in entropies], [0.3])
+    assert [(alarm.signal, alarm.fatal) for alarm in raised] == [("entropy", False)] * rings
+
+
 def test_a_policy_that_always_wins_has_not_collapsed():
     solved = HEALTHY | {"outcome": 1.0, "reward_std": 0.0, "entropy": 0.0, "repeated_share": 1.0}
     assert not list(alarms([HEALTHY] * 10 + [solved] * 10, [1.0]))

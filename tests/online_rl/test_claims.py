@@ -41,6 +41,8 @@ def test_rl_alone_gets_as_many_replies_as_the_search_and_the_rl_after_it(tiny_mo
     given |= {"search": {"simulations": 1, "width": 4, "rollouts": 1}, "splice.judge": "value", "splice.alpha": 0.5}
     given |= {"sampling.max_tokens": 6, "rl.group_size": 4, "rl.validate_every": 0, "eval.recovery": False}
     given |= {"sampling.temperature": 0.8}  # the tiny model finds no good path at the quickstart's
-    arms = measure("revisions-then-rl", [0], tmp_path, given)["arms"]
+    result = measure("revisions-then-rl", [0], tmp_path, given)
+    arms = result["arms"]
+    assert result["tasks"] == SMALL["eval.tasks"]
     assert list(arms) == ["revisions", "rl-alone", "revisions-then-rl"] and arms["rl-alone"]["steps"] > 1
     assert arms["rl-alone"]["seeds"][0]["replies"] >= arms["revisions-then-rl"]["seeds"][0]["replies"] > 8
