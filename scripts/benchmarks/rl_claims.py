@@ -105,7 +105,9 @@ def _replies(run: Run) -> int:
 
 
 def starpo_s(trial: Trial) -> None:
-    trial.rivals("rl-slippery-cpu.toml", {name: {"rl.algorithm": name} for name in ("starpo", "starpo-s")})
+    """The paper fixes the size of a minibatch, so a quarter of the rollouts make a quarter of the updates."""
+    arms: dict[str, Json] = {"starpo": {"rl.algorithm": "starpo", "rl.minibatches": 4}, "starpo-s": {}}
+    trial.rivals("rl-slippery-cpu.toml", arms)
 
 
 def mt_grpo(trial: Trial) -> None:
