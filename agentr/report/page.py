@@ -73,7 +73,7 @@ def _widest_difference(comparison: Comparison | None) -> float:
     return max([0.05, *(abs(end) for each in differences for end in (each.difference or 0, *(each.interval or ())))])
 
 
-def render(contents: Contents) -> str:
+def report_templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.FunctionLoader(_asset),
         autoescape=True,
@@ -83,11 +83,16 @@ def render(contents: Contents) -> str:
     )
     templates.globals.update(charts=charts, episodes=episodes, findings=findings)
     templates.filters.update(number=charts.number, rounded=charts.rounded, commas="{:,}".format)
+    return templates
+
+
+def render(contents: Contents) -> str:
     style, script = _asset("report.css"), _asset("report.js")
     policy = f"default-src 'none'; style-src {_source(style)}; script-src {_source(script)}; "
     settings = flatten(public_settings(contents.record.settings)) if contents.record else ()
     curves = iteration_charts(contents.evaluations, contents.lengths, contents.trained)
-    return templates.get_template("page.html").render(
+    page = report_templates().get_template("page.html")
+    return page.render(
         run=contents,
         style=style,
         script=script,

@@ -10,11 +10,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import jinja2
-
 from agentr.files import read_json
-from agentr.report import charts
 from agentr.report.charts import Chart, Series, series
+from agentr.report.page import report_templates
 
 Json = dict[str, Any]
 _PAGE = """{% import "parts.html" as parts %}<!doctype html><meta charset="utf-8"><title>Online RL</title>
@@ -46,11 +44,8 @@ def _charts(result: Json) -> list[Chart]:
 
 def draw(results: Iterable[Json], page: Path) -> None:
     """The charts look as the report's do."""
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("agentr.report", "assets"), autoescape=True)
-    templates.globals.update(charts=charts)
-    templates.filters.update(number=charts.number, rounded=charts.rounded, commas="{:,}".format)
     curves = [chart for result in results for chart in _charts(result)]
-    page.write_text(templates.from_string(_PAGE).render(curves=curves), encoding="utf-8")
+    page.write_text(report_templates().from_string(_PAGE).render(curves=curves), encoding="utf-8")
 
 
 def main() -> None:
