@@ -214,6 +214,9 @@ class WarmStart(Section):
     """The warm start passes over its rows this many times."""
     batch_rows: Count = 4
     """One optimiser step of the warm start trains on this many rows."""
+    learning_rate: Positive | None = None
+    """The warm start's learning rate peaks here, so that the iterations can have a lower one. The default is
+    `train.learning_rate`."""
 
 
 # The setting's name is also that of a deprecated method of pydantic's, which nothing here calls.

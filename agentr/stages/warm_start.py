@@ -53,7 +53,8 @@ def wants_warm_start(pools: Pools, warm: WarmStart) -> bool:
 
 async def warm_start(policy: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> TrainResult:
     warm = settings.warm_start
-    train = settings.train.model_copy(update={"objective": "sft", "batch_rows": warm.batch_rows, "general_data": None})
+    own = {"batch_rows": warm.batch_rows, "learning_rate": warm.learning_rate or settings.train.learning_rate}
+    train = settings.train.model_copy(update={"objective": "sft", "general_data": None, **own})
     rows: list[Item] = []
     dropped: Counter[str] = Counter()
     if not iteration.adapter.exists():
