@@ -13,6 +13,7 @@ from agentr.store.best import standings
 from agentr.store.results import EvalResult, write_result
 from agentr.store.run import Run
 from agentr.store.samples import read_samples
+from agentr.training.trainer import Trainer
 from tests.support import ROOT, VAULT, agentr, choosing, rows_of, sets
 from tests.worlds import Lamp
 
@@ -233,3 +234,13 @@ def test_earlier_rows_favour_the_environment_that_has_fewest_and_train_no_blamed
 
     assert [row.group.split("/")[0] for row in drawn(3)] == ["shop"] * 3
     assert len(drawn(100)) == 2 * len(good) and mistake not in drawn(100) and drawn(0) == []
+
+
+@pytest.mark.parametrize(("own", "peak"), [(None, 1e-4), (3e-3, 3e-3)])
+def test_the_warm_start_may_have_a_learning_rate_of_its_own(own, peak, tmp_path, scripted, tiny_model, monkeypatch):
+    rates, update = [], Trainer.update
+    monkeypatch.setattr(Trainer, "update", lambda self, rate: rates.append(rate) or update(self, rate))
+    harmed_in(scripted)
+    warm = sets(warm_start__demonstrations=4, warm_start__epochs=1, train__learning_rate=1e-4)
+    self_train(tmp_path / "run", tiny_model, *warm, *(sets(warm_start__learning_rate=own) if own else ()), iters=1)
+    assert rates == [peak, 1e-4]
