@@ -3,6 +3,7 @@ import re
 import runpy
 import time
 import tomllib
+from typing import Literal, get_args, get_origin
 
 import pytest
 
@@ -219,3 +220,14 @@ def test_settings_can_come_from_a_pipe():
         assert load_settings(f"/dev/fd/{reading}").seed == 4
     finally:
         os.close(reading)
+
+
+def test_every_choice_of_a_setting_can_be_given_with_set():
+    tried = []
+    for table, section in Settings.model_fields.items():
+        for key, field in getattr(section.annotation, "model_fields", {}).items():
+            for choice in get_args(field.annotation) if get_origin(field.annotation) is Literal else ():
+                settings = load_settings(overrides=parse_assignments([f"{table}.{key}={choice}"]))
+                assert getattr(getattr(settings, table), key) == choice
+                tried.append(f"{table}.{key}={choice}")
+    assert "guide.source=none" in tried

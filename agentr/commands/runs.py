@@ -29,6 +29,8 @@ from agentr.store.best import warn_unless_best
 from agentr.store.digests import data_digest
 from agentr.store.moves import exists, same_but_moved
 from agentr.store.record import (
+    EVALUATION_TASKS,
+    TRAINING_TASKS,
     Record,
     as_begun,
     checked_record,
@@ -182,9 +184,9 @@ async def searching_run(settings: Settings, *, evaluates: bool, validates: bool 
 
 async def _input_digests(pools: Pools, settings: Settings, *, evaluates: bool) -> dict[str, str]:
     """Of what the settings only point at, so that resuming notices a change."""
-    inputs = {"list of training tasks": digest(sorted(map(tuple, await train_tasks(pools, settings, 1))))}
+    inputs = {TRAINING_TASKS: digest(sorted(map(tuple, await train_tasks(pools, settings, 1))))}
     if evaluates:
-        inputs["list of evaluation tasks"] = digest(sorted(map(tuple, await eval_tasks(pools, settings))))
+        inputs[EVALUATION_TASKS] = digest(sorted(map(tuple, await eval_tasks(pools, settings))))
     if settings.warm_start.data:
         inputs |= data_inputs("content of warm_start.data", settings.warm_start.data)
     return inputs

@@ -61,6 +61,7 @@ def _base_url(url: str) -> str:
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 OneOrMore = BeforeValidator(_as_list)
+NoneIsAChoice = BeforeValidator(lambda value: "none" if value is None else value)  # --set reads the word as no value
 NoneIsEmpty = BeforeValidator(lambda value: {} if value is None else value)
 
 Count = Annotated[int, Field(ge=1)]

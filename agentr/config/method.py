@@ -14,6 +14,7 @@ from agentr.config.fields import (
     Backend,
     Count,
     Natural,
+    NoneIsAChoice,
     NoneIsEmpty,
     NonNegative,
     OneOrMore,
@@ -129,7 +130,7 @@ class JudgeEngine(Section):
 class Guide(Section):
     """A tree without a good path yields no rows, unless a guide [plays on from its errors](method.md#guidance)."""
 
-    source: Annotated[Literal["none", "expert", "teacher"], AnyCase] = "none"
+    source: Annotated[Literal["none", "expert", "teacher"], AnyCase, NoneIsAChoice] = "none"
     """`expert` is the environment's `expert()`, and `teacher` is `teacher.model`. `none` is the paper's method."""
 
 

@@ -244,3 +244,22 @@ def test_the_warm_start_may_have_a_learning_rate_of_its_own(own, peak, tmp_path,
     warm = sets(warm_start__demonstrations=4, warm_start__epochs=1, train__learning_rate=1e-4)
     self_train(tmp_path / "run", tiny_model, *warm, *(sets(warm_start__learning_rate=own) if own else ()), iters=1)
     assert rates == [peak, 1e-4]
+
+
+def test_the_tasks_to_search_may_change_until_a_tree_is_stored(tmp_path, scripted, tiny_model):
+    run, warm = tmp_path / "run", sets(warm_start__demonstrations=4)
+    harmed_in(scripted)
+    self_train(run, tiny_model, *warm, iters=0)
+    assert self_train(run, tiny_model, *warm, "--tasks", 2, "--json", iters=1).json["iterations"][1]["trees"] == 2
+    assert "made with tasks = 2, not 3" in self_train(run, tiny_model, *warm, iters=1).stderr
+
+
+def test_the_tasks_to_evaluate_may_change_until_an_evaluation_is_stored(tmp_path, scripted, tiny_model):
+    run, warm = tmp_path / "run", sets(warm_start__demonstrations=4)
+    harmed_in(scripted)
+    self_train(run, tiny_model, *warm, iters=0)
+    fewer = (*warm, *sets(eval__tasks=1), "--json")
+    assert "made with eval.tasks = 2, not 1" in self_train(run, tiny_model, *fewer, iters=0).stderr
+    for stored in (Run(run).iteration(0).evaluation, Run(run).iteration(0).validation, run / "failures.json"):
+        stored.unlink()
+    assert self_train(run, tiny_model, *fewer, iters=0).json["iterations"][0]["tasks"] == 1
