@@ -94,6 +94,9 @@ class Splice(Section):
     """For each task, at most this many pairs are put before the `actor` judge, and this many cuts are replayed."""
     max_errors: Count = 1
     """A revision keeps up to this many errors in a row before its reflection. The paper keeps only the first."""
+    drop_thoughts: Share = 0.0
+    """In this share of revisions from trees, errors are [shown without their thoughts](method.md#splicing-and-replay).
+    It applies only to the default reply format, `Thought: ...` and then `Action: ...`."""
     style: Annotated[Literal["auto", "turn", "inline"], AnyCase] = "auto"
     """With `turn`, a reflection is a turn of its own, as in the paper. With `inline`, it opens the next real reply, so
     an agent's loop meets nothing new. `auto` is `inline` for `--env agent` and `--env mcp`, and `turn` otherwise."""

@@ -24,7 +24,7 @@ from agentr.critique.pairs import interleave
 from agentr.critique.reflections import reflection_for
 from agentr.critique.replay import after_reflection, play_again, verify
 from agentr.critique.samples import Sample
-from agentr.critique.splice import Cut, Revision, choose_cut, losses, revision_rows, training_rows
+from agentr.critique.splice import Cut, Revision, bad_context, choose_cut, losses, revision_rows, training_rows
 from agentr.envs.episode import Episode
 from agentr.search.tree import Node, Tree
 from agentr.seeds import derive_seed, shuffled
@@ -79,7 +79,7 @@ class GuidedSplicer:
         if cut.node.turn.done:
             return None
         reflection = reflection_for(self._tree, self._settings, cut.reason, self._seed, cut.node.id)
-        revision = Revision(cut.node.turns(), reflection, [])
+        revision = Revision(bad_context(cut, self._tree, self._settings, self._seed), reflection, [])
         episode = await after_reflection(self._start, revision)
         recovery = await self._guide.play_on(episode, self._goal, derive_seed(self._seed, "guide", cut.node.id))
         if not recovery:

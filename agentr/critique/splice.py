@@ -6,12 +6,13 @@ from itertools import dropwhile
 from typing import NamedTuple
 
 from agentr.chat.messages import Conversation
+from agentr.chat.replies import format_reply
 from agentr.chat.turns import Turn, conversations, through_last_reply
 from agentr.config import Splice
 from agentr.critique.evidence import Evidence
 from agentr.critique.judges import Judge, ValueJudge, first_error
 from agentr.critique.reflections import Reflection
-from agentr.search.tree import Node
+from agentr.search.tree import Node, Tree
 from agentr.seeds import rng_for
 
 
@@ -70,14 +71,29 @@ async def _through_later_errors(cut: Cut, branch: Sequence[Node], judge: Judge, 
     return cut
 
 
-def splice(cut: Cut, reflection: Reflection, good_branch: Sequence[Node]) -> Revision:
+def bad_context(cut: Cut, tree: Tree, settings: Splice, seed: int) -> list[Turn]:
+    """The bad path through its errors, of which `splice.drop_thoughts` may leave the actions alone.
+
+    Only under the default grammar is it certain that the environment never sees a thought.
+    """
+    turns = cut.node.turns()
+    if tree.reflection_form or rng_for(seed, "thoughts", cut.node.id).random() >= settings.drop_thoughts:
+        return turns
+    first = len(turns) - len(cut.errors)
+    return turns[:first] + [
+        turn if turn.action is None else replace(turn, reply=format_reply(turn.action), reasoning="")
+        for turn in turns[first:]
+    ]
+
+
+def splice(context: list[Turn], reflection: Reflection, good_branch: Sequence[Node]) -> Revision:
     """Keep the bad path through its error, reflect, then take the good branch from the fork."""
 
     def is_no_start(node: Node) -> bool:
         return node.turn.reflection or (reflection.inline and not node.turn.valid)
 
     sources = list(dropwhile(is_no_start, good_branch))
-    return Revision(cut.node.turns(), reflection, [node.turn for node in sources], sources)
+    return Revision(context, reflection, [node.turn for node in sources], sources)
 
 
 def losses(turns: Sequence[Turn], errors: Sequence[bool] = ()) -> list[bool]:

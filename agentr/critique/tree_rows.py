@@ -22,7 +22,7 @@ from agentr.critique.pairs import Pair, find_pairs, good_leaves
 from agentr.critique.reflections import reflection_for
 from agentr.critique.replay import is_stitched, play_again, repair, unplayed, verify
 from agentr.critique.samples import Preference, Sample
-from agentr.critique.splice import Cut, Revision, choose_cut, losses, revision_rows, splice, training_rows
+from agentr.critique.splice import Cut, Revision, bad_context, choose_cut, losses, revision_rows, splice, training_rows
 from agentr.critique.verdict_rows import labelled_steps, verdict_row
 from agentr.envs.episode import Episode
 from agentr.rollout import Actor
@@ -153,7 +153,8 @@ class TreeSplicer:
         (pair, cut), settings, rows = chosen, self._settings, self._rows
         rows.counts["reflections_without_reason"] += settings.reflection == "judge" and not cut.reason
         reflection = reflection_for(self._tree, settings, cut.reason, self._seed, cut.node.id)
-        revision, outcome = splice(cut, reflection, pair.good.path()[pair.fork :]), pair.good.turn.outcome
+        context = bad_context(cut, self._tree, settings, self._seed)
+        revision, outcome = splice(context, reflection, pair.good.path()[pair.fork :]), pair.good.turn.outcome
         status: Status = "off"
         if self._start is None:
             real = unplayed(revision, self._tree, outcome)

@@ -67,6 +67,8 @@ class _Splicer:
             tree = load_tree(path)
             self.paths[Task(tree.env, tree.task)] = path
             self.search.update(tree.counts)
+            if settings.splice.drop_thoughts and tree.reflection_form:
+                self.counts["trees_keeping_thoughts"] += 1
             self.best_outcome = max(self.best_outcome, tree.best_outcome)
 
     async def splice_tree(self, task: Task) -> tuple[str, TreeRows]:
@@ -252,6 +254,8 @@ def _warn(result: SpliceResult) -> None:
         )
     elif total - unparsed >= _ENOUGH_VERDICTS and len(labels := verdicts.keys() - {"unparsed"}) == 1:
         log.warning("The judge's %d verdicts are all alike (%s), so they say nothing. %s", total, *labels, remedy)
+    if kept := result.counts.get("trees_keeping_thoughts"):
+        log.warning("splice.drop_thoughts left %d trees as they are: their replies have a format of their own.", kept)
     if result.good and not result.revision and result.settings.max_pairs:
         log.warning("No revisions, only good paths: %s", _why_no_revision(result))
 

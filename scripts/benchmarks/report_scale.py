@@ -21,8 +21,9 @@ from agentr.chat.turns import Turn
 from agentr.commands.report import write_report
 from agentr.config import load_settings
 from agentr.critique.pairs import find_pairs
+from agentr.critique.reflections import reflection_for
 from agentr.critique.samples import Sample
-from agentr.critique.splice import Cut, revision_row, splice
+from agentr.critique.splice import revision_row, splice
 from agentr.files import json_line
 from agentr.search.mcts import back_up
 from agentr.search.tree import Tree
@@ -34,7 +35,6 @@ from agentr.types import Ending
 GOAL_SECONDS = 2.0
 DEPTH = 20
 REVISIONS = 32
-REFLECTION = Turn("Thought: That was a mistake.\nAction: wait", "wait", "ok.", reflection=True)
 # The page's own clock, from the start of navigation to the frame after a tree is drawn.
 DRAWN = """index => new Promise(resolve => {
     const check = () => document.querySelector(`#explorer[data-tree="${index}"]`)
@@ -65,7 +65,8 @@ def grow(task: str, nodes: int, rng: random.Random, words: list[str]) -> Tree:
 def write_run(run: Run, trees: int, nodes: int) -> None:
     rng = random.Random(0)
     words = [f"{rng.getrandbits(24):x}" for _ in range(5000)]
-    write_record(run, Record(load_settings()))
+    settings = load_settings()
+    write_record(run, Record(settings))
     iteration = run.iteration(1)
     iteration.folder.mkdir()
     with iteration.samples.open("wb") as samples:
@@ -73,10 +74,13 @@ def write_run(run: Run, trees: int, nodes: int) -> None:
             tree = grow(f"task {number}", nodes, rng, words)
             save_tree(tree, iteration.tree_path(tree.env, tree.task))
             for pair in find_pairs(tree, 0.5, 0.2, 0)[:REVISIONS]:
-                messages = revision_row(tree.opening, splice(Cut(pair, pair.bad_start, True), REFLECTION))
+                reflection = reflection_for(tree, settings.splice, "", pair.bad.id)
+                revision = splice(pair.bad_start.turns(), reflection, pair.good.path()[pair.fork :])
+                messages = revision_row(tree.opening, revision)
+                assert messages is not None
                 cut = (pair.fork, pair.fork + 1, True, 1.0, 0.0, "value", "off", pair.good.id, pair.bad.id)
                 sample = Sample("revision", tree.env, tree.task, 0, 1, messages, *cut)
-                samples.write(json_line({"format": 1, **sample.as_row()}))
+                samples.write(json_line(sample.as_row()))
 
 
 def measure(page: Page, path: Path, nodes: int) -> tuple[float, float]:

@@ -1,4 +1,5 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -188,6 +189,31 @@ def test_revisions_can_keep_several_errors_in_a_row_but_no_sound_step_after_them
     episodes = [[word, "dance", "sing", "take"] for word in "abcdefghijklmnopqrstuvwx"]
     result = spliced(GOOD, *episodes, judge="value", max_errors=4)
     assert {row.cut for row in result.revisions} == {1, 2, 3}
+
+
+def thinking(tree):
+    for node in tree.nodes[1:]:
+        node.turn = replace(node.turn, reply=f"Thought: Hm.\n{node.turn.reply}")
+
+
+def thoughts(row):
+    return [m.content.startswith("Thought: ") for m in row.conversation.messages if m.role == "assistant"]
+
+
+@pytest.mark.parametrize("replay", ["verify", "off"])
+def test_only_the_errors_lose_their_thoughts(replay):
+    episodes = [["take", word, "dance"] for word in "abcdefgh"]
+    rows = spliced(
+        GOOD, *episodes, edit=thinking, judge="value", max_errors=2, drop_thoughts=1, replay=replay
+    ).revisions
+    assert {tuple(thoughts(row)) for row in rows} == {(True, False, True, True), (True, False, False, True, True)}
+    assert all(steps(row).endswith(" WAIT STRIKE") and steps(row).startswith("take ") for row in rows)
+
+
+@pytest.mark.parametrize(("share", "seen"), [(0, {True}), (0.5, {True, False})])
+def test_a_share_of_the_revisions_drops_thoughts(share, seen):
+    rows = spliced(GOOD, *"abcdefghijkl", edit=thinking, drop_thoughts=share).revisions
+    assert {thoughts(row)[0] for row in rows} == seen
 
 
 def test_a_small_cap_takes_both_early_and_late_errors():
