@@ -9,7 +9,7 @@ from agentr.critique.guidance import Expert, Teacher
 from agentr.critique.judges import EndJudge
 from agentr.critique.tree_rows import TreeSplicer
 from agentr.envs.tools.grammar import ToolGrammar
-from tests.critique.test_tree_rows import steps
+from tests.critique.test_tree_rows import steps, thinking, thoughts
 from tests.support import Scripted, actor_of, choosing, pool_of, tree_of
 from tests.worlds import GuidedLamp
 
@@ -24,12 +24,14 @@ class WrongExpert(GuidedLamp):
         return ["jump"]
 
 
-def guided(*episodes, env=GuidedLamp, teacher=None, **splice):
+def guided(*episodes, env=GuidedLamp, teacher=None, edit=None, **splice):
     settings = load_settings(overrides={"splice": {"judge": "end", **splice}})
 
     async def run():
         async with pool_of(env) as pool:
             tree, start = await tree_of(pool, *episodes)
+            if edit:
+                edit(tree)
             guide = Teacher(lambda: actor_of(teacher), EndJudge(), 30, Counter()) if teacher else Expert(start)
             return await TreeSplicer(tree, settings, 1, EndJudge(), start, None, guide).run()
 
@@ -42,6 +44,11 @@ def test_the_expert_plays_on_from_the_first_step_that_did_not_help():
     assert (row.kind, row.guide, row.replay, row.cut, row.good_reward) == ("revision", "expert", "verified", 2, 1)
     assert row.as_row()["guide"] == "expert"
     assert row.conversation.messages[-1].content == "Thought: All is ready.\nAction: strike"
+
+
+def test_a_guided_revision_can_show_its_error_without_the_thought():
+    (row,) = guided(["take", "burn", "look"], edit=thinking, drop_thoughts=1).samples
+    assert (steps(row), thoughts(row)[:3]) == ("take burn WAIT BUY STRIKE", [True, False, True])
 
 
 def test_a_tree_with_a_good_path_gets_no_guidance():

@@ -187,6 +187,9 @@ def test_an_environments_own_grammar_serves_every_command(actor, tmp_path):
         assert agentr("splice", tmp_path, "--judge", "end", "--replay", replay).exit_code == 0
         revisions = [row for row in rows_of(tmp_path / "iter-01/samples.jsonl") if row["kind"] == "revision"]
         assert revisions and all(". [wait]" in json.dumps(row) and "Action" not in json.dumps(row) for row in revisions)
+    kept = agentr("splice", tmp_path, "--judge", "end", "--set", "splice.drop_thoughts=1", "--json")
+    assert kept.json["trees_keeping_thoughts"] == 2 and "left 2 trees as they are" in kept.stderr
+    assert "Action" not in (tmp_path / "iter-01/samples.jsonl").read_text()
     assert {request.stop for request in sampler.requests} == {("]",)}
     actor(lambda request: "[open]")
     assert agentr("eval", *door, *model, "--json").json["score"] == 1
