@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 # Environment options that say where or how fast it runs, not what it does.
 PLACEMENT_OPTIONS = {"url", "timeout", "jvms", "handles"}
 TRAINING_TASKS, EVALUATION_TASKS = "list of training tasks", "list of evaluation tasks"  # in a record's `inputs`
-_CHOSEN_BY = {("inputs", TRAINING_TASKS): "tasks", ("inputs", EVALUATION_TASKS): "eval"}
+_CHOSEN_BY: dict[tuple[str, ...], str] = {("inputs", TRAINING_TASKS): "tasks", ("inputs", EVALUATION_TASKS): "eval"}
 _FREE = {
     *(("rl", key) for key in ("steps", "max_logprob_gap", "stop_on_collapse", "probe_every")),
     *(("train", key) for key in ("batch_tokens", "gradient_checkpointing")),
@@ -224,7 +224,7 @@ def refuse_changes(
         old, new = before.get(path), after.get(path)
         unknown = is_hidden(old) or is_hidden(new) or any(path[: len(each)] == each for each in stored.withheld)
         free = (path[0] == "envs" and path[-1] in PLACEMENT_OPTIONS) or unknown or path in _FREE
-        free = free or same_but_moved(old, new) or _CHOSEN_BY.get(path) in changed - sections
+        free = free or same_but_moved(old, new) or _CHOSEN_BY.get(path, "") in changed - sections
         if path[0] == "env" or path[-1] == "use":  # a file may move; its stored episodes are replayed
             free = _without_folders(old) == _without_folders(new)
         settled = path[0] in sections or ".".join(path) in sections
