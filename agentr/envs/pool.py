@@ -74,6 +74,7 @@ class EnvPool:
         self.name = spec.name
         self.counts: Counter[str] = Counter()
         self.held_out: list[str] = []  # the run's validation tasks, which nothing may train on; see splits.py
+        self.warned: set[str] = set()  # what has been said about its tasks
         self._limit = max_instances
         self._timeout = timeout
         self._live: set[Instance] = set()

@@ -69,7 +69,7 @@ async def _listed(pool: EnvPool, split: str) -> list[str]:
         )
     distinct = list(dict.fromkeys(tasks))
     if len(distinct) < len(tasks):
-        log.warning("%s lists %d %s tasks twice; each is used once.", pool.name, len(tasks) - len(distinct), split)
+        _warn(pool, f"{pool.name} lists {len(tasks) - len(distinct)} {split} tasks twice; each is used once.")
     return distinct
 
 
@@ -97,7 +97,7 @@ async def choose_tasks(
     if choice < 1:
         raise UsageError(f"--tasks must be at least 1, not {choice}.")
     if choice > len(tasks) and window == 0:
-        log.warning("%s has only %d %s tasks, not %d; all are used.", pool.name, len(tasks), split, choice)
+        _warn(pool, f"{pool.name} has only {len(tasks)} {split} tasks, not {choice}; all are used.")
     order = shuffled(tasks, seed, "tasks", pool.name, split)
     return [order[(window * choice + index) % len(order)] for index in range(min(choice, len(order)))]
 
@@ -109,7 +109,7 @@ def _without_held_out(pool: EnvPool, named: list[str], file: str) -> list[str]:
     if not kept:
         raise UsageError(f"--tasks {file} names only validation tasks, which are never trained on. {remedy}")
     if len(kept) < len(named):
-        log.warning("%s: %d are validation tasks, and are left out. %s", file, len(named) - len(kept), remedy)
+        _warn(pool, f"{file}: {len(named) - len(kept)} are validation tasks, and are left out. {remedy}")
     return kept
 
 
@@ -125,7 +125,7 @@ async def _from_file(pool: EnvPool, path: Path) -> list[str]:
     distinct = list(dict.fromkeys(tasks))
     notes["ids that name one task"] += len(tasks) - len(distinct)
     for note, count in (+notes).items():
-        log.warning("%s: %s (%d).", path, note, count)
+        _warn(pool, f"{path}: {note} ({count}).")
     return distinct
 
 
@@ -143,6 +143,13 @@ async def known_tasks(pool: EnvPool, names: list[str]) -> list[str]:
             raise UsageError(f"{pool.name} has no task {name!r}. Its ids look like {', '.join(map(repr, known[:3]))}.")
         tasks.append(task)
     return tasks
+
+
+def _warn(pool: EnvPool, warning: str) -> None:
+    """A command chooses its tasks several times, to check them and to play them."""
+    if warning not in pool.warned:
+        pool.warned.add(warning)
+        log.warning("%s", warning)
 
 
 def _folded(task: str) -> str:

@@ -186,6 +186,19 @@ def test_validation_is_carved_from_train_only_when_it_is_used():
     assert len({*windows[0], *windows[1]}) == 20
 
 
+def test_a_warning_about_the_tasks_is_given_once_however_often_they_are_chosen(caplog, tmp_path):
+    async def run():
+        async with pool_of(load_env(VAULT).cls) as pool:
+            first = (await split_tasks(pool, "test"))[0]
+            (tmp_path / "ids.txt").write_text(f"{first}\n{first.upper()}\n")
+            for choice in [1000, str(tmp_path / "ids.txt")] * 2:
+                await choose_tasks(pool, "test", choice, 0)
+
+    asyncio.run(run())
+    too_few, repeated = caplog.messages
+    assert "not 1000; all are used" in too_few and "ids.txt" in repeated
+
+
 def test_measures_are_the_environments_latest_and_exist_before_any_step():
     measured = paying(0, 0, measures=lambda self: {"looks": self.looks})
     assert play(measured, "Action: go", "Action: go", "no action").measures == {"looks": 2.0}
