@@ -32,6 +32,7 @@ from agentr.chat.turns import Turn, conversation
 from agentr.config import Splice
 from agentr.critique.evidence import STRAY, Evidence
 from agentr.critique.samples import Sample, identity
+from agentr.critique.splice import without_thoughts
 from agentr.errors import ReplayMismatch
 from agentr.search.tree import Node, Tree
 from agentr.seeds import digest
@@ -64,8 +65,12 @@ class StoredCut(NamedTuple):
         if self.bad_node is None or not 0 < self.bad_node < len(tree.nodes):
             return None
         path = tree.nodes[self.bad_node].path()
-        kept = conversation(tree.opening, (node.turn for node in path[: self.cut]))
-        fits = 0 <= self.fork < self.cut <= len(path) and _replies_digest(kept, self.cut) == self.context
+        if not 0 <= self.fork < self.cut <= len(path):
+            return None
+        turns = [node.turn for node in path[: self.cut]]
+        # As it was played, or as `splice.drop_thoughts` shows it.
+        forms = (without_thoughts(turns, first) for first in range(self.cut, self.fork - 1, -1))
+        fits = any(_replies_digest(conversation(tree.opening, form), self.cut) == self.context for form in forms)
         return path if fits else None
 
 

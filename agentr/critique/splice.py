@@ -79,7 +79,11 @@ def bad_context(cut: Cut, tree: Tree, settings: Splice, seed: int) -> list[Turn]
     turns = cut.node.turns()
     if tree.reflection_form or rng_for(seed, "thoughts", cut.node.id).random() >= settings.drop_thoughts:
         return turns
-    first = len(turns) - len(cut.errors)
+    return without_thoughts(turns, len(turns) - len(cut.errors))
+
+
+def without_thoughts(turns: list[Turn], first: int) -> list[Turn]:
+    """From the turn at index `first` on, a reply is only its action."""
     return turns[:first] + [
         turn if turn.action is None else replace(turn, reply=format_reply(turn.action), reasoning="")
         for turn in turns[first:]

@@ -5,6 +5,7 @@ import pytest
 
 from agentr.chat.verdicts import QUESTION
 from agentr.config import load_settings
+from agentr.critique.audit import StoredCut
 from agentr.critique.evidence import Evidence
 from agentr.critique.judges import ActorJudge, EndJudge, ValueJudge
 from agentr.critique.pairs import find_pairs
@@ -208,6 +209,21 @@ def test_only_the_errors_lose_their_thoughts(replay):
     ).revisions
     assert {tuple(thoughts(row)) for row in rows} == {(True, False, True, True), (True, False, False, True, True)}
     assert all(steps(row).endswith(" WAIT STRIKE") and steps(row).startswith("take ") for row in rows)
+
+
+def test_a_revision_without_thoughts_is_found_in_its_tree_and_in_no_other():
+    trees = []
+
+    def keep(tree):
+        thinking(tree)
+        trees.append(tree)
+
+    options = {"edit": keep, "judge": "value", "max_errors": 2, "drop_thoughts": 1}
+    rows = spliced(GOOD, *(["take", word, "dance"] for word in "abcdefgh"), **options).revisions
+    spliced(GOOD, *(["take", word, "dance"] for word in "ijklmnop"), **options)
+    cuts = [StoredCut.of(row) for row in rows]
+    assert {cut.cut for cut in cuts} == {2, 3}
+    assert all(cut.bad_path(trees[0]) and not cut.bad_path(trees[1]) for cut in cuts)
 
 
 @pytest.mark.parametrize(("share", "seen"), [(0, {True}), (0.5, {True, False})])
