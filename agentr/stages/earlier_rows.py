@@ -5,9 +5,11 @@ learning rate however few the rows are. Nothing else holds a skill in place that
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 from agentr.chat.messages import Conversation, Message
+from agentr.chat.replies import parse_reply
 from agentr.config import Settings, scheduled
 from agentr.critique.samples import Sample
 from agentr.seeds import digest
@@ -25,10 +27,9 @@ def earlier_good_rows(iteration: Iteration, settings: Settings) -> list[Conversa
     taken, blamed = set(), set()
     for sample in read_samples(iteration.samples):
         in_mix[sample.env] += 1
-        steps = _steps(sample)
         if sample.kind == "good":
-            taken.add(steps[-1][0])
-        elif sample.cut and sample.cut <= len(steps):
+            taken.add(_name(sample))
+        elif sample.cut and sample.cut <= len(steps := _steps(sample, _without_thought)):
             blamed.add(steps[sample.cut - 1][0])
     alpha = scheduled(settings.splice.alpha, iteration.number)
     drawn: dict[str, list[tuple[str, Sample]]] = defaultdict(list)
@@ -36,12 +37,12 @@ def earlier_good_rows(iteration: Iteration, settings: Settings) -> list[Conversa
         for sample in read_samples(source):
             if sample.kind != "good" or (sample.iteration and (sample.good_reward or 0) < alpha):
                 continue
-            steps = _steps(sample)
-            if steps[-1][0] in taken or any(reply.loss and name in blamed for name, reply in steps):
+            name = _name(sample)
+            if name in taken or any(reply.loss and step in blamed for step, reply in _steps(sample, _without_thought)):
                 continue
-            taken.add(steps[-1][0])
+            taken.add(name)
             own = drawn[sample.env]
-            own.append((digest(settings.seed, "earlier rows", iteration.number, steps[-1][0]), sample))
+            own.append((digest(settings.seed, "earlier rows", iteration.number, name), sample))
             if len(own) > 2 * wanted:  # a warm start may have thousands
                 own[:] = sorted(own, key=lambda entry: entry[0])[:wanted]
     queues = {env: sorted(own, key=lambda entry: entry[0], reverse=True) for env, own in sorted(drawn.items())}
@@ -54,11 +55,23 @@ def earlier_good_rows(iteration: Iteration, settings: Settings) -> list[Conversa
     return rows
 
 
-def _steps(sample: Sample) -> list[tuple[str, Message]]:
+def _name(sample: Sample) -> str:
+    return _steps(sample, lambda message: message.content)[-1][0]
+
+
+def _without_thought(message: Message) -> str:
+    """An error stays one under another thought, or under none, as `splice.drop_thoughts` shows it."""
+    if message.role != "assistant":
+        return message.content
+    reply = parse_reply(message.content)
+    return message.content if reply.action is None or reply.trimmed else reply.action
+
+
+def _steps(sample: Sample, text: Callable[[Message], str]) -> list[tuple[str, Message]]:
     """Each reply, with a name for it and all that came before it."""
     name, steps = digest(sample.env, sample.task), []
     for message in sample.conversation.messages:
-        name = digest(name, message.role, message.content, message.tool_calls)
+        name = digest(name, message.role, text(message), message.tool_calls)
         if message.role == "assistant":
             steps.append((name, message))
     return steps

@@ -217,12 +217,14 @@ def test_score_and_recovery_both_choose_the_best(plain, planted, best, tmp_path)
     assert standings(Run(tmp_path)).best == best
 
 
-def test_earlier_rows_favour_the_environment_that_has_fewest_and_train_no_blamed_step(tmp_path):
+@pytest.mark.parametrize("thought", ["", "Thought: A revision may show this step without me.\n"])
+def test_earlier_rows_favour_the_environment_that_has_fewest_and_train_no_blamed_step(thought, tmp_path):
     rows = list(read_samples(ROOT / "data/sample-run/iter-01/samples.jsonl"))
     good = [replace(row, iteration=0) for row in rows if row.kind == "good"]
     revision = next(row for row in rows if row.kind == "revision")
     mistake = revision.conversation.before(2 + 2 * revision.cut - 2)
-    mistake = mistake.followed_by(revision.conversation.messages[len(mistake.messages)]._replace(loss=True))
+    step = revision.conversation.messages[len(mistake.messages)]
+    mistake = mistake.followed_by(step._replace(content=thought + step.content, loss=True))
     blamed = replace(good[0], task=revision.task, conversation=mistake)
     run = Run(tmp_path)
     for number, own in enumerate(([*good, blamed, *(replace(row, env="shop") for row in good)], [revision] * 3)):
@@ -233,7 +235,8 @@ def test_earlier_rows_favour_the_environment_that_has_fewest_and_train_no_blamed
         return earlier_good_rows(run.iteration(1), load_settings(overrides={"train.earlier_rows": count}))
 
     assert [row.group.split("/")[0] for row in drawn(3)] == ["shop"] * 3
-    assert len(drawn(100)) == 2 * len(good) and mistake not in drawn(100) and drawn(0) == []
+    assert len(drawn(100)) == 2 * len(good) and drawn(0) == []
+    assert mistake.messages not in [row.messages for row in drawn(100)]
 
 
 @pytest.mark.parametrize(("own", "peak"), [(None, 1e-4), (3e-3, 3e-3)])
