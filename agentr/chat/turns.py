@@ -28,6 +28,8 @@ class Turn:
     calls: tuple[Call, ...] = ()  # without ids, so that equal calls are equal
     results: tuple[str, ...] = ()  # one for each call, if there are several; `observation` joins them
     prompt: Conversation | None = None  # what the actor was shown next, if that did not just add this turn
+    answers: tuple[Message, ...] | None = None  # in a log: the messages that followed, whoever wrote them
+    masked: bool = False  # in a log: the log itself says not to train this reply
 
     @property
     def reaches_environment(self) -> bool:
@@ -75,7 +77,10 @@ def _continued(opening: Conversation, turns: Iterable[Turn], flags: Iterator[boo
             Message("assistant", turn.reply, next(flags, False), turn.reasoning, calls, "", turn.reflection)
         )
         results = turn.results or (turn.observation,)
-        if calls:
+        if turn.answers is not None:
+            ids = iter(call.id for call in calls)
+            messages += (each._replace(tool_call_id=next(ids)) if each.tool_call_id else each for each in turn.answers)
+        elif calls:
             messages += (Message("tool", text, tool_call_id=call.id) for call, text in zip(calls, results, strict=True))
         elif turn.from_tool and opening.tools:  # a turn of format 1
             messages.append(Message("tool", turn.observation))

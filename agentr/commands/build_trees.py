@@ -16,7 +16,7 @@ from agentr.stages.warm_start import wants_warm_start, warm_start
 async def run_build_trees(config: Config, overrides: Overrides) -> Json:
     settings = load_settings(config, overrides)
     warm = settings.warm_start
-    check_backend(settings, adapters=bool(settings.adapter or warm.demonstrations or warm.data))
+    check_backend(settings.actor, adapters=bool(settings.adapter or warm.demonstrations or warm.data))
     async with searching_run(settings, evaluates=False) as (settings, run, policy, pools):
         shard = shard_of(settings)
         if wants_warm_start(pools, warm):

@@ -54,7 +54,7 @@ async def run_compare(config: Config, overrides: Overrides) -> Json:
     if IMITATION in arms and not arms.keys() - {START, IMITATION}:
         raise UsageError("The arm imitation trains on as many tokens as another arm. Add agent-r to compare.arms.")
     for own in arms.values():
-        check_backend(own, adapters=True)
+        check_backend(own.actor, adapters=True)
         judge_settings(own)
     stem = run_for(settings.model_copy(update={"out": None}), QUICKSTART if config == QUICKSTART else None).as_typed()
     home = Run(settings.out or f"{stem}-compare")

@@ -47,7 +47,7 @@ async def run_evaluate(
 ) -> Json:
     actor = _actor(config, overrides, iteration)
     settings = actor.settings
-    check_backend(settings, adapters=actor.adapter is not None)
+    check_backend(settings.actor, adapters=actor.adapter is not None)
     other = None if against is None else _other(str(against), actor)
     out = Run(settings.out) if settings.out else None
     folder = out.folder if out else None
@@ -153,7 +153,7 @@ def _other(name: str, actor: _Actor) -> _Actor | EvalResult:
         settings = with_setting(settings.model_copy(update={"model": model}), "engine", "tokenizer", None)
         settings = with_protocol(settings, "auto") if settings.sampling.tools == "native" else settings
     settings = with_setting(with_setting(settings, "eval", "from_failure", False), "eval", "search", False)
-    check_backend(settings, adapters=adapter is not None)
+    check_backend(settings.actor, adapters=adapter is not None)
     return _Actor(portable(settings), adapter, today=today)
 
 

@@ -27,7 +27,7 @@ from agentr.export.selection import Source, open_sources, selected_rows, split_b
 from agentr.export.tally import Tally, listing
 from agentr.export.trainee import Trainee
 from agentr.files import write_json
-from agentr.readers.conversations import read_conversations
+from agentr.importers.conversations import read_conversations
 from agentr.seeds import derive_seed
 from agentr.store.samples import warn_if_incomplete
 from agentr.training.mixing import draw, general_rows_needed

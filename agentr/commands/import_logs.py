@@ -22,12 +22,12 @@ from typing import Any
 
 from agentr.commands.import_trees import DEFAULT_ENV, claim_run
 from agentr.config import Settings, scheduled
-from agentr.critique.logged import ITERATION, LoggedRows, LogSplicer, Scored
-from agentr.critique.samples import Sample, identity
 from agentr.errors import NothingToTrain, UsageError
 from agentr.export.tally import listing
 from agentr.files import json_line, staged, storable
-from agentr.readers.episodes import NO_REWARD, LoggedEpisode, read_episodes
+from agentr.importers.episodes import NO_REWARD, LoggedEpisode, read_episodes
+from agentr.revise.logged import ITERATION, LoggedRows, LogSplicer, Scored
+from agentr.revise.samples import Sample, identity
 from agentr.seeds import digest
 from agentr.store.origin import IMPORTED_LOGS
 from agentr.store.run import Run

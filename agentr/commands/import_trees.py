@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from agentr.config import Settings, load_settings
-from agentr.critique.samples import identity
 from agentr.errors import UsageError
 from agentr.files import storable
-from agentr.readers.sources import source_rows
+from agentr.importers.sources import source_rows
+from agentr.revise.samples import identity
 from agentr.search.tree import Tree
 from agentr.seeds import digest
 from agentr.store.authors_trees import FULL_PERCENT, converted, read_authors_tree

@@ -28,7 +28,7 @@ def _check(settings: Settings) -> None:
             "--backend openai gives neither token ids nor a way to load adapters, so it cannot do RL. "
             "Use transformers, vllm or vllm-server."
         )
-    check_backend(settings, adapters=True)
+    check_backend(settings.actor, adapters=True)
     if settings.sampling.temperature == 0 or settings.sampling.top_p < 1:
         raise UsageError(
             "RL must sample from the very policy that it trains: set sampling.temperature above 0, and "

@@ -151,7 +151,7 @@ async def searching_run(settings: Settings, *, evaluates: bool, validates: bool 
     check_training_inputs(settings)
     start = given_adapter(settings)
     if evaluates:  # such a command also trains
-        check_start(settings, start)
+        check_start(settings.actor, start)
     run = run_for(settings)
     if settings.adapter:
         warn_unless_best(Run(settings.adapter))

@@ -51,7 +51,7 @@ async def run_self_train(config: Config, overrides: Overrides) -> Json:
     settings = load_settings(config, overrides)
     if config == QUICKSTART:
         settings = settings.model_copy(update={"out": run_for(settings, QUICKSTART).as_typed()})
-    check_backend(settings, adapters=True)
+    check_backend(settings.actor, adapters=True)
     judge_settings(settings)
     run = run_for(settings)
     if RlFolder(run).folder.exists():

@@ -74,7 +74,7 @@ def show(source: str, config: str | Path | None, overrides: Mapping[str, Any]) -
         source = str(iteration.preferences if settings.train.objective == "dpo" else iteration.samples)
     counts: Counter[str] = Counter()
     items = list(read_items(source, settings.train, counts))  # a bad row is found before the tokenizer loads
-    text = load_text(settings, date.today())
+    text = load_text(settings.actor, date.today())
     examples: list[Example] = []
     with suppress(NothingToTrain):  # the counts say why
         seed = derive_seed(settings.seed, "train", 1)

@@ -68,7 +68,9 @@ def _check_model(settings: Settings, iteration: Iteration) -> None:
         raise UsageError("--judge actor needs a model. Pass --model, or use --judge value or end, which need none.")
     if needs_model:
         trained = any(it.adapter.exists() for it in iteration.run.iterations() if it.number < iteration.number)
-        check_backend(settings, adapters=bool((trained and same_actor(iteration.run, settings)) or settings.adapter))
+        check_backend(
+            settings.actor, adapters=bool((trained and same_actor(iteration.run, settings)) or settings.adapter)
+        )
 
 
 def _already_trained_on(iteration: Iteration, settings: Settings) -> SpliceResult:

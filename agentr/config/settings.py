@@ -64,6 +64,9 @@ class Engine(Section):
     int8: bool = False
     """If true, the `transformers` backend on a CPU gives the actor [8-bit weights](performance.md#8-bit-weights),
     in search and in evaluation. Training is unchanged, and `rl` refuses it."""
+    kernels: Annotated[Literal["auto", "off"], AnyCase] = "auto"
+    """With `auto`, a CPU runs Agent-R's own kernels where they pass a check against transformers. `off` gives plain
+    PyTorch and transformers."""
     cache_gb: Positive = 2.0
     """The prefix cache of the `transformers` backend, and of `vllm` on a CPU, may take this many gigabytes."""
     gpu_memory: PositiveShare = 0.85
@@ -116,6 +119,24 @@ class Cluster(Section):
     """A lost worker is run again this many times before the run stops."""
     shard: str | None = None
     """With `I/N`, `build-trees` searches only the Ith of N shares of the tasks. `--shard` sets it."""
+
+
+class ModelSpec(Section):
+    """One model and how it runs. The actor, the judge and the teacher are each opened from one."""
+
+    model: str | None = None
+    backend: Backend = "auto"
+    server: Servers = []
+    engine: Engine = Engine()
+    sampling: Sampling = Sampling()
+    concurrency: Count = 256
+    train: Train = Train()  # how its adapters are trained, which an engine must leave room for
+    shard: str | None = None  # set where other processes share its servers
+
+    def require_model(self) -> str:
+        if not self.model:
+            raise UsageError("No model is set. Pass --model with a Hub id, a folder or a server's model name.")
+        return self.model
 
 
 class Settings(Section):
@@ -185,7 +206,11 @@ class Settings(Section):
         rl = values.get("rl", {})
         return values | {"rl": {"learning_rate": 1e-6} | rl} if isinstance(rl, dict) else values
 
+    @property
+    def actor(self) -> ModelSpec:
+        """The model that plays and is trained."""
+        shared = {name: getattr(self, name) for name in ModelSpec.model_fields.keys() - {"shard"}}
+        return ModelSpec(**shared, shard=self.cluster.shard)
+
     def require_model(self) -> str:
-        if not self.model:
-            raise UsageError("No model is set. Pass --model with a Hub id, a folder or a server's model name.")
-        return self.model
+        return self.actor.require_model()

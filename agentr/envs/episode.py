@@ -19,7 +19,8 @@ from agentr.envs.pool import EnvPool
 from agentr.envs.snapshots import Snapshots
 from agentr.envs.stepping import ATTEMPTS, give_up_or_retry, measures_of, mismatch, play, reset
 from agentr.errors import EnvironmentFault
-from agentr.types import Step
+from agentr.trajectory import Start, Trajectory
+from agentr.types import Ending, Step, Task
 
 
 class Episode:
@@ -111,6 +112,12 @@ class Episode:
         if self._play is None:
             return self.opening, self.turns
         return self._play.opening, self._play.in_place_of(self.turns)
+
+    def trajectory(self, ending: Ending | None = None, start: Start = Start.PLAIN, given: int = 0) -> Trajectory:
+        """Return the record of this episode, as one real play had it."""
+        opening, turns = self.as_played()
+        task = Task(self.pool.name, self.task)
+        return Trajectory(task, self.seed, opening, tuple(turns), self.outcome, ending, start, given, self.measures)
 
     def in_this_play(self, reply: Reply) -> Reply:
         """A stored reply with the ids of `as_played`."""

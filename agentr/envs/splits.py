@@ -11,7 +11,7 @@ from pathlib import Path
 from agentr.config import TaskChoice
 from agentr.envs.pool import EnvPool
 from agentr.errors import AgentRError, UsageError
-from agentr.readers.tasks import read_task_ids
+from agentr.importers.tasks import read_task_ids
 from agentr.seeds import shuffled
 
 log = logging.getLogger(__name__)

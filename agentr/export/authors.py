@@ -5,10 +5,10 @@ from functools import lru_cache
 
 from agentr.chat.messages import Conversation, Message
 from agentr.chat.turns import conversation, transcript
-from agentr.critique.samples import Sample
 from agentr.errors import UsageError
 from agentr.export.layouts import Row, Unfit, plain
 from agentr.export.text import DEFUSED, defuse, defused, reasoning_as_text, tools_as_text
+from agentr.revise.samples import Sample
 from agentr.search.tree import Node, Tree
 from agentr.store.run import Iteration
 from agentr.store.samples import read_splice_report, read_verdict_texts

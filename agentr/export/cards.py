@@ -10,7 +10,6 @@ import orjson
 
 from agentr.chat.messages import rewrite_json
 from agentr.config import Settings
-from agentr.critique.samples import Preference
 from agentr.export import markdown
 from agentr.export.advice import quoted
 from agentr.export.dataset import DEFAULT_CONFIG, Config
@@ -19,6 +18,7 @@ from agentr.export.request import Request
 from agentr.export.schemas import card_features
 from agentr.export.selection import Source, Stored
 from agentr.export.tally import Tally, listing
+from agentr.revise.samples import Preference
 from agentr.store.origin import origin_of
 
 STAND_IN_PLACE = "path/to/this/folder"

@@ -9,7 +9,6 @@ from typing import Any
 
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Conversation, PreferencePair
-from agentr.critique.samples import Preference, Sample, identity
 from agentr.export.authors import AuthorsRows
 from agentr.export.layouts import TEXT_LAYOUTS, Row, Unfit, pair_row, token_layout
 from agentr.export.schemas import MESSAGE_COLUMNS, PARQUET_FORMATS, column_names, schema_of
@@ -18,6 +17,7 @@ from agentr.export.shards import JsonLines, ParquetShards
 from agentr.export.tally import Tally
 from agentr.export.text import defused, reasoning_as_text, tools_as_text
 from agentr.export.trainee import Trainee
+from agentr.revise.samples import Preference, Sample, identity
 from agentr.seeds import digest
 from agentr.store.run import Iteration
 from agentr.versions import FORMAT

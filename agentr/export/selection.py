@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from agentr.critique.samples import Preference, Sample
 from agentr.errors import UsageError
 from agentr.export.request import ROW_FORMATS, WEIGHT_FORMATS, Request
 from agentr.export.sorted_set import SortedSet
 from agentr.export.tally import Tally
 from agentr.model.source import adapter_config
+from agentr.revise.samples import Preference, Sample
 from agentr.seeds import digest
 from agentr.store.adapters import whole_adapter
 from agentr.store.best import BEST, best_iteration, warn_unless_best

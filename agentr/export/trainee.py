@@ -19,7 +19,7 @@ class Trainee:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return load_text(self.settings, self.sources[0].record.today).template
+        return load_text(self.settings.actor, self.sources[0].record.today).template
 
     @cached_property
     def takes_tools(self) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from agentr.chat.template import ChatTemplate
-from agentr.config import Engine, Settings
+from agentr.config import Engine, ModelSpec
 from agentr.errors import UsageError
 from agentr.files import read_json
 
@@ -57,7 +57,7 @@ def load_tokenizer(name: str, engine: Engine) -> Any:
         raise unloadable(name, error) from error
 
 
-def load_text(settings: Settings, today: date) -> ModelText:
+def load_text(settings: ModelSpec, today: date) -> ModelText:
     from transformers import GenerationConfig
 
     name = settings.engine.tokenizer or settings.require_model()
@@ -92,7 +92,7 @@ def weights_file(folder: Path) -> Path:
     return folder / (MODEL_WEIGHTS if holds_all_weights(folder) else ADAPTER_WEIGHTS)
 
 
-def check_start(settings: Settings, start: Path | None) -> None:
+def check_start(settings: ModelSpec, start: Path | None) -> None:
     """A new adapter on top of other weights than the model's could not be loaded by any later step."""
     if start is not None and holds_all_weights(start) and settings.train.rank != "full":
         raise UsageError(

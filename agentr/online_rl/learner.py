@@ -48,7 +48,7 @@ async def learn(policy: Policy, pools: Pools, settings: Settings, run: Run) -> N
     critic = method_of(settings.rl).estimator == "ppo"
     await policy.release()
     start = adapter_before(run.iteration(1), settings)
-    with open_trainer(settings, start, derive_seed(settings.seed, "rl"), critic=critic) as trainer:
+    with open_trainer(settings.actor, start, derive_seed(settings.seed, "rl"), critic=critic) as trainer:
         await _Learner(policy, pools, settings, run, trainer).run()
 
 
@@ -61,7 +61,7 @@ class _Learner:
         self._run = run
         self._folder = RlFolder(run)
         self._trainer = trainer
-        self._template = load_text(settings, policy.today).template
+        self._template = load_text(settings.actor, policy.today).template
 
     async def run(self) -> None:
         rl, done = self._rl, self._restore()

@@ -17,9 +17,9 @@ import orjson
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Call, Conversation, Message
 from agentr.config import Splice
-from agentr.critique.audit import Solver, StoredCut, solver_labels, value_class
-from agentr.critique.evidence import Evidence
-from agentr.critique.samples import Sample
+from agentr.revise.audit import Solver, StoredCut, solver_labels, value_class
+from agentr.revise.evidence import Evidence
+from agentr.revise.samples import Sample
 from agentr.search.tree import Node, Tree
 from agentr.store.run import Iteration
 from agentr.store.samples import read_samples, read_verdict_texts

@@ -5,10 +5,10 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from agentr.config import Splice
-from agentr.critique.audit import Solver
 from agentr.envs.builtin.textcraft.labels import step_labeller
 from agentr.envs.registry import BUILT_IN, env_name, load_env
 from agentr.errors import UsageError
+from agentr.revise.audit import Solver
 from agentr.store.record import Record, read_record
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import read_splice_report

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 from agentr.chat.replies import with_reasoning
 from agentr.chat.text_protocol import spelled_out
-from agentr.critique.samples import Sample
 from agentr.errors import UsageError
 from agentr.report.references import open_run
+from agentr.revise.samples import Sample
 from agentr.store.origin import origin_of
 from agentr.store.record import read_record
 from agentr.store.samples import read_samples

@@ -29,7 +29,7 @@ class Policy:
     def sampler(self) -> Sampler:
         """It is made on first use, so that resuming a finished run loads nothing."""
         if self._sampler is None:
-            self._sampler = backends.make_sampler(self._settings, self.today)
+            self._sampler = backends.make_sampler(self._settings.actor, self.today)
         return self._sampler
 
     async def use(self, adapter: Path | None) -> None:

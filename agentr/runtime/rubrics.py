@@ -36,12 +36,12 @@ def grader_settings(settings: Settings, name: str) -> Settings:
         grading = judge_model_settings(settings)
     elif settings.model:
         grading = settings.model_copy(update={"adapter": None})
-        check_backend(grading, adapters=False)
+        check_backend(grading.actor, adapters=False)
     else:
         raise UsageError(f"envs.{name}.rubric needs a model to grade by it. Set splice.judge_model, or pass --model.")
     if grading.server:
         return grading
-    if grading.backend == "vllm" or runs_vllm_engine(settings):
+    if grading.backend == "vllm" or runs_vllm_engine(settings.actor):
         raise UsageError(
             f"envs.{name}.rubric is graded while the actor plays, and the vllm backend leaves no room for a second "
             "model. Serve the judge (splice.judge_model, judge.backend and judge.server), or serve the actor with "

@@ -21,7 +21,7 @@ def other_model_settings(settings: Settings, model: str, where: JudgeEngine | Te
     if settings.sampling.tools == "native":  # that was said of the actor
         other = with_protocol(other, "auto")
     try:
-        check_backend(other, adapters=False)
+        check_backend(other.actor, adapters=False)
     except UsageError as error:
         raise UsageError(f"For {named}: {error}") from None
     return other

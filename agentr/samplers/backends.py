@@ -4,7 +4,7 @@ from datetime import date
 from importlib.util import find_spec
 from typing import Protocol, runtime_checkable
 
-from agentr.config import Settings
+from agentr.config import ModelSpec
 from agentr.errors import UsageError
 from agentr.samplers.base import Sampler
 
@@ -17,7 +17,7 @@ class Served(Sampler, Protocol):
         """Raise `BackendError` unless every server serves the model and, with `adapters`, can load one."""
 
 
-def check_backend(settings: Settings, *, adapters: bool) -> None:
+def check_backend(settings: ModelSpec, *, adapters: bool) -> None:
     """Refuse, before any work, a backend that cannot do the job. `adapters`: it must sample from LoRA adapters."""
     settings.require_model()
     backend, remote = settings.backend, settings.backend in ("vllm-server", "openai")
@@ -41,7 +41,7 @@ def check_backend(settings: Settings, *, adapters: bool) -> None:
         raise UsageError('vLLM is not installed. In the checkout, run pip install ".[vllm]"; or use --backend auto.')
 
 
-def _vllm_has_gpu(settings: Settings) -> bool:
+def _vllm_has_gpu(settings: ModelSpec) -> bool:
     if find_spec("vllm") is None or not settings.engine.device.startswith(("auto", "cuda")):
         return False
     import torch
@@ -49,11 +49,11 @@ def _vllm_has_gpu(settings: Settings) -> bool:
     return torch.cuda.device_count() > 0
 
 
-def runs_vllm_engine(settings: Settings) -> bool:
+def runs_vllm_engine(settings: ModelSpec) -> bool:
     return settings.backend == "vllm" or (settings.backend == "auto" and _vllm_has_gpu(settings))
 
 
-def make_sampler(settings: Settings, today: date) -> Sampler:
+def make_sampler(settings: ModelSpec, today: date) -> Sampler:
     backend = settings.backend
     if backend == "openai":
         from agentr.samplers.openai import OpenAISampler

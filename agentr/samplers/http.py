@@ -23,7 +23,7 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 import orjson
 
-from agentr.config import Settings
+from agentr.config import ModelSpec
 from agentr.errors import AgentRError, BackendError, ContextOverflow, RequestFault, UsageError
 from agentr.files import storable
 from agentr.seeds import derive_seed
@@ -64,7 +64,7 @@ class NotFound(BackendError):
 
 
 class Servers:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSpec) -> None:
         if not settings.server:
             raise UsageError(f"--backend {settings.backend} needs --server, such as http://127.0.0.1:8000/v1.")
         self.urls = list(dict.fromkeys(settings.server))

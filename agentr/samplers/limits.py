@@ -2,7 +2,7 @@
 
 import logging
 
-from agentr.config import Sampling, Settings
+from agentr.config import ModelSpec, Sampling
 
 log = logging.getLogger(__name__)
 _DEFAULT_LIMIT = Sampling().max_tokens  # the judge's too
@@ -12,7 +12,7 @@ _SWITCH_OFF = 'sampling.template.enable_thinking=false (for gpt-oss, sampling.te
 class ReasoningLimit:
     """The default limit suits a short thought and an action. Reasoning would use it up, and leave no action."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSpec) -> None:
         self._model = settings.model or "The model"
         self._raised = settings.sampling.reasoning_max_tokens
         self._said_raised = self._said_cut = False

@@ -28,7 +28,7 @@ from agentr.chat.markup import markup_in
 from agentr.chat.messages import Call, Conversation, Message
 from agentr.chat.replies import answer_start, split_reasoning
 from agentr.chat.text_protocol import escaped_result, spelled_out
-from agentr.config import Settings
+from agentr.config import ModelSpec
 from agentr.errors import BackendError, ContextOverflow, RequestFault, UsageError
 from agentr.files import storable
 from agentr.samplers.base import (
@@ -69,7 +69,7 @@ _NO_TOOLS = re.compile(
 
 
 class OpenAISampler:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSpec) -> None:
         self._model = settings.require_model()
         self._servers = Servers(settings)
         self._extra = {"chat_template_kwargs": settings.sampling.template} if settings.sampling.template else {}

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from agentr.chat.calls import CallSyntax
 from agentr.chat.replies import answer_start, split_reasoning
-from agentr.config import Settings
+from agentr.config import ModelSpec
 from agentr.errors import ContextOverflow
 from agentr.model.source import ModelText, load_text
 from agentr.samplers.base import (
@@ -30,7 +30,7 @@ class Generated:
 
 
 class TokenSampler(ABC):
-    def __init__(self, settings: Settings, today: date) -> None:
+    def __init__(self, settings: ModelSpec, today: date) -> None:
         self.settings = settings
         self._today = today
         self._reasoning_limit = ReasoningLimit(settings)

@@ -5,10 +5,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from agentr.critique.audit import Audit, StoredCut
 from agentr.errors import UsageError
 from agentr.files import write_json
 from agentr.report.references import open_run, solvers_of, splice_settings
+from agentr.revise.audit import Audit, StoredCut
 from agentr.seeds import digest
 from agentr.store.damage import reading
 from agentr.store.record import read_record

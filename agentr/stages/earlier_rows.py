@@ -11,7 +11,7 @@ from dataclasses import replace
 from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import parse_reply
 from agentr.config import Settings, scheduled
-from agentr.critique.samples import Sample
+from agentr.revise.samples import Sample
 from agentr.seeds import digest
 from agentr.store.run import Iteration
 from agentr.store.samples import read_samples

@@ -10,15 +10,15 @@ from typing import Any, BinaryIO
 
 from agentr.chat.verdicts import QUESTION
 from agentr.config import Settings, scheduled
-from agentr.critique.evidence import Evidence
-from agentr.critique.guidance import Expert, Guide, Teacher
-from agentr.critique.judges import OVERFLOWED, ActorJudge, EndJudge, Judge, ValueJudge
-from agentr.critique.tree_rows import TreeRows, TreeSplicer
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
 from agentr.envs.rubric import has_rubric
 from agentr.errors import NothingToTrain, ReplayMismatch, UsageError
 from agentr.files import json_line, staged
+from agentr.revise.evidence import Evidence
+from agentr.revise.guidance import Expert, Guide, Teacher
+from agentr.revise.judges import OVERFLOWED, ActorJudge, EndJudge, Judge, ValueJudge
+from agentr.revise.tree_rows import TreeRows, TreeSplicer
 from agentr.runtime.adapters import adapter_before
 from agentr.runtime.environments import Pools, turn_limit
 from agentr.runtime.policy import Policy, open_policy

@@ -53,7 +53,7 @@ def _items(
 def rows_for_tokens(policy: Policy, settings: Settings, iteration: Iteration, tokens: int) -> int:
     """How many of the iteration's rows hold about this many trained tokens."""
     items, _ = _items(iteration, settings, None, Counter())
-    examples, _ = training_examples(items, settings.train, load_text(settings, policy.today), 0, Counter(), None)
+    examples, _ = training_examples(items, settings.train, load_text(settings.actor, policy.today), 0, Counter(), None)
     agent_share = settings.train.eta if settings.train.general_data else 1.0
     return max(1, round(agent_share * tokens * len(examples) / sum(each.trained_tokens for each in examples)))
 
@@ -74,7 +74,7 @@ async def train_adapter(
     if iteration.adapter.exists():
         return read_train_result(iteration)
     seed = derive_seed(settings.seed, "train", iteration.number)
-    text = load_text(settings, policy.today)
+    text = load_text(settings.actor, policy.today)
     prompts = PromptCounter()
     examples, sources = training_examples(prompts.counting(items), settings.train, text, seed, dropped, rows)
     log.info(
@@ -93,7 +93,7 @@ async def train_adapter(
     start = adapter_before(iteration, settings)
     checkpoint = Checkpoint(iteration.checkpoint, settings.checkpoint_seconds)
     with (
-        open_trainer(settings, start, seed) as trainer,
+        open_trainer(settings.actor, start, seed) as trainer,
         progress(f"train {iteration.number}", None, "step") as bar,
     ):
 

@@ -13,16 +13,16 @@ from typing import Any
 from agentr.chat.messages import Conversation
 from agentr.chat.turns import Turn
 from agentr.config import Settings, WarmStart
-from agentr.critique.guidance import Teacher
-from agentr.critique.judges import EndJudge
-from agentr.critique.replay import play_again
-from agentr.critique.samples import Sample
-from agentr.critique.splice import losses, training_rows
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
 from agentr.envs.splits import split_tasks
 from agentr.errors import NothingToTrain, UsageError
 from agentr.files import json_line, staged
+from agentr.revise.guidance import Teacher
+from agentr.revise.judges import EndJudge
+from agentr.revise.replay import play_again
+from agentr.revise.samples import Sample
+from agentr.revise.splice import losses, training_rows
 from agentr.runtime.environments import Pools, start_training_episode, turn_limit
 from agentr.runtime.policy import Policy
 from agentr.runtime.tasks import TaskRunner

@@ -25,10 +25,10 @@ from agentr.chat.messages import Conversation, Message
 from agentr.chat.turns import Turn
 from agentr.errors import UsageError
 from agentr.files import read_text, storable
-from agentr.readers.fields import BadRow, SkippedRow, fields_of, shown
-from agentr.readers.masks import untrained
-from agentr.readers.messages import read_messages
-from agentr.readers.ordering import alternating
+from agentr.importers.fields import BadRow, SkippedRow, fields_of, shown
+from agentr.importers.masks import untrained
+from agentr.importers.messages import read_messages
+from agentr.importers.ordering import alternating
 from agentr.search.tree import Node, Tree
 from agentr.types import Ending
 

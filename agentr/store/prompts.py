@@ -12,8 +12,8 @@ from typing import TypeVar
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Conversation, PreferencePair
 from agentr.chat.turns import REFLECTION_ANSWER
-from agentr.critique.samples import Sample
 from agentr.files import write_json
+from agentr.revise.samples import Sample
 from agentr.seeds import digest
 from agentr.store.damage import reading
 from agentr.store.messages import Stored, Tools

@@ -10,9 +10,9 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from agentr.chat.messages import Conversation, PreferencePair
 from agentr.config import Train
-from agentr.critique.samples import Preference, Sample
 from agentr.errors import UsageError
 from agentr.files import open_text
+from agentr.revise.samples import Preference, Sample
 from agentr.seeds import digest
 from agentr.store.digests import data_digest, lines_of
 from agentr.store.messages import Stored, StoredMessage, Tools, first_problem

@@ -9,8 +9,8 @@ from pathlib import Path
 from agentr.chat.messages import Conversation, PreferencePair
 from agentr.config import Settings, Train
 from agentr.errors import NothingToTrain, UsageError
+from agentr.importers.conversations import read_conversations, read_preferences
 from agentr.model.source import ModelText
-from agentr.readers.conversations import read_conversations, read_preferences
 from agentr.training.examples import Example, resized, tokenise
 from agentr.training.mixing import draw, general_rows_needed
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from agentr.config import Settings
+from agentr.config import ModelSpec
 from agentr.model.memory import free_memory, needing_memory, reserving
 from agentr.training.distributed.launch import current_group
 from agentr.training.trainable import load_trainable, training_dtype
@@ -12,7 +12,7 @@ from agentr.training.trainer import LESS_MEMORY, Trainer
 
 
 @contextmanager
-def open_trainer(settings: Settings, start: Path | None, seed: int, *, critic: bool = False) -> Iterator[Trainer]:
+def open_trainer(settings: ModelSpec, start: Path | None, seed: int, *, critic: bool = False) -> Iterator[Trainer]:
     group = current_group()
     opening = _alone if group is None else group.lead
     with ExitStack() as held:
@@ -23,7 +23,7 @@ def open_trainer(settings: Settings, start: Path | None, seed: int, *, critic: b
 
 
 @contextmanager
-def _alone(settings: Settings, start: Path | None, seed: int, critic: bool) -> Iterator[Trainer]:
+def _alone(settings: ModelSpec, start: Path | None, seed: int, critic: bool) -> Iterator[Trainer]:
     dtype = training_dtype(settings.engine)
     trainer = Trainer(load_trainable(settings, start, seed), settings.train, critic=critic, dtype=dtype)
     try:

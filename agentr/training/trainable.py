@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel
 
-from agentr.config import Engine, Settings
+from agentr.config import Engine, ModelSpec
 from agentr.model.families import lora_targets, with_new_adapter
 from agentr.model.loading import attach_adapter, choose_device, choose_dtype, load_base, load_merged
 from agentr.model.source import check_start
@@ -25,7 +25,7 @@ def training_dtype(engine: Engine) -> torch.dtype:
     return choose_dtype(engine, choose_device(engine))
 
 
-def load_trainable(settings: Settings, start: Path | PeftConfig | None, seed: int, *, on_host: bool = False) -> Any:
+def load_trainable(settings: ModelSpec, start: Path | PeftConfig | None, seed: int, *, on_host: bool = False) -> Any:
     """`start` is the adapter to go on from, or the shape of a new one. With `on_host`, it stays in host memory."""
     name, train = settings.require_model(), settings.train
     folder = start if isinstance(start, Path) else None

@@ -21,8 +21,8 @@ from typing import Any
 
 from agentr.chat.messages import Conversation, Message
 from agentr.config import load_settings
-from agentr.critique.samples import Sample
 from agentr.files import json_line
+from agentr.revise.samples import Sample
 from agentr.store.record import Record, write_record
 from agentr.store.run import Run
 

@@ -20,11 +20,11 @@ from agentr.chat.messages import Conversation, Message
 from agentr.chat.turns import Turn
 from agentr.commands.report import write_report
 from agentr.config import load_settings
-from agentr.critique.pairs import find_pairs
-from agentr.critique.reflections import reflection_for
-from agentr.critique.samples import Sample
-from agentr.critique.splice import revision_row, splice
 from agentr.files import json_line
+from agentr.revise.pairs import find_pairs
+from agentr.revise.reflections import reflection_for
+from agentr.revise.samples import Sample
+from agentr.revise.splice import revision_row, splice
 from agentr.search.mcts import back_up
 from agentr.search.tree import Tree
 from agentr.store.record import Record, write_record

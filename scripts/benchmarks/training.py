@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from agentr.commands.runs import searching_run
+from agentr.importers.conversations import read_conversations
 from agentr.model.source import load_text
-from agentr.readers.conversations import read_conversations
 from agentr.runtime.environments import train_tasks
 from agentr.stages.search import search
 from agentr.stages.splice import splice

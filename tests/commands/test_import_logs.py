@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import pytest
 
-from agentr.readers.episodes import is_error
+from agentr.importers.episodes import is_error
 from tests import tiny
-from tests.readers.dialects import ANSWER, DIALECTS, said
+from tests.importers.dialects import ANSWER, DIALECTS, said
 from tests.support import ROOT, agentr, rows_of, sets
 
 AIRLINE = ROOT.parent / "shared/data/tau-bench"

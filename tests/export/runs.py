@@ -8,12 +8,12 @@ from agentr.chat.messages import Call, Conversation, Message, PreferencePair
 from agentr.chat.turns import Turn, conversation
 from agentr.commands.export import export
 from agentr.config import load_settings
-from agentr.critique.reflections import Reflection
-from agentr.critique.samples import Preference, Sample
-from agentr.critique.splice import Revision, revision_row, training_row
 from agentr.envs.tools.grammar import call_action
 from agentr.export.request import Request
 from agentr.files import json_line, write_json
+from agentr.revise.reflections import Reflection
+from agentr.revise.samples import Preference, Sample
+from agentr.revise.splice import Revision, revision_row, training_row
 from agentr.search.tree import Tree
 from agentr.store.record import Record, write_record
 from agentr.store.run import Run

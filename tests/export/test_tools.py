@@ -10,7 +10,7 @@ import pytest
 from agentr.chat.messages import Conversation
 from agentr.chat.turns import through_last_reply
 from agentr.export.text import DEFUSED, REASONING_AS_TEXT, TOOLS_AS_TEXT
-from agentr.readers.conversations import read_conversations, read_preferences
+from agentr.importers.conversations import read_conversations, read_preferences
 from tests.export.runs import REFLECTION, TOOLS, append, exported, lines, load, make_run, make_shop, shop
 
 OPENAI_FIELDS = {

@@ -16,7 +16,7 @@ from agentr.store.transcripts import TRANSCRIPTS, Transcript, write_transcripts
 from tests import tiny
 from tests.chat.test_template import family
 from tests.export.runs import REFLECTION, TOKENIZER, exported, files, make_run
-from tests.readers.dialects import DIALECTS, TOOLS
+from tests.importers.dialects import DIALECTS, TOOLS
 from tests.support import agentr, rows_of, sets
 
 IDS = torch.tensor([[5, 8, 13]])

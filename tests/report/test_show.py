@@ -5,7 +5,7 @@ import pytest
 from agentr.versions import current
 from tests import tiny
 from tests.chat.test_template import family
-from tests.readers.dialects import ANSWER, DIALECTS, REFERENCE, TAGGED, TOOLS, said
+from tests.importers.dialects import ANSWER, DIALECTS, REFERENCE, TAGGED, TOOLS, said
 from tests.report.runs import sample_run
 from tests.support import ROOT, agentr, rows_of, sets
 

@@ -13,7 +13,7 @@ from agentr.store.record import read_record, write_record
 from agentr.store.run import Run
 from agentr.store.trees import load_tree
 from agentr.types import Ending
-from tests.readers.saving import SAVED_AS
+from tests.importers.saving import SAVED_AS
 
 AUTHORS = Path(__file__).parents[3] / "shared/data/agent-r-trees"
 

@@ -20,7 +20,7 @@ async def check(settings: Settings, *, trains: bool = True) -> dict[str, Any]:
     check_training_inputs(settings)
     trains = trains and settings.backend != "openai"
     if settings.model:
-        check_backend(settings, adapters=bool(settings.adapter))
+        check_backend(settings.actor, adapters=bool(settings.adapter))
     else:
         findings.notes.append("No --model, so the template, the replies and the cost were not checked.")
     pilot = expected = None

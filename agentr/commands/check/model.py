@@ -14,12 +14,12 @@ from agentr.commands.check.environment import report_fault
 from agentr.commands.check.findings import Findings
 from agentr.commands.check.transcripts import Script
 from agentr.config import Search, Settings, scheduled
-from agentr.critique.evidence import Evidence
-from agentr.critique.judges import ValueJudge
-from agentr.critique.tree_rows import TreeSplicer
 from agentr.envs.tools.grammar import ToolGrammar
 from agentr.errors import EnvironmentFault, RequestFault, UsageError
 from agentr.model.source import load_text
+from agentr.revise.evidence import Evidence
+from agentr.revise.judges import ValueJudge
+from agentr.revise.tree_rows import TreeSplicer
 from agentr.runtime.adapters import given_adapter
 from agentr.runtime.environments import Pools, start_training_episode
 from agentr.runtime.policy import Policy
@@ -64,7 +64,7 @@ def check_template(settings: Settings, today: date, findings: Findings) -> None:
     for index, reply in enumerate(replies):
         messages += (Message("assistant", reply, index > 0), Message("user", f"Room {index}."))
     try:
-        template = load_text(settings, today).template
+        template = load_text(settings.actor, today).template
         rows = template.rows(Conversation(tuple(messages[:-1])))
     except UsageError as error:
         findings.problem("chat template", str(error), remedy)

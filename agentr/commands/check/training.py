@@ -38,7 +38,7 @@ async def check_training(policy: Policy, settings: Settings, findings: Findings)
         adapter = Path(temporary).resolve() / "adapter"
         try:
             before = await _reply(policy, start)
-            with open_trainer(settings, start, settings.seed) as trainer:
+            with open_trainer(settings.actor, start, settings.seed) as trainer:
                 _take_steps(trainer, settings, policy, findings)
                 trainer.save(adapter)
             if findings.failed(stage):
@@ -60,7 +60,7 @@ async def _reply(policy: Policy, adapter: Path | None) -> Completion:
 
 def _take_steps(trainer: Trainer, settings: Settings, policy: Policy, findings: Findings) -> None:
     """One short row; then two of the longest that training takes, which share their first half."""
-    train, text, device = settings.train, load_text(settings, policy.today), trainer.scorer.model.device
+    train, text, device = settings.train, load_text(settings.actor, policy.today), trainer.scorer.model.device
     longest = min(train.max_length, text.window)
     length = min(longest, _CPU_TOKENS) if device.type == "cpu" else longest
     ids = np.array(text.template.tokenizer.encode(_TEXT, add_special_tokens=False), dtype=np.int32)
@@ -91,7 +91,7 @@ def _compare(before: Completion, after: Completion, adapter: Path, settings: Set
     same_tokens = before.token_ids == after.token_ids and len(before.logprobs) == len(after.logprobs)
     moved = float(np.abs(np.subtract(after.logprobs, before.logprobs)).mean()) if same_tokens else math.inf
     ids = np.array([*after.prompt_ids, *after.token_ids], dtype=np.int32)
-    with open_trainer(settings, adapter, settings.seed) as trainer:
+    with open_trainer(settings.actor, adapter, settings.seed) as trainer:
         (scored,) = trainer.score([Tokens(ids, np.arange(len(after.prompt_ids), len(ids)))])
     gap = float(np.abs(scored.logprobs - np.array(after.logprobs)).mean())
     differ = f"the sampler's log-probabilities differ from the trainer's by {gap:.3f} a token"

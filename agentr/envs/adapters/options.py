@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 
-from agentr.readers.tasks import read_task_ids
+from agentr.importers.tasks import read_task_ids
 
 log = logging.getLogger(__name__)
 

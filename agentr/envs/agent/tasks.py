@@ -6,8 +6,8 @@ from typing import Any
 from agentr.chat.calls import read_json_at, to_json
 from agentr.errors import UsageError
 from agentr.files import storable
-from agentr.readers.fields import shown
-from agentr.readers.rows import read_rows
+from agentr.importers.fields import shown
+from agentr.importers.rows import read_rows
 from agentr.seeds import digest
 
 _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation")}

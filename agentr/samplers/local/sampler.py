@@ -6,7 +6,7 @@ from datetime import date
 from pathlib import Path
 
 from agentr.concurrency import in_passing_thread
-from agentr.config import Engine, Settings
+from agentr.config import Engine, ModelSpec
 from agentr.errors import UsageError
 from agentr.model.fused import fuse
 from agentr.model.loading import choose_device, load_merged
@@ -26,7 +26,7 @@ _QUIET_ROUNDS = 24
 
 
 class TransformersSampler(TokenSampler):
-    def __init__(self, settings: Settings, today: date) -> None:
+    def __init__(self, settings: ModelSpec, today: date) -> None:
         super().__init__(settings, today)
         self.engine: TreeEngine | PlainEngine | None = None
         self._adapter: Path | None = None

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from agentr.concurrency import in_passing_thread
-from agentr.config import Settings
+from agentr.config import ModelSpec
 from agentr.errors import AgentRError, BackendError, RequestFault, UsageError
 from agentr.model.loading import choose_dtype, save_merged
 from agentr.model.memory import free_memory, spare_share, trainer_on_gpu
@@ -42,7 +42,7 @@ MOST_SEQUENCES, BATCHED_TOKENS = 1024, 8192  # those of `vllm serve` on an H100
 
 
 class VllmSampler(TokenSampler):
-    def __init__(self, settings: Settings, today: date) -> None:
+    def __init__(self, settings: ModelSpec, today: date) -> None:
         super().__init__(settings, today)
         for key, setting in SHARED_ARGUMENTS.items():
             if key in settings.engine.vllm:

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from agentr.concurrency import gather
-from agentr.config import Settings
+from agentr.config import ModelSpec
 from agentr.errors import AgentRError, BackendError, RequestFault, UsageError
 from agentr.samplers.base import Completion, Once, Request
 from agentr.samplers.http import NotFound, Servers, Transient
@@ -53,7 +53,7 @@ PLAIN_SAMPLING = {
 
 
 class VllmServerSampler(TokenSampler):
-    def __init__(self, settings: Settings, today: date) -> None:
+    def __init__(self, settings: ModelSpec, today: date) -> None:
         super().__init__(settings, today)
         self._model = settings.require_model()
         self._servers = Servers(settings)
@@ -128,7 +128,7 @@ class VllmServerSampler(TokenSampler):
     async def close(self) -> None:
         try:
             await self._ready.reset()
-            if not self.settings.cluster.shard:  # other shards, or other Ray workers, may still be sampling from it
+            if not self.settings.shard:  # other shards, or other Ray workers, may still be sampling from it
                 await asyncio.gather(*map(self._unload, list(self._loaded)))
         finally:
             self._prepared.clear()

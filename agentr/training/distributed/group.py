@@ -18,7 +18,7 @@ from peft import PeftConfig
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
-from agentr.config import Engine, Settings
+from agentr.config import Engine, ModelSpec
 from agentr.errors import UsageError
 from agentr.model.loading import choose_device
 from agentr.model.memory import free_memory
@@ -36,7 +36,7 @@ _SAMPLED_WEIGHTS = 64
 
 
 class _Job(NamedTuple):
-    settings: Settings
+    settings: ModelSpec
     start: Path | PeftConfig | None
     seed: int
     critic: bool
@@ -53,11 +53,11 @@ class Group:
         self._keys = (f"job {number}" for number in itertools.count())
 
     @contextmanager
-    def lead(self, settings: Settings, start: Path | None, seed: int, critic: bool) -> Iterator[Trainer]:
+    def lead(self, settings: ModelSpec, start: Path | None, seed: int, critic: bool) -> Iterator[Trainer]:
         if self.info.sharded and settings.train.load_in_4bit:
             raise UsageError("FSDP cannot split weights of 4 bits. Use --multi_gpu, or unset train.load_in_4bit.")
         engine = settings.engine.model_copy(update={"vllm": {}})
-        needed = Settings(model=settings.model, engine=engine, train=settings.train)  # other settings may hold keys
+        needed = ModelSpec(model=settings.model, engine=engine, train=settings.train)  # other settings may hold keys
         device_of(engine, self.info)
         job, key = _Job(needed, _shape_of(start, settings), seed, critic), next(self._keys)
         with needing_peers():
@@ -145,7 +145,7 @@ def device_of(engine: Engine, info: RankInfo) -> torch.device:
     return torch.device("cuda", int(first or 0) + info.local_rank)
 
 
-def _shape_of(start: Path | None, settings: Settings) -> PeftConfig | None:
+def _shape_of(start: Path | None, settings: ModelSpec) -> PeftConfig | None:
     """The others are sent the trained weights, so their machines need not see the run folder."""
     if start is None or settings.train.rank == "full" or holds_all_weights(start):
         return None

@@ -22,7 +22,7 @@ from agentr.envs.contract import MAX_OBSERVATION_CHARACTERS, Played
 from agentr.envs.rubric import Rubric
 from agentr.envs.tools import Tool, ToolCall, ToolEnv
 from agentr.errors import EnvironmentFault, UsageError
-from agentr.readers.fields import fields_of, first_value
+from agentr.importers.fields import fields_of, first_value
 
 if TYPE_CHECKING:
     from agentr.envs.adapters.mcp.connection import Connection

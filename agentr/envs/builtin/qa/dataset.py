@@ -27,10 +27,10 @@ from agentr.envs.builtin.qa.metrics import words
 from agentr.envs.builtin.qa.questions import Passage, Question, read_question
 from agentr.envs.builtin.qa.retrieval import Bm25
 from agentr.errors import UsageError
-from agentr.readers.fields import BadRow, SkippedRow
-from agentr.readers.layout import OTHER_FILES
-from agentr.readers.rows import read_rows
-from agentr.readers.sources import source_files
+from agentr.importers.fields import BadRow, SkippedRow
+from agentr.importers.layout import OTHER_FILES
+from agentr.importers.rows import read_rows
+from agentr.importers.sources import source_files
 from agentr.seeds import digest
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from agentr.files import storable
-from agentr.readers.fields import BadRow, SkippedRow, decoded, fields_of, shown, shown_keys, weight_of
+from agentr.importers.fields import BadRow, SkippedRow, decoded, fields_of, shown, shown_keys, weight_of
 from agentr.seeds import digest
 
 _ANSWER_KEYS = ("answer", "answers", "golden_answers", "answer_aliases")

@@ -1,0 +1,268 @@
+"""Conversations and preference pairs, from any source and in any dialect.
+
+A row is left out, and counted, if it has:
+
+- a `reward` below `train.min_reward` or, by default, of 0 or less;
+- `success` or `resolved` false, or a `reward` that is no number, unless `train.min_reward` is negative;
+- `label` or `kto_tag` false;
+- images, video or audio, or a tool that the provider ran itself, such as `web_search`;
+- a call that cannot be read, a call without a result before the last trained turn, or a result that answers none of its
+  turn's calls;
+- nothing to train, more tokens than `train.max_length`, or messages that the chat template refuses.
+
+Untidy rows are mended, and each change is counted:
+
+- Assistant turns before the first user turn are cut, and so are turns after the last trained one.
+- Two turns of one role are joined by a blank line, unless they are replies whose flags differ.
+- A result inside a reply becomes a user turn, so that it is seen and not trained. It is an `Observation:` after an
+  `Action:`, or is in tags, such as `<information>` after `</search>`.
+- A later system message becomes a user turn too, and so does a result that follows no call in a row without `tools`.
+- An empty assistant turn is not trained.
+
+A preference pair is the first two assistant replies that differ: turns that both sides share join the prompt, and later
+turns are cut. A row whose sides are equal, or first differ on a user turn, is skipped.
+
+Rows of token ids are refused, and so are rows whose `format` is newer than this release knows.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from agentr.chat.messages import Conversation, Message, PreferencePair, Schema
+from agentr.chat.text_protocol import spelled_out
+from agentr.errors import UsageError
+from agentr.files import storable
+from agentr.importers import shapes
+from agentr.importers.fields import BadRow, Fields, SkippedRow, decoded, fields_of, first_key, first_value, number_of
+from agentr.importers.inline import with_bare_results, with_structured_calls, without_inline_observations
+from agentr.importers.masks import masked, row_flags, untrained
+from agentr.importers.messages import NOT_TEXT, items_of, read_messages
+from agentr.importers.ordering import alternating, with_results_matched
+from agentr.importers.padding import without_copied_padding
+from agentr.importers.shapes import Column
+from agentr.importers.sources import source_rows
+from agentr.importers.tools import tools_of
+from agentr.versions import FORMAT, current
+
+_TASK_KEYS = ("task", "task_id", "task_num", "item_id")
+VERDICT_KEYS = ("label", "kto_tag")  # unpaired preference data marks a bad reply on the row
+SUCCESS_KEYS = ("success", "resolved")
+_SWIFT_REJECTED = ("rejected_response", "rejected_messages")
+_MEDIA_FILE = re.compile(r"^data:|\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac|ogg|avi|mov|webm)$", re.IGNORECASE)
+
+T = TypeVar("T")
+
+
+def read_conversations(source: str, counts: Counter[str], min_reward: float | None = None) -> Iterator[Conversation]:
+    """Stream a file, a folder or a Hub dataset. `counts` gains whatever is skipped, cut or changed, by reason.
+
+    `min_reward` is the setting `train.min_reward`.
+    """
+    return read_each(source, counts, partial(_conversation, min_reward=min_reward))
+
+
+def read_preferences(source: str, counts: Counter[str]) -> Iterator[PreferencePair]:
+    """Stream pairs of single replies to one prompt. `counts` is as in `read_conversations`."""
+    return read_each(source, counts, _preference)
+
+
+def read_each(source: str, counts: Counter[str], convert: Callable[[Fields, Counter[str]], T]) -> Iterator[T]:
+    """What `convert` notes about a row is counted only if the row is kept."""
+    for place, value in source_rows(source, counts):
+        notes: Counter[str] = Counter()
+        try:
+            row = shapes.flattened(value)
+            version = row.get("format")
+            if isinstance(version, int | float) and version > FORMAT:
+                raise BadRow(f"the row has format {version}, and this Agent-R reads up to {FORMAT}. Upgrade it")
+            row = current(row | {"format": 1}, place) if version == 1 else row
+            if _has_media(row):
+                raise SkippedRow(NOT_TEXT)
+            result = convert(without_copied_padding(row, notes), notes)
+        except BadRow as problem:
+            raise UsageError(f"{place}: {problem}.") from None
+        except SkippedRow as reason:
+            counts[f"skipped: {reason}"] += 1
+        else:
+            counts.update(+notes)
+            yield result
+
+
+def _conversation(row: Fields, notes: Counter[str], min_reward: float | None) -> Conversation:
+    if shapes.side_keys(row):
+        raise SkippedRow("preference row")
+    _require_success(row, min_reward)  # first, since a run that crashed may have logged no messages
+    return through_last_trained(whole_conversation(row, notes), notes)
+
+
+def whole_conversation(row: Fields, notes: Counter[str]) -> Conversation:
+    """Every message of a row. Its calls still have the file's ids."""
+    columns = shapes.conversation_columns(row)
+    whole = _assembled(row, columns, _with_losses(row, columns, notes), notes)
+    messages = list(whole.messages)
+    for index, message in enumerate(messages):
+        if message.loss and not (message.content.strip() or message.tool_calls):
+            notes["not trained: empty turn"] += 1
+            messages[index] = message._replace(loss=False)
+    return replace(whole, messages=tuple(messages))
+
+
+def through_last_trained(whole: Conversation, notes: Counter[str]) -> Conversation:
+    """A training row: it ends on a trained reply, and its calls are numbered and matched with their results."""
+    messages = list(whole.messages)
+    if not any(message.loss for message in messages):
+        raise SkippedRow("nothing to train")
+    while not messages[-1].loss:
+        is_reply = messages.pop().role == "assistant"
+        notes["cut: trailing untrained turn" if is_reply else "cut: trailing observation"] += 1
+    return replace(whole, messages=tuple(with_results_matched(messages, notes)))
+
+
+def _require_success(row: Fields, min_reward: float | None) -> None:
+    if any(number_of(row.get(key)) == 0 for key in VERDICT_KEYS):
+        raise SkippedRow("row labelled as bad")
+    keeps_failures = min_reward is not None and min_reward < 0
+    if not keeps_failures and any(number_of(row.get(key)) == 0 for key in SUCCESS_KEYS):
+        raise SkippedRow("failed episode (a negative train.min_reward keeps it)")
+    if row.get("reward", "") == "":
+        return
+    reward = number_of(row["reward"])
+    if math.isnan(reward) and not keeps_failures:
+        raise SkippedRow("reward that is not a number (a negative train.min_reward keeps it)")
+    if min_reward is None and reward <= 0:
+        raise SkippedRow("reward of 0 or less (see train.min_reward)")
+    if min_reward is not None and reward < min_reward:
+        raise SkippedRow("reward below train.min_reward")
+
+
+def _has_media(row: Fields) -> bool:
+    """In the singular these names also hold other things, such as a container's image."""
+    for key in ("image", "video", "audio"):
+        several, one = decoded(row.get(f"{key}s")), row.get(key)
+        if any(several) if isinstance(several, list) else several:
+            return True
+        if _MEDIA_FILE.search(one) if isinstance(one, str) else isinstance(one, dict | list | bytes) and one:
+            return True
+    return False
+
+
+def _with_losses(row: Fields, columns: list[Column], notes: Counter[str]) -> list[Message]:
+    flags = row_flags(row, sum(len(column.items) for column in columns))
+    messages: list[Message] = []
+    for key, items, is_prompt in columns:
+        entries, flags = read_messages(items, key, notes, flags), flags[len(items) :]
+        replies = [entry for entry in entries if entry.message.role == "assistant"]
+        is_revision = _label(row.get("kind")) == "revision" or "low_log" in row
+        if is_revision and len(columns) == 1 and len(replies) > 1 and not any(entry.flags for entry in replies):
+            raise BadRow("this revision has no loss flags, so its mistake would be trained. Use a copy that has them")
+        messages += untrained(entries) if is_prompt else masked(entries, notes, opt_in=key == "revise_log")
+    return messages
+
+
+def _assembled(row: Fields, columns: list[Column], messages: list[Message], notes: Counter[str]) -> Conversation:
+    """The row's messages after its system column, with its tools, and with calls and results in the one shape."""
+    system = shapes.system_column(row)
+    if system and not (messages and messages[0].role == "system"):
+        messages = _unflagged([system], notes) + messages
+    first = next((item for column in columns for item in column.items), None)
+    tools = tools_of(row) or (tools_of(fields_of(first, "a message")) if isinstance(first, dict) else ())
+    if shapes.is_own(row):  # its text is what was sampled, and stays as it is
+        return Conversation(tuple(alternating(messages, notes, tools=bool(tools))), tools, _group(row))
+    messages = without_inline_observations(messages, notes)
+    protocol = _protocol_in_prompt(messages, tools)
+    if protocol:
+        notes["changed: tools not listed again, since the system message lists them"] += bool(tools)
+        tools = ()
+    if protocol == "tags":
+        messages = alternating(with_bare_results(messages, from_user=False), notes, tools=True)
+        return spelled_out(Conversation(tuple(messages), (), _group(row)))
+    if tools or any(message.role == "tool" for message in messages):
+        messages = with_structured_calls(with_bare_results(messages, from_user=bool(tools)), tools, notes)
+    return Conversation(tuple(alternating(messages, notes, tools=bool(tools))), tools, _group(row))
+
+
+def _protocol_in_prompt(messages: Sequence[Message], tools: Sequence[Schema]) -> str | None:
+    """How the system message tells the model to write calls, if it does. The replies must then stay in that form."""
+    system = messages[0].content if messages and messages[0].role == "system" else ""
+    names_tools = all(tool["function"]["name"] in system for tool in tools)
+    if tools and not (names_tools and re.search("<tools>|[Pp]arameters", system)):
+        return None
+    if "<tool_call>" in system:
+        return "tags"
+    return "react" if "Action Input" in system and not any(message.tool_calls for message in messages) else None
+
+
+def _unflagged(columns: list[Column], notes: Counter[str]) -> list[Message]:
+    return [message for key, items, _ in columns for message in untrained(read_messages(items, key, notes))]
+
+
+def _preference(row: Fields, notes: Counter[str]) -> PreferencePair:
+    """The first two replies that differ. What both sides share joins the prompt, and later turns are cut."""
+    columns, prompt, better, worse = _sides(row, notes)
+    # The flag marks the chosen replies, which keeps them apart from a prompt that ends in a reply.
+    better = [message._replace(loss=message.role == "assistant") for message in better]
+    whole = _assembled(row, columns, prompt + better, notes)
+    chosen = [message._replace(loss=False) for message in whole.messages]
+    rejected = _assembled(row, columns, prompt + worse, Counter()).messages
+    pairs = enumerate(zip(map(_without_ids, chosen), map(_without_ids, rejected), strict=False))
+    fork = next((index for index, (one, other) in pairs if one != other), None)
+    if fork is None:
+        raise SkippedRow("no differing reply")
+    asked = fork > 0 and chosen[fork - 1].role in ("user", "tool")
+    if not (asked and whole.messages[fork].loss and rejected[fork].role == "assistant"):
+        raise SkippedRow("not two replies to one user turn")
+    notes["cut: turns after the first differing reply"] += len(chosen) + len(rejected) - 2 * (fork + 1)
+    *shared, reply = with_results_matched(chosen[: fork + 1], notes)
+    other = with_results_matched(rejected[: fork + 1], Counter())[-1]
+    return PreferencePair(replace(whole, messages=tuple(shared)), reply, other)
+
+
+def _sides(row: Fields, notes: Counter[str]) -> tuple[list[Column], list[Message], list[Message], list[Message]]:
+    """The columns that open a pair, its prompt, and the messages of its better and its worse side."""
+    if keys := shapes.side_keys(row):
+        sides = [Column(key, items_of(row[key], key, "assistant")) for key in keys]
+        better, worse = (_unflagged([side], notes) for side in sides)
+        if better and better[0].role != "assistant":  # each side is a whole conversation
+            return sides, [], better, worse
+        columns = shapes.prompt_columns(row)
+        return columns, _unflagged(columns, notes), better, worse
+    if first_key(row, ("chosen", "rejected")) or not first_key(row, (*shapes.LISTS, *shapes.REPLIES)):
+        raise shapes.unknown_shape(row, "chosen and rejected")
+    # ms-swift keeps the better side as a plain conversation.
+    rejected = first_value(row, *_SWIFT_REJECTED)
+    if rejected is None:
+        raise SkippedRow("not a preference row")
+    columns = shapes.conversation_columns(row)
+    better = _unflagged(columns, notes)
+    worse = _unflagged([Column("the rejected side", items_of(rejected, "the rejected side", "assistant"))], notes)
+    if worse and worse[0].role != "assistant":
+        return columns, [], better, worse
+    asked = max((index + 1 for index, message in enumerate(better) if message.role != "assistant"), default=0)
+    return columns, better[:asked], better[asked:], worse
+
+
+def _without_ids(message: Message) -> Message:
+    calls = tuple(replace(call, id="") for call in message.tool_calls)
+    return message._replace(tool_calls=calls, tool_call_id="")
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():  # as pandas writes a column with gaps
+        value = int(value)
+    return storable(str(value)) if isinstance(value, str | int) else ""
+
+
+def env_and_task(row: Fields) -> tuple[str, str]:
+    """Either is empty if the row does not name it."""
+    labels = (_label(row.get(key)) for key in _TASK_KEYS)
+    return _label(row.get("env")), next(filter(None, labels), "")
+
+
+def _group(row: Fields) -> str:
+    env, task = env_and_task(row)
+    return f"{env}/{task}" if env and task else task

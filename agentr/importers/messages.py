@@ -1,0 +1,254 @@
+"""One message of any dialect as `Message`s: OpenAI chat and Responses, Anthropic, Gemini, ShareGPT and LangChain.
+
+Each dialect writes its calls and results in its own way:
+
+- OpenAI chat: calls are `tool_calls` or `function_call`, with arguments as an object or as JSON text; results are the
+  role `tool` or `function`.
+- OpenAI Responses: calls are `function_call` items; results are `function_call_output` items.
+- Anthropic, Gemini: calls are `tool_use` blocks, `functionCall` parts; results are `tool_result` blocks,
+  `functionResponse` parts.
+- LangChain, from `messages_to_dict`, `dumpd` or `model_dump`: calls are an `ai` message's `tool_calls`; results are
+  `tool` messages.
+- LLaMA-Factory, ms-swift: calls are the role `function_call` or `tool_call`, or a `tool_call` part; results are the
+  role `observation` or `tool_response`.
+- Hermes, Qwen, GLM: calls are `<tool_call>` blocks in the text; results are the role `tool`, with or without
+  `<tool_response>` tags.
+
+Reasoning is read from `reasoning_content`, `reasoning` or `thinking`, as a field or as a part. Where the template has
+no place for it, it is left out and counted.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from agentr.chat.calls import to_json
+from agentr.chat.messages import Call, Message
+from agentr.chat.replies import split_reasoning
+from agentr.files import storable
+from agentr.importers.fields import (
+    BadRow,
+    Fields,
+    SkippedRow,
+    decoded,
+    fields_of,
+    first_key,
+    first_value,
+    json_value,
+    number_of,
+    shown,
+    shown_keys,
+)
+from agentr.importers.masks import Flagged, Flags, flags_of, refuse_unknown_flags
+from agentr.importers.tools import UNREADABLE_CALL, calls_of
+
+NOT_TEXT = "content that is not text"
+_HIDDEN_REASONING = "cut: reasoning that the provider encrypted"
+_CALLERS = ("function_call", "tool_call", "tool_calls")  # as a role: the content is the call
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys((*_CALLERS, "reasoning"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "tool_result"), "tool"),
+    **dict.fromkeys(("function_response", "function_call_output"), "tool"),
+}
+_CONTENT_KEYS = ("content", "value", "text", "parts", "output", "refusal")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REASONING_PARTS = ("reasoning", "thinking", "reasoning_text", "summary_text", "redacted_thinking")
+_CALL_PARTS = ("tool_call", "tool_use", "function_call", "functioncall")
+_RESULT_PARTS = ("tool_result", "tool_response", "function_response", "functionresponse")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "input_file")
+
+
+def items_of(value: Any, key: str, role: str | None = None) -> list[Any]:
+    """A column's messages, still in their dialect. Where the column implies a `role`, it may be bare text."""
+    listed = decoded(value)
+    if role is None:
+        if not isinstance(listed, list):
+            raise BadRow(f"{key} must be a list of messages, not {shown(value)}")
+        return listed
+    items = listed if isinstance(listed, list) else [listed]
+    # Text that only looks like JSON, such as a reply that is a JSON object, stays text.
+    if isinstance(value, str):
+        return items if isinstance(listed, list) and _all_have_roles(items) else [{"role": role, "content": value}]
+    if isinstance(value, int | float):
+        return [{"role": role, "content": str(value)}]
+    if role == "system" and isinstance(value, dict):
+        return [value | {"role": role}]
+    if role == "system" and not _all_have_roles(items):  # Anthropic's blocks
+        return [{"role": role, "content": value}]
+    return items
+
+
+def _all_have_roles(items: list[Any]) -> bool:
+    return bool(items) and all(isinstance(item, dict) and _speaker(fields_of(item, "")) in _ROLES for item in items)
+
+
+def read_messages(items: list[Any], key: str, notes: Counter[str], row_flags: Sequence[Flags] = ()) -> list[Flagged]:
+    """A result's `tool_call_id` is the id that the file gave it or, failing that, its tool's name."""
+    entries: list[Flagged] = []
+    for index, item in enumerate(items):
+        what = f"message {index + 1} of {key}"
+        fields = _unwrapped(decoded(item), what)
+        speaker = _speaker(fields)
+        role = _role(fields, speaker, what)
+        flags = flags_of(fields) | (row_flags[index] if row_flags else {})
+        if role == "assistant":
+            refuse_unknown_flags(fields, what)
+        if speaker in _CALLERS and not flags and entries and entries[-1].message.role == "assistant":
+            flags = entries[-1].flags  # the call belongs to the turn that it follows
+        if first_value(fields, "images", "audio", "videos"):
+            raise SkippedRow(NOT_TEXT)
+        is_result = role == "tool" and not _holds_results(_content(fields))
+        messages = [_result(fields, what)] if is_result else _spoken(fields, speaker, what, notes)
+        entries += (Flagged(message, flags) for message in messages)
+    return entries
+
+
+def _unwrapped(item: Any, what: str) -> Fields:
+    """LangChain writes a message as a pair, or nests its fields under `data` or `kwargs`."""
+    if isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], str):
+        item = {"role": item[0], "content": item[1]}
+    fields = fields_of(item, what)
+    if "lc" in fields and isinstance(fields.get("id"), list) and fields["id"]:
+        fields = fields | {"type": fields["id"][-1], "data": fields.get("kwargs")}
+    if "type" in fields and isinstance(fields.get("data"), dict):
+        fields = fields | fields_of(fields["data"], what)
+    extra = fields.get("additional_kwargs")
+    if isinstance(extra, dict):
+        fields = fields | {key: value for key, value in fields_of(extra, what).items() if not fields.get(key)}
+    return fields
+
+
+def _speaker(fields: Fields) -> str:
+    speaker = str(first_value(fields, "role", "from", "speaker", "type") or "")
+    return speaker.strip().lower().replace("-", "_").removesuffix("chunk").removesuffix("message")
+
+
+def _role(fields: Fields, speaker: str, what: str) -> str:
+    if speaker in _ROLES:
+        return _ROLES[speaker]
+    if "type" in fields and speaker.endswith(("_call", "_call_output", "_tools")):  # such as web_search_call
+        raise SkippedRow("call of a tool that is not a function")
+    named = first_value(fields, "role", "from", "speaker", "type")
+    found = f"the role of {what} is {shown(named)}" if named else f"{what} has no role, only {shown_keys(fields)}"
+    raise BadRow(f"{found}. Use system, user, assistant or tool")
+
+
+def _content(fields: Fields) -> Any:
+    key = first_key(fields, _CONTENT_KEYS)
+    return fields[key] if key else None
+
+
+def _holds_results(content: Any) -> bool:
+    if not (isinstance(content, list) and content and isinstance(content[0], dict)):
+        return False
+    return content[0].get("type") in _RESULT_PARTS or "functionResponse" in content[0]
+
+
+def _spoken(fields: Fields, speaker: str, what: str, notes: Counter[str]) -> list[Message]:
+    """The message, after any results that were blocks of its content."""
+    role, content = _ROLES[speaker], _content(fields)
+    if speaker in _CALLERS and not (isinstance(content, str) and content.rstrip().endswith("</tool_call>")):
+        return [_calling(fields, content)]
+    if speaker == "reasoning" or fields.get("channel") == "analysis":
+        return [Message(role, "", reasoning=_reasoning(fields, what, notes))]
+    if content is None and role != "assistant":
+        raise BadRow(f"{what} has no content, only {shown_keys(fields)}")
+    texts: list[str] = []
+    thoughts: list[str] = []
+    calls: list[Call] = []
+    results: list[Message] = []
+    for kind, part in _parts(content, what):
+        if kind in _TEXT_PARTS:
+            texts.append(_text(_content(part), what))
+        elif kind in _REASONING_PARTS and role == "assistant":
+            thoughts.append(_reasoning(part, what, notes))
+        elif kind in _CALL_PARTS and role == "assistant":
+            calls += calls_of(first_value(part, kind, "value", "content") or part)
+        elif kind in _RESULT_PARTS and role in ("user", "tool"):
+            results.append(_result(fields_of(part.get(kind, part), what), what))
+        else:
+            raise SkippedRow(NOT_TEXT)
+    text = "".join(texts)
+    if role != "assistant":
+        return results if results and not text.strip() else [*results, Message(role, text)]
+    if fields.get("invalid_tool_calls"):
+        raise SkippedRow(UNREADABLE_CALL)
+    # LangChain repeats the provider's blocks in these fields, so they replace the blocks.
+    listed = calls_of(first_value(fields, "tool_calls", "function_call", "function_calls") or [])
+    thought = first_value(fields, "reasoning_content", "reasoning", "thinking")
+    if isinstance(thought, str | list):
+        thoughts = [_reasoning({"content": thought}, what, notes)]
+    reasoning = "\n\n".join(filter(None, thoughts))
+    if reasoning and split_reasoning(text)[0].strip() in (reasoning.strip(), ""):
+        text = split_reasoning(text)[1]  # some servers leave the block in the content too
+    return [Message(role, text, False, reasoning, listed or tuple(calls), "", fields.get("reflection") is True)]
+
+
+def _calling(fields: Fields, content: Any) -> Message:
+    """A message that is a call. LLaMA-Factory lets a `<think>` block open it."""
+    reasoning = ""
+    if isinstance(content, str):
+        reasoning, content = split_reasoning(storable(content))
+    calls = calls_of(content or fields.get("tool_calls") or fields)
+    return Message("assistant", "", False, reasoning, calls, "", fields.get("reflection") is True)
+
+
+def _parts(content: Any, what: str) -> list[tuple[str, Fields]]:
+    """Each part of a content, with its type."""
+    if content is None:
+        return []
+    if not isinstance(content, list):
+        content = [content if isinstance(content, dict) and "type" in content else {"text": content}]
+    parts = []
+    for item in content:
+        part = {"text": item} if isinstance(item, str) else fields_of(item, f"a part of {what}")
+        if flags_of(part):
+            raise BadRow(f"{what} flags a part of its content. Flag whole turns with loss")
+        # Gemini names a part by its key, and marks reasoning with `thought`.
+        kind = part.get("type") or first_key(part, (*_CALL_PARTS, *_RESULT_PARTS))
+        if kind is None and first_key(part, _CONTENT_KEYS):
+            kind = "reasoning" if part.get("thought") is True else "text"
+        parts.append((str(kind).lower(), part))
+    return parts
+
+
+def _text(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise BadRow(f"the content of {what} must be text, not {shown(value)}")
+    return storable(value)
+
+
+def _reasoning(fields: Fields, what: str, notes: Counter[str]) -> str:
+    value = first_value(fields, "thinking", "reasoning", *_CONTENT_KEYS, "summary")
+    if value is None:
+        notes[_HIDDEN_REASONING] += bool(first_value(fields, "data", "encrypted_content"))
+        return ""
+    return "\n\n".join(_text(_content(part), what) for _, part in _parts(value, what))
+
+
+def _result(fields: Fields, what: str) -> Message:
+    """A result that is not text, or parts of text, is shown as JSON."""
+    content = _content(fields) if first_key(fields, _CONTENT_KEYS) else fields.get("response", fields.get("result"))
+    kinds = [_part_type(item) for item in content] if isinstance(content, list) else []
+    if any(kind in _MEDIA_PARTS for kind in kinds):
+        raise SkippedRow(NOT_TEXT)
+    if kinds and all(kind in _TEXT_PARTS for kind in kinds):
+        content = "".join(_text(_content(part), what) for _, part in _parts(content, what))
+    elif not isinstance(content, str):
+        content = "" if content is None else to_json(json_value(content))
+    answers = first_value(fields, "tool_call_id", "tool_use_id", "call_id", "name", "tool_name")
+    # Anthropic and MCP mark an error with a flag, LangChain and Bedrock with a status.
+    failed = number_of(first_value(fields, "is_error", "iserror")) == 1 or str(fields.get("status")).lower() == "error"
+    return Message("tool", storable(content), tool_call_id=str(answers or ""), failed=failed)
+
+
+def _part_type(item: Any) -> Any:
+    """None for a tool's own data, which may have a `type` too."""
+    if not isinstance(item, dict):
+        return None
+    if item.get("type") in _TEXT_PARTS:
+        return item["type"] if isinstance(_content(item), str) else None
+    return item.get("type") if first_key(item, ("source", "data", "image_url", "value", "file_id")) else None
