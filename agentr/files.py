@@ -121,10 +121,10 @@ def json_bytes(value: Any, option: int | None = None) -> bytes:
     except orjson.JSONEncodeError as error:
         if "surrogates" not in str(error):
             raise
-        return orjson.dumps(json.loads(storable(json.dumps(value, ensure_ascii=False))), option=option)
+        return orjson.dumps(json.loads(sanitize(json.dumps(value, ensure_ascii=False))), option=option)
 
 
-def storable(text: str) -> str:
+def sanitize(text: str) -> str:
     """Replace lone surrogates, which neither JSON files nor tokenizers accept, and mask known secrets.
 
     All text from an environment or a model passes through here.

@@ -10,7 +10,7 @@ from agentr.concurrency import PriorityGate
 from agentr.config import Sampling
 from agentr.envs.episode import Episode
 from agentr.errors import ContextOverflow
-from agentr.files import storable
+from agentr.files import sanitize
 from agentr.samplers.base import ANY_TOOL, Completion, Request, Sampler
 from agentr.seeds import derive_seed
 from agentr.types import Ending
@@ -93,7 +93,7 @@ class Actor:
             return None
         if self.sampled is not None:
             self.sampled.append(completion)
-        reply = read_reply(grammar, completion.message.rewritten(storable), completion.cut_short, completion.syntax)
+        reply = read_reply(grammar, completion.message.rewritten(sanitize), completion.cut_short, completion.syntax)
         self.counts["replies_without_action"] += reply.empty
         self.counts["replies_trimmed"] += reply.trimmed or completion.trimmed
         self.counts["replies_truncated"] += reply.truncated

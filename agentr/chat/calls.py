@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from agentr.chat.messages import Call
-from agentr.files import storable
+from agentr.files import sanitize
 
 MAX_DEPTH = 32
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
@@ -26,7 +26,7 @@ class Found(NamedTuple):
 
 
 def to_json(value: Any) -> str:
-    return storable(json.dumps(value, ensure_ascii=False, allow_nan=False))
+    return sanitize(json.dumps(value, ensure_ascii=False, allow_nan=False))
 
 
 def read_json_at(text: str, position: int) -> tuple[Any, int]:
@@ -70,7 +70,7 @@ def call_of(value: Any) -> Call | str:
             arguments = json_or_text(arguments.strip() or "{}")
     if not isinstance(arguments, dict):
         return "the arguments must be a JSON object"
-    return Call(storable(value["name"]), arguments)
+    return Call(sanitize(value["name"]), arguments)
 
 
 def _loose(piece: str) -> str:

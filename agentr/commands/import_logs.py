@@ -24,7 +24,7 @@ from agentr.commands.import_trees import DEFAULT_ENV, claim_run
 from agentr.config import Settings, scheduled
 from agentr.errors import NothingToTrain, UsageError
 from agentr.export.tally import listing
-from agentr.files import json_line, staged, storable
+from agentr.files import json_line, sanitize, staged
 from agentr.importers.episodes import NO_REWARD, LoggedEpisode, read_episodes
 from agentr.revise.logged import ITERATION, LoggedRows, LogSplicer, Scored
 from agentr.revise.samples import Sample, identity
@@ -59,7 +59,7 @@ def import_logs(
     full_score = max([1.0, *(episode.reward or 0 for episode in episodes)])
     rows = [
         row
-        for place, own in _by_task(episodes, storable(env or "").strip()).items()
+        for place, own in _by_task(episodes, sanitize(env or "").strip()).items()
         for row in LogSplicer(*place, settings.splice, settings.seed, tally).rows(
             [_scored(episode, full_score, settings) for episode in own]
         )

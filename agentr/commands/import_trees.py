@@ -18,7 +18,7 @@ from typing import Any
 
 from agentr.config import Settings, load_settings
 from agentr.errors import UsageError
-from agentr.files import storable
+from agentr.files import sanitize
 from agentr.importers.sources import source_rows
 from agentr.revise.samples import identity
 from agentr.search.tree import Tree
@@ -60,7 +60,7 @@ def import_trees(
         raise UsageError(f"{path} holds {copies} files for task {task}. Rename or remove all but one.")
     # One tree cannot show the scale: its best score may be 1 of 100.
     full_score = FULL_PERCENT if any(source.top_score > 1 for source in sources) else 1
-    env = storable(env or "").strip() or DEFAULT_ENV
+    env = sanitize(env or "").strip() or DEFAULT_ENV
     # ScienceWorld, the only one of their environments to score up to 100, has a real action named wait.
     reflection_action = "reflect" if full_score == FULL_PERCENT or env.lower() == "sciworld" else "wait"
     trees = [converted(source, env, full_score, reflection_action, counts) for source in sources]

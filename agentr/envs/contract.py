@@ -49,7 +49,7 @@ from typing import Any, NamedTuple, Protocol
 
 from agentr.chat.messages import Conversation
 from agentr.errors import EnvironmentFault, RewardFault
-from agentr.files import storable
+from agentr.files import sanitize
 from agentr.types import Step
 
 MAX_OBSERVATION_CHARACTERS = 4_000_000
@@ -77,8 +77,8 @@ class Played(NamedTuple):
 def checked_played(value: Any) -> Played:
     if not isinstance(value, Played) or not isinstance(value.recorded, str):
         raise EnvironmentFault(f"step_reply() must return Played(step, recorded text), not {str(value)[:80]}.")
-    results = tuple(map(storable, value.results))
-    return Played(checked_step(value.step), storable(value.recorded), value.counted, results, value.prompt)
+    results = tuple(map(sanitize, value.results))
+    return Played(checked_step(value.step), sanitize(value.recorded), value.counted, results, value.prompt)
 
 
 def checked_observation(value: Any, method: str) -> str:
@@ -88,7 +88,7 @@ def checked_observation(value: Any, method: str) -> str:
         raise EnvironmentFault(
             f"{method}() gave {len(value):,} characters; the limit is {MAX_OBSERVATION_CHARACTERS:,}."
         )
-    return storable(value)
+    return sanitize(value)
 
 
 def checked_step(value: Any) -> Step:
@@ -143,7 +143,7 @@ def checked_reward(value: Any, method: str) -> float:
 def checked_measures(value: Any) -> dict[str, float]:
     if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
         raise RewardFault(f"measures() must return a dict from names to numbers, not {str(value)[:80]}.")
-    return {storable(name): _finite(figure, f"measures() gave {name!r} as") for name, figure in value.items()}
+    return {sanitize(name): _finite(figure, f"measures() gave {name!r} as") for name, figure in value.items()}
 
 
 def _clamped(outcome: float) -> float:

@@ -15,7 +15,7 @@ from agentr.envs.instance import Instance
 from agentr.envs.registry import EnvSpec
 from agentr.envs.working_folder import working_folder
 from agentr.errors import AgentRError, EnvironmentFault, UsageError
-from agentr.files import storable
+from agentr.files import sanitize
 
 log = logging.getLogger(__name__)
 _SLOW_START_SECONDS = 3600.0
@@ -128,7 +128,7 @@ class EnvPool:
         instructions = getattr(env, "instructions", None)
         if not isinstance(instructions, str):
             raise UsageError(f"{self.name} needs an `instructions` string that tells the actor what it can do.")
-        return storable(instructions)
+        return sanitize(instructions)
 
     def grammar_of(self, env: Any) -> Grammar:
         try:

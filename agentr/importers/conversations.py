@@ -36,7 +36,7 @@ from typing import Any, TypeVar
 from agentr.chat.messages import Conversation, Message, PreferencePair, Schema
 from agentr.chat.text_protocol import spelled_out
 from agentr.errors import UsageError
-from agentr.files import storable
+from agentr.files import sanitize
 from agentr.importers import shapes
 from agentr.importers.fields import BadRow, Fields, SkippedRow, decoded, fields_of, first_key, first_value, number_of
 from agentr.importers.inline import with_bare_results, with_structured_calls, without_inline_observations
@@ -254,7 +254,7 @@ def _without_ids(message: Message) -> Message:
 def _label(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():  # as pandas writes a column with gaps
         value = int(value)
-    return storable(str(value)) if isinstance(value, str | int) else ""
+    return sanitize(str(value)) if isinstance(value, str | int) else ""
 
 
 def env_and_task(row: Fields) -> tuple[str, str]:

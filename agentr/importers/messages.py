@@ -25,7 +25,7 @@ from typing import Any
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Call, Message
 from agentr.chat.replies import split_reasoning
-from agentr.files import storable
+from agentr.files import sanitize
 from agentr.importers.fields import (
     BadRow,
     Fields,
@@ -191,7 +191,7 @@ def _calling(fields: Fields, content: Any) -> Message:
     """A message that is a call. LLaMA-Factory lets a `<think>` block open it."""
     reasoning = ""
     if isinstance(content, str):
-        reasoning, content = split_reasoning(storable(content))
+        reasoning, content = split_reasoning(sanitize(content))
     calls = calls_of(content or fields.get("tool_calls") or fields)
     return Message("assistant", "", False, reasoning, calls, "", fields.get("reflection") is True)
 
@@ -218,7 +218,7 @@ def _parts(content: Any, what: str) -> list[tuple[str, Fields]]:
 def _text(value: Any, what: str) -> str:
     if not isinstance(value, str):
         raise BadRow(f"the content of {what} must be text, not {shown(value)}")
-    return storable(value)
+    return sanitize(value)
 
 
 def _reasoning(fields: Fields, what: str, notes: Counter[str]) -> str:
@@ -242,7 +242,7 @@ def _result(fields: Fields, what: str) -> Message:
     answers = first_value(fields, "tool_call_id", "tool_use_id", "call_id", "name", "tool_name")
     # Anthropic and MCP mark an error with a flag, LangChain and Bedrock with a status.
     failed = number_of(first_value(fields, "is_error", "iserror")) == 1 or str(fields.get("status")).lower() == "error"
-    return Message("tool", storable(content), tool_call_id=str(answers or ""), failed=failed)
+    return Message("tool", sanitize(content), tool_call_id=str(answers or ""), failed=failed)
 
 
 def _part_type(item: Any) -> Any:

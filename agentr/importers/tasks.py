@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from agentr.errors import UsageError
-from agentr.files import read_text, storable
+from agentr.files import read_text, sanitize
 from agentr.importers.rows import json_rows
 
 MAX_TASK_LIST_BYTES = 100_000_000
@@ -44,7 +44,7 @@ def read_task_ids(path: Path, counts: Counter[str]) -> list[str]:
     is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text)
     ids: dict[str, None] = {}
     for place, value in _json_ids(path, text) if is_json else _text_ids(path, text, counts):
-        task = storable(value).strip() if isinstance(value, str) else ""
+        task = sanitize(value).strip() if isinstance(value, str) else ""
         if not 0 < len(task) <= MAX_ID_CHARACTERS:
             raise UsageError(
                 f"{place}: a task id must be a number, or text of 1 to {MAX_ID_CHARACTERS:,} characters. "

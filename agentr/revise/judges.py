@@ -23,7 +23,7 @@ from typing import Protocol
 from agentr.chat.turns import conversation
 from agentr.chat.verdicts import Verdict, judge_request, parse_verdict
 from agentr.config import Splice
-from agentr.files import storable
+from agentr.files import sanitize
 from agentr.revise.evidence import Evidence
 from agentr.rollout import Actor
 from agentr.search.tree import Node, Tree
@@ -77,7 +77,7 @@ class ActorJudge:
         )
         if answer is None:
             return OVERFLOWED
-        return parse_verdict(storable(answer.text), cut_short=answer.cut_short)
+        return parse_verdict(sanitize(answer.text), cut_short=answer.cut_short)
 
 
 async def first_error(judge: Judge, steps: Sequence[Node]) -> tuple[Node, Verdict] | None:

@@ -13,7 +13,7 @@ from agentr.config import Settings
 from agentr.envs.registry import EnvSpec
 from agentr.envs.rubric import Answer, Rubric
 from agentr.errors import UsageError
-from agentr.files import storable
+from agentr.files import sanitize
 from agentr.runtime.policy import open_policy
 from agentr.runtime.teacher import other_model_settings
 from agentr.samplers.backends import check_backend, runs_vllm_engine
@@ -66,6 +66,6 @@ async def with_rubric(spec: EnvSpec, settings: Settings, stack: AsyncExitStack) 
     async def ask(request: Conversation) -> Answer | None:
         actor = judge.actor(Task(spec.name, "rubric"))
         said = await actor.complete(request, derive_seed("grade"), settings.splice.judge_max_tokens, temperature=0.0)
-        return None if said is None else Answer(storable(said.text), said.cut_short)
+        return None if said is None else Answer(sanitize(said.text), said.cut_short)
 
-    return replace(spec, options={**spec.options, "rubric": Rubric(storable(text.strip()), ask)})
+    return replace(spec, options={**spec.options, "rubric": Rubric(sanitize(text.strip()), ask)})

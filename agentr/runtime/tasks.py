@@ -9,7 +9,7 @@ from agentr import activity
 from agentr.concurrency import for_each
 from agentr.config import Settings
 from agentr.errors import AgentRError, EnvironmentFault, RequestFault, TooManyFailures
-from agentr.files import storable
+from agentr.files import sanitize
 from agentr.runtime.progress import TaskProgress
 from agentr.store.run import Run
 from agentr.types import Task
@@ -84,7 +84,7 @@ class TaskRunner:
         if len(self._failures) > self._allowed:  # the stage is stopping, and this one was just as far
             return
         self.done(task)
-        self._failures[task] = storable(f"{task.env} task {task.id!r}: {fault}")
+        self._failures[task] = sanitize(f"{task.env} task {task.id!r}: {fault}")
         count = len(self._failures)
         if count <= _FAILURES_SHOWN:
             log.warning("%s", self._failures[task])

@@ -25,7 +25,7 @@ import orjson
 
 from agentr.config import ModelSpec
 from agentr.errors import AgentRError, BackendError, ContextOverflow, RequestFault, UsageError
-from agentr.files import storable
+from agentr.files import sanitize
 from agentr.seeds import derive_seed
 
 T = TypeVar("T")
@@ -257,7 +257,7 @@ class Servers:
             text = content.decode(errors="replace")
         if self._key:
             text = text.replace(self._key, "[key]")
-        words = "".join(c if c.isprintable() else " " for c in storable(text[:500])).split()
+        words = "".join(c if c.isprintable() else " " for c in sanitize(text[:500])).split()
         return " ".join(words).rstrip(".") or "(nothing)"
 
 

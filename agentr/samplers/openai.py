@@ -30,7 +30,7 @@ from agentr.chat.replies import answer_start, split_reasoning
 from agentr.chat.text_protocol import escaped_result, spelled_out
 from agentr.config import ModelSpec
 from agentr.errors import BackendError, ContextOverflow, RequestFault, UsageError
-from agentr.files import storable
+from agentr.files import sanitize
 from agentr.samplers.base import (
     ANY_TOOL,
     Completion,
@@ -195,7 +195,7 @@ def _unsupported_field(refusal: str, body: dict[str, Any]) -> str | None:
 def _messages(conversation: Conversation, refused: frozenset[str]) -> list[dict[str, Any]]:
     turns: list[dict[str, Any]] = []
     for message in conversation.messages:
-        fields = _fields(message.rewritten(storable), reasoning="reasoning" not in refused)
+        fields = _fields(message.rewritten(sanitize), reasoning="reasoning" not in refused)
         previous = turns[-1]["role"] if turns else None
         if previous == "system" and "system" in refused:
             fields["content"] = f"{turns.pop()['content']}\n\n{fields['content']}"
@@ -262,7 +262,7 @@ def _with_calls(text: str, functions: list[dict[str, Any]]) -> tuple[str, tuple[
         return text, calls
     for function in functions:
         arguments = function.get("arguments") or {}
-        written = storable(arguments) if isinstance(arguments, str) else to_json(arguments)
+        written = sanitize(arguments) if isinstance(arguments, str) else to_json(arguments)
         text += f'\n<tool_call>\n{{"name": {to_json(function.get("name"))}, "arguments": {written}}}\n</tool_call>'
     return text.lstrip(), ()
 
@@ -271,7 +271,7 @@ def _text(content: Any) -> str:
     """Content is a string, null, or a list of parts."""
     if isinstance(content, list):
         content = "".join(part["text"] for part in content if part.get("type") == "text")
-    return "" if content is None else storable(content)
+    return "" if content is None else sanitize(content)
 
 
 def _thinking(content: Any) -> str:

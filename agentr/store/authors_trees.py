@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 from agentr.chat.messages import Conversation, Message
 from agentr.chat.turns import Turn
 from agentr.errors import UsageError
-from agentr.files import read_text, storable
+from agentr.files import read_text, sanitize
 from agentr.importers.fields import BadRow, SkippedRow, fields_of, shown
 from agentr.importers.masks import untrained
 from agentr.importers.messages import read_messages
@@ -94,7 +94,7 @@ def read_authors_tree(path: Path, counts: Counter[str]) -> AuthorsTree:
         raise UsageError(
             f"{path}, node {place}: {problem}. Give the search_results files that the authors' search writes."
         ) from None
-    return AuthorsTree(storable(re.sub(r"(?i)^search_results_(?=.)", "", path.stem)), opening, steps)
+    return AuthorsTree(sanitize(re.sub(r"(?i)^search_results_(?=.)", "", path.stem)), opening, steps)
 
 
 def _opening(root: dict[str, Any], counts: Counter[str]) -> tuple[Message, ...]:
@@ -123,7 +123,7 @@ def _number(node: dict[str, Any], key: str, low: float = -_MAX_NUMBER, high: flo
 def _step(node: dict[str, Any], parent: int, depth: int) -> _Step:
     node = {"action": "", "disaster": False} | node
     reply, action, observation = (
-        storable(_field(node, key, str)) if depth else "" for key in ("llm_response", "action", "obs")
+        sanitize(_field(node, key, str)) if depth else "" for key in ("llm_response", "action", "obs")
     )
     # They also mark a node as terminal once all its children are, so the mark ends an episode only on a leaf.
     ended = bool(_field(node, "is_terminal", int)) and not node["children"] and depth > 0

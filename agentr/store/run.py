@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from agentr.errors import AgentRError, UsageError
-from agentr.files import json_line, needing_room, remove_partials, storable
+from agentr.files import json_line, needing_room, remove_partials, sanitize
 from agentr.masking import masked
 from agentr.seeds import digest
 from agentr.store.digests import content_digest
@@ -215,7 +215,7 @@ class Run:
         return next((line for line in read_log(self.metrics, MetricsLine, stage) if line.iteration == iteration), None)
 
     def record_error(self, iteration: int, stage: str, env: str, task: str, error: Exception) -> None:
-        kind, message = type(error).__name__, storable(masked(str(error)))
+        kind, message = type(error).__name__, sanitize(masked(str(error)))
         line = ErrorLine(iteration=iteration, stage=stage, env=env, task=task, kind=kind, error=message)
         with self._logging(), needing_room(self.errors), self.errors.open("ab+") as stream:
             stream.seek(max(0, stream.tell() - 1))

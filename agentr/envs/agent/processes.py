@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from agentr.files import storable
+from agentr.files import sanitize
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
 MAX_LINE_BYTES = 1_000_000
@@ -68,7 +68,7 @@ class Kept(asyncio.SubprocessProtocol):
 
 
 def tail_of(text: str) -> str:
-    text = storable(text).strip()
+    text = sanitize(text).strip()
     return text if len(text) <= _SHOWN_CHARACTERS else f"...{text[-_SHOWN_CHARACTERS:]}"
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from agentr.chat.calls import read_json_at, to_json
 from agentr.errors import UsageError
-from agentr.files import storable
+from agentr.files import sanitize
 from agentr.importers.fields import shown
 from agentr.importers.rows import read_rows
 from agentr.seeds import digest
@@ -55,4 +55,4 @@ def _identify(row: Any, place: str) -> tuple[str, str]:
         raise UsageError(f"{place}: the task needs an id that is text or a whole number.")
     if split and split not in _SPLITS:
         raise UsageError(f"{place}: the split must be train, validation or test, not {shown(split)}.")
-    return storable(str(id).strip()), _SPLITS.get(split, "")
+    return sanitize(str(id).strip()), _SPLITS.get(split, "")

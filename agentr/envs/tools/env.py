@@ -32,7 +32,7 @@ from agentr.envs.contract import Played, checked_played
 from agentr.envs.tools.grammar import Answer, ToolGrammar, read_action
 from agentr.envs.tools.tool import BadArguments, Tool
 from agentr.errors import AgentRError, EnvironmentFault
-from agentr.files import storable
+from agentr.files import sanitize
 from agentr.types import Step
 
 _Soon = Played | Awaitable[Played]
@@ -198,7 +198,7 @@ def _decided(verdict: Any, default: Step, hook: str) -> Step:
 
 
 def _failed(call: Call, problem: str) -> ToolCall:
-    return ToolCall(call.name, call.arguments, storable(f"Error: {problem.removesuffix('.')}."), ok=False)
+    return ToolCall(call.name, call.arguments, sanitize(f"Error: {problem.removesuffix('.')}."), ok=False)
 
 
 def _run(tool: Tool, call: Call) -> ToolCall | Awaitable[ToolCall]:
@@ -229,7 +229,7 @@ def _run(tool: Tool, call: Call) -> ToolCall | Awaitable[ToolCall]:
 
 def _shown(tool: Tool, result: Any) -> str:
     try:
-        return storable(
+        return sanitize(
             result if isinstance(result, str) else json.dumps(to_jsonable_python(result), ensure_ascii=False)
         )
     except ValueError as error:

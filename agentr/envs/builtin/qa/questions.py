@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import Any, NamedTuple
 
-from agentr.files import storable
+from agentr.files import sanitize
 from agentr.importers.fields import BadRow, SkippedRow, decoded, fields_of, shown, shown_keys, weight_of
 from agentr.seeds import digest
 
@@ -120,4 +120,4 @@ def _text(value: Any, what: str) -> str:
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise BadRow(f"{what} must be text, not {shown(value)}")
-    return " ".join(storable(str(value)).split())
+    return " ".join(sanitize(str(value)).split())
