@@ -5,8 +5,8 @@ were stored, and `as_played` gives what the live instance was really asked and a
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Self
 
 from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, scripted_reply, write_reply
 from agentr.chat.messages import Conversation
@@ -21,6 +21,14 @@ from agentr.envs.stepping import ATTEMPTS, give_up_or_retry, measures_of, mismat
 from agentr.errors import EnvironmentFault
 from agentr.trajectory import Start, Trajectory
 from agentr.types import Ending, Step, Task
+
+
+class Replay(NamedTuple):
+    """How stored turns went when `Episode.replay` played them again."""
+
+    turns: list[Turn]  # as they went now; fewer than were stored if the replay stopped early
+    differs: bool = False  # the last of them is not the same as the stored one
+    diverged: Diverged | None = None  # why the environment could not return to the state before the next one
 
 
 class Episode:
@@ -61,6 +69,20 @@ class Episode:
         episode.measures = episode._start_measures = measures
         pool.put(instance, episode)
         return episode
+
+    @classmethod
+    async def start_of(cls, pool: EnvPool, stored: Trajectory) -> Self | None:
+        """Start the task and seed of `stored`, ready for `replay(stored.turns)` or `at(stored.turns[:n])`.
+
+        Returns None if it has no seed, as in a log, or if the environment now opens differently.
+        """
+        if stored.seed is None:
+            return None
+        episode = await cls.start(pool, stored.task.id, stored.seed)
+        if episode.opens_as(stored.opening):
+            return episode
+        episode.close()
+        return None
 
     @property
     def first(self) -> str:
@@ -129,20 +151,43 @@ class Episode:
     def is_reflection(self, action: str | None) -> bool:
         return action is not None and action.rstrip(".").lower() == self.pool.reflection_action.lower()
 
-    async def take(self, reply: Reply, recorded: str = "", *, once_saw: str | None = None) -> Turn:
+    async def take(self, reply: Reply, recorded: str = "", *, stored_observation: str | None = None) -> Turn:
         """Play one reply. A reflection, or a reply without an action, uses a turn but not the environment.
 
         `recorded` comes from an earlier turn with this action, and stands in for whatever is unrepeatable in it.
-        `once_saw` is that turn's observation, whose ids the replies after it may use.
+        `stored_observation` is that turn's observation, whose ids the replies after it may use.
         """
         if reply.action is None:
             turn = self._turn(reply, Played(Step(self.grammar.no_action, 0.0, False, valid=False)), self.outcome)
         elif self.is_reflection(reply.action):
             turn = self._turn(reply, Played(Step(REFLECTION_ANSWER, 0.0, False)), self.outcome, reflection=True)
         else:
-            turn = await self._step(reply, recorded, once_saw)
+            turn = await self._step(reply, recorded, stored_observation)
         self.turns.append(turn)
         return turn
+
+    async def replay(
+        self, stored: Iterable[Turn], *, same: Callable[[Turn, Turn], bool] | None = None, use_recorded: bool = True
+    ) -> Replay:
+        """Play stored turns again after this episode's own, and close it. It may still be stepped afterwards.
+
+        Stops when the episode ends, or after the first turn for which `same(stored, played)` is false. Without
+        `use_recorded`, what a step drew from outside, such as a simulated user's answer, is drawn anew.
+        """
+        played: list[Turn] = []
+        try:
+            for turn in stored:
+                recorded = turn.recorded if use_recorded else ""
+                played.append(await self.take(turn.as_reply(), recorded, stored_observation=turn.observation))
+                if same and not same(turn, played[-1]):
+                    return Replay(played, differs=True)
+                if self.done:
+                    break
+        except Diverged as fault:
+            return Replay(played, diverged=fault)
+        finally:
+            self.close()
+        return Replay(played)
 
     async def act(self, action: str, recorded: str = "") -> Turn:
         """Play an action as if the actor had written it."""
@@ -214,7 +259,7 @@ class Episode:
             prompt=played.prompt,
         )
 
-    async def _step(self, reply: Reply, recorded: str, once_saw: str | None) -> Turn:
+    async def _step(self, reply: Reply, recorded: str, stored_observation: str | None) -> Turn:
         for attempt in range(1, ATTEMPTS + 1):
             instance, ours = await self.pool.take(self)
             try:
@@ -224,7 +269,7 @@ class Episode:
                 turn = self._turn(sent, played, await self._outcome_after(instance, played.step))
                 self.measures = await measures_of(instance)
                 if self._play:
-                    self._play.add(turn, once_saw)
+                    self._play.add(turn, stored_observation)
                     turn = self._play.to_store(turn, reply)
                 if self._snapshots and not turn.done:
                     await self._save(instance, [*self.turns, turn])

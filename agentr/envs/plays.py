@@ -71,11 +71,11 @@ class Play:
         play._compare(*("\n".join(message.content for message in each.messages) for each in (stored, opening)))
         return play
 
-    def add(self, step: Turn, once_saw: str | None) -> None:
-        """`once_saw` is the observation that this step had in a stored play, if there was one."""
+    def add(self, step: Turn, stored_observation: str | None) -> None:
+        """`stored_observation` is the observation that this step had in a stored play, if there was one."""
         self.steps.append(step)
-        if once_saw is not None:
-            self._compare(once_saw, step.observation)
+        if stored_observation is not None:
+            self._compare(stored_observation, step.observation)
 
     def copy(self) -> Self:
         return replace(self, steps=list(self.steps), names=dict(self.names), _unchanged=list(self._unchanged))

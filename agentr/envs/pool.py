@@ -65,11 +65,7 @@ class EnvPool:
     format_demonstrations: bool
     repeatable: bool
 
-    def __init__(
-        self, spec: EnvSpec, *, max_instances: int | None = None, timeout: float = 120.0, verbatim: bool = False
-    ) -> None:
-        """With `verbatim`, tool calls stay the text that was sampled."""
-        self._verbatim = verbatim
+    def __init__(self, spec: EnvSpec, *, max_instances: int | None = None, timeout: float = 120.0) -> None:
         self.spec = spec
         self.name = spec.name
         self.counts: Counter[str] = Counter()
@@ -139,7 +135,6 @@ class EnvPool:
             return DEFAULT_GRAMMAR
         if not isinstance(grammar, Grammar):
             raise UsageError(f"{self.name}.reply_grammar must be an instance of agentr.chat.grammar.Grammar.")
-        grammar = grammar.verbatim() if self._verbatim else grammar
         stop = grammar.stop
         if not isinstance(stop, tuple | list) or not all(mark and isinstance(mark, str) for mark in stop):
             raise UsageError(f"{self.name}.reply_grammar.stop must be a tuple of strings, none empty, not {stop!r}.")

@@ -50,7 +50,7 @@ def load_env(reference: str, options: Mapping[str, Any] | None = None) -> EnvSpe
     """Import the class that `reference` names. The option `use` makes `reference` an alias of another."""
     name = env_name(reference)
     arguments = dict(options or {})
-    cls = _find_class(str(arguments.pop("use", reference)))
+    cls = find_class(str(arguments.pop("use", reference)))
     missing = [method for method in ("tasks", "reset", "step") if not callable(getattr(cls, method, None))]
     if missing:
         raise UsageError(f"--env {reference}: the class has no {' or '.join(missing)} method. See docs/own-env.md.")
@@ -58,7 +58,7 @@ def load_env(reference: str, options: Mapping[str, Any] | None = None) -> EnvSpe
     return EnvSpec(name, cls, arguments)
 
 
-def _find_class(reference: str) -> type:
+def find_class(reference: str) -> type:
     if ":" not in reference:
         known = {point.name.lower(): point.value for point in entry_points(group=ENTRY_POINT_GROUP)} | BUILT_IN
         if reference.lower() not in known:

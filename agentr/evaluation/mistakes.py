@@ -44,7 +44,7 @@ async def replay_failure(episode: Episode, prefix: Sequence[GivenTurn]) -> bool:
     """False if the environment no longer answers as it did. One that is not repeatable need only go on."""
     for given in prefix:
         reply = Reply(given.reply, given.action, reasoning=given.reasoning, calls=given.calls)
-        turn = await episode.take(reply, given.recorded, once_saw=given.observation)
+        turn = await episode.take(reply, given.recorded, stored_observation=given.observation)
         if turn.done or (turn.observation != given.observation and episode.pool.repeatable):
             return False
     return True

@@ -5,8 +5,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from agentr.config import Splice
-from agentr.envs.builtin.textcraft.labels import step_labeller
-from agentr.envs.registry import BUILT_IN, env_name, load_env
+from agentr.envs.labels import built_in_labeller
+from agentr.envs.registry import env_name
 from agentr.errors import UsageError
 from agentr.revise.audit import Solver
 from agentr.store.record import Record, read_record
@@ -37,10 +37,6 @@ def solvers_of(record: Record) -> dict[str, Solver | None]:
     solvers: dict[str, Solver | None] = {}
     for reference in () if record.imported else record.settings.env:
         options = all_options.get(env_name(reference), {})
-        used = str(options.get("use", reference))
-        if BUILT_IN.get(used.lower(), used) == BUILT_IN["textcraft"]:
-            try:
-                solvers[env_name(reference)] = step_labeller(load_env(reference, options))
-            except ValueError as error:
-                raise UsageError(f"envs.{env_name(reference)} in the run's config.json: {error}") from error
+        if labeller := built_in_labeller(reference, options):
+            solvers[env_name(reference)] = labeller
     return solvers

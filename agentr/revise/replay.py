@@ -40,7 +40,9 @@ async def verify(start: Episode, revision: Revision, goal: float) -> Replayed | 
             if index == 0 and revision.reflection.inline:
                 reply = revision.reflection.opening(reply, episode.grammar)
             # What a simulated user or a judge said on another path is no part of a real play.
-            if (await episode.take(reply, turn.recorded if repeatable else "", once_saw=turn.observation)).done:
+            if (
+                await episode.take(reply, turn.recorded if repeatable else "", stored_observation=turn.observation)
+            ).done:
                 break
     except Diverged:
         return None
@@ -59,7 +61,7 @@ async def play_again(start: Episode, turns: Sequence[Turn]) -> Episode | None:
     episode = start.at(turns[:last])
     try:
         for turn in turns[last:]:
-            if (await episode.take(turn.as_reply(), once_saw=turn.observation)).valid != turn.valid:
+            if (await episode.take(turn.as_reply(), stored_observation=turn.observation)).valid != turn.valid:
                 return None
     except Diverged:
         return None

@@ -42,7 +42,6 @@ async def open_environments(settings: Settings) -> AsyncIterator[Pools]:
                 await with_rubric(_withholding_keys(spec, settings), settings, stack),
                 max_instances=settings.pool.max_instances,
                 timeout=settings.pool.timeout,
-                verbatim=settings.sampling.tools == "verbatim",
             )
             pools[spec.name] = await stack.enter_async_context(pool)
         yield pools

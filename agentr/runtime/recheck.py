@@ -122,7 +122,7 @@ async def _change_in(pool: EnvPool, tree: Tree, episodes: int) -> str | None:
         episode = start.at(given)
         try:
             for number, stored in enumerate(end.turns()[len(given) :], len(given) + 1):
-                played = await episode.take(stored.as_reply(), stored.recorded, once_saw=stored.observation)
+                played = await episode.take(stored.as_reply(), stored.recorded, stored_observation=stored.observation)
                 if not pool.repeatable:
                     played = replace(played, observation=stored.observation)
                 if stored.reaches_environment and (difference := _difference(stored, played)):

@@ -12,8 +12,8 @@ from agentr import activity
 from agentr.chat.turns import transcript
 from agentr.concurrency import gather
 from agentr.config import Settings
-from agentr.envs.builtin.textcraft.labels import step_labeller
 from agentr.envs.episode import Episode
+from agentr.envs.labels import step_labeller
 from agentr.evaluation.measures import Played, behaviour, estimate, kind_of, reflection_rates
 from agentr.evaluation.mistakes import cut_failure, plant_mistakes, replay_failure
 from agentr.rollout import play_out

@@ -6,7 +6,7 @@ import pytest
 
 from agentr.chat.turns import Turn
 from agentr.envs.builtin.textcraft.env import TextCraft
-from agentr.envs.builtin.textcraft.labels import step_labeller
+from agentr.envs.labels import step_labeller
 from agentr.envs.registry import EnvSpec, load_env
 from agentr.errors import ReplayMismatch
 from tests.worlds import Lamp

@@ -71,7 +71,7 @@ async def _difference(whole: Episode) -> str | None:
         episode = whole.at(turns[:kept])
         try:
             for number, turn in enumerate(turns[kept:], kept + 1):
-                again = await episode.take(turn.as_reply(), turn.recorded, once_saw=turn.observation)
+                again = await episode.take(turn.as_reply(), turn.recorded, stored_observation=turn.observation)
                 if again.outcome != turn.outcome:
                     return f"{place}, step {number} has the outcome {again.outcome:g} in place of {turn.outcome:g}"
                 same_words = again.observation == turn.observation or not whole.pool.repeatable

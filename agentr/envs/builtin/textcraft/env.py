@@ -20,7 +20,7 @@ recovery craft a distractor, or the goal too early.
 A task is the goal's name, in any letter case, with spaces or underscores: `oak planks`, `Oak_Planks`. `textcraft_0` to
 `textcraft_543` work too.
 
-levels.py describes the two levels, and labels.py says which steps are useful.
+levels.py describes the two levels, and `label_steps` says which steps are useful.
 
 TextCraft is by Prasad et al. (ADaPT, 2024). Steps answer byte for byte as AgentGym's server does when it reads the
 files in the same order. The order of the prompt's lines and the choice of distractors differ, since there they vary
@@ -30,10 +30,11 @@ from process to process. The recipes are Minecraft 1.16's and belong to Mojang. 
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from agentr.envs.builtin.textcraft.commands import Craft, Get, parse
 from agentr.envs.builtin.textcraft.levels import LEVELS, VARIANT, Puzzle, load_level
+from agentr.errors import ReplayMismatch
 from agentr.types import Step
 
 _DEPTHS = (1, 2, 3, 4)
@@ -127,6 +128,31 @@ class TextCraft:
     def wrong_actions(self) -> list[str]:
         """Crafting each distractor, then the goal. An empty inventory refuses them all."""
         return list(self._puzzle.mistakes)
+
+    def label_steps(self, task: str, steps: Sequence[tuple[str, str]]) -> list[str]:
+        """Label a legal step useful if it brings an item that the goal still lacks, even part of the amount.
+
+        Any other legal step is useless: fetching or crafting for a distractor, fetching more than enough, or
+        `inventory`. Where there are several recipes or kinds of an ingredient, any may be begun. After that, only the
+        shortest way and the one furthest along count. Spare planks from a batch count as held, so in 18 standard goals
+        the solver's own fetch of bamboo for sticks is useless. On the easy level, gathering materials for an
+        ingredient that can be fetched is useless.
+        """
+        self.reset(task, 0)
+        labels = []
+        for action, observation in steps:
+            before = self.inventory
+            step = Step(*self.step(action))
+            if step.observation != observation:
+                raise ReplayMismatch(f"{action!r} gives {step.observation!r}, not {observation!r}.")
+            gained = [item for item, count in self._inventory.items() if count > before.get(item, 0)]
+            if not step.valid:
+                labels.append("refused")
+            elif gained and not self.lacking(before).isdisjoint(gained):
+                labels.append("useful")
+            else:
+                labels.append("useless")
+        return labels
 
     @property
     def inventory(self) -> dict[str, int]:
