@@ -61,10 +61,6 @@ class Grammar:
     def reply_for(self, action: str, thought: str = "") -> Reply:
         return Reply(self.write(action, thought), action)
 
-    def verbatim(self) -> "Grammar":
-        """This grammar with any calls kept as the text that was sampled."""
-        return self
-
 
 DEFAULT_GRAMMAR = Grammar()
 

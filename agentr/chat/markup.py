@@ -109,9 +109,9 @@ class Markup:
 def _response_template(markup: Markup) -> dict[str, Any]:
     reasoning = {"open": markup.opening.strip(), "close": markup.closing.strip()}
     regions = {"reasoning": reasoning, "text": {}, **markup.regions}
-    verbatim = {"repeats": True, "content": "text", "content_args": {"strip": False}}
+    unchanged = {"repeats": True, "content": "text", "content_args": {"strip": False}}
     # The anchor is required, and used only on a prefix, of which none is passed.
-    return {"start_anchor": "\0", "fields": {name: verbatim | region for name, region in regions.items()}}
+    return {"start_anchor": "\0", "fields": {name: unchanged | region for name, region in regions.items()}}
 
 
 GEMMA = Markup(

@@ -4,7 +4,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from agentr.config.fields import (
     AnyCase,
@@ -26,6 +26,8 @@ from agentr.config.method import Compare, Eval, Guide, JudgeEngine, Search, Spli
 from agentr.config.rl import Rl
 from agentr.errors import UsageError
 
+_VerbatimIsText = BeforeValidator(lambda value: "text" if value == "verbatim" else value)
+
 
 class Sampling(Section):
     """These settings shape the actor's prompts and replies."""
@@ -46,11 +48,10 @@ class Sampling(Section):
     backend leaves this limit to the server."""
     template: Table = {}
     """This table holds arguments of the chat template, such as `enable_thinking = false`."""
-    tools: Annotated[Literal["auto", "native", "text", "verbatim"], AnyCase] = "auto"
+    tools: Annotated[Literal["auto", "native", "text"], _VerbatimIsText, AnyCase] = "auto"
     """With `native`, [tools](tools.md) go to the server's `tools` field or to the model's chat template. With `text`,
     they are listed in the instructions, and calls are read from the reply's text. `auto` is `native` where the server
-    or template takes tools and `text` otherwise, and says which it chose. `verbatim` is `text` with each call stored
-    as the text that was sampled, as in runs of format 1. A stored run keeps the protocol that it began with."""
+    or template takes tools and `text` otherwise, and says which it chose. `verbatim` is read as `text`."""
 
 
 class Engine(Section):

@@ -17,56 +17,56 @@ class Served(Sampler, Protocol):
         """Raise `BackendError` unless every server serves the model and, with `adapters`, can load one."""
 
 
-def check_backend(settings: ModelSpec, *, adapters: bool) -> None:
+def check_backend(spec: ModelSpec, *, adapters: bool) -> None:
     """Refuse, before any work, a backend that cannot do the job. `adapters`: it must sample from LoRA adapters."""
-    settings.require_model()
-    backend, remote = settings.backend, settings.backend in ("vllm-server", "openai")
-    if remote and not settings.server:
+    spec.require_model()
+    backend, remote = spec.backend, spec.backend in ("vllm-server", "openai")
+    if remote and not spec.server:
         raise UsageError(f"--backend {backend} needs --server http://HOST:PORT/v1.")
-    if settings.server and not remote:
+    if spec.server and not remote:
         raise UsageError("--server needs --backend vllm-server (token ids and adapters) or openai (any chat server).")
     if backend == "openai" and adapters:
         raise UsageError(
             "--backend openai cannot sample from an adapter, so it only searches, splices and evaluates. "
             "Use vllm-server, vllm or transformers."
         )
-    if backend == "vllm-server" and adapters and settings.train.rank == "full":
+    if backend == "vllm-server" and adapters and spec.train.rank == "full":
         raise UsageError(
             'A running server cannot load the weights that train.rank = "full" trains. Use --backend vllm or '
             "transformers, or a LoRA rank."
         )
-    if settings.engine.int8 and (remote or runs_vllm_engine(settings)):
+    if spec.engine.int8 and (remote or runs_vllm_engine(spec)):
         raise UsageError("engine.int8 needs --backend transformers, on a CPU.")
     if backend == "vllm" and find_spec("vllm") is None:
         raise UsageError('vLLM is not installed. In the checkout, run pip install ".[vllm]"; or use --backend auto.')
 
 
-def _vllm_has_gpu(settings: ModelSpec) -> bool:
-    if find_spec("vllm") is None or not settings.engine.device.startswith(("auto", "cuda")):
+def _vllm_has_gpu(spec: ModelSpec) -> bool:
+    if find_spec("vllm") is None or not spec.engine.device.startswith(("auto", "cuda")):
         return False
     import torch
 
     return torch.cuda.device_count() > 0
 
 
-def runs_vllm_engine(settings: ModelSpec) -> bool:
-    return settings.backend == "vllm" or (settings.backend == "auto" and _vllm_has_gpu(settings))
+def runs_vllm_engine(spec: ModelSpec) -> bool:
+    return spec.backend == "vllm" or (spec.backend == "auto" and _vllm_has_gpu(spec))
 
 
-def make_sampler(settings: ModelSpec, today: date) -> Sampler:
-    backend = settings.backend
+def make_sampler(spec: ModelSpec, today: date) -> Sampler:
+    backend = spec.backend
     if backend == "openai":
         from agentr.samplers.openai import OpenAISampler
 
-        return OpenAISampler(settings)
+        return OpenAISampler(spec)
     if backend == "vllm-server":
         from agentr.samplers.vllm.server import VllmServerSampler
 
-        return VllmServerSampler(settings, today)
-    if runs_vllm_engine(settings):
+        return VllmServerSampler(spec, today)
+    if runs_vllm_engine(spec):
         from agentr.samplers.vllm.engine import VllmSampler
 
-        return VllmSampler(settings, today)
+        return VllmSampler(spec, today)
     from agentr.samplers.local.sampler import TransformersSampler
 
-    return TransformersSampler(settings, today)
+    return TransformersSampler(spec, today)

@@ -64,13 +64,13 @@ class NotFound(BackendError):
 
 
 class Servers:
-    def __init__(self, settings: ModelSpec) -> None:
-        if not settings.server:
-            raise UsageError(f"--backend {settings.backend} needs --server, such as http://127.0.0.1:8000/v1.")
-        self.urls = list(dict.fromkeys(settings.server))
+    def __init__(self, spec: ModelSpec) -> None:
+        if not spec.server:
+            raise UsageError(f"--backend {spec.backend} needs --server, such as http://127.0.0.1:8000/v1.")
+        self.urls = list(dict.fromkeys(spec.server))
         self._answered: set[str] = set()
-        self._engine = settings.engine
-        self._key = os.environ.get(settings.engine.api_key_env, "").strip()
+        self._engine = spec.engine
+        self._key = os.environ.get(spec.engine.api_key_env, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UsageError("The API key holds a line break or a character outside ASCII. Set its variable again.")
         self._proxies = {url: _proxy(url) for url in self.urls}

@@ -12,9 +12,9 @@ _SWITCH_OFF = 'sampling.template.enable_thinking=false (for gpt-oss, sampling.te
 class ReasoningLimit:
     """The default limit suits a short thought and an action. Reasoning would use it up, and leave no action."""
 
-    def __init__(self, settings: ModelSpec) -> None:
-        self._model = settings.model or "The model"
-        self._raised = settings.sampling.reasoning_max_tokens
+    def __init__(self, spec: ModelSpec) -> None:
+        self._model = spec.model or "The model"
+        self._raised = spec.sampling.reasoning_max_tokens
         self._said_raised = self._said_cut = False
 
     def raise_for_reasoning(self, limit: int) -> int:

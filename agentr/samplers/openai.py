@@ -69,14 +69,14 @@ _NO_TOOLS = re.compile(
 
 
 class OpenAISampler:
-    def __init__(self, settings: ModelSpec) -> None:
-        self._model = settings.require_model()
-        self._servers = Servers(settings)
-        self._extra = {"chat_template_kwargs": settings.sampling.template} if settings.sampling.template else {}
+    def __init__(self, spec: ModelSpec) -> None:
+        self._model = spec.require_model()
+        self._servers = Servers(spec)
+        self._extra = {"chat_template_kwargs": spec.sampling.template} if spec.sampling.template else {}
         self._refused: frozenset[str] = frozenset()
-        self._wanted_protocol = settings.sampling.tools
+        self._wanted_protocol = spec.sampling.tools
         self._native = self._wanted_protocol in ("auto", "native")
-        self._reasoning_limit = ReasoningLimit(settings)
+        self._reasoning_limit = ReasoningLimit(spec)
         self._reasons = False  # a reply's reasoning has reached the default limit
         self._dropped: frozenset[str] = frozenset()  # of the optional fields
         self._settled = False  # a request with tools was answered, so the protocol can no longer change

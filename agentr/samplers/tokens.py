@@ -30,21 +30,21 @@ class Generated:
 
 
 class TokenSampler(ABC):
-    def __init__(self, settings: ModelSpec, today: date) -> None:
-        self.settings = settings
+    def __init__(self, spec: ModelSpec, today: date) -> None:
+        self.spec = spec
         self._today = today
-        self._reasoning_limit = ReasoningLimit(settings)
+        self._reasoning_limit = ReasoningLimit(spec)
 
     @cached_property
     def text(self) -> ModelText:
-        text = load_text(self.settings, self._today)
+        text = load_text(self.spec, self._today)
         text.template.require_readable()
         return text
 
     @cached_property
     def _call_syntax(self) -> CallSyntax | None:
         syntax = self.text.template.native_syntax
-        announce_protocol(self.settings.model or "the model", native=syntax is not None)
+        announce_protocol(self.spec.model or "the model", native=syntax is not None)
         return syntax
 
     @abstractmethod
@@ -84,7 +84,7 @@ class TokenSampler(ABC):
         )
 
     def _overflow(self, what: str) -> ContextOverflow:
-        if self.text.context < self.settings.sampling.context:
+        if self.text.context < self.spec.sampling.context:
             return ContextOverflow(f"{what} That is all that the model or its server takes.")
         return ContextOverflow(f"{what} Raise sampling.context.")
 

@@ -58,7 +58,7 @@ def test_every_replica_follows_an_overwritten_folder_through_a_resume(run, model
             await sampler.use(make_adapter(tmp_path, word))
             assert await replies(sampler) == {word}
             await sampler.release()
-        async with closing(VllmServerSampler(sampler.settings, TODAY)) as resumed:
+        async with closing(VllmServerSampler(sampler.spec, TODAY)) as resumed:
             for word in ("two", "three"):
                 await resumed.use(make_adapter(tmp_path, word))
                 assert await replies(resumed) == {word}

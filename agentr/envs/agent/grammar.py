@@ -77,9 +77,6 @@ class AgentGrammar(ToolGrammar):
     def opening(self, instructions: str, observation: str) -> Conversation:
         return self.first
 
-    def verbatim(self) -> Self:
-        return self
-
     def after(self, turns: Sequence[Turn]) -> Grammar:
         played = [turn for turn in turns if turn.reaches_environment]
         if not played:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from agentr.chat.calls import BARE, STANDARD, CallSyntax, Found, JsonSyntax
 from agentr.chat.grammar import Grammar
@@ -98,9 +98,6 @@ class ToolGrammar(Grammar):
         after_calls = (_INVENTED,) if self.structured else self.syntax.stop
         object.__setattr__(self, "no_action", f"No action found. Call a tool, or reply with {answer}.")
         object.__setattr__(self, "stop", (*after_calls, *["</answer>"] * self.answer_tags))
-
-    def verbatim(self) -> Self:
-        return replace(self, structured=False)
 
     @cached_property
     def _parameters(self) -> dict[str, Any]:

@@ -102,9 +102,9 @@ class TransformersSampler(TokenSampler):
         return engine.busy
 
     def _load(self) -> TreeEngine | PlainEngine:
-        name = self.settings.require_model()
-        engine = load_engine(name, self.settings.engine, self._adapter)
-        self._swap = AdapterSwap(engine.model, name, self.settings.engine, self._adapter)
+        name = self.spec.require_model()
+        engine = load_engine(name, self.spec.engine, self._adapter)
+        self._swap = AdapterSwap(engine.model, name, self.spec.engine, self._adapter)
         return engine
 
 

@@ -129,7 +129,7 @@ class VllmSampler(TokenSampler):
         engine = self._engine = EngineProcess()
         self._beside_trainer = trainer_on_gpu()
         if adapter is not None and adapter.whole:
-            check_same_shape(self.settings.engine, arguments["model"], adapter.folder)
+            check_same_shape(self.spec.engine, arguments["model"], adapter.folder)
             for name in (MODEL_CONFIG, MODEL_WEIGHTS):  # vLLM would read the training state beside them as weights
                 (engine.scratch / name).symlink_to(adapter.folder / name)
             arguments["model"], self._serving = str(engine.scratch), adapter
@@ -142,14 +142,14 @@ class VllmSampler(TokenSampler):
         self.text = replace(self.text, context=min(self.text.context, engine.llm.model_config.max_model_len))
 
     def _merge(self, adapter: Adapter, folder: Path) -> None:
-        engine, arguments = self.settings.engine, self._arguments
+        engine, arguments = self.spec.engine, self._arguments
         if arguments["dtype"] == "auto":  # on a GPU, where vLLM would round float32 weights again
             engine = engine.model_copy(update={"dtype": "bfloat16"})
         if save_merged(arguments["model"], engine, adapter.folder, folder) == torch.float32:
             arguments["dtype"] = engine.vllm.get("dtype", "float32")
 
     def _choose_arguments(self, platform: Any, adapter: Adapter | None) -> dict[str, Any]:
-        engine, model = self.settings.engine, self.settings.require_model()
+        engine, model = self.spec.engine, self.spec.require_model()
         arguments = {
             "model": model,
             "tokenizer": engine.tokenizer or model,
@@ -160,7 +160,7 @@ class VllmSampler(TokenSampler):
             "tokenizer_mode": "hf",
             "language_model_only": True,  # image towers would only take memory
             # Started as a library, vLLM runs 128 sequences and 2,048 tokens a step, whatever the hardware.
-            "max_num_seqs": min(self.settings.concurrency, MOST_SEQUENCES),
+            "max_num_seqs": min(self.spec.concurrency, MOST_SEQUENCES),
             "max_num_batched_tokens": BATCHED_TOKENS,
             "dtype": engine.dtype,
             "max_model_len": self.text.context,
@@ -188,12 +188,12 @@ class VllmSampler(TokenSampler):
             asked = arguments.get("max_lora_rank", 1)
             if not isinstance(asked, int):
                 raise UsageError(f"Bad setting engine.vllm.max_lora_rank = {asked}: it must be a whole number.")
-            arguments["max_lora_rank"] = lora_rank(max(asked, highest_rank(self.settings.train, adapter)))
+            arguments["max_lora_rank"] = lora_rank(max(asked, highest_rank(self.spec.train, adapter)))
         return arguments
 
     def _gpu_share(self) -> float:
-        most, spare = self.settings.engine.gpu_memory, round(spare_share(), 2)
-        if spare >= most or "gpu_memory_utilization" in self.settings.engine.vllm:
+        most, spare = self.spec.engine.gpu_memory, round(spare_share(), 2)
+        if spare >= most or "gpu_memory_utilization" in self.spec.engine.vllm:
             return most
         if spare <= 0:
             raise BackendError(

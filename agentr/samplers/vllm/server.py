@@ -128,7 +128,7 @@ class VllmServerSampler(TokenSampler):
     async def close(self) -> None:
         try:
             await self._ready.reset()
-            if not self.settings.shard:  # other shards, or other Ray workers, may still be sampling from it
+            if not self.spec.shard:  # other shards, or other Ray workers, may still be sampling from it
                 await asyncio.gather(*map(self._unload, list(self._loaded)))
         finally:
             self._prepared.clear()
@@ -219,7 +219,7 @@ class VllmServerSampler(TokenSampler):
             log.warning("%s did not unload the adapter %s, which is no longer used.", url, name)
 
     def _lora_remedy(self) -> str:
-        rank = lora_rank(highest_rank(self.settings.train, self._adapter))
+        rank = lora_rank(highest_rank(self.spec.train, self._adapter))
         return (
             f"Start the server as: VLLM_ALLOW_RUNTIME_LORA_UPDATING=True vllm serve {self._model} --enable-lora "
             f"--max-lora-rank {rank}."
