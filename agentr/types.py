@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+FORMAT = 2  # the version that every stored file and row carries
+
 
 class Step(NamedTuple):
     """What an environment's `step` may return instead of a plain tuple. `valid=False` marks a refused action."""

@@ -20,7 +20,7 @@ from agentr.export.trainee import Trainee
 from agentr.revise.samples import Preference, Sample, identity
 from agentr.seeds import digest
 from agentr.store.run import Iteration
-from agentr.versions import FORMAT
+from agentr.types import FORMAT
 
 DEFAULT_CONFIG = "default"
 _TEMPLATE_FORMATS = ("messages", "turns", "preference")  # their trainers hand each field to a chat template

@@ -5,7 +5,8 @@ from pathlib import Path, PurePosixPath
 
 from agentr.errors import UsageError
 from agentr.files import read_json, write_json
-from agentr.versions import FORMAT, current
+from agentr.store.migrations import current
+from agentr.types import FORMAT
 
 MANIFEST = ".agentr-export.json"
 MAX_MANIFEST_BYTES = 200_000_000

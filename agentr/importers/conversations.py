@@ -47,7 +47,8 @@ from agentr.importers.padding import without_copied_padding
 from agentr.importers.shapes import Column
 from agentr.importers.sources import source_rows
 from agentr.importers.tools import tools_of
-from agentr.versions import FORMAT, current
+from agentr.store.migrations import current
+from agentr.types import FORMAT
 
 _TASK_KEYS = ("task", "task_id", "task_num", "item_id")
 VERDICT_KEYS = ("label", "kto_tag")  # unpaired preference data marks a bad reply on the row

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from agentr.errors import UsageError
+from agentr.store.migrations import read_stored
 from agentr.store.results import Interval as Interval
-from agentr.versions import read_stored
 
 
 class Figures(BaseModel):

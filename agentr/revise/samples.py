@@ -7,7 +7,7 @@ from typing import Any, Literal
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Conversation, Message, PreferencePair
 from agentr.seeds import digest
-from agentr.versions import FORMAT
+from agentr.types import FORMAT
 
 
 def identity(conversation: Conversation) -> list[tuple[Any, ...]]:

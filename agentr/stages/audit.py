@@ -11,11 +11,12 @@ from agentr.report.references import open_run, solvers_of, splice_settings
 from agentr.revise.audit import Audit, StoredCut
 from agentr.seeds import digest
 from agentr.store.damage import reading
+from agentr.store.migrations import read_stored
 from agentr.store.record import read_record
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import read_samples, read_splice_report, read_verdict_texts, warn_if_incomplete
 from agentr.store.trees import load_tree
-from agentr.versions import FORMAT, read_stored
+from agentr.types import FORMAT
 
 log = logging.getLogger(__name__)
 

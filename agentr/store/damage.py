@@ -5,9 +5,14 @@ from contextlib import contextmanager
 
 from pydantic import ValidationError
 
-from agentr.errors import UsageError
+from agentr.errors import NewerFormat, UsageError
 from agentr.store.messages import first_problem
-from agentr.versions import is_damage
+
+
+def is_damage(error: UsageError) -> bool:
+    """Whether a stored file failed to load for what it holds, and not for its age or a failed read."""
+    causes = (error, error.__cause__)
+    return not any(isinstance(cause, NewerFormat | OSError) for cause in causes)
 
 
 @contextmanager

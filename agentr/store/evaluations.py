@@ -9,10 +9,10 @@ from agentr.seeds import digest
 from agentr.store.adapters import weights_digest
 from agentr.store.damage import reading
 from agentr.store.failures import FAILURES
+from agentr.store.migrations import read_stored
 from agentr.store.record import acting_settings, read_record
 from agentr.store.results import EvalResult
 from agentr.store.run import Run
-from agentr.versions import read_stored
 
 log = logging.getLogger(__name__)
 EVALUATION = "eval.json"

@@ -8,7 +8,8 @@ from pydantic import TypeAdapter, ValidationError
 from agentr.chat.messages import Call
 from agentr.errors import UsageError
 from agentr.files import read_json, write_json
-from agentr.versions import FORMAT, current
+from agentr.store.migrations import current
+from agentr.types import FORMAT
 
 FAILURES = "failures.json"
 MAX_BYTES = 1_000_000_000

@@ -13,7 +13,7 @@ from agentr.errors import NewerFormat, UsageError
 from agentr.files import json_line, staged
 from agentr.store.damage import reading
 from agentr.store.messages import Stored
-from agentr.versions import current
+from agentr.store.migrations import current
 
 log = logging.getLogger(__name__)
 

@@ -17,10 +17,11 @@ from agentr.revise.samples import Sample
 from agentr.seeds import digest
 from agentr.store.damage import reading
 from agentr.store.messages import Stored, Tools
+from agentr.store.migrations import read_stored
 from agentr.store.run import Iteration
 from agentr.store.samples import read_samples
 from agentr.store.transcripts import TRANSCRIPTS, Transcript, read_transcripts
-from agentr.versions import FORMAT, read_stored
+from agentr.types import FORMAT
 
 KEPT = 20
 T = TypeVar("T", bound=Conversation | PreferencePair)

@@ -18,12 +18,13 @@ from agentr.masking import HIDDEN as HIDDEN
 from agentr.store.damage import reading
 from agentr.store.digests import content_digest as content_digest
 from agentr.store.messages import Stored
+from agentr.store.migrations import read_stored
 from agentr.store.moves import relocated, same_but_moved
 from agentr.store.rl import RlFolder
 from agentr.store.run import Run
 from agentr.store.secrets import is_hidden, without_secrets
 from agentr.store.tool_protocol import run_protocol, with_protocol
-from agentr.versions import FORMAT, read_stored
+from agentr.types import FORMAT
 
 log = logging.getLogger(__name__)
 # Environment options that say where or how fast it runs, not what it does.

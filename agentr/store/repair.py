@@ -16,12 +16,12 @@ from pathlib import Path
 from agentr.errors import UsageError
 from agentr.search.tree import Tree
 from agentr.store.adapters import adapter_damage
+from agentr.store.damage import is_damage
 from agentr.store.results import read_eval_result, read_splice_result, read_validation
 from agentr.store.run import Iteration
 from agentr.store.samples import damaged_verdicts, lost_rows, read_preferences, read_samples
 from agentr.store.trees import load_tree
 from agentr.types import Ending, Task
-from agentr.versions import is_damage
 
 log = logging.getLogger(__name__)
 

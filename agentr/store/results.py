@@ -13,8 +13,9 @@ from agentr.config import Splice
 from agentr.errors import UsageError
 from agentr.files import write_json
 from agentr.store.damage import reading
+from agentr.store.migrations import read_stored
 from agentr.store.run import Iteration
-from agentr.versions import FORMAT, read_stored
+from agentr.types import FORMAT
 
 Interval = tuple[float, float]  # 95%
 DIGESTS = ("rows_digest", "weights_digest")  # in train.json, and no figures

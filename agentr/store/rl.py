@@ -17,7 +17,7 @@ from pydantic import Field
 from agentr.files import json_line, needing_room, staged
 from agentr.store.logs import MetricsLine, whole_lines, write_log
 from agentr.store.run import Iteration, Run
-from agentr.versions import FORMAT
+from agentr.types import FORMAT
 
 STATE = "state.safetensors"
 

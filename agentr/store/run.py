@@ -18,7 +18,7 @@ from agentr.masking import masked
 from agentr.seeds import digest
 from agentr.store.digests import content_digest
 from agentr.store.logs import ErrorLine, MetricsLine, read_log, repair_log, whole_lines, write_log
-from agentr.versions import FORMAT
+from agentr.types import FORMAT
 
 
 @dataclass(frozen=True)

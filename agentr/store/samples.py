@@ -14,12 +14,13 @@ from agentr.errors import UsageError
 from agentr.files import open_text
 from agentr.revise.samples import Preference, Sample
 from agentr.seeds import digest
+from agentr.store.damage import is_damage
 from agentr.store.digests import data_digest, lines_of
 from agentr.store.messages import Stored, StoredMessage, Tools, first_problem
+from agentr.store.migrations import current
 from agentr.store.results import read_partial_splice_result
 from agentr.store.run import Iteration
 from agentr.store.verdicts import read_verdicts
-from agentr.versions import current, is_damage
 
 MAX_ROW_CHARACTERS = 64_000_000
 _SPLICE_AGAIN = "run agentr splice again"

@@ -7,8 +7,9 @@ from pydantic import Field
 from agentr.files import write_json
 from agentr.store.damage import reading
 from agentr.store.messages import Stored
+from agentr.store.migrations import read_stored
 from agentr.store.run import Run
-from agentr.versions import FORMAT, read_stored
+from agentr.types import FORMAT
 
 SPENDING = "tokens.json"
 _KEYS = ("prompt_tokens", "completion_tokens")

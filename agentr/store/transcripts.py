@@ -15,7 +15,7 @@ from agentr.chat.messages import Conversation
 from agentr.files import json_line, staged
 from agentr.store.messages import Stored, StoredMessage, Tools
 from agentr.store.samples import read_rows
-from agentr.versions import FORMAT
+from agentr.types import FORMAT
 
 TRANSCRIPTS = "transcripts.jsonl"
 Start = Literal["plain", "planted", "from_failure"]

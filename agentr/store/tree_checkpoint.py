@@ -11,8 +11,8 @@ from pathlib import Path
 from agentr.chat.messages import Conversation
 from agentr.errors import DiskFull, ReplayMismatch, RewardFault, UsageError
 from agentr.search.tree import Tree
+from agentr.store.damage import is_damage
 from agentr.store.trees import load_tree, save_tree
-from agentr.versions import is_damage
 
 log = logging.getLogger(__name__)
 

@@ -19,9 +19,10 @@ from agentr.chat.turns import REFLECTION_ANSWER, Turn
 from agentr.errors import UsageError
 from agentr.files import write_json
 from agentr.search.tree import Node, Tree
+from agentr.store.damage import is_damage
 from agentr.store.messages import Stored, StoredCall, StoredMessage, Tools, first_problem
-from agentr.types import Ending
-from agentr.versions import FORMAT, is_damage, read_stored
+from agentr.store.migrations import read_stored
+from agentr.types import FORMAT, Ending
 
 
 class _Root(Stored):

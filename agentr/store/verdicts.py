@@ -9,9 +9,10 @@ from pydantic import Field
 from agentr.chat.verdicts import Label, Verdict
 from agentr.errors import UsageError
 from agentr.files import write_json
-from agentr.store.damage import reading
+from agentr.store.damage import is_damage, reading
 from agentr.store.messages import Stored
-from agentr.versions import FORMAT, is_damage, read_stored
+from agentr.store.migrations import read_stored
+from agentr.types import FORMAT
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from agentr.cli.exporting import export_command
 from agentr.errors import NothingToTrain, UsageError
 from agentr.export import shards
 from agentr.export.request import CHAT_FORMATS, ROW_FORMATS
-from agentr.versions import FORMAT
+from agentr.types import FORMAT
 from tests.export.runs import REFLECTION, append, exported, files, lines, load, make_run, roof
 
 TEXT_FORMATS = [name for name in ROW_FORMATS if name != "trl"]

@@ -18,7 +18,7 @@ from agentr.importers.conversations import (
 )
 from agentr.revise.samples import Preference, Sample
 from agentr.store.samples import read_samples
-from agentr.versions import FORMAT
+from agentr.types import FORMAT
 from tests.importers.saving import SAVED_AS
 from tests.support import ROOT
 

@@ -13,7 +13,7 @@ from agentr.files import json_line
 from agentr.importers.conversations import read_conversations, read_preferences
 from agentr.revise.samples import Preference, Sample
 from agentr.store.run import Run
-from agentr.versions import FORMAT
+from agentr.types import FORMAT
 from tests.store.test_authors_trees import roof
 
 TASK = Message("user", "Reach the roof.")

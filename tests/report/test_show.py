@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from agentr.versions import current
+from agentr.store.migrations import current
 from tests import tiny
 from tests.chat.test_template import family
 from tests.importers.dialects import ANSWER, DIALECTS, REFERENCE, TAGGED, TOOLS, said
