@@ -46,7 +46,7 @@ async def _start(stack: AsyncExitStack, settings: "Settings", task: str | None) 
     from agentr.envs.splits import choose_tasks, known_tasks
     from agentr.runtime.environments import open_environments
 
-    (pool,) = (await stack.enter_async_context(open_environments(settings))).values()
+    (pool,) = (await stack.enter_async_context(open_environments(settings.environments))).values()
     tasks = await choose_tasks(pool, "train", None, 0) if task is None else await known_tasks(pool, [task])
     return await Episode.start(pool, tasks[0], settings.seed)
 

@@ -13,7 +13,7 @@ import os
 import signal
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -25,9 +25,9 @@ from agentr.config import Settings
 from agentr.errors import AgentRError, BackendError, UsageError
 from agentr.files import needing_room
 from agentr.runtime.budget import metering
-from agentr.runtime.environments import Pools, open_environments, repeated_work
+from agentr.runtime.environments import Environments, open_environments
 from agentr.runtime.policy import Policy, open_policy
-from agentr.runtime.tasks import TASK_FAULTS, TaskRunner
+from agentr.runtime.tasks import TASK_FAULTS, Tally
 from agentr.stages.search import Executor, in_this_process
 from agentr.stages.tree_job import Figures, TreeJob, figures_of
 from agentr.store.repair import stored_tree
@@ -56,7 +56,9 @@ def executor_for(settings: Settings) -> Executor:
     return on_ray if settings.cluster.ray else in_this_process
 
 
-async def on_ray(policy: Policy, pools: Pools, job: TreeJob, tasks: list[Task], totals: Counter[str]) -> list[str]:
+async def on_ray(
+    policy: Policy, pools: Environments, job: TreeJob, tasks: list[Task], totals: Counter[str]
+) -> list[str]:
     """Each worker opens a policy and environments of its own."""
     settings, iteration = job.settings, job.iteration
     assert settings.cluster.ray is not None
@@ -64,7 +66,6 @@ async def on_ray(policy: Policy, pools: Pools, job: TreeJob, tasks: list[Task], 
         await policy.release()  # a worker may be given this machine's GPU
     with needing_room(job.checkpoints):
         job.checkpoints.mkdir(parents=True, exist_ok=True)
-    runner = TaskRunner("search", settings, iteration.run, iteration.number)
     with connected(settings.cluster.ray):
         import ray
         from ray.util.queue import Queue
@@ -87,9 +88,10 @@ async def on_ray(policy: Policy, pools: Pools, job: TreeJob, tasks: list[Task], 
             shard = Shard(number, workers.number)
             assignment = _Assignment(_worker_job(job, shard), policy.today, Path.cwd(), shard.share(tasks), events)
             running.append(remote.remote(assignment))
-        monitor = _Monitor(runner, totals, events)
+        tally = Tally(pools.runner.at(iteration), "search", len(tasks), totals["trees"])
+        monitor = _Monitor(tally, totals, events)
         try:
-            with runner.counting(len(tasks), totals["trees"]):
+            with closing(tally):
                 await monitor.follow(running)
         except ray.exceptions.RayError as error:
             raise BackendError(
@@ -99,7 +101,7 @@ async def on_ray(policy: Policy, pools: Pools, job: TreeJob, tasks: list[Task], 
         finally:
             _stop(running, events)
     await _await_files(iteration, monitor.built)
-    return runner.failures
+    return tally.failures
 
 
 def _worker_job(job: TreeJob, shard: Shard) -> TreeJob:
@@ -116,9 +118,9 @@ def _worker_job(job: TreeJob, shard: Shard) -> TreeJob:
 
 
 class _Monitor:
-    def __init__(self, runner: TaskRunner, totals: Counter[str], events: Any) -> None:
+    def __init__(self, tally: Tally, totals: Counter[str], events: Any) -> None:
         self.built: set[Task] = set()
-        self._runner, self._totals, self._events = runner, totals, events
+        self._tally, self._totals, self._events = tally, totals, events
         self._started: set[str] = set()
 
     async def follow(self, running: list[Any]) -> None:
@@ -146,11 +148,11 @@ class _Monitor:
                 log.warning("Worker %s was lost. Ray has started it again, from its checkpoints.", what)
             self._started.add(what)
         elif isinstance(what, Exception):
-            self._runner.failed(task, what)
+            self._tally.failed(task, what)
         elif task not in self.built:
             self.built.add(task)
             self._totals.update(what)
-            self._runner.done(task)
+            self._tally.done(task)
 
 
 def _stop(running: list[Any], events: Any) -> None:
@@ -212,9 +214,12 @@ async def _build_trees(assignment: _Assignment) -> Counter[str]:
 
     stay_awake()
     await events.put_async((None, job.settings.cluster.shard))
-    async with open_environments(job.settings) as pools, open_policy(job.settings, assignment.today) as policy:
+    async with (
+        open_environments(job.settings.environments) as pools,
+        open_policy(job.settings.actor, assignment.today) as policy,
+    ):
         await policy.use(job.adapter)
         policy.expect(len(assignment.tasks))
-        with metering(job.settings, job.iteration.run):
-            await TaskRunner("search", job.settings).run(assignment.tasks, build)
-        return repeated_work(pools)
+        with metering(job.settings.budget, job.iteration.run):
+            await pools.runner.run("search", assignment.tasks, build)
+        return pools.repeated_work()

@@ -19,7 +19,7 @@ from filelock import Timeout
 
 from agentr.config import Settings
 from agentr.errors import UsageError
-from agentr.runtime.environments import Pools
+from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Policy
 from agentr.stages.search import Executor, SearchProgress
 from agentr.stages.tree_job import figures_of
@@ -53,7 +53,7 @@ def shard_of(settings: Settings) -> Shard | None:
 
 async def search_shard(
     policy: Policy,
-    pools: Pools,
+    pools: Environments,
     tasks: Sequence[Task],
     settings: Settings,
     iteration: Iteration,

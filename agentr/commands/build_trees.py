@@ -6,7 +6,6 @@ from agentr.cluster.ray_search import executor_for
 from agentr.cluster.shards import in_turn, search_shard, shard_of
 from agentr.commands.runs import Config, Json, Overrides, searching_run
 from agentr.config import load_settings
-from agentr.runtime.environments import train_tasks
 from agentr.runtime.tasks import require_no_failures
 from agentr.samplers.backends import check_backend
 from agentr.stages.search import search
@@ -22,7 +21,7 @@ async def run_build_trees(config: Config, overrides: Overrides) -> Json:
         if wants_warm_start(pools, warm):
             async with in_turn(run) if shard else nullcontext():
                 await warm_start(policy, pools, settings, run.iteration(0))
-        tasks, executor = await train_tasks(pools, settings, 1), executor_for(settings)
+        tasks, executor = await pools.train_tasks(1), executor_for(settings)
         if shard:
             searched = await search_shard(policy, pools, tasks, settings, run.iteration(1), executor, shard)
         else:

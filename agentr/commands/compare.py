@@ -26,9 +26,9 @@ from agentr.errors import AgentRError, NothingToTrain, UsageError
 from agentr.evaluation.arms import IMITATION, REFERENCE, START, arm_settings
 from agentr.evaluation.differences import compare_arms
 from agentr.files import copy_whole, write_json
-from agentr.runtime.environments import Pools
+from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Policy
-from agentr.runtime.teacher import check_guide
+from agentr.runtime.roles import check_guide
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate_iteration
 from agentr.stages.splice import judge_settings
@@ -91,7 +91,7 @@ async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dic
         async with searching_run(own, evaluates=True) as (own, run, policy, pools):
             if name == START:
                 for arm in settings.values():
-                    check_guide(pools, arm)
+                    check_guide(pools, arm.guide, arm.splice, arm.teacher_spec)
                 if IMITATION in settings:  # this says so now if nothing can demonstrate
                     wants_warm_start(pools, own.warm_start.model_copy(update={"demonstrations": 1}))
                 await _start_arm(policy, pools, own, run)
@@ -113,7 +113,7 @@ async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dic
     return figures
 
 
-async def _start_arm(policy: Policy, pools: Pools, settings: Settings, run: Run) -> None:
+async def _start_arm(policy: Policy, pools: Environments, settings: Settings, run: Run) -> None:
     """The work that all arms share: the starting actor, its evaluation and failures, and its trees."""
     if wants_warm_start(pools, settings.warm_start):
         await warm_start(policy, pools, settings, run.iteration(0))
@@ -134,7 +134,7 @@ def _copy_start(start: Run, run: Run, *, trees: bool) -> None:
 
 
 async def _train_arm(
-    policy: Policy, pools: Pools, settings: Settings, run: Run, name: str, budgets: dict[int, TrainResult]
+    policy: Policy, pools: Environments, settings: Settings, run: Run, name: str, budgets: dict[int, TrainResult]
 ) -> None:
     """`budgets` holds what the first arm trained on in each iteration."""
     for number in range(1, settings.iters + 1):

@@ -13,10 +13,9 @@ from agentr.evaluation.differences import compare_actors
 from agentr.model.source import adapter_config
 from agentr.runtime.adapters import adapter_after, given_adapter
 from agentr.runtime.budget import metering
-from agentr.runtime.environments import Pools, eval_tasks, open_environments
+from agentr.runtime.environments import Environments, open_environments
 from agentr.runtime.policy import open_policy
 from agentr.runtime.tasks import require_no_failures
-from agentr.runtime.validation import hold_out_validation
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate
 from agentr.store.best import BEST, best_iteration, warn_unless_best
@@ -51,20 +50,20 @@ async def run_evaluate(
     other = None if against is None else _other(str(against), actor)
     out = Run(settings.out) if settings.out else None
     folder = out.folder if out else None
-    async with open_environments(settings) as pools:
+    async with open_environments(settings.environments) as pools:
         if actor.home and settings.eval.split == "validation":
             own = read_record(actor.home).settings
             by_rl = bool(RlFolder(actor.home).steps() and own.rl.validate_every)
-            await hold_out_validation(pools, own, required=by_rl)
+            await pools.hold_out_validation(required=by_rl)
         await warn_of_leaks(pools, settings, evaluates=True, searches=False)
-        tasks = await eval_tasks(pools, settings)
+        tasks = await pools.eval_tasks()
         if isinstance(other, EvalResult) and not {(each.env, each.task) for each in other.episodes} & set(tasks):
             raise UsageError(f"--against {against} holds none of these tasks. Evaluate both on the same ones.")
         with ExitStack() as held:
             if out:
                 held.enter_context(out.locked())
                 require_room(out, settings, actor.adapter)
-            held.enter_context(metering(settings, None))
+            held.enter_context(metering(settings.budget, None))
             scores = await _score(actor, pools, tasks, folder)
             if isinstance(other, _Actor):
                 other = await _score(other, pools, tasks, folder and folder / "against")
@@ -79,11 +78,11 @@ async def run_evaluate(
     return result
 
 
-async def _score(actor: _Actor, pools: Pools, tasks: list[Task], folder: Path | None) -> EvalResult:
+async def _score(actor: _Actor, pools: Environments, tasks: list[Task], folder: Path | None) -> EvalResult:
     settings, adapter = actor.settings, actor.adapter
     failures = folder / FAILURES if folder and not Run(folder).config.exists() else None  # a run's own is left alone
     transcripts = folder and folder / TRANSCRIPTS
-    async with open_policy(settings, actor.today) as policy:
+    async with open_policy(settings.actor, actor.today) as policy:
         scores = await evaluate(
             policy, pools, tasks, settings, adapter, starting=actor.starting, failures=failures, transcripts=transcripts
         )

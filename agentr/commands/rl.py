@@ -8,7 +8,7 @@ from agentr.config import Settings, load_settings
 from agentr.errors import AgentRError, UsageError
 from agentr.online_rl.credit.algorithms import method_of
 from agentr.online_rl.history import History
-from agentr.runtime.environments import Pools
+from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Policy
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate_iteration
@@ -69,7 +69,7 @@ async def run_rl(config: Config, overrides: Overrides) -> Json:
     return result
 
 
-async def _train(policy: Policy, pools: Pools, settings: Settings, run: Run) -> Json:
+async def _train(policy: Policy, pools: Environments, settings: Settings, run: Run) -> Json:
     folder = RlFolder(run)
     first, last = run.iteration(0), run.iteration(1)
     if folder.newest() > settings.rl.steps:

@@ -18,12 +18,11 @@ from agentr.errors import EnvironmentFault, UsageError
 from agentr.model.source import check_start, weights_file
 from agentr.runtime.adapters import given_adapter
 from agentr.runtime.budget import metering
-from agentr.runtime.environments import Pools, eval_tasks, open_environments, train_tasks
+from agentr.runtime.environments import Environments, Pools, open_environments
 from agentr.runtime.policy import Policy, open_policy
 from agentr.runtime.recheck import recheck, source_digest
-from agentr.runtime.teacher import check_guide
+from agentr.runtime.roles import check_guide
 from agentr.runtime.tracking import check_trackers, tracking
-from agentr.runtime.validation import hold_out_validation
 from agentr.seeds import digest
 from agentr.store.best import warn_unless_best
 from agentr.store.digests import data_digest
@@ -58,7 +57,7 @@ class OpenRun(NamedTuple):
     settings: Settings  # with absolute paths, and in the run's own tool protocol
     run: Run
     policy: Policy
-    pools: Pools
+    pools: Environments
 
 
 def run_for(settings: Settings, name: str | None = None) -> Run:
@@ -156,10 +155,10 @@ async def searching_run(settings: Settings, *, evaluates: bool, validates: bool 
     if settings.adapter:
         warn_unless_best(Run(settings.adapter))
     settings = as_begun(in_run_protocol(settings, run), run)
-    async with open_environments(settings) as pools:
-        check_guide(pools, settings)
+    async with open_environments(settings.environments) as pools:
+        check_guide(pools, settings.guide, settings.splice, settings.teacher_spec)
         inputs = await _input_digests(pools, settings, evaluates=evaluates)
-        await hold_out_validation(pools, settings, required=validates)
+        await pools.hold_out_validation(required=validates)
         if held_out := sorted((name, id) for name, pool in pools.items() for id in pool.held_out):
             inputs["list of validation tasks"] = digest(held_out)
         await warn_of_leaks(pools, settings, evaluates=evaluates)
@@ -173,20 +172,20 @@ async def searching_run(settings: Settings, *, evaluates: bool, validates: bool 
                 today = await _record_search(run, settings, pools, inputs)
                 held.enter_context(tracking(settings, run))
                 repair_adapter(run.iteration(0))
-            held.enter_context(metering(settings, run))
+            held.enter_context(metering(settings.budget, run))
             for iteration in run.iterations() if evaluates else ():
                 repair_adapter(iteration)
                 repair_samples(iteration)
                 repair_evaluation(iteration)
-            async with open_policy(settings, today) as policy:
+            async with open_policy(settings.actor, today) as policy:
                 yield OpenRun(settings, run, policy, pools)
 
 
-async def _input_digests(pools: Pools, settings: Settings, *, evaluates: bool) -> dict[str, str]:
+async def _input_digests(pools: Environments, settings: Settings, *, evaluates: bool) -> dict[str, str]:
     """Of what the settings only point at, so that resuming notices a change."""
-    inputs = {TRAINING_TASKS: digest(sorted(map(tuple, await train_tasks(pools, settings, 1))))}
+    inputs = {TRAINING_TASKS: digest(sorted(map(tuple, await pools.train_tasks(1))))}
     if evaluates:
-        inputs[EVALUATION_TASKS] = digest(sorted(map(tuple, await eval_tasks(pools, settings))))
+        inputs[EVALUATION_TASKS] = digest(sorted(map(tuple, await pools.eval_tasks())))
     if settings.warm_start.data:
         inputs |= data_inputs("content of warm_start.data", settings.warm_start.data)
     return inputs
@@ -197,7 +196,7 @@ def data_inputs(name: str, source: str) -> dict[str, str]:
     return {f"{name} (a folder)" if Path(source).is_dir() else name: data_digest(source)}
 
 
-async def _record_search(run: Run, settings: Settings, pools: Pools, inputs: dict[str, str]) -> date:
+async def _record_search(run: Run, settings: Settings, pools: Environments, inputs: dict[str, str]) -> date:
     """Record the settings in a run that is locked, once all its checks have passed, and return its pinned date."""
     if run.config.exists() and read_record(run).imported:
         raise UsageError(f"{run.folder} holds imported trees, so it cannot search. Choose another --out.")
@@ -211,10 +210,10 @@ async def _record_search(run: Run, settings: Settings, pools: Pools, inputs: dic
     return record.today
 
 
-async def warn_of_leaks(pools: Pools, settings: Settings, *, evaluates: bool, searches: bool = True) -> None:
+async def warn_of_leaks(pools: Environments, settings: Settings, *, evaluates: bool, searches: bool = True) -> None:
     """Compare the tasks that are, or could be, trained on with those that are, or could be, evaluated."""
-    trained = set(await train_tasks(pools, settings, 1) if searches else [])
-    held_out = set(await eval_tasks(pools, settings) if evaluates else [])
+    trained = set(await pools.train_tasks(1) if searches else [])
+    held_out = set(await pools.eval_tasks() if evaluates else [])
     for name, pool in pools.items():
         with suppress(EnvironmentFault):  # an environment may have only the split that this command uses
             if not searches or settings.search.new_tasks or settings.warm_start.demonstrations:

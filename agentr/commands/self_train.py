@@ -13,10 +13,9 @@ from agentr.commands.runs import (
 from agentr.config import QUICKSTART, Settings, load_settings
 from agentr.errors import AgentRError, UsageError
 from agentr.runtime.adapters import iteration_before
-from agentr.runtime.environments import Pools, train_tasks
+from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Policy
 from agentr.runtime.tasks import limit_failures
-from agentr.runtime.validation import validation_tasks
 from agentr.samplers.backends import check_backend
 from agentr.stages.audit import audit_iteration
 from agentr.stages.evaluate import evaluate_iteration
@@ -59,7 +58,9 @@ async def run_self_train(config: Config, overrides: Overrides) -> Json:
     async with searching_run(settings, evaluates=True) as (settings, run, policy, pools):
         if settings.server and not run.iteration(settings.iters).evaluation.exists():
             await policy.check_servers()
-        validation = await validation_tasks(pools, settings)
+        validation = await pools.validation_tasks()
+        if settings.iters:
+            pools.warn_of_weak_validation(validation)
         rows: list[Json] = []
         try:
             for number in range(settings.iters + 1):
@@ -78,7 +79,7 @@ async def run_self_train(config: Config, overrides: Overrides) -> Json:
     return result
 
 
-async def _iterate(policy: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> EvalResult:
+async def _iterate(policy: Policy, pools: Environments, settings: Settings, iteration: Iteration) -> EvalResult:
     """One iteration of the method. Iteration 0 has only the warm start, if there is one."""
     if iteration.number == 0:
         if wants_warm_start(pools, settings.warm_start):
@@ -90,14 +91,16 @@ async def _iterate(policy: Policy, pools: Pools, settings: Settings, iteration: 
     return await evaluate_iteration(policy, pools, settings, iteration)
 
 
-async def collect_trees(policy: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> None:
+async def collect_trees(policy: Policy, pools: Environments, settings: Settings, iteration: Iteration) -> None:
     """Search the iteration's tasks, and stop the run if too many failed."""
-    tasks = await train_tasks(pools, settings, iteration.number)
+    tasks = await pools.train_tasks(iteration.number)
     searched = await search(policy, pools, tasks, settings, iteration, executor_for(settings))
     limit_failures(searched.as_json(), len(tasks), settings.max_failed, iteration.run)
 
 
-async def collect_samples(policy: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> SpliceResult:
+async def collect_samples(
+    policy: Policy, pools: Environments, settings: Settings, iteration: Iteration
+) -> SpliceResult:
     """Splice the iteration's trees and audit the judge, and stop the run if too many failed."""
     spliced = await splice(policy, pools, settings, iteration)
     limit_failures(spliced.as_json(), spliced.trees, settings.max_failed, iteration.run)

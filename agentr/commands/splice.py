@@ -9,11 +9,11 @@ from agentr.commands.runs import Config, Json, Overrides, newest_iteration, note
 from agentr.config import Settings
 from agentr.errors import UsageError
 from agentr.runtime.budget import metering
-from agentr.runtime.environments import Pools, open_environments
+from agentr.runtime.environments import Environments, open_environments
 from agentr.runtime.policy import open_policy
 from agentr.runtime.recheck import recheck
+from agentr.runtime.roles import check_guide
 from agentr.runtime.tasks import require_no_failures
-from agentr.runtime.teacher import check_guide
 from agentr.runtime.tracking import check_trackers, tracking
 from agentr.samplers.backends import check_backend
 from agentr.stages.splice import judge_settings, require_samples, splice
@@ -35,11 +35,13 @@ async def run_splice(source: str | Path, number: int | None, config: Config, ove
         raise UsageError("Imported trees have no environment to replay in. Splice them with --replay off.")
     check_trackers(settings)
     _check_model(settings, iteration)
-    no_pools: Pools = {}
+    no_pools = Environments(settings.environments)
     if settings.splice.replay != "off":
         note_withheld(run, settings)
-    async with nullcontext(no_pools) if settings.splice.replay == "off" else open_environments(settings) as pools:
-        check_guide(pools, settings)
+    async with (
+        nullcontext(no_pools) if settings.splice.replay == "off" else open_environments(settings.environments) as pools
+    ):
+        check_guide(pools, settings.guide, settings.splice, settings.teacher_spec)
         origin, run = run, target_of(run, settings.out)
         # These flags hold for this splice alone, and splice.json records them.
         lasting = read_record(run if run.config.exists() else origin).settings.splice
@@ -50,8 +52,8 @@ async def run_splice(source: str | Path, number: int | None, config: Config, ove
                 spliced = _already_trained_on(iteration, settings)
             else:
                 repair_samples(iteration)
-                with metering(settings, run):
-                    async with open_policy(settings, read_record(run).today) as policy:
+                with metering(settings.budget, run):
+                    async with open_policy(settings.actor, read_record(run).today) as policy:
                         spliced = await splice(policy, pools, settings, iteration)
     warn_if_incomplete(iteration)
     place = {"run": run.as_typed(), "samples": iteration.run.as_typed(iteration.samples)}

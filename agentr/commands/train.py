@@ -58,7 +58,7 @@ async def run_train(source: str | Path, number: int | None, config: Config, over
         repair_adapter(iteration)
         if stored := iteration.adapter.exists():
             _require_same_rows(iteration, settings)
-        async with open_policy(settings, read_record(run).today) as policy:
+        async with open_policy(settings.actor, read_record(run).today) as policy:
             trained = await train(policy, settings, iteration, file)
     result = trained.as_json(*DIGESTS) | {"adapter": iteration.run.as_typed(iteration.adapter), "run": run.as_typed()}
     return {"format": FORMAT, **result} if stored else result

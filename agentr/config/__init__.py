@@ -7,10 +7,10 @@ from agentr.config.fields import AnyCase, Count, OneOrMore, Section, TaskChoice,
 from agentr.config.loading import QUICKSTART, flatten, load_settings, parse_assignments
 from agentr.config.method import ARMS, Eval, Search, Splice, Train, WarmStart
 from agentr.config.rl import Algorithm, Rl
-from agentr.config.settings import Cluster, Engine, ModelSpec, Sampling, Settings
+from agentr.config.settings import Budget, Cluster, Engine, EnvironmentsSpec, ModelSpec, Sampling, Settings
 
 __all__ = [
-    "ARMS", "QUICKSTART", "Algorithm", "AnyCase", "Cluster", "Count", "Engine", "Eval", "ModelSpec", "OneOrMore", "Rl",
-    "Sampling", "Search", "Section", "Settings", "Splice", "TaskChoice", "Train", "WarmStart", "flatten",
-    "load_settings", "parse_assignments", "scheduled",
+    "ARMS", "QUICKSTART", "Algorithm", "AnyCase", "Budget", "Cluster", "Count", "Engine", "EnvironmentsSpec", "Eval",
+    "ModelSpec", "OneOrMore", "Rl", "Sampling", "Search", "Section", "Settings", "Splice", "TaskChoice", "Train",
+    "WarmStart", "flatten", "load_settings", "parse_assignments", "scheduled",
 ]  # fmt: skip

@@ -140,6 +140,24 @@ class ModelSpec(Section):
         return self.model
 
 
+class EnvironmentsSpec(Section):
+    """A run's environments, and how their tasks are chosen and worked on. Each field is the setting of its name."""
+
+    env: list[str]
+    envs: dict[str, dict[str, Any]]
+    pool: Pool
+    tasks: Tasks
+    eval: Eval
+    seed: int
+    concurrency: Count
+    max_failed: Share
+    new_tasks: bool
+    key_variables: list[str]  # these hold the models' keys, and are kept from a user's program
+    actor: ModelSpec  # its base model grades by a rubric, unless there is a judge
+    judge: ModelSpec | None
+    judge_max_tokens: Count
+
+
 class Settings(Section):
     """These keys belong to no section, so in a file they come before the first `[section]` line."""
 
@@ -212,6 +230,39 @@ class Settings(Section):
         """The model that plays and is trained."""
         shared = {name: getattr(self, name) for name in ModelSpec.model_fields.keys() - {"shard"}}
         return ModelSpec(**shared, shard=self.cluster.shard)
+
+    @property
+    def judge_spec(self) -> ModelSpec | None:
+        """The model that `splice.judge_model` names."""
+        return self._other_model(self.splice.judge_model, self.judge)
+
+    @property
+    def teacher_spec(self) -> ModelSpec | None:
+        """The model that `teacher.model` names."""
+        return self._other_model(self.teacher.model, self.teacher)
+
+    def _other_model(self, model: str | None, where: JudgeEngine | Teacher) -> ModelSpec | None:
+        """Run `model` as the actor runs, without the settings that describe the actor's own model."""
+        if not model:
+            return None
+        engine = self.engine.model_copy(update={"api_key_env": where.api_key_env, "tokenizer": None, "int8": False})
+        tools = "auto" if self.sampling.tools == "native" else self.sampling.tools
+        sampling = self.sampling.model_copy(update={"template": {}, "tools": tools})
+        place = {"model": model, "backend": where.backend, "server": where.server}
+        return self.actor.model_copy(update={**place, "engine": engine, "sampling": sampling})
+
+    @property
+    def environments(self) -> EnvironmentsSpec:
+        """All that opening the environments and choosing their tasks depends on."""
+        shared = ("env", "envs", "pool", "tasks", "eval", "seed", "concurrency", "max_failed")
+        return EnvironmentsSpec.model_construct(
+            **{name: getattr(self, name) for name in shared},
+            new_tasks=self.search.new_tasks,
+            key_variables=[section.api_key_env for section in (self.engine, self.judge, self.teacher)],
+            actor=self.actor,
+            judge=self.judge_spec,
+            judge_max_tokens=self.splice.judge_max_tokens,
+        )
 
     def require_model(self) -> str:
         return self.actor.require_model()

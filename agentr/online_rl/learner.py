@@ -26,10 +26,10 @@ from agentr.online_rl.signals import probe_reasoning, reward_spread, rollout_sig
 from agentr.online_rl.starts import Start, Starts, play_mistake, turn_cap_warnings
 from agentr.online_rl.update import update_policy
 from agentr.runtime.adapters import adapter_before
-from agentr.runtime.environments import Pools
+from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Policy
 from agentr.runtime.progress import progress
-from agentr.runtime.tasks import TaskRunner, limit_failures
+from agentr.runtime.tasks import limit_failures
 from agentr.seeds import derive_seed, shuffled
 from agentr.stages.evaluate import evaluate
 from agentr.store.rl import STATE, RlFolder, discard
@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 _VALIDATION_FIGURES = ("score", "interval", "recovery", "recovery_interval", "tasks", "measures", "failed_tasks")
 
 
-async def learn(policy: Policy, pools: Pools, settings: Settings, run: Run) -> None:
+async def learn(policy: Policy, pools: Environments, settings: Settings, run: Run) -> None:
     """Take the steps that are missing."""
     critic = method_of(settings.rl).estimator == "ppo"
     await policy.release()
@@ -53,7 +53,7 @@ async def learn(policy: Policy, pools: Pools, settings: Settings, run: Run) -> N
 
 
 class _Learner:
-    def __init__(self, policy: Policy, pools: Pools, settings: Settings, run: Run, trainer: Trainer) -> None:
+    def __init__(self, policy: Policy, pools: Environments, settings: Settings, run: Run, trainer: Trainer) -> None:
         self._policy = policy
         self._pools = pools
         self._settings = settings
@@ -128,7 +128,7 @@ class _Learner:
         groups: list[Group] = []
         await self._policy.use(self._adapter(step - 1))
         self._policy.expect(len(drawn))
-        faults = await TaskRunner("rl", settings, self._run, step).run(drawn, sample, groups.append)
+        faults = await self._pools.runner.at(self._run.iteration(step)).run("rl", drawn, sample, groups.append)
         failed = count - len(groups)  # the runner lists a task once, however often it came up
         limit_failures({"failed_tasks": failed, "failures": faults[:1]}, count, settings.max_failed, self._run)
         dropped["fault"] += failed * self._rl.group_size

@@ -97,7 +97,7 @@ class GroupSampler:
         self._counts = counts
         self._mistake = mistake
         self._given = list(mistake.turns) if mistake else []
-        self._max_turns = self._rl.max_turns or turn_limit(pool, settings)
+        self._max_turns = self._rl.max_turns or turn_limit(pool, settings.eval)
         self._samples: dict[Node, Completion] = {}
         self._starts: dict[Node, Episode] = {}  # for each node, the start whose noise it was played under
 

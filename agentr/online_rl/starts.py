@@ -126,7 +126,7 @@ async def turn_cap_warnings(pools: Pools, settings: Settings, tasks: Sequence[Ta
     """Where the way back only just fits, a rollout that reflects runs out of turns, and RL learns not to."""
     warnings = []
     for name, pool in pools.items() if settings.eval.recovery or settings.rl.after_mistake else ():
-        cap = settings.rl.max_turns or turn_limit(pool, settings)
+        cap = settings.rl.max_turns or turn_limit(pool, settings.eval)
         solution = await _solution_turns(pool, [task.id for task in tasks if task.env == name])
         if solution and cap < (needed := solution + _MISTAKE_AND_REFLECTION):
             warnings.append(

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from agentr.chat.messages import Message, Schema
-from agentr.config import Settings
+from agentr.config import Budget
 from agentr.errors import BudgetSpent
 from agentr.samplers.base import Completion, Request, Sampler
 from agentr.store.run import Run
@@ -88,9 +88,9 @@ _current: ContextVar[Meter | None] = ContextVar("meter", default=None)
 
 
 @contextmanager
-def metering(settings: Settings, run: Run | None) -> Iterator[None]:
+def metering(budget: Budget, run: Run | None) -> Iterator[None]:
     """Within the block, the requests of every policy count: the actor's, a judge's and a teacher's."""
-    meter = Meter(settings.budget.tokens, run)
+    meter = Meter(budget.tokens, run)
     token = _current.set(meter)
     try:
         yield

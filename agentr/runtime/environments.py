@@ -1,4 +1,8 @@
-"""A pool of instances for each environment of a run, and the tasks that are drawn from them."""
+"""A pool of instances for each environment of a run, and the tasks that are drawn from them.
+
+Validation tasks are set aside before anything is searched or demonstrated. They are left out of a `--tasks` file, and
+so are rows of `warm_start.data` that name one. With `eval.split = "validation"`, the evaluation itself is used.
+"""
 
 import logging
 from collections import Counter
@@ -6,95 +10,139 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
-from agentr.config import Settings, TaskChoice
+from agentr.config import EnvironmentsSpec, Eval, TaskChoice
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
 from agentr.envs.registry import EnvSpec, env_name, load_env
-from agentr.envs.splits import choose_tasks
+from agentr.envs.splits import MIN_TASKS_TO_CARVE, choose_tasks, hold_out
 from agentr.errors import UsageError
 from agentr.runtime.rubrics import with_rubric
-from agentr.seeds import derive_seed
+from agentr.runtime.tasks import TaskRunner
+from agentr.seeds import derive_seed, shuffled
 from agentr.store.secrets import remember_secrets, with_variables
 from agentr.types import Task
 
 log = logging.getLogger(__name__)
 DEFAULT_MAX_TURNS = 100
+_FEW_VALIDATION_TASKS = 10
 Pools = Mapping[str, EnvPool]  # by the environment's name
+Choices = TaskChoice | dict[str, TaskChoice] | None  # one for all environments, or one for each
+
+
+class Environments(dict[str, EnvPool]):
+    """A run's pools by name, with its seed, its tasks and the runner that works on them."""
+
+    def __init__(self, spec: EnvironmentsSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.seed = spec.seed
+        self.runner = TaskRunner(spec.concurrency, spec.max_failed)
+
+    async def train_tasks(self, iteration: int) -> list[Task]:
+        """Choose the tasks that an iteration searches."""
+        window = iteration - 1 if self.spec.new_tasks else 0
+        return await self._choose("train", self.spec.tasks, self.seed, window)
+
+    async def eval_tasks(self) -> list[Task]:
+        """Choose the evaluation's tasks. They are the same for every seed, so that runs can be compared."""
+        return await self._choose(self.spec.eval.split, self.spec.eval.tasks, "evaluation", 0)
+
+    async def hold_out_validation(self, *, required: bool = False) -> None:
+        """Set validation tasks aside. If `required`, do so whatever `eval.validate` says, on however few tasks."""
+        required = required or self.spec.eval.split == "validation"
+        if required or self.spec.eval.validate:
+            for name, pool in self.items():
+                await hold_out(pool, _choice_for(name, self.spec.tasks), required=required)
+
+    async def validation_tasks(self) -> list[Task]:
+        """Choose the tasks that decide the best adapter, alike for every seed. With none, a run does not validate."""
+        settings = self.spec.eval
+        if not settings.validate:
+            return []
+        if settings.split == "validation":
+            return await self.eval_tasks()
+        return [
+            Task(name, id)
+            for name, pool in self.items()
+            for id in shuffled(pool.held_out, "validation", name)[: settings.validation_tasks]
+        ]
+
+    def warn_of_weak_validation(self, tasks: list[Task]) -> None:
+        """Say so if these validation tasks are too few to choose an adapter by."""
+        if not self.spec.eval.validate or self.spec.eval.split == "validation":
+            return
+        lacking = [name for name, pool in self.items() if not pool.held_out]
+        if lacking:
+            cost = "each iteration starts from the newest adapter, even a worse one"
+            log.warning(
+                "%s has too few tasks to validate on, so %s. Give it a validation split, or %d training tasks or more.",
+                " and ".join(lacking),
+                "harm there goes unnoticed" if tasks else cost,
+                MIN_TASKS_TO_CARVE,
+            )
+        elif len(tasks) < _FEW_VALIDATION_TASKS:
+            log.info("With only %d validation tasks, chance has a part in which iteration is the best.", len(tasks))
+
+    async def start(self, task: Task, iteration: int) -> Episode:
+        """Start a training episode. The environment gets another seed for each task and iteration."""
+        return await Episode.start(self[task.env], task.id, derive_seed(self.seed, "environment", iteration, *task))
+
+    def repeated_work(self) -> Counter[str]:
+        """Count the work that crowding and faults have added. It depends on timing, so no tree counts it."""
+        counts = sum((pool.counts for pool in self.values()), Counter[str]())
+        return Counter(env_steps=counts["repeated_steps"], env_retries=counts["env_retries"])
+
+    async def _choose(self, split: str, choices: Choices, seed: object, window: int) -> list[Task]:
+        if isinstance(choices, dict) and choices.keys() - self.keys():
+            unknown = min(choices.keys() - self.keys())
+            raise UsageError(f"tasks.{unknown} names no environment of this run: {', '.join(self)}.")
+        validating = self.spec.eval.split == "validation"
+        placed = []
+        for name, pool in self.items():
+            ids = await choose_tasks(
+                pool, split, _choice_for(name, choices), seed, validating=validating, window=window
+            )
+            placed += [(index / len(ids), Task(name, id)) for index, id in enumerate(ids)]
+        # Environments take turns, so that a slow one does not leave the engine idle.
+        return [task for _, task in sorted(placed, key=lambda entry: entry[0])]
+
+
+def _choice_for(name: str, choices: Choices) -> TaskChoice | None:
+    return choices.get(name) if isinstance(choices, dict) else choices
 
 
 @asynccontextmanager
-async def open_environments(settings: Settings) -> AsyncIterator[Pools]:
-    names = [env_name(reference) for reference in settings.env]
+async def open_environments(spec: EnvironmentsSpec) -> AsyncIterator[Environments]:
+    """Load each environment's class, and open a pool of its instances."""
+    names = [env_name(reference) for reference in spec.env]
     if not names:
         raise UsageError("No environment is set. Pass --env, such as --env textcraft or --env file.py:Class.")
     if len(set(names)) < len(names):
         raise UsageError("Two environments share a name. Give one an alias: --env NAME --set envs.NAME.use=...")
-    options = {name.lower(): values for name, values in settings.envs.items()}
+    options = {name.lower(): values for name, values in spec.envs.items()}
     for unused in sorted(options.keys() - names):
         log.warning("The settings envs.%s are unused: this run's environments are %s.", unused, ", ".join(names))
-    remember_secrets(settings)
+    remember_secrets(spec.key_variables, spec.envs.values())
     options = {name: with_variables(options[name], f"envs.{name}") for name in options.keys() & set(names)}
-    specs = [load_env(reference, options.get(name)) for reference, name in zip(settings.env, names, strict=True)]
+    loaded = [load_env(reference, options.get(name)) for reference, name in zip(spec.env, names, strict=True)]
     async with AsyncExitStack() as stack:
-        pools = {}
-        for spec in specs:
+        envs = Environments(spec)
+        for env in loaded:
             pool = EnvPool(
-                await with_rubric(_withholding_keys(spec, settings), settings, stack),
-                max_instances=settings.pool.max_instances,
-                timeout=settings.pool.timeout,
+                await with_rubric(_withholding(env, spec.key_variables), spec, stack),
+                max_instances=spec.pool.max_instances,
+                timeout=spec.pool.timeout,
             )
-            pools[spec.name] = await stack.enter_async_context(pool)
-        yield pools
+            envs[env.name] = await stack.enter_async_context(pool)
+        yield envs
 
 
-def _withholding_keys(spec: EnvSpec, settings: Settings) -> EnvSpec:
-    """An environment that starts the user's program is told which variables to keep from it."""
-    if not getattr(spec.cls, "starts_programs", False):
-        return spec
-    names = [section.api_key_env for section in (settings.engine, settings.judge, settings.teacher)]
-    return replace(spec, options={**spec.options, "withheld": names})
+def _withholding(env: EnvSpec, variables: list[str]) -> EnvSpec:
+    """Tell an environment that starts the user's program which variables to keep from it."""
+    if not getattr(env.cls, "starts_programs", False):
+        return env
+    return replace(env, options={**env.options, "withheld": variables})
 
 
-async def train_tasks(pools: Pools, settings: Settings, iteration: int) -> list[Task]:
-    window = iteration - 1 if settings.search.new_tasks else 0
-    return await _tasks(pools, settings, "train", settings.tasks, settings.seed, window)
-
-
-async def eval_tasks(pools: Pools, settings: Settings) -> list[Task]:
-    """They are the same for every seed, so that runs can be compared."""
-    return await _tasks(pools, settings, settings.eval.split, settings.eval.tasks, "evaluation", 0)
-
-
-async def _tasks(
-    pools: Pools,
-    settings: Settings,
-    split: str,
-    choice: TaskChoice | dict[str, TaskChoice] | None,
-    seed: object,
-    window: int,
-) -> list[Task]:
-    if isinstance(choice, dict) and (unknown := choice.keys() - pools.keys()):
-        raise UsageError(f"tasks.{min(unknown)} names no environment of this run: {', '.join(pools)}.")
-    validating = settings.eval.split == "validation"
-    placed = []
-    for name, pool in pools.items():
-        own = choice.get(name) if isinstance(choice, dict) else choice
-        ids = await choose_tasks(pool, split, own, seed, validating=validating, window=window)
-        placed += [(index / len(ids), Task(name, id)) for index, id in enumerate(ids)]
-    # Environments take turns, so that a slow one does not leave the engine idle.
-    return [task for _, task in sorted(placed, key=lambda entry: entry[0])]
-
-
-async def start_training_episode(pools: Pools, task: Task, seed: int, iteration: int) -> Episode:
-    """`seed` is the run's. The environment gets another for each task and iteration."""
-    return await Episode.start(pools[task.env], task.id, derive_seed(seed, "environment", iteration, *task))
-
-
-def turn_limit(pool: EnvPool, settings: Settings) -> int:
-    return settings.eval.max_turns or pool.max_turns or DEFAULT_MAX_TURNS
-
-
-def repeated_work(pools: Pools) -> Counter[str]:
-    """Environment work that crowding and faults have added. It depends on timing, so no tree counts it."""
-    counts = sum((pool.counts for pool in pools.values()), Counter[str]())
-    return Counter(env_steps=counts["repeated_steps"], env_retries=counts["env_retries"])
+def turn_limit(pool: EnvPool, settings: Eval) -> int:
+    return settings.max_turns or pool.max_turns or DEFAULT_MAX_TURNS

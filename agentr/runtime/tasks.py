@@ -1,17 +1,17 @@
 """Work on many tasks at once. A fault fails its own task and is recorded, and too many faults stop the stage."""
 
 import logging
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import closing, contextmanager
-from typing import Any, TypeVar
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
 
 from agentr import activity
 from agentr.concurrency import for_each
-from agentr.config import Settings
 from agentr.errors import AgentRError, EnvironmentFault, RequestFault, TooManyFailures
 from agentr.files import sanitize
 from agentr.runtime.progress import TaskProgress
-from agentr.store.run import Run
+from agentr.store.run import Iteration, Run
 from agentr.types import Task
 
 log = logging.getLogger(__name__)
@@ -22,63 +22,68 @@ _FEW_FAILURES = 10  # whatever their share, so few do not stop a stage before it
 _RETRY_OR_ALLOW = "Run it again to retry them, or raise max_failed to go on without them."
 
 
+@dataclass(frozen=True)
 class TaskRunner:
-    """One stage's pass over its tasks. With a `run`, faults go to its errors.jsonl under `iteration`."""
+    """How many tasks are open at once, what share may fail, and the iteration under which faults are recorded."""
 
-    def __init__(self, stage: str, settings: Settings, run: Run | None = None, iteration: int = 0) -> None:
-        self._stage = stage
-        self._concurrency = settings.concurrency
-        self._max_failed = settings.max_failed
-        self._run = run
-        self._iteration = iteration
-        self._failures: dict[Task, str] = {}
+    concurrency: int
+    max_failed: float
+    folder: Iteration | None = None
 
-    @property
-    def failures(self) -> list[str]:
-        return list(self._failures.values())
+    def at(self, folder: Iteration | None) -> Self:
+        return replace(self, folder=folder)
 
     async def run(
         self,
+        stage: str,
         tasks: Sequence[Task],
         work: Callable[[Task], Coroutine[Any, Any, T]],
         collect: Callable[[T], None] = lambda _: None,
         done_before: int = 0,
     ) -> list[str]:
         """Work on every task, collect the results in the tasks' order, and return what went wrong."""
+        if not tasks:
+            return []
 
         async def guarded(task: Task) -> list[T]:
             try:
-                with activity.part(1.0, of=self._progress):
+                with activity.part(1.0, of=tally.progress):
                     result = await work(task)
             except TASK_FAULTS as fault:
-                self.failed(task, fault)
+                tally.failed(task, fault)
                 return []
-            self.done(task)
+            tally.done(task)
             return [result]
 
         def collect_result(results: list[T]) -> None:
             for result in results:
                 collect(result)
 
-        if tasks:
-            with self.counting(len(tasks), done_before):
-                await for_each(tasks, guarded, collect_result, self._concurrency)
-        return self.failures
+        with closing(Tally(self, stage, len(tasks), done_before)) as tally:
+            await for_each(tasks, guarded, collect_result, self.concurrency)
+        return tally.failures
 
-    @contextmanager
-    def counting(self, tasks: int, done_before: int = 0) -> Iterator[None]:
-        """Within this block, `done` and `failed` take the tasks' ends, wherever the work runs.
 
-        Failures beyond the share `max_failed` of these tasks and those `done_before` raise `TooManyFailures`.
-        """
-        self._allowed = max(_FEW_FAILURES, self._max_failed * (tasks + done_before))
-        label = f"{self._stage} {self._iteration}" if self._run else self._stage
-        with closing(TaskProgress(label, tasks)) as self._progress:
-            yield
+class Tally:
+    """Counts the ends of a stage's tasks, wherever the work runs.
+
+    Failures beyond the share `max_failed` of these tasks and those `done_before` raise `TooManyFailures`.
+    """
+
+    def __init__(self, runner: TaskRunner, stage: str, tasks: int, done_before: int = 0) -> None:
+        self._stage = stage
+        self._folder = runner.folder
+        self._allowed = max(_FEW_FAILURES, runner.max_failed * (tasks + done_before))
+        self._failures: dict[Task, str] = {}
+        self.progress = TaskProgress(f"{stage} {runner.folder.number}" if runner.folder else stage, tasks)
+
+    @property
+    def failures(self) -> list[str]:
+        return list(self._failures.values())
 
     def done(self, task: Task) -> None:
         if self._failures.pop(task, None) is None:  # a worker that took over may succeed where a lost one failed
-            self._progress.finished()
+            self.progress.finished()
 
     def failed(self, task: Task, fault: Exception) -> None:
         if len(self._failures) > self._allowed:  # the stage is stopping, and this one was just as far
@@ -88,15 +93,20 @@ class TaskRunner:
         count = len(self._failures)
         if count <= _FAILURES_SHOWN:
             log.warning("%s", self._failures[task])
-        if self._run:
-            self._run.record_error(self._iteration, self._stage, *task, fault)
+        run = None
+        if self._folder:
+            run = self._folder.run
+            run.record_error(self._folder.number, self._stage, *task, fault)
         if count > self._allowed:
             first = self.failures[0]
             raise TooManyFailures(
-                f"Stopped the {self._stage} stage: {count} tasks failed, such as {first}{_listed_in(self._run)} "
+                f"Stopped the {self._stage} stage: {count} tasks failed, such as {first}{_listed_in(run)} "
                 f"{_RETRY_OR_ALLOW}",
                 {"failed_tasks": count, "failures": [first]},
             )
+
+    def close(self) -> None:
+        self.progress.close()
 
 
 def _listed_in(run: Run | None) -> str:

@@ -18,9 +18,9 @@ from agentr.evaluation.measures import Played, behaviour, estimate, kind_of, ref
 from agentr.evaluation.mistakes import cut_failure, plant_mistakes, replay_failure
 from agentr.rollout import play_out
 from agentr.runtime.adapters import adapter_after, adapter_before
-from agentr.runtime.environments import Pools, eval_tasks, turn_limit
+from agentr.runtime.environments import Environments, turn_limit
 from agentr.runtime.policy import Policy
-from agentr.runtime.tasks import TaskRunner, limit_failures
+from agentr.runtime.tasks import limit_failures
 from agentr.search.mcts import grow_tree
 from agentr.seeds import derive_seed
 from agentr.store.failures import FAILURES, GivenTurn, Prefixes, load_failures, save_failures
@@ -65,7 +65,7 @@ class _Result:
 
 
 class _Evaluation:
-    def __init__(self, policy: Policy, pools: Pools, settings: Settings, prefixes: Prefixes) -> None:
+    def __init__(self, policy: Policy, pools: Environments, settings: Settings, prefixes: Prefixes) -> None:
         self.policy = policy
         self.pools = pools
         self.settings = settings
@@ -101,7 +101,7 @@ class _Evaluation:
     async def from_start(self, task: Task) -> Played:
         episode = await self._start(task)
         try:
-            played = await self._play(task, episode, False, turn_limit(self.pools[task.env], self.settings))
+            played = await self._play(task, episode, False, turn_limit(self.pools[task.env], self.settings.eval))
         finally:
             episode.close()
         if self.keeps_failures and self.prefix(task) is None:
@@ -119,7 +119,7 @@ class _Evaluation:
         return self.prefixes.get(task.env, {}).get(task.id)
 
     async def play_all(self, task: Task) -> _Result:
-        settings, cap = self.settings, turn_limit(self.pools[task.env], self.settings)
+        settings, cap = self.settings, turn_limit(self.pools[task.env], self.settings.eval)
 
         async def plain_then_from_failure() -> list[Played | None]:
             plain = await self.from_start(task)
@@ -139,7 +139,7 @@ class _Evaluation:
 
     async def _search(self, task: Task) -> float:
         settings, actor = self.settings, self.policy.actor(task)
-        search = settings.search.model_copy(update={"depth": turn_limit(self.pools[task.env], self.settings)})
+        search = settings.search.model_copy(update={"depth": turn_limit(self.pools[task.env], self.settings.eval)})
         seed = derive_seed(settings.seed, "evaluation", "search", *task)
         with activity.part(1 / self._parts):
             tree = await grow_tree(actor, await self._start(task), search, seed, enough=1.0)
@@ -158,7 +158,7 @@ def _summary(results: Sequence[_Result]) -> dict[str, Any]:
 
 async def evaluate(
     policy: Policy,
-    pools: Pools,
+    pools: Environments,
     tasks: Sequence[Task],
     settings: Settings,
     adapter: Path | None,
@@ -176,6 +176,7 @@ async def evaluate(
     Every episode goes to the file `transcripts`. Faults are recorded in `run`, under `iteration` and `stage`.
     """
     started = time.monotonic()
+    runner = pools.runner.at(run.iteration(iteration) if run else None)
     source = Path(settings.eval.failures).expanduser() if settings.eval.failures else failures
     known = source and settings.eval.from_failure and (settings.eval.failures or source.exists())
     evaluation = _Evaluation(policy, pools, settings, load_failures(source) if source and known else {})
@@ -186,13 +187,13 @@ async def evaluate(
         await policy.use(starting)
         policy.expect(len(unknown))
         first = _Evaluation(policy, pools, settings, evaluation.prefixes)
-        await TaskRunner("failures", settings, run, iteration).run(unknown, first.from_start)
+        await runner.run("failures", unknown, first.from_start)
     if settings.eval.failures or adapter != starting:  # this actor's own failures must not fill the gaps
         evaluation.keeps_failures = False
     results: list[_Result] = []
     await policy.use(adapter)
     policy.expect(len(tasks))
-    faults = await TaskRunner(stage, settings, run, iteration).run(tasks, evaluation.play_all, results.append)
+    faults = await runner.run(stage, tasks, evaluation.play_all, results.append)
     if unknown and failures and not settings.eval.failures:
         save_failures(failures, evaluation.prefixes)
     if transcripts:
@@ -234,7 +235,9 @@ def _warn(result: EvalResult, counts: Counter[str], *, recovery: bool) -> None:
         log.warning("%d of %d replies held no action.", without_action, counts["model_calls"])
 
 
-async def evaluate_iteration(policy: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> EvalResult:
+async def evaluate_iteration(
+    policy: Policy, pools: Environments, settings: Settings, iteration: Iteration
+) -> EvalResult:
     """The stored evaluation of the run's actor after this iteration, made if it is missing or lacks tasks."""
     if iteration.evaluation.exists():
         stored = read_eval_result(iteration)
@@ -244,7 +247,7 @@ async def evaluate_iteration(policy: Policy, pools: Pools, settings: Settings, i
     result = await evaluate(
         policy,
         pools,
-        await eval_tasks(pools, settings),
+        await pools.eval_tasks(),
         settings,
         adapter_after(iteration, settings),
         starting=adapter_before(run.iteration(1), settings),

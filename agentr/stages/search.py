@@ -9,9 +9,8 @@ from functools import partial
 
 from agentr.config import Settings
 from agentr.errors import TooManyFailures
-from agentr.runtime.environments import Pools, repeated_work
+from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Policy
-from agentr.runtime.tasks import TaskRunner
 from agentr.stages.tree_job import TreeJob, figures_of
 from agentr.store.repair import stored_tree
 from agentr.store.results import SearchResult
@@ -21,24 +20,25 @@ from agentr.types import Task
 log = logging.getLogger(__name__)
 _ALWAYS_REPORTED = ("trees", "nodes", "solved_tasks", "model_calls", "env_steps", "env_retries")
 # Runs a job on some tasks, adds the new trees' figures to the totals, and returns what went wrong.
-Executor = Callable[[Policy, Pools, TreeJob, list[Task], Counter[str]], Awaitable[list[str]]]
+Executor = Callable[[Policy, Environments, TreeJob, list[Task], Counter[str]], Awaitable[list[str]]]
 
 
 async def in_this_process(
-    policy: Policy, pools: Pools, job: TreeJob, tasks: list[Task], totals: Counter[str]
+    policy: Policy, pools: Environments, job: TreeJob, tasks: list[Task], totals: Counter[str]
 ) -> list[str]:
     await policy.use(job.adapter)
     policy.expect(len(tasks))
-    before = repeated_work(pools)
-    runner = TaskRunner("search", job.settings, job.iteration.run, job.iteration.number)
-    failures = await runner.run(tasks, partial(job.build, policy, pools), totals.update, totals["trees"])
-    totals.update(repeated_work(pools) - before)
+    before = pools.repeated_work()
+    failures = await pools.runner.at(job.iteration).run(
+        "search", tasks, partial(job.build, policy, pools), totals.update, totals["trees"]
+    )
+    totals.update(pools.repeated_work() - before)
     return failures
 
 
 async def search(
     policy: Policy,
-    pools: Pools,
+    pools: Environments,
     tasks: Sequence[Task],
     settings: Settings,
     iteration: Iteration,
@@ -70,7 +70,7 @@ class SearchProgress:
             else:
                 self.missing.append(task)
 
-    async def build_missing(self, policy: Policy, pools: Pools, settings: Settings, executor: Executor) -> None:
+    async def build_missing(self, policy: Policy, pools: Environments, settings: Settings, executor: Executor) -> None:
         job = TreeJob.prepare(settings, self._iteration)
         try:
             self._failures = await executor(policy, pools, job, self.missing, self.totals)

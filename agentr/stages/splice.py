@@ -3,13 +3,14 @@
 import logging
 import time
 from collections import Counter, defaultdict
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from agentr.chat.verdicts import QUESTION
-from agentr.config import Settings, scheduled
+from agentr.config import ModelSpec, Settings, scheduled
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
 from agentr.envs.rubric import has_rubric
@@ -20,12 +21,11 @@ from agentr.revise.guidance import Expert, Guide, Teacher
 from agentr.revise.judges import OVERFLOWED, ActorJudge, EndJudge, Judge, ValueJudge
 from agentr.revise.tree_rows import TreeRows, TreeSplicer
 from agentr.runtime.adapters import adapter_before
-from agentr.runtime.environments import Pools, turn_limit
-from agentr.runtime.policy import Policy, open_policy
+from agentr.runtime.environments import Environments, turn_limit
+from agentr.runtime.policy import Policy, open_beside, open_policy
 from agentr.runtime.recheck import source_digest
-from agentr.runtime.rubrics import judge_model_settings
-from agentr.runtime.tasks import TaskRunner, require_no_failures
-from agentr.runtime.teacher import open_teacher
+from agentr.runtime.roles import checked_judge, checked_teacher
+from agentr.runtime.tasks import require_no_failures
 from agentr.search.tree import Tree
 from agentr.seeds import digest
 from agentr.store.adapters import weights_digest
@@ -46,14 +46,16 @@ _UNPARSED_SHARE = 0.2
 
 
 class _Splicer:
-    def __init__(self, policy: Policy, judge: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> None:
+    def __init__(
+        self, policy: Policy, judge: Policy, pools: Environments, settings: Settings, iteration: Iteration
+    ) -> None:
         self.policy = policy
         self.judge = judge
         self.teacher: Policy | None = None
         self.pools = pools
         self.settings = settings
-        judging = judge_settings(settings) or settings
-        self.question = (judging.model, judging.adapter, QUESTION, settings.splice.judge_max_tokens)
+        adapter = settings.adapter if judge is policy else None
+        self.question = (judge.spec.model, adapter, QUESTION, settings.splice.judge_max_tokens)
         self.lengths: Counter[str] = Counter()
         self.iteration = iteration
         self.counts: Counter[str] = Counter(dict.fromkeys(_ALWAYS_REPORTED, 0))
@@ -100,7 +102,7 @@ class _Splicer:
         guide: Guide | None = None
         if start and self.teacher:
             guide = Teacher(
-                partial(self.teacher.actor, task), judge, turn_limit(start.pool, self.settings), self.counts
+                partial(self.teacher.actor, task), judge, turn_limit(start.pool, self.settings.eval), self.counts
             )
         elif start and self.settings.guide.source == "expert":
             guide = Expert(start) if start.pool.offers("expert") else None
@@ -150,18 +152,18 @@ class _Splicer:
         }
 
 
-def judge_settings(settings: Settings) -> Settings | None:
+def judge_settings(settings: Settings) -> ModelSpec | None:
     """The settings under which another model judges, if one does."""
-    if settings.splice.judge_model is None:
+    if settings.judge_spec is None:
         return None
     if settings.splice.judge == "actor":
-        return judge_model_settings(settings)
+        return checked_judge(settings.judge_spec)
     if has_rubric(settings):  # the model only grades episodes
         return None
     raise UsageError(f"splice.judge_model is asked only with --judge actor, not {settings.splice.judge}.")
 
 
-async def splice(policy: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> SpliceResult:
+async def splice(policy: Policy, pools: Environments, settings: Settings, iteration: Iteration) -> SpliceResult:
     """Splice, unless the stored samples came from these very trees and settings. Only replay needs `pools`."""
     judging = judge_settings(settings)
     if judging is None:
@@ -172,7 +174,7 @@ async def splice(policy: Policy, pools: Pools, settings: Settings, iteration: It
 
 
 async def _splice(
-    policy: Policy, judge: Policy, pools: Pools, settings: Settings, iteration: Iteration
+    policy: Policy, judge: Policy, pools: Environments, settings: Settings, iteration: Iteration
 ) -> SpliceResult:
     started = time.monotonic()
     if not iteration.tree_paths():
@@ -193,7 +195,10 @@ async def _splice(
     splicer = _Splicer(policy, judge, pools, settings, iteration)
     for pool in pools.values():
         _warn_of_idle_wins(pool, scheduled(settings.splice.alpha, iteration.number))
-    async with open_teacher(settings, policy, wanted=settings.guide.source == "teacher") as splicer.teacher:
+    by_teacher = settings.guide.source == "teacher"
+    async with (
+        open_beside(checked_teacher(settings.teacher_spec), policy) if by_teacher else nullcontext() as splicer.teacher
+    ):
         if judge is not policy:
             await judge.use(None)
         if asks_actor:
@@ -221,9 +226,10 @@ async def _write_rows(splicer: _Splicer, settings: Settings, iteration: Iteratio
         samples_path.open("wb") as samples,
         preferences_path.open("wb") as preferences,
     ):
-        runner = TaskRunner("splice", settings, iteration.run, iteration.number)
         write = partial(splicer.write, samples, preferences)
-        failures = await runner.run(list(splicer.paths), splicer.splice_tree, write)
+        failures = await splicer.pools.runner.at(iteration).run(
+            "splice", list(splicer.paths), splicer.splice_tree, write
+        )
         if len(failures) == len(splicer.paths):  # earlier samples are worth more than none
             require_no_failures({"failed_tasks": len(failures), "failures": failures[:1]}, iteration.run)
         iteration.splice_report.unlink(missing_ok=True)

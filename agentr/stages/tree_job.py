@@ -9,7 +9,7 @@ from typing import Self
 from agentr.config import Settings, flatten
 from agentr.model.source import ADAPTER_WEIGHTS
 from agentr.runtime.adapters import adapter_before
-from agentr.runtime.environments import Pools, start_training_episode
+from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Policy
 from agentr.search.mcts import grow_tree
 from agentr.search.tree import Tree
@@ -50,9 +50,9 @@ class TreeJob:
             shutil.rmtree(folder, ignore_errors=True)
         return cls(settings, iteration, adapter, checkpoints)
 
-    async def build(self, policy: Policy, pools: Pools, task: Task) -> Figures:
+    async def build(self, policy: Policy, pools: Environments, task: Task) -> Figures:
         settings, number, path = self.settings, self.iteration.number, self.iteration.tree_path(*task)
-        start = await start_training_episode(pools, task, settings.seed, number)
+        start = await pools.start(task, number)
         checkpoint = TreeCheckpoint(self.checkpoints / path.name, start.opening, settings.checkpoint_seconds)
         seed = derive_seed(settings.seed, "search", number, *task)
         tree = await grow_tree(policy.actor(task), start, settings.search, seed, checkpoint=checkpoint)

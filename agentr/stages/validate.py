@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from agentr.config import Settings
 from agentr.runtime.adapters import adapter_after
-from agentr.runtime.environments import Pools
+from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Policy
 from agentr.runtime.tasks import limit_failures
 from agentr.stages.evaluate import evaluate
@@ -19,7 +19,7 @@ _FOR_CHOOSING = {"split": "validation", "from_failure": False, "failures": None,
 
 
 async def validate_iteration(
-    policy: Policy, pools: Pools, tasks: Sequence[Task], settings: Settings, iteration: Iteration
+    policy: Policy, pools: Environments, tasks: Sequence[Task], settings: Settings, iteration: Iteration
 ) -> EvalResult:
     """The stored validation, made if it is missing. It follows the iteration's evaluation.
 

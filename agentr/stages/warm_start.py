@@ -6,6 +6,7 @@ Its rows are stored in `iter-00/samples.jsonl`, and exported only with `--iterat
 import logging
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,10 +24,9 @@ from agentr.revise.judges import EndJudge
 from agentr.revise.replay import play_again
 from agentr.revise.samples import Sample
 from agentr.revise.splice import losses, training_rows
-from agentr.runtime.environments import Pools, start_training_episode, turn_limit
-from agentr.runtime.policy import Policy
-from agentr.runtime.tasks import TaskRunner
-from agentr.runtime.teacher import open_teacher
+from agentr.runtime.environments import Environments, turn_limit
+from agentr.runtime.policy import Policy, open_beside
+from agentr.runtime.roles import checked_teacher
 from agentr.seeds import derive_seed, shuffled
 from agentr.stages.train import train_adapter
 from agentr.store.results import TrainResult
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 Play = Callable[[Task, Episode], Coroutine[Any, Any, list[Turn] | None]]
 
 
-def wants_warm_start(pools: Pools, warm: WarmStart) -> bool:
+def wants_warm_start(pools: Environments, warm: WarmStart) -> bool:
     if warm.source == "teacher":
         if not warm.demonstrations:
             raise UsageError("warm_start.source=teacher needs a number of tasks: --set warm_start.demonstrations=100")
@@ -51,7 +51,7 @@ def wants_warm_start(pools: Pools, warm: WarmStart) -> bool:
     return bool(warm.demonstrations or warm.data)
 
 
-async def warm_start(policy: Policy, pools: Pools, settings: Settings, iteration: Iteration) -> TrainResult:
+async def warm_start(policy: Policy, pools: Environments, settings: Settings, iteration: Iteration) -> TrainResult:
     warm = settings.warm_start
     own = {"batch_rows": warm.batch_rows, "learning_rate": warm.learning_rate or settings.train.learning_rate}
     train = settings.train.model_copy(update={"objective": "sft", "general_data": None, **own})
@@ -72,7 +72,7 @@ async def warm_start(policy: Policy, pools: Pools, settings: Settings, iteration
 
 
 async def more_demonstrations(
-    policy: Policy, pools: Pools, settings: Settings, iteration: Iteration, count: int
+    policy: Policy, pools: Environments, settings: Settings, iteration: Iteration, count: int
 ) -> None:
     """Store about `count` demonstrations as an iteration's samples. Tasks that no earlier one took come first."""
     able = [pool for pool in pools.values() if settings.warm_start.source == "teacher" or pool.offers("demonstration")]
@@ -87,7 +87,7 @@ async def more_demonstrations(
         log.warning("Demonstrations: %s (%d).", reason, number)
 
 
-def _not_held_out(rows: Iterable[Item], pools: Pools, dropped: Counter[str]) -> Iterator[Item]:
+def _not_held_out(rows: Iterable[Item], pools: Environments, dropped: Counter[str]) -> Iterator[Item]:
     """A row is known by the task that it names, with or without the environment."""
     held = {group for name, pool in pools.items() for task in pool.held_out for group in (f"{name}/{task}", task)}
     for row in rows:
@@ -111,14 +111,19 @@ async def demonstration_tasks(pool: EnvPool, settings: Settings) -> list[Task]:
 
 
 async def demonstrate(
-    policy: Policy, pools: Pools, tasks: list[Task], settings: Settings, iteration: Iteration, dropped: Counter[str]
+    policy: Policy,
+    pools: Environments,
+    tasks: list[Task],
+    settings: Settings,
+    iteration: Iteration,
+    dropped: Counter[str],
 ) -> list[Sample]:
     """Play the tasks' demonstrations, and store those that succeed as the iteration's samples."""
     by_teacher = settings.warm_start.source == "teacher"
     samples: list[Sample] = []
 
     async def row(play: Play, task: Task) -> list[Sample]:
-        episode = await start_training_episode(pools, task, settings.seed, iteration.number)
+        episode = await pools.start(task, iteration.number)
         turns = await play(task, episode)
         if not turns:
             dropped["tasks that the teacher did not solve" if by_teacher else "demonstrations that earned nothing"] += 1
@@ -135,10 +140,9 @@ async def demonstrate(
         sample = partial(Sample, "good", *task, episode.seed, iteration.number, good_reward=turns[-1].outcome)
         return [sample(conversation=each, guide="teacher" if by_teacher else "expert") for each in rows]
 
-    async with open_teacher(settings, policy, wanted=by_teacher) as teacher:
+    async with open_beside(checked_teacher(settings.teacher_spec), policy) if by_teacher else nullcontext() as teacher:
         play: Play = partial(_by_teacher, teacher, settings) if teacher else _by_environment
-        runner = TaskRunner("demonstrate", settings, iteration.run, iteration.number)
-        failures = await runner.run(tasks, partial(row, play), samples.extend)
+        failures = await pools.runner.at(iteration).run("demonstrate", tasks, partial(row, play), samples.extend)
     dropped["demonstrations that hit a fault"] += len(failures)
     if samples:
         with staged(iteration.samples) as path:
@@ -157,5 +161,5 @@ async def _by_environment(task: Task, episode: Episode) -> list[Turn] | None:
 
 
 async def _by_teacher(teacher: Policy, settings: Settings, task: Task, episode: Episode) -> list[Turn] | None:
-    guide = Teacher(partial(teacher.actor, task), EndJudge(), turn_limit(episode.pool, settings), Counter())
+    guide = Teacher(partial(teacher.actor, task), EndJudge(), turn_limit(episode.pool, settings.eval), Counter())
     return await guide.play_on(episode, settings.splice.alpha[0], derive_seed(settings.seed, "teacher", *task))

@@ -7,10 +7,10 @@ to one goes unnoticed.
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from agentr.config import Settings, flatten
+from agentr.config import flatten
 from agentr.errors import UsageError
 from agentr.masking import HIDDEN, credentials_in, remember, without_credentials
 
@@ -65,12 +65,14 @@ def is_hidden(value: Any) -> bool:
     return isinstance(value, str) and HIDDEN in value
 
 
-def remember_secrets(settings: Settings) -> None:
-    """Make the settings' secrets known, so that they are masked wherever they turn up."""
-    for path, name in flatten(settings.model_dump()):
-        if path[-1] == "api_key_env" and isinstance(name, str):
-            remember(os.environ.get(name, "").strip())
-    for options in (*settings.envs.values(), settings.engine.vllm):
+def remember_secrets(key_variables: Iterable[str], tables: Iterable[Mapping[str, Any]]) -> None:
+    """Mask these variables' values, and the secrets in these tables of options, wherever they turn up."""
+    for name in key_variables:
+        remember(os.environ.get(name, "").strip())
+    for options in tables:
+        for path, name in flatten(options):
+            if path[-1] == "api_key_env" and isinstance(name, str):
+                remember(os.environ.get(name, "").strip())
         for secret in _secrets_in(options, without_secrets(options)):
             remember(secret)
 

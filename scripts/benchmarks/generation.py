@@ -13,7 +13,6 @@ from agentr.chat.messages import Conversation, Message
 from agentr.commands.runs import searching_run
 from agentr.config import Settings, load_settings
 from agentr.model.source import load_text
-from agentr.runtime.environments import train_tasks
 from agentr.samplers.base import Completion, Request
 from agentr.stages.search import search as search_stage
 from agentr.stages.warm_start import warm_start
@@ -68,7 +67,7 @@ def search(work: Path, backend: str, tasks: int, repeats: int, name: str = "", *
             policy.sampler.sample = recording
             for repeat in range(repeats):
                 started = time.perf_counter()
-                chosen = await train_tasks(pools, own, repeat + 1)
+                chosen = await pools.train_tasks(repeat + 1)
                 result = await search_stage(policy, pools, chosen, own, run.iteration(repeat + 1))
                 rates.append(result.model_calls / (time.perf_counter() - started))
                 (out / f"requests-{repeat}.json").write_text(json.dumps(requests))

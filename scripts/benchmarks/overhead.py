@@ -20,7 +20,6 @@ from agentr.chat.verdicts import QUESTION
 from agentr.commands.runs import searching_run
 from agentr.config import load_settings
 from agentr.envs.builtin.textcraft.env import TextCraft
-from agentr.runtime.environments import train_tasks
 from agentr.samplers.base import Completion, Request
 from agentr.stages.search import search as search_stage
 from agentr.stages.splice import splice
@@ -81,7 +80,7 @@ def stage(folder: Path, name: str, tasks: int, search: dict[str, int]) -> dict[s
         async with searching_run(settings, evaluates=False) as (own, run, policy, pools):
             started = time.perf_counter()
             if name == "search":
-                result = await search_stage(policy, pools, await train_tasks(pools, own, 1), own, run.iteration(1))
+                result = await search_stage(policy, pools, await pools.train_tasks(1), own, run.iteration(1))
             else:
                 result = await splice(policy, pools, own, run.iteration(1))
             seconds = time.perf_counter() - started

@@ -43,7 +43,7 @@ from agentr.chat.turns import conversation
 from agentr.config import Settings, load_settings
 from agentr.envs.episode import Episode
 from agentr.model.source import load_text
-from agentr.runtime.environments import open_environments, train_tasks
+from agentr.runtime.environments import open_environments
 
 PAPER = Path(__file__).parents[2] / "configs/paper.toml"
 
@@ -59,8 +59,8 @@ async def measure(settings: Settings, env: str) -> Measured:
     template = load_text(settings, date.today()).template
     openings, actions, observations, turns = [], [], [], []
     settings = settings.model_copy(update={"env": [env], "envs": _options(settings, env)})
-    async with open_environments(settings) as pools:
-        for task in await train_tasks(pools, settings, 1):
+    async with open_environments(settings.environments) as pools:
+        for task in await pools.train_tasks(1):
             episode = await Episode.start(pools[env], task.id, 0)
             openings.append(size := len(template.prompt(episode.opening)))
             for action in (await episode.ask("demonstration"))[: settings.search.depth]:

@@ -14,7 +14,6 @@ from typing import Any
 from agentr.commands.runs import searching_run
 from agentr.importers.conversations import read_conversations
 from agentr.model.source import load_text
-from agentr.runtime.environments import train_tasks
 from agentr.stages.search import search
 from agentr.stages.splice import splice
 from agentr.store.run import Iteration
@@ -44,7 +43,7 @@ def choose_rows(work: Path, tasks: int) -> dict[str, float]:
 
     async def grow() -> Iteration:
         async with searching_run(settings, evaluates=False) as (own, run, policy, pools):
-            await search(policy, pools, await train_tasks(pools, own, 1), own, run.iteration(1))
+            await search(policy, pools, await pools.train_tasks(1), own, run.iteration(1))
             await splice(policy, pools, own, run.iteration(1))
             return run.iteration(1)
 

@@ -107,7 +107,7 @@ def test_every_built_in_environment_has_a_case():
 @pytest.mark.parametrize("name", CASES)
 def test_contract(name, tmp_path):
     async def run(settings, harmless):
-        async with open_environments(settings) as pools:
+        async with open_environments(settings.environments) as pools:
             (pool,) = pools.values()
             train, test = await pool.tasks("train"), await pool.tasks("test")
             assert train and test and set(train).isdisjoint(test)

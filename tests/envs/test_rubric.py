@@ -11,7 +11,7 @@ from agentr.config import load_settings
 from agentr.envs.rubric import QUESTION, REMINDER, Answer, Rubric, parse_score
 from agentr.errors import RewardFault, UsageError
 from agentr.evaluation.arms import arm_settings
-from agentr.runtime.rubrics import grader_settings
+from agentr.runtime.rubrics import grader_spec
 from agentr.samplers import backends
 from tests.support import Scripted, agentr, choosing, rows_of, sets
 
@@ -169,11 +169,12 @@ def test_an_unparsed_grade_fails_the_task_and_stores_no_tree(tmp_path, models):
 def test_a_judge_that_cannot_run_is_refused(monkeypatch):
     monkeypatch.setattr(backends, "find_spec", lambda name: True)
     with pytest.raises(UsageError, match="needs a model to grade"):
-        grader_settings(load_settings(), "agent")
+        grader_spec(load_settings().actor, None, "agent")
     with pytest.raises(UsageError, match="no room for a second model"):
-        grader_settings(load_settings(overrides={"model": "m", "backend": "vllm"}), "agent")
+        grader_spec(load_settings(overrides={"model": "m", "backend": "vllm"}).actor, None, "agent")
     served = {"splice.judge_model": "j", "judge.backend": "openai", "judge.server": "http://127.0.0.1:1/v1"}
-    assert grader_settings(load_settings(overrides={"model": "m", "backend": "vllm"} | served), "agent").model == "j"
+    settings = load_settings(overrides={"model": "m", "backend": "vllm"} | served)
+    assert grader_spec(settings.actor, settings.judge_spec, "agent").model == "j"
 
 
 def test_all_arms_of_a_comparison_are_graded_by_one_model():

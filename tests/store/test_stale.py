@@ -8,7 +8,6 @@ import pytest
 
 from agentr.config import load_settings
 from agentr.errors import ContextOverflow
-from agentr.runtime.rubrics import judge_model_settings
 from tests.commands.support import searching, stored
 from tests.commands.test_evaluate import files_of
 from tests.support import ROOT, VAULT, agentr, choosing, rows_of, sets, vault_player
@@ -210,4 +209,4 @@ def test_a_file_name_that_is_not_utf8_is_no_crash(tmp_path, scripted, monkeypatc
 
 def test_an_outside_judge_does_not_get_the_actors_template_arguments():
     settings = load_settings(overrides={"splice.judge_model": "j", "sampling.template.enable_thinking": False})
-    assert judge_model_settings(settings).sampling.template == {}
+    assert settings.judge_spec.sampling.template == {}

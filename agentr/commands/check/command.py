@@ -9,7 +9,7 @@ from agentr.commands.check.model import check_replies, check_template, check_thi
 from agentr.commands.runs import portable
 from agentr.config import Settings
 from agentr.errors import EnvironmentFault
-from agentr.runtime.environments import open_environments, train_tasks
+from agentr.runtime.environments import open_environments
 from agentr.runtime.policy import open_policy
 from agentr.samplers.backends import check_backend
 from agentr.training.data import check_training_inputs
@@ -24,9 +24,9 @@ async def check(settings: Settings, *, trains: bool = True) -> dict[str, Any]:
     else:
         findings.notes.append("No --model, so the template, the replies and the cost were not checked.")
     pilot = expected = None
-    async with open_environments(settings) as pools, open_policy(settings) as policy:
+    async with open_environments(settings.environments) as pools, open_policy(settings.actor) as policy:
         if settings.model:
-            tasks = await train_tasks(pools, settings, 1)
+            tasks = await pools.train_tasks(1)
             check_template(settings, policy.today, findings)
             if not findings.problems and (trains or not settings.server):
                 from agentr.commands.check.hardware import check_hardware

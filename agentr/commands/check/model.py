@@ -21,7 +21,7 @@ from agentr.revise.evidence import Evidence
 from agentr.revise.judges import ValueJudge
 from agentr.revise.tree_rows import TreeSplicer
 from agentr.runtime.adapters import given_adapter
-from agentr.runtime.environments import Pools, start_training_episode
+from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Policy
 from agentr.search.mcts import grow_tree
 from agentr.search.tree import Tree
@@ -77,7 +77,9 @@ def check_template(settings: Settings, today: date, findings: Findings) -> None:
     findings.pass_unless_failed("chat template", "loss falls on the marked replies alone")
 
 
-async def run_pilot(policy: Policy, pools: Pools, settings: Settings, tasks: list[Task], findings: Findings) -> Pilot:
+async def run_pilot(
+    policy: Policy, pools: Environments, settings: Settings, tasks: list[Task], findings: Findings
+) -> Pilot:
     """A few small trees; then the same at full size, if that fits in the time left."""
     chosen = [task for name in pools for task in [t for t in tasks if t.env == name][:_PILOT_TREES]]
     await policy.use(given_adapter(settings))
@@ -99,7 +101,7 @@ def _scale(pilot: Search, full: Search) -> float:
 
 async def _build_trees(
     policy: Policy,
-    pools: Pools,
+    pools: Environments,
     settings: Settings,
     tasks: list[Task],
     search: Search,
@@ -111,7 +113,7 @@ async def _build_trees(
     async def build(task: Task) -> None:
         actor = policy.actor(task)
         try:
-            start = await start_training_episode(pools, task, settings.seed, 1)
+            start = await pools.start(task, 1)
             pilot.openings[task] = start.opening
             pilot.trees.append(await grow_tree(actor, start, search, derive_seed(settings.seed, *task)))
         except EnvironmentFault as fault:
@@ -136,7 +138,7 @@ async def _build_trees(
     return pilot
 
 
-def _environment_work(pools: Pools) -> Counter[str]:
+def _environment_work(pools: Environments) -> Counter[str]:
     """Replays included."""
     return Counter({key: sum(pool.counts[key] for pool in pools.values()) for key in _ENVIRONMENT_WORK})
 
@@ -163,7 +165,7 @@ async def check_thinking(policy: Policy, settings: Settings, pilot: Pilot, findi
         findings.problem("thinking", problem, remedy)
 
 
-def check_replies(pools: Pools, settings: Settings, pilot: Pilot, findings: Findings) -> None:
+def check_replies(pools: Environments, settings: Settings, pilot: Pilot, findings: Findings) -> None:
     counts = pilot.counts
     for env, protocol in {tree.env: tree.tool_protocol for tree in pilot.trees}.items():
         if protocol or isinstance(pools[env].grammar, ToolGrammar):

@@ -97,7 +97,7 @@ async def record_elsewhere(
 
 async def _serve(answer: Path) -> None:
     request = orjson.loads(sys.stdin.buffer.read())
-    async with open_environments(Settings.model_validate(request["settings"])) as pools:
+    async with open_environments(Settings.model_validate(request["settings"]).environments) as pools:
         (pool,) = pools.values()
         answer.write_bytes(orjson.dumps([(await record(pool, Script(*script)))[0] for script in request["scripts"]]))
 

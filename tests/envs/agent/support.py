@@ -32,7 +32,7 @@ def flags_for(options):
 @asynccontextmanager
 async def playing(options, **settings):
     async with open_environments(
-        load_settings(overrides={"env": "agent", "envs": {"agent": options}} | settings)
+        load_settings(overrides={"env": "agent", "envs": {"agent": options}} | settings).environments
     ) as pools:
         yield await Episode.start(pools["agent"], "train-0", 0)
 
