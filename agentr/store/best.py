@@ -1,73 +1,108 @@
-"""Which of a run's actors is the best on validation tasks, and which iterations did harm."""
+"""The one rule for a run's best adapter, in self-training and in RL, and which iterations did harm."""
 
 import logging
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Self, TypeVar
 
 from agentr.errors import UsageError
 from agentr.store.results import EvalResult, read_rl_train_result, read_validation
 from agentr.store.rl import RlFolder
 from agentr.store.run import Iteration, Run
+from agentr.trajectory import Start
 
 log = logging.getLogger(__name__)
 BEST = "best"  # as a value of --iteration
-_ROUNDING = 1e-9
+_DIGITS = 9  # means that differ by rounding alone are a tie
+Candidate = TypeVar("Candidate", bound=Hashable)
 
 
-class Merit(NamedTuple):
+class Score(NamedTuple):
+    """An adapter's means over the tasks that all candidates were given."""
+
     score: float
     recovery: float | None
 
     def __str__(self) -> str:
-        return f"score {self.score:.2f}" + ("" if self.recovery is None else f" and recovery {self.recovery:.2f}")
+        if self.recovery is None:
+            return f"score {self.score:.2f}"
+        return f"score {self.score:.2f} and recovery {self.recovery:.2f}"
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """Recovery only breaks a tie, so it never pays for lost score."""
+        return round(self.score, _DIGITS), round(self.recovery or 0.0, _DIGITS)
+
+
+class Leaderboard(Generic[Candidate]):
+    """The best candidate has the highest score so far. A tie goes to the better recovery, and then to the newer."""
+
+    best: Candidate  # once one was added
+
+    def __init__(self) -> None:
+        self._validations: dict[Candidate, EvalResult] = {}
+
+    def add(self, candidate: Candidate, validation: EvalResult | None) -> Self:
+        """Rank a candidate. In a run that does not validate, the newest is taken to be the best."""
+        if validation is None:
+            self.best = candidate
+            return self
+        self._validations[candidate] = validation
+        scores = self.scores()
+        self.best = max(reversed(scores), key=lambda each: scores[each].rank)
+        return self
+
+    def scores(self) -> dict[Candidate, Score]:
+        """Score all candidates on the same tasks."""
+        validations = list(self._validations.values())
+        plain, planted = _paired_means(validations, Start.PLAIN), _paired_means(validations, Start.PLANTED)
+        return {
+            candidate: Score(score or 0.0, recovery)
+            for candidate, score, recovery in zip(self._validations, plain, planted, strict=True)
+        }
+
+
+def _paired_means(validations: Sequence[EvalResult], start: Start) -> list[float | None]:
+    """Average each one's outcomes over the tasks that all were given. A task that one of them crashed is 0 for it."""
+    outcomes = [validation.outcomes(start) for validation in validations]
+    tasks = {task for own in outcomes for task in own}
+    for validation, own in zip(validations, outcomes, strict=True):
+        if not validation.failed_tasks:  # so it was never given a task that it lacks
+            tasks &= own.keys()
+    if not tasks:
+        return [None] * len(validations)
+    return [fmean(own.get(task, 0.0) for task in tasks) for own in outcomes]
 
 
 @dataclass
 class Standings:
+    """A stored run's leaderboard, by the iterations' numbers."""
+
     best: int | None = None  # None if nothing was validated
     validations: dict[int, EvalResult] = field(default_factory=dict)
     harm: dict[int, str] = field(default_factory=dict)  # a sentence for each iteration that fell behind the best
 
 
 def standings(run: Run, before: int | None = None) -> Standings:
-    """Each validated iteration, or each one `before` a number, takes the lead unless it does worse than the leader."""
-    found = Standings()
+    """Rank the validated iterations, or those `before` a number."""
+    found, leaderboard = Standings(), Leaderboard[int]()
     for iteration in run.iterations():
         number = iteration.number
+        if before is not None and number >= before:
+            break
         has_actor = number == 0 or iteration.adapter.exists()
-        if (before is not None and number >= before) or not (has_actor and iteration.validation.exists()):
+        if not (has_actor and iteration.validation.exists()):
             continue
-        found.validations[number] = result = read_validation(iteration)
-        if found.best is not None and (why := _why_worse(result, found.validations[found.best])):
+        found.validations[number] = read_validation(iteration)
+        found.best = leaderboard.add(number, found.validations[number]).best
+        if found.best != number:
+            scores = leaderboard.scores()
             found.harm[number] = (
-                f"Iteration {number} did harm: on validation tasks it has {why} in iteration {found.best}."
+                f"Iteration {number} did harm: on validation tasks it has {scores[number]}, "
+                f"against {scores[found.best]} in iteration {found.best}."
             )
-        else:
-            found.best = number
     return found
-
-
-def _why_worse(new: EvalResult, leader: EvalResult) -> str | None:
-    """Score and recovery count alike, but no recovery makes up for a score below the leader's interval."""
-    ours, theirs = _merit(new, leader), _merit(leader, new)
-    if ours is None or theirs is None:
-        return None
-    noise = leader.score - leader.interval[0] if leader.interval and leader.score else 0.0
-    gain = ours.score - theirs.score
-    if gain >= -noise - _ROUNDING and gain + (ours.recovery or 0) - (theirs.recovery or 0) >= -_ROUNDING:
-        return None
-    return f"{ours}, against {theirs}"
-
-
-def _merit(result: EvalResult, other: EvalResult) -> Merit | None:
-    """Over the episodes that both have, since a fault may have cost either of them a task."""
-    others = {(each.env, each.task): each for each in other.episodes}
-    pairs = [(each, others[each.env, each.task]) for each in result.episodes if (each.env, each.task) in others]
-    recovered = [own.planted.outcome for own, theirs in pairs if own.planted and theirs.planted]
-    if not pairs:
-        return None
-    return Merit(fmean(own.plain.outcome for own, _ in pairs), fmean(recovered) if recovered else None)
 
 
 def best_iteration(run: Run) -> Iteration:

@@ -15,7 +15,9 @@ from agentr.files import write_json
 from agentr.store.damage import reading
 from agentr.store.migrations import read_stored
 from agentr.store.run import Iteration
-from agentr.types import FORMAT
+from agentr.trajectory import Start
+from agentr.types import FORMAT, Task
+from agentr.versions import FORMAT, read_stored
 
 Interval = tuple[float, float]  # 95%
 DIGESTS = ("rows_digest", "weights_digest")  # in train.json, and no figures
@@ -177,6 +179,11 @@ class EvalResult(Result, Scores):
     seconds: float
     episodes: list[TaskEpisodes]
     actor: str = ""  # from `agentr eval --out`: a digest of who played, and where
+
+    def outcomes(self, start: Start) -> dict[Task, float]:
+        """Return the outcome of each task that was played from this start."""
+        episodes = {Task(each.env, each.task): getattr(each, start) for each in self.episodes}
+        return {task: episode.outcome for task, episode in episodes.items() if episode}
 
 
 @dataclass(frozen=True, kw_only=True)

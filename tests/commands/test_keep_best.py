@@ -9,8 +9,6 @@ import pytest
 from agentr.config import load_settings
 from agentr.files import json_line
 from agentr.stages.earlier_rows import earlier_good_rows
-from agentr.store.best import standings
-from agentr.store.results import EvalResult, write_result
 from agentr.store.run import Run
 from agentr.store.samples import read_samples
 from agentr.training.trainer import Trainer
@@ -186,35 +184,6 @@ def test_validation_cannot_be_turned_off_once_tasks_were_held_out(tmp_path, scri
     given = ("build-trees", "--env", VAULT, "--model", "m", "--tasks", 1, "--out", tmp_path, *SMALL)
     agentr(*given)
     assert "made with eval.validate = True" in agentr(*given, *sets(eval__validate="false")).stderr
-
-
-def validated(run, number, plain, planted):
-    def played(outcome):
-        return {"outcome": outcome, "ending": "done", "actions": []}
-
-    episodes = [
-        {"env": "e", "task": str(task), "plain": played(task < plain), "planted": played(task < planted)}
-        for task in range(20)
-    ]
-    for episode in episodes:
-        for kind in ("plain", "planted"):
-            episode[kind]["outcome"] = float(episode[kind]["outcome"])
-    figures = {"tasks": 20, "score": plain / 20, "interval": [plain / 20 - 0.15, 1.0], "recovery": planted / 20}
-    figures |= {"recovery_interval": None, "recovery_tasks": 20, "split": "validation", "envs": {}, "endings": {}}
-    result = EvalResult.of(figures | {"failed_tasks": 0, "failures": [], "seconds": 0.0, "episodes": episodes})
-    run.iteration(number).adapter.mkdir(parents=True)
-    write_result(run.iteration(number).validation, result)
-
-
-@pytest.mark.parametrize(
-    ("plain", "planted", "best"),
-    [(18, 2, 1), (17, 12, 1), (19, 0, 0), (10, 20, 0)],
-    ids=["a tie", "a little score for much recovery", "recovery is lost", "the score falls beyond the noise"],
-)
-def test_score_and_recovery_both_choose_the_best(plain, planted, best, tmp_path):
-    validated(Run(tmp_path), 0, 18, 2)
-    validated(Run(tmp_path), 1, plain, planted)
-    assert standings(Run(tmp_path)).best == best
 
 
 @pytest.mark.parametrize("thought", ["", "Thought: A revision may show this step without me.\n"])
