@@ -17,7 +17,6 @@ from agentr.store.migrations import read_stored
 from agentr.store.run import Iteration
 from agentr.trajectory import Start
 from agentr.types import FORMAT, Task
-from agentr.versions import FORMAT, read_stored
 
 Interval = tuple[float, float]  # 95%
 DIGESTS = ("rows_digest", "weights_digest")  # in train.json, and no figures
