@@ -1,53 +1,19 @@
-"""What an environment must do, and the checks on what it returns.
+"""What an environment must do and may do, and the checks on what it returns.
 
-An environment is a plain class. `reset` may set `instructions` and `reply_grammar` for its task.
-Beyond `Environment`, it may define any of:
+An environment is a plain class that inherits from nothing here. It has the members of `Environment`, any of the methods
+of `Hooks`, and any of the attributes in traits.py. A method may be `async`, unless its docstring says "plain".
 
-- `reward_range = (low, high)`: scales the summed rewards to an outcome (default 0 to 1).
-- `outcome() -> float`: the outcome so far, from 0 to 1, in place of that sum.
-- `measures() -> dict[str, float]`: named figures of the episode so far, which evaluation averages.
-- `out_of_turns() -> float`: in RL, a reward for an episode that the turn cap ended.
-- `reflection_action`: the action of a reflection turn (default "wait").
-- `reply_grammar`: a `chat.grammar.Grammar` that reads and writes its replies, in place of `Action: ...`.
-- `step_reply(action, reply, recorded) -> Played`: called in place of `step`, by an environment that scores a reply's
-  form or draws on something unrepeatable. On replay, `recorded` is what the step returned as such before.
-- `repeatable = False`: observations may differ between plays, as with a clock or new ids. Each row is then one play.
-- `snapshot() -> state` and `restore(state)`: they take the place of replay. A state is restored many times, and on
-  any instance that was reset to the same task and seed.
-- `inline_reflections = True`: on the class, it makes `splice.style` default to `inline`.
-- `takes_rubric = True`: on the class, it turns the argument `rubric` into a `rubric.Rubric`, which grades episodes.
-- `demonstration() -> list[str]`: actions that solve the task just reset. Each may be a whole reply with its thought.
-- `expert() -> list[str] | None`: the same from the state that it is now in, or None if the task is lost.
-- `format_demonstrations = True`: its demonstrations teach only the format, so the warm start keeps those that fail.
-- `demonstration_tasks() -> list[str]`: training ids in the order that the warm start takes them, in place of a draw.
-- `wrong_actions() -> list[str]`: mistakes to plant at the start of the task just reset, to measure recovery.
-- `resolve_task(task) -> str`: a task's own id for any accepted spelling; `ValueError` if there is no such task.
-- `close()`: release what the instance holds.
-- `blocking = False`: its methods are quick and never wait, so they need no thread.
-- `slow_start = True`: its first instance loads what later ones share, so making that one may take an hour.
-- `max_instances`: the most instances that may be alive at once.
-- `max_turns`: its default turn cap in evaluation.
-- `credit`: a sentence on its origin and terms, for dataset cards.
-
-These serve `--env agent`, whose program keeps the conversation itself:
-
-- `step_message(reply, recorded) -> Played`: as `step_reply`, given the whole `Reply`. It may return the next `prompt`.
-- `recall(recorded)`: before a replay's reset, it is given the record of the first step.
-- `abandon()`: a quick, plain method, called when nobody will step the episode again.
-- `last_words`: text that is added to the message about a call that hangs.
-- `starts_programs = True`: its argument `withheld` names the variables that hold the keys of the run's models.
-- `default_instances`: the size of its pool, unless `pool.max_instances` is set.
-
-Any other method may be `async`. The constructor's keyword arguments come from the settings `envs.NAME`; it raises
-`ValueError` or `UsageError` for bad ones.
+The constructor's keyword arguments come from the settings `envs.NAME`; it raises `ValueError` or `UsageError` for bad
+ones.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from agentr.chat.messages import Conversation
+from agentr.chat.replies import Reply
 from agentr.errors import EnvironmentFault, RewardFault
 from agentr.files import sanitize
 from agentr.types import Step
@@ -56,22 +22,87 @@ MAX_OBSERVATION_CHARACTERS = 4_000_000
 _ROUNDING = 1e-6
 
 
-class Environment(Protocol):
-    instructions: str
-
-    def tasks(self, split: str) -> list[str]: ...
-
-    def reset(self, task: str, seed: int) -> str: ...
-
-    def step(self, action: str) -> tuple[str, float, bool] | Step: ...
-
-
 class Played(NamedTuple):
+    """A step, and what is stored with it."""
+
     step: Step
-    recorded: str = ""
+    recorded: str = ""  # what the step drew from outside, which a replay hands back
     counted: tuple[str, ...] = ()  # events that the search's figures count, such as a result that was cut
     results: tuple[str, ...] = ()  # one for each call, where a reply made several
     prompt: Conversation | None = None  # the next one, unless it is the last one, the reply and the observation
+
+
+class Environment(Protocol):
+    instructions: str  # the system prompt; `reset` may set it for its task
+
+    def tasks(self, split: str) -> list[str]:
+        """List the task ids of "train" or "test", and of "validation" if there is such a split."""
+
+    def reset(self, task: str, seed: int) -> str:
+        """Start an episode, and return its first observation."""
+
+    def step(self, action: str) -> tuple[str, float, bool] | Step:
+        """Return the observation, this turn's reward, and whether the episode is over."""
+
+
+class Hooks(Protocol):
+    """The optional methods. The core names them by this class, as in `pool.offers(Hooks.expert)`."""
+
+    def outcome(self) -> float:
+        """Return the outcome so far, from 0 to 1. Without it, that is the sum of rewards, scaled by `reward_range`."""
+
+    def measures(self) -> Mapping[str, float]:
+        """Return named figures of the episode so far, which evaluation averages."""
+
+    def out_of_turns(self) -> float:
+        """Return a reward for an episode of RL that the turn cap ended. Without it, that is 0."""
+
+    def step_reply(self, action: str, reply: str, recorded: str) -> Played:
+        """Take the place of `step`, to score a reply's form or to draw on something unrepeatable.
+
+        On replay, `recorded` is what the step returned as such before.
+        """
+
+    def snapshot(self) -> Any:
+        """Return the present state. With `restore`, it takes the place of replay."""
+
+    def restore(self, state: Any) -> None:
+        """Go back to a state. One is restored many times, on any instance that was reset to its task and seed."""
+
+    def demonstration(self) -> Sequence[str]:
+        """List actions that solve the task just reset. Each may be a whole reply with its thought."""
+
+    def expert(self) -> Sequence[str] | None:
+        """List actions that finish from the present state, or return None if the task is lost."""
+
+    def demonstration_tasks(self) -> Sequence[str]:
+        """List training ids in the order that the warm start takes them, in place of a draw."""
+
+    def wrong_actions(self) -> Sequence[str]:
+        """List mistakes to plant at the start of the task just reset, to measure recovery."""
+
+    def label_steps(self, task: str, steps: Sequence[tuple[str, str]]) -> list[str]:
+        """Label each (action, observation) of a stored episode "useful", "useless" or "refused".
+
+        It is plain and quick, and is called on an instance of its own, which plays no episode and is not closed.
+        """
+
+    def resolve_task(self, task: str) -> str:
+        """Return a task's own id for any accepted spelling. Raise `ValueError` if there is no such task."""
+
+    def close(self) -> None:
+        """Release what the instance holds."""
+
+    # The rest serve `--env agent`, whose program keeps the conversation itself.
+
+    def step_message(self, reply: Reply, recorded: str) -> Played:
+        """Do as `step_reply`, given the whole reply. It may return the next `prompt`."""
+
+    def recall(self, recorded: str) -> None:
+        """Receive the record of the first step, before a replay's reset."""
+
+    def abandon(self) -> None:
+        """Learn that nobody will step the episode again. It is plain and quick."""
 
 
 def checked_played(value: Any) -> Played:

@@ -6,18 +6,22 @@ were stored, and `as_played` gives what the live instance was really asked and a
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Self
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, scripted_reply, write_reply
 from agentr.chat.messages import Conversation
 from agentr.chat.replies import Reply
+from agentr.chat.text_protocol import spelled_out
 from agentr.chat.turns import REFLECTION_ANSWER, Turn, next_prompt
-from agentr.envs.contract import Played, checked_outcome, checked_reward, scaled_outcome
+from agentr.envs.contract import Hooks, Played, checked_outcome, checked_reward, scaled_outcome
 from agentr.envs.instance import Instance
-from agentr.envs.plays import Diverged, Play
+from agentr.envs.plays import Diverged, LivePlay
 from agentr.envs.pool import EnvPool
 from agentr.envs.snapshots import Snapshots
 from agentr.envs.stepping import ATTEMPTS, give_up_or_retry, measures_of, mismatch, play, reset
+from agentr.envs.tools.grammar import ToolGrammar
+from agentr.envs.traits import Hook
 from agentr.errors import EnvironmentFault
 from agentr.trajectory import Start, Trajectory
 from agentr.types import Ending, Step, Task
@@ -45,8 +49,8 @@ class Episode:
         self.turns = list(turns)
         self.counts: Counter[str] = Counter()  # shared with `at`; the same however crowded the pool is
         self._played = 0  # how many of the turns the parked instance has seen
-        self._play: Play | None = None  # and what it really saw, if the environment is not repeatable
-        self._snapshots = Snapshots() if pool.offers("snapshot") else None  # shared with `at`
+        self._play: LivePlay | None = None  # and what it really saw, if the environment is not repeatable
+        self._snapshots = Snapshots() if pool.offers(Hooks.snapshot) else None  # shared with `at`
         self._start_outcome = 0.0
         self.measures: dict[str, float] = {}  # the environment's, as of the reset or this episode's latest step
         self._start_measures: dict[str, float] = {}
@@ -57,15 +61,17 @@ class Episode:
             instance, _ = await pool.take()
             try:
                 episode = cls(pool, task, seed, *await reset(pool, instance, task, seed))
-                episode._play = None if pool.repeatable else Play(episode.opening)
+                if not pool.repeatable:
+                    episode._play = LivePlay(episode.opening)
                 measures = await measures_of(instance)
                 await episode._save(instance, [])
             except BaseException as error:
                 await give_up_or_retry(pool, instance, error, attempt)
             else:
                 break
-        low, high = pool.reward_range
-        episode._start_outcome = 0.0 if instance.has("outcome") else min(1.0, max(0.0, -low / (high - low)))
+        if not instance.has(Hooks.outcome):
+            low, high = pool.traits.reward_range
+            episode._start_outcome = min(1.0, max(0.0, -low / (high - low)))
         episode.measures = episode._start_measures = measures
         pool.put(instance, episode)
         return episode
@@ -100,7 +106,7 @@ class Episode:
     @property
     def reflection_form(self) -> Turn | None:
         """A reflection in the environment's own grammar, if it has one, with `THOUGHT` in the thought's place."""
-        grammar, action = self.grammar, self.pool.reflection_action
+        grammar, action = self.grammar, self.pool.traits.reflection_action
         if grammar is DEFAULT_GRAMMAR:
             return None
         reply = write_reply(grammar, action, THOUGHT).text
@@ -115,7 +121,7 @@ class Episode:
         return self.turns[-1].outcome if self.turns else self._start_outcome
 
     def at(self, turns: Iterable[Turn]) -> "Episode":
-        """Another episode of this task and seed, after `turns`. It costs nothing until it steps."""
+        """Make another episode of this task and seed, after `turns`. It costs nothing until it steps."""
         other = Episode(self.pool, self.task, self.seed, self.opening, self._first_grammar, turns)
         other.counts, other._start_outcome = self.counts, self._start_outcome
         other._start_measures, other._snapshots = self._start_measures, self._snapshots
@@ -124,13 +130,16 @@ class Episode:
 
     def opens_as(self, stored: Conversation) -> bool:
         """Whether turns that followed `stored` can be played here. If it is not repeatable, it takes that opening."""
+        if isinstance(self._first_grammar, ToolGrammar) and self.opening != stored == spelled_out(self.opening):
+            # It was stored with its tools and calls as text.
+            self.opening, self._first_grammar = stored, replace(self._first_grammar, structured=False)
         if stored != self.opening and not self.pool.repeatable:
             self.close()
             self.opening, self._play, self._snapshots = stored, None, self._snapshots and Snapshots()
         return stored == self.opening
 
     def as_played(self) -> tuple[Conversation, list[Turn]]:
-        """The opening and the turns of one real play. It holds once the episode has stepped."""
+        """Return the opening and the turns of one real play. It holds once the episode has stepped."""
         if self._play is None:
             return self.opening, self.turns
         return self._play.opening, self._play.in_place_of(self.turns)
@@ -142,17 +151,17 @@ class Episode:
         return Trajectory(task, self.seed, opening, tuple(turns), self.outcome, ending, start, given, self.measures)
 
     def in_this_play(self, reply: Reply) -> Reply:
-        """A stored reply with the ids of `as_played`."""
+        """Give a stored reply the ids of `as_played`."""
         return self._play.to_play(reply) if self._play else reply
 
     def close(self) -> None:
         self.pool.release(self)
 
     def is_reflection(self, action: str | None) -> bool:
-        return action is not None and action.rstrip(".").lower() == self.pool.reflection_action.lower()
+        return action is not None and action.rstrip(".").lower() == self.pool.traits.reflection_action.lower()
 
     async def take(self, reply: Reply, recorded: str = "", *, stored_observation: str | None = None) -> Turn:
-        """Play one reply. A reflection, or a reply without an action, uses a turn but not the environment.
+        """LivePlay one reply. A reflection, or a reply without an action, uses a turn but not the environment.
 
         `recorded` comes from an earlier turn with this action, and stands in for whatever is unrepeatable in it.
         `stored_observation` is that turn's observation, whose ids the replies after it may use.
@@ -169,7 +178,7 @@ class Episode:
     async def replay(
         self, stored: Iterable[Turn], *, same: Callable[[Turn, Turn], bool] | None = None, use_recorded: bool = True
     ) -> Replay:
-        """Play stored turns again after this episode's own, and close it. It may still be stepped afterwards.
+        """LivePlay stored turns again after this episode's own, and close it. It may still be stepped afterwards.
 
         Stops when the episode ends, or after the first turn for which `same(stored, played)` is false. Without
         `use_recorded`, what a step drew from outside, such as a simulated user's answer, is drawn anew.
@@ -190,58 +199,63 @@ class Episode:
         return Replay(played)
 
     async def act(self, action: str, recorded: str = "") -> Turn:
-        """Play an action as if the actor had written it."""
+        """LivePlay an action as if the actor had written it."""
         return await self.take(write_reply(self.grammar, action), recorded)
 
     async def ask(self, method: str) -> list[str]:
-        """The actions of `demonstration` or `wrong_actions`, called on a freshly reset instance."""
-        if method == "demonstration":
-            return [reply.action or "" for reply in await self.demonstration()]
-        return await self._ask_after_reset(method)
+        return await (self.solution() if method == "demonstration" else self.wrong_actions())
+
+    async def wrong_actions(self) -> list[str]:
+        """Ask the environment for mistakes to plant at the start of this task."""
+        return await self._ask_after_reset(Hooks.wrong_actions)
 
     async def demonstration(self) -> list[Reply]:
-        return [scripted_reply(self.grammar, item) for item in await self._ask_after_reset("demonstration")]
+        """Ask the environment for replies that solve this task from its start."""
+        return [scripted_reply(self.grammar, item) for item in await self._ask_after_reset(Hooks.demonstration)]
+
+    async def solution(self) -> list[str]:
+        """Return the actions of `demonstration`."""
+        return [reply.action or "" for reply in await self.demonstration()]
 
     async def expert(self) -> list[Reply] | None:
-        """The replies with which the environment's expert would finish from here, or None if it is lost."""
-        instance, ours = await self.pool.take(self)
-        try:
-            await self._catch_up(instance, ours)
-            items = await instance.call("expert")
-        except BaseException:
-            await self.pool.discard(instance)
-            raise
+        """Ask for the replies with which the environment's expert would finish from here. None if it is lost."""
+        instance, items = await self._ask_here(Hooks.expert)
         self._played = len(self.turns)
         self.pool.put(instance, self)
         if items is None:
             return None
-        texts = self._texts(items, "expert")
-        return [scripted_reply(self.grammar, self._play.as_stored(text) if self._play else text) for text in texts]
-
-    async def _ask_after_reset(self, method: str) -> list[str]:
-        async with self.pool.borrow() as instance:
-            other = await self._reset(instance)
-            texts = self._texts(await instance.call(method), method)
-        return list(map(other.as_stored, texts)) if other else texts
-
-    def _texts(self, items: object, method: str) -> list[str]:
-        if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
-            raise EnvironmentFault(f"{self.pool.name}.{method}() must return a list of action strings.")
-        return list(items)
+        return [scripted_reply(self.grammar, text) for text in self._actions(items, Hooks.expert, self._play)]
 
     async def out_of_turns(self) -> float:
-        """The environment's reward for an episode that stops here, unfinished. Nothing may be played after it."""
-        if self.done or not self.pool.offers("out_of_turns"):
+        """Ask for the reward of an episode that stops here, unfinished. Nothing may be played after it."""
+        if self.done or not self.pool.offers(Hooks.out_of_turns):
             return 0.0
+        instance, reward = await self._ask_here(Hooks.out_of_turns)
+        self.pool.put(instance)
+        return checked_reward(reward, "out_of_turns")
+
+    async def _ask_here(self, hook: Hook) -> tuple[Instance, Any]:
+        """Call a hook at the end of `turns`. The caller puts the instance back."""
         instance, ours = await self.pool.take(self)
         try:
             await self._catch_up(instance, ours)
-            reward = checked_reward(await instance.call("out_of_turns"), "out_of_turns")
+            return instance, await instance.call(hook)
         except BaseException:
             await self.pool.discard(instance)
             raise
-        self.pool.put(instance)
-        return reward
+
+    async def _ask_after_reset(self, hook: Hook) -> list[str]:
+        async with self.pool.borrow() as instance:
+            fresh = await self._reset(instance)
+            return self._actions(await instance.call(hook), hook, fresh)
+
+    def _actions(self, items: object, hook: Hook, live: LivePlay | None) -> list[str]:
+        """Check the actions that a hook returned, and give them the stored ids in place of those of `live`."""
+        if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+            raise EnvironmentFault(f"{self.pool.name}.{hook.__name__}() must return a list of action strings.")
+        if live is None:
+            return list(items)
+        return [live.as_stored(item) for item in items]
 
     def _turn(self, reply: Reply, played: Played, outcome: float, *, reflection: bool = False) -> Turn:
         action = reply.action
@@ -285,27 +299,27 @@ class Episode:
         return turn
 
     async def _outcome_after(self, instance: Instance, step: Step) -> float:
-        if instance.has("outcome"):
-            return checked_outcome(await instance.call("outcome"))
+        if instance.has(Hooks.outcome):
+            return checked_outcome(await instance.call(Hooks.outcome))
         earlier = self._play.steps if self._play else self.turns
-        return scaled_outcome(sum(turn.reward for turn in earlier) + step.reward, self.pool.reward_range)
+        return scaled_outcome(sum(turn.reward for turn in earlier) + step.reward, self.pool.traits.reward_range)
 
     async def _save(self, instance: Instance, turns: Sequence[Turn]) -> None:
         if self._snapshots:
             await self._snapshots.save(instance, turns, self._play)
 
-    async def _reset(self, instance: Instance) -> Play | None:
-        """The new play, if the environment is not repeatable."""
-        if instance.has("recall") and (first := next((t for t in self.turns if t.reaches_environment), None)):
-            await instance.call("recall", first.recorded)
+    async def _reset(self, instance: Instance) -> LivePlay | None:
+        """Reset the instance, and check its opening. Returns the new play, if the environment is not repeatable."""
+        if instance.has(Hooks.recall) and (first := next((t for t in self.turns if t.reaches_environment), None)):
+            await instance.call(Hooks.recall, first.recorded)
         opening, _ = await reset(self.pool, instance, self.task, self.seed)
         if not self.pool.repeatable:
             if opening != self.opening:
                 self.counts["replays_differed"] += 1
-            return Play.following(self.opening, opening)
+            return LivePlay.following(self.opening, opening)
         if (observation := opening.messages[-1].content) != self.first:
             raise mismatch(self.pool.name, self.task, "the first observation", self.first, observation)
-        if opening != self.opening:
+        if opening != self.opening and spelled_out(opening) != self.opening:
             raise mismatch(self.pool.name, self.task, "the instructions and tools", self.opening, opening)
         return None
 

@@ -50,7 +50,7 @@ def with_alarm(call: Callable[[], T], seconds: float) -> T:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
 
-class Abandonable:
+class CancellableCall:
     """An environment's awaitable, as a task that can be ended even if it ignores cancellation."""
 
     def __init__(self, awaitable: Awaitable[Any], seconds: float) -> None:

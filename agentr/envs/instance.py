@@ -8,15 +8,18 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
-from agentr.envs.hangs import Abandonable, Overdue, settle, with_alarm
+from agentr.envs.contract import Hooks
+from agentr.envs.hangs import CancellableCall, Overdue, settle, with_alarm
 from agentr.envs.registry import EnvSpec
 from agentr.envs.strays import Children, starter
+from agentr.envs.traits import Hook, defines, stderr_tail_of
 from agentr.envs.working_folder import working_folder
 from agentr.errors import AgentRError, EnvironmentFault, UsageError
 
 log = logging.getLogger(__name__)
+P = ParamSpec("P")
 _FEWER = "Set pool.max_instances to a lower number, or raise the system's limit (ulimit)."
 
 
@@ -52,7 +55,7 @@ class Instance:
         self.task: tuple[str, int] | None = None  # and the seed, of its latest reset
         self._timeout = timeout
         self._children = Children()
-        self._worker = _Worker(self._children) if getattr(spec.cls, "blocking", True) else None
+        self._worker = _Worker(self._children) if spec.traits.blocking else None
         self._interrupted = False
 
     async def open(self) -> None:
@@ -64,15 +67,17 @@ class Instance:
 
         await self._run("__init__", construct)
 
-    def has(self, method: str) -> bool:
-        return callable(getattr(self.env, method, None))
+    def has(self, hook: Hook) -> bool:
+        return defines(self.env, hook)
 
-    async def call(self, method: str, *arguments: Any) -> Any:
-        return await self._run(method, lambda: getattr(self.env, method)(*arguments))
+    async def call(self, method: Callable[Concatenate[Any, P], object], *arguments: P.args, **named: P.kwargs) -> Any:
+        """Call the object's own version of a method of `Environment` or `Hooks`. The result is not checked yet."""
+        name = method if isinstance(method, str) else method.__name__
+        return await self._run(name, lambda: getattr(self.env, name)(*arguments, **named))
 
     def abandon(self) -> None:
         """Tell the object that nobody will step its episode again."""
-        if self.has("abandon"):
+        if self.has(Hooks.abandon):
             try:
                 self.env.abandon()
             except Exception as error:
@@ -83,7 +88,7 @@ class Instance:
         if self._interrupted:
             self._timeout = min(self._timeout, 1.0)
         try:
-            await self._run("close", lambda: self.env.close() if self.has("close") else None)
+            await self._run("close", lambda: self.has(Hooks.close) and self.env.close())
         except asyncio.CancelledError:
             self._children.end_at_exit()
             raise
@@ -101,9 +106,9 @@ class Instance:
         except Overdue:
             self._interrupted = True
             self._children.end_at_exit()
-            words = getattr(self.env, "last_words", "")
+            tail = stderr_tail_of(self.env)
             raise EnvironmentFault(
-                f"{name} gave no answer in {self._timeout:g} s. If it is only slow, raise pool.timeout. {words}".strip()
+                f"{name} gave no answer in {self._timeout:g} s. If it is only slow, raise pool.timeout. {tail}".strip()
             ) from None
         except (Exception, SystemExit) as error:
             remedy = f". {_FEWER}" if _is_shortage(error) else ""
@@ -118,7 +123,7 @@ class Instance:
         else:
             result = self._on_the_loop(call)
         if inspect.isawaitable(result):
-            awaited = Abandonable(result, self._timeout)
+            awaited = CancellableCall(result, self._timeout)
             return await self._within_timeout(awaited.task, awaited.cancel)
         return result
 

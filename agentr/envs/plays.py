@@ -59,7 +59,7 @@ def _are_ids(old: str, new: str) -> bool:
 
 
 @dataclass
-class Play:
+class LivePlay:
     opening: Conversation
     steps: list[Turn] = field(default_factory=list)  # those that reached the environment
     names: dict[str, str] = field(default_factory=dict)  # from a stored id to this play's
@@ -72,7 +72,7 @@ class Play:
         return play
 
     def add(self, step: Turn, stored_observation: str | None) -> None:
-        """`stored_observation` is the observation that this step had in a stored play, if there was one."""
+        """Add a step. `stored_observation` is what this step had in a stored play, if there was one."""
         self.steps.append(step)
         if stored_observation is not None:
             self._compare(stored_observation, step.observation)
@@ -97,7 +97,7 @@ class Play:
         return _renamed(text, {new: old for old, new in self.names.items()}) if self.names else text
 
     def to_store(self, turn: Turn, reply: Reply) -> Turn:
-        """`turn` was played for `reply`, and gets the stored ids back."""
+        """Give the stored ids back to `turn`, which was played for `reply`."""
         if not self.names:
             return turn
         prompt = turn.prompt
@@ -115,6 +115,6 @@ class Play:
         )
 
     def in_place_of(self, turns: Sequence[Turn]) -> list[Turn]:
-        """`turns` with this play's steps in the places of those that reached the environment."""
+        """Return `turns` with this play's steps in the places of those that reached the environment."""
         steps = iter(self.steps)
         return [next(steps, turn) if turn.reaches_environment else turn for turn in turns]

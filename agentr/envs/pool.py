@@ -10,36 +10,25 @@ from contextlib import asynccontextmanager
 from types import TracebackType
 from typing import Any, Self
 
-from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, read_reply, write_reply
+from agentr.chat.grammar import Grammar
+from agentr.envs.contract import Environment, Hooks
 from agentr.envs.instance import Instance
 from agentr.envs.registry import EnvSpec
+from agentr.envs.traits import Hook, Traits, grammar_of, instructions_of
 from agentr.envs.working_folder import working_folder
 from agentr.errors import AgentRError, EnvironmentFault, UsageError
-from agentr.files import sanitize
 
 log = logging.getLogger(__name__)
 _SLOW_START_SECONDS = 3600.0
-_OPTIONAL_METHODS = (
-    "demonstration",
-    "demonstration_tasks",
-    "expert",
-    "wrong_actions",
-    "resolve_task",
-    "outcome",
-    "measures",
-    "out_of_turns",
-    "step_reply",
-    "snapshot",
-    "restore",
-)
-
+_THREADED_INSTANCES = 256
+_THREADLESS_INSTANCES = 8192
 _MANY_EVICTIONS = 4  # for each instance
 _FILES_AN_INSTANCE = 4
 _ADDRESSES_A_THREAD = 160 * 2**20  # twice its stack and its share of the heap, so that half is left for the rest
 
 
 def _instances_allowed() -> float:
-    """How many instances with a thread and a few files each fit in the limits that `ulimit` has set."""
+    """Count how many instances with a thread and a few files each fit in the limits that `ulimit` has set."""
     if sys.platform == "win32":
         return math.inf
     import resource
@@ -58,12 +47,7 @@ class EnvPool:
 
     instructions: str  # these two as they are before any reset; an episode has its task's own
     grammar: Grammar
-    reflection_action: str
-    reward_range: tuple[float, float]
-    max_turns: int | None
-    credit: str
-    format_demonstrations: bool
-    repeatable: bool
+    traits: Traits
 
     def __init__(self, spec: EnvSpec, *, max_instances: int | None = None, timeout: float = 120.0) -> None:
         self.spec = spec
@@ -79,7 +63,7 @@ class EnvPool:
         self._lingering: dict[object, asyncio.Handle] = {}  # owners whose permit is about to be given back
 
     async def __aenter__(self) -> Self:
-        if getattr(self.spec.cls, "slow_start", False):
+        if self.spec.traits.slow_start:
             await self._close(await self._open(_SLOW_START_SECONDS))
         instance = await self._open()
         try:
@@ -96,68 +80,37 @@ class EnvPool:
         await asyncio.gather(*(self._close(instance) for instance in list(self._live)))
         working_folder.forget()
 
-    def _describe(self, env: Any) -> None:
-        self._methods = {name for name in _OPTIONAL_METHODS if callable(getattr(env, name, None))}
-        self.instructions = self.instructions_of(env) if hasattr(env, "instructions") else ""
-        self.reflection_action = self._optional(env, "reflection_action", str) or "wait"
-        self.grammar = self.grammar_of(env)
-        self.max_turns = self._optional(env, "max_turns", int)
-        self.credit = self._optional(env, "credit", str) or ""
-        self.format_demonstrations = bool(getattr(env, "format_demonstrations", False))
-        self.repeatable = getattr(env, "repeatable", True)
-        if not isinstance(self.repeatable, bool):
-            raise UsageError(f"{self.name}.repeatable must be True or False, not {self.repeatable!r}.")
-        if self.offers("snapshot") != self.offers("restore"):
-            log.warning("%s lacks snapshot() or restore(), so it returns to a state by replay.", self.name)
-            self._methods -= {"snapshot", "restore"}
-        match getattr(env, "reward_range", (0.0, 1.0)):
-            case (int() | float() as low, int() | float() as high) if 0 < high - low < float("inf"):
-                self.reward_range = (low, high)
-            case other:
-                raise UsageError(f"{self.name}.reward_range must be two finite numbers, low then high, not {other}.")
-        limits = [limit for limit in (self._limit, self._optional(env, "max_instances", int)) if limit]
-        usual = self._optional(env, "default_instances", int) or (256 if getattr(env, "blocking", True) else 0)
-        self._size = min(limits, default=int(min(usual, _instances_allowed())) if usual else 8192)
+    def _describe(self, env: object) -> None:
+        self.traits = Traits.of(self.name, env)
+        self.instructions = instructions_of(self.name, env, default="")
+        self.grammar = grammar_of(self.name, env, self.traits.reflection_action)
+        self._size = self._choose_size()
         self._permits = asyncio.Semaphore(self._size)
 
-    def instructions_of(self, env: Any) -> str:
-        instructions = getattr(env, "instructions", None)
-        if not isinstance(instructions, str):
-            raise UsageError(f"{self.name} needs an `instructions` string that tells the actor what it can do.")
-        return sanitize(instructions)
+    def _choose_size(self) -> int:
+        limits = [limit for limit in (self._limit, self.traits.max_instances) if limit]
+        if limits:
+            return min(limits)
+        if self.traits.default_instances or self.spec.traits.blocking:
+            return int(min(self.traits.default_instances or _THREADED_INSTANCES, _instances_allowed()))
+        return _THREADLESS_INSTANCES
 
-    def grammar_of(self, env: Any) -> Grammar:
-        try:
-            grammar = getattr(env, "reply_grammar", DEFAULT_GRAMMAR)
-        except ValueError as error:
-            raise UsageError(f"{self.name}: {error}") from error
-        if grammar is DEFAULT_GRAMMAR:
-            return DEFAULT_GRAMMAR
-        if not isinstance(grammar, Grammar):
-            raise UsageError(f"{self.name}.reply_grammar must be an instance of agentr.chat.grammar.Grammar.")
-        stop = grammar.stop
-        if not isinstance(stop, tuple | list) or not all(mark and isinstance(mark, str) for mark in stop):
-            raise UsageError(f"{self.name}.reply_grammar.stop must be a tuple of strings, none empty, not {stop!r}.")
-        written = write_reply(grammar, self.reflection_action, THOUGHT).text
-        if THOUGHT not in written or read_reply(grammar, written).action != self.reflection_action:
-            raise UsageError(
-                f"{self.name}.reply_grammar writes a reflection as {written!r}. That must hold the thought as it was "
-                f"given, and parse() must find the action {self.reflection_action!r} in it."
-            )
-        return grammar
+    @property
+    def repeatable(self) -> bool:
+        return self.traits.repeatable
 
-    def _optional(self, env: Any, name: str, kind: type) -> Any:
-        value = getattr(env, name, None)
-        if value is not None and (not isinstance(value, kind) or (isinstance(value, int) and value < 1)):
-            wanted = "a string" if kind is str else "a whole number above 0"
-            raise UsageError(f"{self.name}.{name} must be {wanted}, not {value!r}.")
-        return value
+    def __getattr__(self, name: str) -> Any:
+        if name in ("reflection_action", "reward_range", "max_turns", "credit", "format_demonstrations"):
+            return getattr(self.traits, name)
+        raise AttributeError(name)
 
-    def offers(self, method: str) -> bool:
-        return method in self._methods
+    def offers(self, hook: Hook) -> bool:
+        """Whether the environment defines an optional method, such as `Hooks.expert`."""
+        hook = getattr(Hooks, hook) if isinstance(hook, str) else hook
+        return hook in self.traits.hooks
 
     async def take(self, owner: object = None) -> tuple[Instance, bool]:
-        """An instance, and whether it is the one that `owner` parked. Follow with `put` or `discard`."""
+        """Return an instance, and whether it is the one that `owner` parked. Follow with `put` or `discard`."""
         if (release := self._lingering.pop(owner, None)) is not None:
             release.cancel()
         else:
@@ -191,9 +144,8 @@ class EnvPool:
 
     def _note_crowding(self) -> None:
         self.counts["evictions"] += 1
-        if self.counts["evictions"] == _MANY_EVICTIONS * self._size and not (
-            self.repeatable or self.offers("snapshot")
-        ):
+        replays_are_harmless = self.repeatable or self.offers(Hooks.snapshot)
+        if self.counts["evictions"] == _MANY_EVICTIONS * self._size and not replays_are_harmless:
             log.warning(
                 "%s has more episodes under way than its %d instances, so many are replayed once more. To spare that, "
                 "raise pool.max_instances or lower concurrency.",
@@ -227,7 +179,7 @@ class EnvPool:
 
     async def tasks(self, split: str) -> list[str]:
         async with self.borrow() as instance:
-            tasks = await instance.call("tasks", split)
+            tasks = await instance.call(Environment.tasks, split)
         if isinstance(tasks, str) or not hasattr(tasks, "__iter__"):
             raise UsageError(f"{self.name}.tasks({split!r}) must return a list of ids, not {type(tasks).__name__}.")
         tasks = list(tasks)
@@ -236,12 +188,12 @@ class EnvPool:
         return tasks
 
     async def resolve(self, task: str) -> str:
-        """The environment's own id for a task that a user named."""
-        if not self.offers("resolve_task"):
+        """Return the environment's own id for a task that a user named."""
+        if not self.offers(Hooks.resolve_task):
             return task
         async with self.borrow() as instance:
             try:
-                return str(await instance.call("resolve_task", task))
+                return str(await instance.call(Hooks.resolve_task, task))
             except EnvironmentFault as fault:
                 if not isinstance(fault.__cause__, ValueError):
                     raise

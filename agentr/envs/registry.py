@@ -11,6 +11,8 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from agentr.envs.contract import Environment
+from agentr.envs.traits import ClassTraits, defines
 from agentr.envs.user_files import import_file
 from agentr.envs.working_folder import working_folder
 from agentr.errors import UsageError
@@ -40,9 +42,13 @@ class EnvSpec:
     cls: type
     options: Mapping[str, Any]
 
+    @property
+    def traits(self) -> ClassTraits:
+        return ClassTraits.of(self.cls)
+
 
 def env_name(reference: str) -> str:
-    """`file.py:Vault` and `module:Vault` are called `vault`; a plain name stands for itself."""
+    """Name an environment: `file.py:Vault` and `module:Vault` are `vault`, and a plain name stands for itself."""
     return reference.rpartition(":")[2].lower()
 
 
@@ -51,7 +57,8 @@ def load_env(reference: str, options: Mapping[str, Any] | None = None) -> EnvSpe
     name = env_name(reference)
     arguments = dict(options or {})
     cls = find_class(str(arguments.pop("use", reference)))
-    missing = [method for method in ("tasks", "reset", "step") if not callable(getattr(cls, method, None))]
+    required = (Environment.tasks, Environment.reset, Environment.step)
+    missing = [method.__name__ for method in required if not defines(cls, method)]
     if missing:
         raise UsageError(f"--env {reference}: the class has no {' or '.join(missing)} method. See docs/own-env.md.")
     _check_arguments(name, cls, arguments)
@@ -59,6 +66,7 @@ def load_env(reference: str, options: Mapping[str, Any] | None = None) -> EnvSpe
 
 
 def find_class(reference: str) -> type:
+    """Import the class of a built-in name, an entry point, `module:Class` or `file.py:Class`."""
     if ":" not in reference:
         known = {point.name.lower(): point.value for point in entry_points(group=ENTRY_POINT_GROUP)} | BUILT_IN
         if reference.lower() not in known:
@@ -107,8 +115,9 @@ def _check_arguments(name: str, cls: type, arguments: Mapping[str, Any]) -> None
     if not any(p.kind is p.VAR_KEYWORD for p in parameters):
         for key in sorted(arguments.keys() - names):
             nearest = difflib.get_close_matches(key, names, n=1, cutoff=0)
-            hint = f"Did you mean envs.{name}.{nearest[0]}?" if nearest else f"{cls.__name__} takes no settings."
-            raise UsageError(f"Unknown setting envs.{name}.{key}. {hint}")
+            if not nearest:
+                raise UsageError(f"Unknown setting envs.{name}.{key}. {cls.__name__} takes no settings.")
+            raise UsageError(f"Unknown setting envs.{name}.{key}. Did you mean envs.{name}.{nearest[0]}?")
     for parameter in named:
         if parameter.default is parameter.empty and parameter.name not in arguments:
             raise UsageError(f"{name} needs a setting: --set envs.{name}.{parameter.name}=...")

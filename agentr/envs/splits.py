@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from agentr.config import TaskChoice
+from agentr.envs.contract import Hooks
 from agentr.envs.pool import EnvPool
 from agentr.errors import AgentRError, UsageError
 from agentr.importers.tasks import read_task_ids
@@ -47,7 +48,7 @@ def _carved(train: list[str], at_least: int, spared: Collection[str] = ()) -> li
 
 
 async def split_tasks(pool: EnvPool, split: str, *, validating: bool = False) -> list[str]:
-    """A split's ids. The training split never holds the tasks that were held out.
+    """List a split's ids. The training split never holds the tasks that were held out.
 
     If none were, an environment without a validation split gives up a tenth of train while `validating`.
     """
@@ -56,7 +57,10 @@ async def split_tasks(pool: EnvPool, split: str, *, validating: bool = False) ->
         held = _carved(await _listed(pool, "train"), 1)
     if held and split == "validation":
         return list(held)
-    tasks, excluded = await _listed(pool, split), set(held if split == "train" else ())
+    tasks = await _listed(pool, split)
+    if split != "train":
+        return tasks
+    excluded = set(held)
     return [task for task in tasks if task not in excluded]
 
 
@@ -74,7 +78,7 @@ async def _listed(pool: EnvPool, split: str) -> list[str]:
 
 
 async def _has_validation(pool: EnvPool) -> bool:
-    """Many classes answer an unknown split with their train or test ids."""
+    """Whether there is a true validation split. Many classes answer an unknown split with their train or test ids."""
     try:
         validation = set(await pool.tasks("validation"))
     except AgentRError:
@@ -85,10 +89,12 @@ async def _has_validation(pool: EnvPool) -> bool:
 async def choose_tasks(
     pool: EnvPool, split: str, choice: TaskChoice | None, seed: object, *, validating: bool = False, window: int = 0
 ) -> list[str]:
-    """All of a split, a seeded draw of N (the next N for each `window`), or the ids in a file."""
+    """Choose all of a split, a seeded draw of N (the next N for each `window`), or the ids in a file."""
     if isinstance(choice, str):
         named = await _from_file(pool, Path(choice))
-        return _without_held_out(pool, named, choice) if split == "train" else named
+        if split == "train":
+            return _without_held_out(pool, named, choice)
+        return named
     tasks = await split_tasks(pool, split, validating=validating)
     if not tasks:
         raise UsageError(f"{pool.name} has no {split} tasks with these settings.")
@@ -130,8 +136,8 @@ async def _from_file(pool: EnvPool, path: Path) -> list[str]:
 
 
 async def known_tasks(pool: EnvPool, names: list[str]) -> list[str]:
-    """The environment's own ids for the tasks that a user named."""
-    if pool.offers("resolve_task"):
+    """Return the environment's own ids for the tasks that a user named."""
+    if pool.offers(Hooks.resolve_task):
         return [await _resolved(pool, name) for name in names]
     known = [*await pool.tasks("train"), *await pool.tasks("test")]
     if await _has_validation(pool):
@@ -146,14 +152,14 @@ async def known_tasks(pool: EnvPool, names: list[str]) -> list[str]:
 
 
 def _warn(pool: EnvPool, warning: str) -> None:
-    """A command chooses its tasks several times, to check them and to play them."""
+    """Warn once. A command chooses its tasks several times, to check them and to play them."""
     if warning not in pool.warned:
         pool.warned.add(warning)
         log.warning("%s", warning)
 
 
 def _folded(task: str) -> str:
-    """An accent may be typed as one character or as two."""
+    """Fold letter case and accents, since an accent may be typed as one character or as two."""
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", task).casefold())
 
 

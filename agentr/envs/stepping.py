@@ -3,44 +3,52 @@
 from agentr.chat.grammar import Grammar
 from agentr.chat.messages import Conversation
 from agentr.chat.replies import Reply
-from agentr.envs.contract import Played, checked_measures, checked_observation, checked_played, checked_step
+from agentr.envs.contract import (
+    Environment,
+    Hooks,
+    Played,
+    checked_measures,
+    checked_observation,
+    checked_played,
+    checked_step,
+)
 from agentr.envs.instance import Instance
 from agentr.envs.pool import EnvPool
+from agentr.envs.traits import grammar_of, instructions_of
 from agentr.errors import EnvironmentFault, ReplayMismatch, RewardFault
 
 ATTEMPTS = 2  # after a fault, one more try on a new instance
 
 
 async def reset(pool: EnvPool, instance: Instance, task: str, seed: int) -> tuple[Conversation, Grammar]:
-    """Instructions and tools are read after the reset, since they may differ by task."""
+    """Reset the instance, and then read its instructions and grammar, which may differ by task."""
     pool.counts["env_resets"] += 1
-    first = checked_observation(await instance.call("reset", task, seed), "reset")
+    first = checked_observation(await instance.call(Environment.reset, task, seed), "reset")
     instance.task = (task, seed)
-    grammar = pool.grammar_of(instance.env)
-    return grammar.opening(pool.instructions_of(instance.env), first), grammar
+    grammar = grammar_of(pool.name, instance.env, pool.traits.reflection_action)
+    return grammar.opening(instructions_of(pool.name, instance.env), first), grammar
 
 
 async def play(pool: EnvPool, instance: Instance, reply: Reply, recorded: str) -> Played:
     pool.counts["env_steps"] += 1
     pool.counts["tool_runs"] += len(reply.calls)
-    if instance.has("step_message"):
-        return checked_played(await instance.call("step_message", reply, recorded))
-    if instance.has("step_reply"):
-        return checked_played(await instance.call("step_reply", reply.action, reply.whole, recorded))
-    return Played(checked_step(await instance.call("step", reply.action)))
+    if instance.has(Hooks.step_message):
+        return checked_played(await instance.call(Hooks.step_message, reply, recorded))
+    action = reply.action or ""
+    if instance.has(Hooks.step_reply):
+        return checked_played(await instance.call(Hooks.step_reply, action, reply.whole, recorded))
+    return Played(checked_step(await instance.call(Environment.step, action)))
 
 
 async def measures_of(instance: Instance) -> dict[str, float]:
-    return checked_measures(await instance.call("measures")) if instance.has("measures") else {}
+    return checked_measures(await instance.call(Hooks.measures)) if instance.has(Hooks.measures) else {}
 
 
 async def give_up_or_retry(pool: EnvPool, instance: Instance, error: BaseException, attempt: int) -> None:
+    """Discard the instance, and raise `error` unless another attempt may help."""
     await pool.discard(instance)
-    if (
-        attempt == ATTEMPTS
-        or not isinstance(error, EnvironmentFault)
-        or isinstance(error, ReplayMismatch | RewardFault)
-    ):
+    may_pass = isinstance(error, EnvironmentFault) and not isinstance(error, ReplayMismatch | RewardFault)
+    if attempt == ATTEMPTS or not may_pass:
         raise error
     pool.counts["env_retries"] += 1
 

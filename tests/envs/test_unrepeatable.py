@@ -11,7 +11,7 @@ import pytest
 from agentr import Step, Tool, ToolEnv
 from agentr.chat.messages import Conversation, Message
 from agentr.envs.episode import Episode
-from agentr.envs.plays import Play
+from agentr.envs.plays import LivePlay
 from tests.support import Scripted, agentr, choosing, pool_of, rows_of, search, sets
 from tests.worlds import Lamp
 
@@ -97,7 +97,7 @@ def test_a_right_action_stays_right_when_a_replay_brings_new_ids():
 )
 def test_only_what_is_plainly_an_id_is_renamed(stored, live, names):
     openings = [Conversation((Message("user", text),)) for text in (stored, live)]
-    assert Play.following(*openings).names == names
+    assert LivePlay.following(*openings).names == names
 
 
 def test_a_state_that_cannot_be_reached_again_is_counted_and_not_scored():

@@ -164,8 +164,8 @@ class Agent:
         return self._outcome
 
     @property
-    def last_words(self) -> str:
-        return self._running.last_words() if self._running else ""
+    def stderr_tail(self) -> str:
+        return self._running.stderr_tail() if self._running else ""
 
     def abandon(self) -> None:
         calls, self._calls = self._calls, None
@@ -231,7 +231,7 @@ class Agent:
     def _fault(self, end: End, unless_crashed: str) -> EnvironmentFault:
         refusal = self._calls.last_refusal if self._calls else ""
         refused = f" Its last call was refused: {refusal}" if refusal else ""
-        words = "" if end.crash.startswith("raised") else f" {self.last_words}"
+        words = "" if end.crash.startswith("raised") else f" {self.stderr_tail}"
         return EnvironmentFault(f"The agent {(end.crash or unless_crashed).removesuffix('.')}.{refused}{words}")
 
 

@@ -62,7 +62,7 @@ class Kept(asyncio.SubprocessProtocol):
         return lines[-1].strip().lstrip("\ufeff")
 
     @property
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         said = tail_of(self._tails[2].decode(errors="replace"))
         return f"Its standard error ends: {said}" if said else "It wrote nothing to standard error."
 

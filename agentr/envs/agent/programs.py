@@ -35,7 +35,7 @@ class End(NamedTuple):
 class Running(NamedTuple):
     ended: asyncio.Future[End]
     stop: Callable[[], None]
-    last_words: Callable[[], str]
+    stderr_tail: Callable[[], str]
     gone: asyncio.Future[Any] | None = None  # if stopping it is sure to work: done once it has
 
 
@@ -102,7 +102,7 @@ class Command(_Processes):
             ended.set_result(End(kept.last_line, f"exited with status {status.result()}" if status.result() else ""))
 
         kept.ended.add_done_callback(finish)
-        return Running(ended, kept.stop, lambda: kept.last_words, ended)
+        return Running(ended, kept.stop, lambda: kept.stderr_tail, ended)
 
 
 class _Host:
@@ -133,7 +133,7 @@ class _Host:
             if self.retired:
                 self._retire()
 
-        return Running(ended, stop, lambda: self.kept.last_words)
+        return Running(ended, stop, lambda: self.kept.stderr_tail)
 
     def _retire(self) -> None:
         self.retired = True
@@ -191,7 +191,7 @@ class Function(_Processes):
                 self._hosts = [*(host for host in self._hosts if not host.listening.done()), await self._new_host()]
         host = self._hosts[-1]
         if not await asyncio.shield(host.ready):
-            raise UsageError(f"envs.agent.function: {self._reference} cannot be loaded. {host.kept.last_words}")
+            raise UsageError(f"envs.agent.function: {self._reference} cannot be loaded. {host.kept.stderr_tail}")
         return host
 
     async def _new_host(self) -> _Host:

@@ -106,7 +106,7 @@ def test_the_example_trains_by_self_training_and_by_rl(tiny_model, tmp_path, mon
     ("how", "named"),
     [("raise", "CancelledError"), ("exit", "status 3"), ("hang", "no answer in 2 s"), ("good", "gave no reward")],
 )
-def test_a_crash_a_hang_or_a_missing_reward_is_a_fault_with_its_last_words(kind, how, named, tmp_path):
+def test_a_crash_a_hang_or_a_missing_reward_is_a_fault_with_its_stderr_tail(kind, how, named, tmp_path):
     with pytest.raises(EnvironmentFault, match=named) as raised:
         play(options_for(tmp_path, "fails", kind, how=how), "Hi.", pool={"timeout": 2 if how == "hang" else 60})
     assert "the last words" in str(raised.value)

@@ -133,7 +133,7 @@ class Connection:
         return streamable_http_client(server.url, http_client=http)
 
     @property
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         if self._log.closed:
             return ""
         with open(os.dup(self._log.fileno()), "rb") as log:  # noqa: PTH123  (it has no path)
@@ -145,7 +145,7 @@ class Connection:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         reason = self._without_secrets(f"{type(error).__name__}: {error}")[:300].removesuffix(".")
-        return EnvironmentFault(f"The MCP server {what} ({reason}). {self.last_words}".strip())
+        return EnvironmentFault(f"The MCP server {what} ({reason}). {self.stderr_tail}".strip())
 
     def _without_secrets(self, text: str) -> str:
         for secret in filter(None, (self._server.key, *self._server.variables.values())):

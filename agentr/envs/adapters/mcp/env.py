@@ -179,8 +179,8 @@ class Mcp(ToolEnv):
         return await self._rubric.grade(episode, self._task)
 
     @property
-    def last_words(self) -> str:
-        return self._connection.last_words if self._connection else ""
+    def stderr_tail(self) -> str:
+        return self._connection.stderr_tail if self._connection else ""
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None
