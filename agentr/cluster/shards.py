@@ -23,9 +23,9 @@ from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Policy
 from agentr.stages.search import Executor, SearchProgress
 from agentr.stages.tree_job import figures_of
-from agentr.store.repair import whole_tree
 from agentr.store.results import SearchResult
 from agentr.store.run import Iteration, Run
+from agentr.store.trees import whole_tree
 from agentr.types import Task
 
 log = logging.getLogger(__name__)

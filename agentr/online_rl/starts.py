@@ -24,8 +24,8 @@ from agentr.runtime.environments import Pools, turn_limit
 from agentr.search.tree import Node, Tree
 from agentr.seeds import derive_seed, rng_for, shuffled
 from agentr.store.failures import GivenTurn
-from agentr.store.repair import whole_tree
 from agentr.store.run import Run
+from agentr.store.trees import whole_tree
 from agentr.types import Task
 
 log = logging.getLogger(__name__)

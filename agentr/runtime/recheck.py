@@ -26,8 +26,8 @@ from agentr.seeds import digest
 from agentr.store.digests import content_digest
 from agentr.store.moves import exists, file_part
 from agentr.store.record import read_record
-from agentr.store.repair import whole_tree
 from agentr.store.run import Run
+from agentr.store.trees import whole_tree
 
 log = logging.getLogger(__name__)
 # How many trees of each environment are replayed, and how many episodes of each tree.

@@ -1,16 +1,28 @@
 """Messages, calls and tools as trees, samples and failures store them."""
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from agentr.chat.messages import Call, Message, Schema
+from agentr.chat.messages import Call, Conversation, Message, Schema
+from agentr.store.damage import reading
+from agentr.store.migrations import read_stored, write_stored
 
 
 class Stored(BaseModel):
     """A part of a stored file. No value is converted to fit its type, and unknown keys are passed over."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @classmethod
+    def load(cls, path: Path, remedy: str) -> Self:
+        with reading(path, remedy):
+            return cls.model_validate(read_stored(path))
+
+    def save(self, path: Path) -> None:
+        write_stored(path, self.model_dump())
 
 
 class StoredFunction(Stored):
@@ -56,11 +68,10 @@ class StoredMessage(Stored):
 Tools = list[Schema]
 
 
-def first_problem(error: ValidationError) -> str:
-    """Such as `bad messages.2.loss (Input should be a valid boolean)`."""
-    first = error.errors()[0]
-    place = ".".join(map(str, first["loc"]))
-    if first["type"] == "missing":
-        return f"{place} is missing"
-    reason = first["msg"].removeprefix("Value error, ")
-    return f"bad {place} ({reason})" if place else reason
+def conversation_of(messages: Iterable[StoredMessage], tools: Tools) -> Conversation:
+    return Conversation(tuple(message.message() for message in messages), tuple(tools))
+
+
+def message_fields(message: Message) -> dict[str, Any]:
+    """Return a message as a prompt stores it, where nothing is trained."""
+    return {name: value for name, value in message.as_dict().items() if name != "loss"}

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from agentr.errors import NewerFormat, UsageError
-from agentr.files import read_json
+from agentr.files import read_json, write_json
 from agentr.types import FORMAT
 
 _FORMAT_1_ANSWERS = ("ok.", "<tool_response>\nok.\n</tool_response>")  # to a reflection
@@ -28,6 +28,8 @@ def current(stored: Any, place: object) -> dict[str, Any]:
         raise UsageError(f"{place} was not written by Agent-R: it has no format version.")
     if stored["format"] > FORMAT:
         raise NewerFormat(f"{place} has format {stored['format']}, and this Agent-R reads up to {FORMAT}. Upgrade it.")
+    if stored.get("tool_protocol") == "verbatim":
+        stored = stored | {"tool_protocol": "text"}
     if stored["format"] == 1:
         try:
             return _from_format_1(stored)
@@ -45,7 +47,7 @@ def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
             stored["tools"], messages = json.loads(messages[0]["content"]), messages[1:]
         stored[key] = [*map(_marked, messages, messages[1:]), messages[-1]]
     if "opening" in stored and stored.get("reflection_form", {}).get("from_tool"):
-        stored["tool_protocol"] = "native" if "tools" in stored else "verbatim"
+        stored["tool_protocol"] = "native" if "tools" in stored else "text"
     return stored
 
 
@@ -56,3 +58,7 @@ def _marked(message: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
 
 def read_stored(path: Path) -> dict[str, Any]:
     return current(read_json(path), path)
+
+
+def write_stored(path: Path, fields: dict[str, Any], *, indent: bool = False) -> None:
+    write_json(path, {"format": FORMAT, **fields}, indent=indent)

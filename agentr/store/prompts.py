@@ -12,16 +12,12 @@ from typing import TypeVar
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Conversation, PreferencePair
 from agentr.chat.turns import REFLECTION_ANSWER
-from agentr.files import write_json
 from agentr.revise.samples import Sample
 from agentr.seeds import digest
-from agentr.store.damage import reading
 from agentr.store.messages import Stored, Tools
-from agentr.store.migrations import read_stored
 from agentr.store.run import Iteration
 from agentr.store.samples import read_samples
 from agentr.store.transcripts import TRANSCRIPTS, Transcript, read_transcripts
-from agentr.types import FORMAT
 
 KEPT = 20
 T = TypeVar("T", bound=Conversation | PreferencePair)
@@ -57,7 +53,9 @@ class PromptCounter:
         if key not in self._openings:
             self._openings[key] = Prompt(system=system, tools=list(conversation.tools), rows=0)
         self._rows[key] += 1
-        for reply, answer in () if self._reflection_turn else pairwise(conversation.messages):
+        if self._reflection_turn:
+            return
+        for reply, answer in pairwise(conversation.messages):
             said = answer.content.removeprefix("<tool_response>").removesuffix("</tool_response>").strip()
             if reply.reflection and not reply.tool_calls and said == REFLECTION_ANSWER:
                 self._reflection_turn = reply.content
@@ -72,19 +70,18 @@ def _path(iteration: Iteration) -> Path:
 
 
 def write_prompts(iteration: Iteration, prompts: Prompts) -> None:
-    write_json(_path(iteration), {"format": FORMAT, **prompts.model_dump()})
+    prompts.save(_path(iteration))
 
 
 def read_prompts(iteration: Iteration) -> Prompts | None:
-    """A run from before this file existed has its samples read instead. None if it has neither."""
+    """Read prompts.json, or the samples of a run from before that file existed. Return None if there is neither."""
     if _path(iteration).exists():
-        with reading(_path(iteration), "Restore it, or delete it."):
-            return Prompts.model_validate(read_stored(_path(iteration)))
+        return Prompts.load(_path(iteration), "Restore it, or delete it.")
     return _counted(read_samples(iteration.samples)) if iteration.samples.exists() else None
 
 
 def evaluated_prompts(iteration: Iteration) -> Prompts | None:
-    """Online RL keeps no rows, but its evaluation played the same environments."""
+    """Count the prompts of an evaluation. Online RL keeps no rows, but its evaluation played the same environments."""
     path = iteration.folder / TRANSCRIPTS
     return _counted(read_transcripts(path)) if path.exists() else None
 

@@ -3,20 +3,20 @@
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 import orjson
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter
 
-from agentr.chat.messages import Conversation, PreferencePair
+from agentr.chat.messages import PreferencePair
 from agentr.config import Train
 from agentr.errors import UsageError
 from agentr.files import open_text
 from agentr.revise.samples import Preference, Sample
 from agentr.seeds import digest
-from agentr.store.damage import is_damage
+from agentr.store.damage import Damaged, first_problem, reading
 from agentr.store.digests import data_digest, lines_of
-from agentr.store.messages import Stored, StoredMessage, Tools, first_problem
+from agentr.store.messages import Stored, StoredMessage, Tools, conversation_of
 from agentr.store.migrations import current
 from agentr.store.results import read_partial_splice_result
 from agentr.store.run import Iteration
@@ -37,12 +37,12 @@ class _FlaggedMessage(StoredMessage):
 
 class _Conversation(Stored):
     tools: Tools = Field(default_factory=list)
-    messages: Annotated[list[_FlaggedMessage], Field(min_length=1)]
+    messages: list[_FlaggedMessage] = Field(min_length=1)
 
 
 class _Pair(Stored):
     tools: Tools = Field(default_factory=list)
-    prompt: Annotated[list[StoredMessage], Field(min_length=1)]
+    prompt: list[StoredMessage] = Field(min_length=1)
     chosen: list[StoredMessage]
     rejected: list[StoredMessage]
 
@@ -80,11 +80,14 @@ def warn_if_incomplete(iteration: Iteration) -> None:
 
 
 def lost_rows(iteration: Iteration) -> tuple[Path, str] | None:
-    """A file with fewer rows than were spliced, and a sentence on it. One that is cut at a line's end still parses."""
+    """Find a file with fewer rows than were spliced, and describe it. One that is cut at a line's end still parses."""
     report = read_splice_report(iteration)
     for path, kinds in ((iteration.samples, ("revision", "good", "verdict")), (iteration.preferences, ("preference",))):
         written = sum(report.get(kind, 0) for kind in kinds)
-        if path.exists() and written and (rows := lines_of(path)[0]) < written:
+        if not (written and path.exists()):
+            continue
+        rows, _ = lines_of(path)
+        if rows < written:
             return path, f"{path} is damaged: it holds {rows:,} rows, though {written:,} were spliced."
     return None
 
@@ -99,7 +102,7 @@ def require_all_rows(iteration: Iteration) -> None:
 
 
 def rows_digest(iteration: Iteration, train: Train) -> str:
-    """Of all that training on an iteration reads."""
+    """Hash all that training on an iteration reads."""
     own = iteration.preferences if train.objective == "dpo" else iteration.samples
     return digest(lines_of(own)[1], train.general_data and data_digest(train.general_data))
 
@@ -108,38 +111,38 @@ def damaged_verdicts(iteration: Iteration) -> Iterator[Path]:
     for path in sorted(iteration.verdicts.glob("[!.]*.json")):
         try:
             read_verdicts(path)
-        except UsageError as error:
-            if not is_damage(error):
-                raise
+        except Damaged:
             yield path
 
 
 def read_verdict_texts(iteration: Iteration, tree_file: Path) -> dict[int, tuple[str, str]]:
-    """The label and the reason for each judged node of a tree, by node id."""
+    """Return the label and the reason for each judged node of a tree, by node id."""
     path = iteration.verdicts / tree_file.name
     verdicts = read_verdicts(path)[1] if path.exists() else {}
     return {node: (verdict.label, verdict.reason) for node, verdict in verdicts.items()}
 
 
 def read_rows(path: Path, convert: Callable[[dict[str, Any]], T], remedy: str) -> Iterator[T]:
-    with open_text(path) as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+    """Yield each row of one of our JSON Lines files, migrated and converted."""
+    with reading(path, f"Restore it, or {remedy}."), open_text(path) as stream:
+        for number, written in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
             place = f"{path}, line {number}"
-            if len(line) > MAX_ROW_CHARACTERS:
-                raise UsageError(f"{place}: a row may have up to {MAX_ROW_CHARACTERS:,} characters.")
-            if not (line := line.lstrip("\ufeff").strip()):  # files joined by cat keep their byte-order marks
+            if len(written) > MAX_ROW_CHARACTERS:
+                raise Damaged(f"{place}: a row may have up to {MAX_ROW_CHARACTERS:,} characters.")
+            line = written.lstrip("\ufeff").strip()  # files joined by cat keep their byte-order marks
+            if not line:
                 continue
             try:
                 row = convert(_in_range(current(orjson.loads(line), place)))
             except ValueError as error:
-                raise UsageError(f"{place}: {_problem(error)}. Correct the line, or {remedy}.") from None
+                raise Damaged(f"{place}: {_problem(error)}. Correct the line, or {remedy}.") from None
             yield row
 
 
-def _problem(error: Exception) -> str:
+def _problem(error: ValueError) -> str:
     if isinstance(error, orjson.JSONDecodeError):
         return f"not valid JSON ({error.msg})"
-    return first_problem(error) if isinstance(error, ValidationError) else str(error)
+    return first_problem(error)
 
 
 def _in_range(row: dict[str, Any]) -> dict[str, Any]:
@@ -153,8 +156,7 @@ def _sample(row: dict[str, Any]) -> Sample:
     stored = _Conversation.model_validate(row)
     if stored.messages[-1].role != "assistant":
         raise ValueError("the last message must be the assistant's")
-    conversation = Conversation(tuple(message.message() for message in stored.messages), tuple(stored.tools))
-    return _SAMPLE.validate_python(row | {"conversation": conversation})
+    return _SAMPLE.validate_python(row | {"conversation": conversation_of(stored.messages, stored.tools)})
 
 
 def _preference(row: dict[str, Any]) -> Preference:
@@ -162,6 +164,6 @@ def _preference(row: dict[str, Any]) -> Preference:
     for side, messages in (("chosen", stored.chosen), ("rejected", stored.rejected)):
         if [message.role for message in messages] != ["assistant"]:
             raise ValueError(f"{side} must be one assistant message")
-    prompt = Conversation(tuple(message.message() for message in stored.prompt), tuple(stored.tools))
+    prompt = conversation_of(stored.prompt, stored.tools)
     pair = PreferencePair(prompt, stored.chosen[0].message(), stored.rejected[0].message())
     return _PREFERENCE.validate_python(row | {"pair": pair})

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from agentr.config import Settings
-from agentr.store.repair import whole_tree
 from agentr.store.run import Run
+from agentr.store.trees import whole_tree
 
 PROTOCOLS = ("native", "text", "verbatim")
 

@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 from agentr.chat.messages import Conversation
-from agentr.errors import DiskFull, ReplayMismatch, RewardFault, UsageError
+from agentr.errors import DiskFull, ReplayMismatch, RewardFault
 from agentr.search.tree import Tree
-from agentr.store.damage import is_damage
+from agentr.store.damage import Damaged
 from agentr.store.trees import load_tree, save_tree
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,7 @@ class TreeCheckpoint:
             return None
         try:
             tree = load_tree(self.path)
-        except UsageError as error:
-            if not is_damage(error):
-                raise
+        except Damaged:
             log.warning("The checkpoint %s is damaged, so its tree starts over.", self.path)
             return None
         if tree.opening != self._opening:

@@ -7,12 +7,9 @@ from typing import Annotated
 from pydantic import Field
 
 from agentr.chat.verdicts import Label, Verdict
-from agentr.errors import UsageError
-from agentr.files import write_json
-from agentr.store.damage import is_damage, reading
+from agentr.store.damage import Damaged
 from agentr.store.messages import Stored
-from agentr.store.migrations import read_stored
-from agentr.types import FORMAT
+from agentr.store.migrations import write_stored
 
 log = logging.getLogger(__name__)
 
@@ -28,21 +25,18 @@ class _Verdicts(Stored):
 
 
 def read_verdicts(path: Path) -> tuple[str, dict[int, Verdict]]:
-    """The judge's digest, and its verdicts by node id."""
-    with reading(path, "Delete it and splice again."):
-        stored = _Verdicts.model_validate(read_stored(path))
+    """Return the judge's digest, and its verdicts by node id."""
+    stored = _Verdicts.load(path, "Delete it and splice again.")
     return stored.judge, {int(node): Verdict(each.label, each.reason) for node, each in stored.verdicts.items()}
 
 
 def load_verdicts(path: Path, judge: str) -> dict[int, Verdict]:
-    """Those that this judge need not give again. A damaged file is removed."""
+    """Return the verdicts that this judge need not give again. A damaged file is removed."""
     if not path.exists():
         return {}
     try:
         stored_judge, verdicts = read_verdicts(path)
-    except UsageError as error:
-        if not is_damage(error):
-            raise
+    except Damaged:
         log.warning("%s is damaged, so its tree is judged again.", path)
         path.unlink()
         return {}
@@ -51,4 +45,4 @@ def load_verdicts(path: Path, judge: str) -> dict[int, Verdict]:
 
 def save_verdicts(path: Path, judge: str, verdicts: dict[int, Verdict]) -> None:
     by_node = {str(node): verdict._asdict() for node, verdict in sorted(verdicts.items())}
-    write_json(path, {"format": FORMAT, "judge": judge, "verdicts": by_node})
+    write_stored(path, {"judge": judge, "verdicts": by_node})
