@@ -12,25 +12,36 @@ from agentr.files import sanitize
 
 MAX_DEPTH = 32
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
-_BARE_CALL = re.compile(r'^[ \t]*\{\s*"(?:name|type)"\s*:', re.MULTILINE)
+_BARE_CALL = re.compile(r'^[ \t]*(?=\{\s*"(?:name|type)"\s*:)', re.MULTILINE)
 _LAST_TAG = re.compile(r"<[^<>]+>$")
-_SPACE = re.compile(r"\s*")
+
+
+@dataclass(frozen=True, slots=True)
+class BadCall:
+    """A call that cannot be read."""
+
+    reason: str  # for the model
 
 
 class Found(NamedTuple):
-    """Where a call lies in a text. `call` is a string, saying what is wrong, if it cannot be read."""
+    """Where a call lies in a text."""
 
     start: int
     end: int
-    call: Call | str
+    call: Call | BadCall
 
 
 def to_json(value: Any) -> str:
     return sanitize(json.dumps(value, ensure_ascii=False, allow_nan=False))
 
 
+def as_text(value: Any) -> str:
+    """Return a string as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else to_json(value)
+
+
 def read_json_at(text: str, position: int) -> tuple[Any, int]:
-    """The value at `position`, and its end. Raises `ValueError` unless it could be written out again."""
+    """Read the value at `position`, and return it with its end. Raises `ValueError` unless JSON can hold it."""
     try:
         value, end = json.JSONDecoder(strict=False).raw_decode(text, position)
     except RecursionError:
@@ -39,17 +50,18 @@ def read_json_at(text: str, position: int) -> tuple[Any, int]:
         raise ValueError(error.msg.removesuffix(" at").removesuffix(" starting")) from None
     except ValueError:
         raise ValueError("a number is too long") from None
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        if not (level := [item for items in inner for item in items]):
-            break
-    else:
+    if _nests_too_deeply(value, MAX_DEPTH):
         raise ValueError(f"it nests more than {MAX_DEPTH} levels deep")
     try:
         return json.loads(to_json(value)), end  # which also mends lone surrogates
     except ValueError:
         raise ValueError("a number is not finite") from None
+
+
+def _nests_too_deeply(value: Any, levels: int) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return levels == 0 or (isinstance(value, list) and any(_nests_too_deeply(item, levels - 1) for item in value))
 
 
 def json_or_text(text: str) -> Any:
@@ -60,27 +72,26 @@ def json_or_text(text: str) -> Any:
     return value if end == len(text) else text
 
 
-def call_of(value: Any) -> Call | str:
-    """The call in an object with a name and arguments, or what is wrong with it."""
+def call_of(value: Any) -> Call | BadCall:
+    """Read the call in an object with a name and arguments."""
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        return 'the call must be a JSON object with a "name"'
+        return BadCall('the call must be a JSON object with a "name"')
     arguments: Any = next((value[key] for key in _ARGUMENT_KEYS if value.get(key) is not None), {})
     for _ in range(2):  # chat servers write them as JSON text, and some encode that again
         if isinstance(arguments, str):
             arguments = json_or_text(arguments.strip() or "{}")
     if not isinstance(arguments, dict):
-        return "the arguments must be a JSON object"
+        return BadCall("the arguments must be a JSON object")
     return Call(sanitize(value["name"]), arguments)
 
 
 def _loose(piece: str) -> str:
-    """A pattern for `piece` with any spacing."""
+    """Make a pattern for `piece` with any spacing."""
     return r"\s*".join(map(re.escape, piece.split()))
 
 
 def _skip_space(text: str, position: int) -> int:
-    spaces = _SPACE.match(text, position)
-    return spaces.end() if spaces else position
+    return len(text) - len(text[position:].lstrip())
 
 
 class CallSyntax(ABC):
@@ -98,12 +109,12 @@ class CallSyntax(ABC):
     def write(self, call: Call) -> str: ...
 
     def appended(self, text: str, calls: Iterable[Call]) -> str:
-        """`text`, then each call on a line of its own."""
+        """Write `text`, then each call on a line of its own."""
         return "\n".join(filter(None, (text, *map(self.write, calls))))
 
     @abstractmethod
     def find(self, text: str, schemas: Mapping[str, Any]) -> Found | None:
-        """The first call. `schemas` holds each tool's parameters, for a syntax whose values have no types."""
+        """Find the first call. `schemas` holds each tool's parameters, for a syntax whose values have no types."""
 
 
 @dataclass(frozen=True)
@@ -126,20 +137,21 @@ class JsonSyntax(CallSyntax):
         return f"{self.before}{to_json({'name': call.name, self.key: call.arguments})}{self.after}"
 
     def find(self, text: str, schemas: Mapping[str, Any]) -> Found | None:
-        opening = re.search(_loose(self.before), text) if self.before else _BARE_CALL.search(text)
+        opening = re.search(_loose(self.before) or _BARE_CALL, text)
         if opening is None:
             return None
-        end = position = _skip_space(text, opening.end() if self.before else opening.start())
+        position = _skip_space(text, opening.end())
         try:
             value, end = read_json_at(text, position)
             call = call_of(value)
         except ValueError as error:
-            call = f"the call is not valid JSON ({error})"
+            call = BadCall(f"the call is not valid JSON ({error})")
+            end = position if self.after else len(text)
         if not self.after:
-            return Found(opening.start(), end if end > position else len(text), call)
+            return Found(opening.start(), end, call)
         closing = re.compile(_loose(self.after)).search(text, end)
         if isinstance(call, Call) and not (closing and closing.start() == _skip_space(text, end)):
-            call = f"{self.after.strip()} must follow the JSON object"
+            call = BadCall(f"{self.after.strip()} must follow the JSON object")
         return Found(opening.start(), closing.end() if closing else len(text), call)
 
 
@@ -161,20 +173,21 @@ class FieldSyntax(CallSyntax):
     def write(self, call: Call) -> str:
         if not call.arguments:
             return f"{self.head}{call.name}{self.bare_tail}"
-        fields = (f"{k}{self.value}{v if isinstance(v, str) else to_json(v)}" for k, v in call.arguments.items())
+        fields = (f"{key}{self.value}{as_text(value)}" for key, value in call.arguments.items())
         return f"{self.head}{call.name}{self.first_key}{self.next_key.join(fields)}{self.tail}"
 
     def find(self, text: str, schemas: Mapping[str, Any]) -> Found | None:
         opening = re.search(_loose(self.head), text)
         if opening is None:
             return None
-        closing = text.find(self.stop[0], opening.end())
-        end = closing + len(self.stop[0]) if closing >= 0 else len(text)
-        call = self._read(text[opening.end() : end].strip(), schemas)
-        return Found(opening.start(), end, call or f"write the call as {self.write(Call('NAME', {'KEY': 'VALUE'}))}")
+        body, closing, rest = text[opening.end() :].partition(self.stop[0])
+        call = self._read((body + closing).strip(), schemas)
+        advice = BadCall(f"write the call as {self.write(Call('NAME', {'KEY': 'VALUE'}))}")
+        return Found(opening.start(), len(text) - len(rest), call or advice)
 
     def _read(self, body: str, schemas: Mapping[str, Any]) -> Call | None:
-        if bare := re.fullmatch(rf"([\w.-]+)\s*{_loose(self.bare_tail)}", body):
+        bare = re.fullmatch(rf"([\w.-]+)\s*{_loose(self.bare_tail)}", body)
+        if bare:
             return Call(bare[1], {})
         whole = re.fullmatch(rf"([\w.-]+)\s*{_loose(self.first_key)}(.*){_loose(self.tail)}", body, re.DOTALL)
         if whole is None:
@@ -185,10 +198,12 @@ class FieldSyntax(CallSyntax):
             key, *rest = re.split(_loose(self.value), field, maxsplit=1)
             if not rest:
                 return None
-            # Only the syntax's own line breaks go: the indent of a line of code is part of the value.
-            value = rest[0].removeprefix("\n").removesuffix("\n") if self.value.endswith("\n") else rest[0]
-            is_text = _takes_text(parameters.get("properties", {}).get(key.strip()), parameters)
-            arguments[key.strip()] = value if is_text else json_or_text(value.strip())
+            key, value = key.strip(), rest[0]
+            if not _takes_text(parameters.get("properties", {}).get(key), parameters):
+                value = json_or_text(value.strip())
+            elif self.value.endswith("\n"):  # only the syntax's own line breaks go: an indent is part of the value
+                value = value.removeprefix("\n").removesuffix("\n")
+            arguments[key] = value
         return Call(whole[1], arguments)
 
 
@@ -198,7 +213,7 @@ def _takes_text(schema: Any, root: Mapping[str, Any], depth: int = 0) -> bool:
     types = schema.get("type")
     referred = root.get("$defs", {}).get(str(schema.get("$ref")).rpartition("/")[2])
     choices = [referred, *schema.get("anyOf", ()), *schema.get("oneOf", ())]
-    is_text = "string" in (types if isinstance(types, list) else [types])
+    is_text = types == "string" or (isinstance(types, list) and "string" in types)
     return is_text or any(_takes_text(choice, root, depth + 1) for choice in choices)
 
 
@@ -220,9 +235,12 @@ class TagSyntax(CallSyntax):
 
     def find(self, text: str, schemas: Mapping[str, Any]) -> Found | None:
         before, opened, rest = text.partition(f"<{self.name}>")
+        if not opened:
+            return None
         value, closed, after = rest.partition(self.stop[0])
-        call = Call(self.name, {self.key: value.strip()}) if closed else f"{self.stop[0]} is missing"
-        return Found(len(before), len(text) - len(after), call) if opened else None
+        if not closed:
+            return Found(len(before), len(text), BadCall(f"{self.stop[0]} is missing"))
+        return Found(len(before), len(text) - len(after), Call(self.name, {self.key: value.strip()}))
 
 
 STANDARD = JsonSyntax()  # Agent-R1's
@@ -230,12 +248,18 @@ BARE = JsonSyntax("", "")
 PROBE_CALL = Call("probe_tool", {"probe_key1": "probe value 1", "probe_key2": "probe value 2"})
 
 
+def unread_call(name: Any, arguments: str) -> str:
+    """Write a call whose arguments may be malformed, so that the grammar tells the model what is wrong."""
+    return f'{STANDARD.before}{{"name": {to_json(name)}, "arguments": {arguments}}}{STANDARD.after}'
+
+
 def syntax_of(written: str, written_bare: str) -> CallSyntax | None:
-    """The syntax that writes `PROBE_CALL` as `written`, and as `written_bare` without its arguments."""
+    """Find the syntax that writes `PROBE_CALL` as `written`, and as `written_bare` without its arguments."""
     candidates: list[CallSyntax] = []
     for key in _ARGUMENT_KEYS:
         before, found, after = written.partition(JsonSyntax("", "", key).write(PROBE_CALL))
-        candidates += [JsonSyntax(before, after, key)] if found else []
+        if found:
+            candidates.append(JsonSyntax(before, after, key))
     pieces = re.split(r"probe_tool|probe_key\d|probe value \d", written)
     if len(pieces) == 6 and all(piece.strip() for piece in pieces) and _LAST_TAG.search(pieces[5]):
         head, first_key, value, next_key, _, tail = pieces

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from agentr.chat.calls import STANDARD, call_of, read_json_at, to_json
+from agentr.chat.calls import STANDARD, call_of, read_json_at, to_json, unread_call
 from agentr.chat.messages import Call, Message
 from agentr.chat.replies import with_reasoning
 
@@ -31,17 +31,17 @@ _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
 def _standard_call(name: str, arguments: str) -> str:
-    """A call in Agent-R1's syntax. Arguments that cannot be read stay so, and the grammar tells the model why."""
+    """Write a call in Agent-R1's syntax. Arguments that cannot be read stay so."""
     arguments = arguments.strip()
     try:
         value, end = read_json_at(arguments, 0)
     except ValueError:
-        return f'{STANDARD.before}{{"name": {to_json(name)}, "arguments": {arguments}}}{STANDARD.after}'
-    return f"{STANDARD.before}{to_json({'name': name, 'arguments': value})}{STANDARD.after}{arguments[end:]}"
+        return unread_call(name, arguments)
+    return STANDARD.write(Call(name, value)) + arguments[end:]
 
 
 def _gemma_call(found: Mapping[str, str]) -> str:
-    """The body is `call:NAME{key:value}`, where a string lies between two quote tokens and has no escapes."""
+    """Translate `call:NAME{key:value}`, where a string lies between two quote tokens and has no escapes."""
     name, brace, rest = found["body"].partition("{")
     pieces = (brace + rest).split(_GEMMA_QUOTE)
     pieces[::2] = (_GEMMA_KEY.sub(lambda key: f"{json.dumps(key[1].strip())}:", piece) for piece in pieces[::2])
@@ -50,10 +50,11 @@ def _gemma_call(found: Mapping[str, str]) -> str:
 
 
 def _mistral_calls(found: Mapping[str, str]) -> str:
-    """Each is `NAME[ARGS]JSON`, perhaps with an id. Models before 2025 write one JSON list of them all."""
+    """Translate each `NAME[ARGS]JSON`, perhaps with an id. Models before 2025 write one JSON list of them all."""
     written: list[str] = []
     for body in found["body"].strip().split("[TOOL_CALLS]"):
-        if listed := _listed_calls(body):
+        listed = _listed_calls(body)
+        if listed:
             written += map(STANDARD.write, listed)
         else:
             head, _, arguments = body.partition("[ARGS]")
@@ -62,8 +63,10 @@ def _mistral_calls(found: Mapping[str, str]) -> str:
 
 
 def _listed_calls(text: str) -> list[Call]:
+    if not text.startswith("["):
+        return []
     try:
-        listed = read_json_at(text, 0)[0] if text.startswith("[") else []
+        listed = read_json_at(text, 0)[0]
     except ValueError:
         return []
     calls = [call for call in map(call_of, listed) if isinstance(call, Call)]
@@ -86,20 +89,21 @@ class Markup:
     several_calls: bool = True  # otherwise the template writes the first call of a turn, and drops the others
 
     def arranged(self, message: Message) -> Message:
-        """Gemma would write text beside a call after the results and end its turn there, and gpt-oss refuses it."""
+        """Move text beside a call to the reasoning. Gemma would end its turn on it, and gpt-oss refuses it."""
         if self.text_beside_call or not message.tool_calls:
             return message
         return message._replace(content="", reasoning="\n".join(filter(None, (message.reasoning, message.content))))
 
     def translate(self, raw: str) -> str:
-        """A reply in the standard form. A reasoning block that the reply never closed stays open."""
+        """Put a reply in the standard form. A reasoning block that the reply never closed stays open."""
         from transformers.utils.chat_parsing import parse_response
 
         parts = parse_response(raw, _response_template(self), prefix="")
         reasoning = "\n".join(parts.get("reasoning", ())).strip()
-        texts = ("".join(parts.get("text", ())), *parts.get("messages", ()))
-        calls = map(self.read_call, parts.get("calls", ())) if self.read_call else ()
-        answer = "\n".join(part for part in (*texts, *calls) if part.strip())
+        texts = ["".join(parts.get("text", ())), *parts.get("messages", ())]
+        if self.read_call:
+            texts += map(self.read_call, parts.get("calls", ()))
+        answer = "\n".join(text for text in texts if text.strip())
         if not answer and raw.rfind(self.opening.strip()) > raw.rfind(self.closing.strip()):
             return with_reasoning(reasoning or " ", "").removesuffix("</think>")
         return with_reasoning(reasoning, answer)
@@ -161,12 +165,12 @@ HARMONY = Markup(
 
 
 def markup_in(text: str) -> Markup | None:
-    """The markup that a chat template, or a reply, is written in."""
+    """Find the markup that a chat template, or a reply, is written in."""
     return next((markup for markup in (GEMMA, HARMONY, MISTRAL) if any(mark in text for mark in markup.marks)), None)
 
 
 def markup_around(before: str, after: str) -> Markup | None:
-    """The markup of any other family, from the tags that its template writes on each side of the reasoning."""
+    """Infer any other family's markup from the tags that its template writes on each side of the reasoning."""
     openings, closing = list(_TAG.finditer(before)), _TAG.search(after)
     if not (openings and closing):
         return None
@@ -174,7 +178,7 @@ def markup_around(before: str, after: str) -> Markup | None:
 
 
 def one_call_a_turn(messages: Sequence[Message], notes: Counter[str]) -> Iterator[Message]:
-    """Each further call of a turn becomes a turn of its own, just before its result."""
+    """Give each further call of a turn a turn of its own, just before its result."""
     waiting: list[Message] = []
     for message in messages:
         if len(message.tool_calls) > 1:

@@ -1,6 +1,6 @@
 """The one shape of a conversation, in requests, trees, samples and files. It is OpenAI's, plus two flags."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -30,19 +30,26 @@ class Message(NamedTuple):
     reflection: bool = False  # the assistant admits an error here
     failed: bool = False  # on a result in a log that marks it as an error; it is not stored
 
+    def as_chat(self) -> dict[str, Any]:
+        """Return the fields that a chat template takes: no flags, nothing unset, and arguments as objects."""
+        fields: dict[str, Any] = {"role": self.role, "content": self.content}
+        if self.reasoning:
+            fields["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            fields["tool_calls"] = [call.as_dict() for call in self.tool_calls]
+        if self.tool_call_id:
+            fields["tool_call_id"] = self.tool_call_id
+        return fields
+
     def as_dict(self) -> dict[str, Any]:
-        """`role`, `content` and `loss`, and whichever other fields are set."""
-        optional = {
-            "reasoning_content": self.reasoning,
-            "tool_calls": [call.as_dict() for call in self.tool_calls],
-            "tool_call_id": self.tool_call_id,
-            "reflection": self.reflection,
-        }
-        fields = {"role": self.role, "content": self.content, "loss": self.loss}
-        return fields | {name: value for name, value in optional.items() if value}
+        """Return the stored form: `as_chat`, with `loss`, and with `reflection` if that is set."""
+        fields = {"role": self.role, "content": self.content, "loss": self.loss} | self.as_chat()
+        if self.reflection:
+            fields["reflection"] = True
+        return fields
 
     def rewritten(self, rewrite: Rewrite) -> "Message":
-        """With `rewrite` applied to every text in it."""
+        """Apply `rewrite` to every text in the message."""
         calls = (Call(rewrite(call.name), rewrite_json(call.arguments, rewrite), call.id) for call in self.tool_calls)
         reasoning = self.reasoning and rewrite(self.reasoning)
         return self._replace(content=rewrite(self.content), reasoning=reasoning, tool_calls=tuple(calls))
@@ -79,15 +86,50 @@ class PreferencePair:
     rejected: Message
 
 
+def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> Schema:
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+def without_system_role(messages: Iterable[Message]) -> list[Message]:
+    """Open the user's turn with the instructions, for a template or a server that has no system role."""
+    folded: list[Message] = []
+    follows_system = False
+    for message in messages:
+        if follows_system and message.role in ("system", "user"):
+            folded[-1] = _extended(folded[-1], message)
+        elif message.role == "system":
+            folded.append(Message("user", message.content))
+        else:
+            folded.append(message)
+        follows_system = message.role == "system"
+    return folded
+
+
+def without_user_after_tool(messages: Iterable[Message]) -> list[Message]:
+    """Add a user's message to the tool's result before it, for a template or a server that refuses that order."""
+    folded: list[Message] = []
+    for message in messages:
+        if message.role == "user" and folded and folded[-1].role == "tool":
+            message = _extended(folded.pop(), message)
+        folded.append(message)
+    return folded
+
+
+def _extended(first: Message, second: Message) -> Message:
+    return first._replace(content=f"{first.content}\n\n{second.content}")
+
+
 def call_id(number: int) -> str:
     """The id of a conversation's nth call. It is nine letters and digits, the only form that Mistral takes."""
     return f"call{number:05d}"
 
 
 def rewrite_json(value: Any, rewrite: Rewrite) -> Any:
-    """`value` with `rewrite` applied to every string, keys included."""
+    """Apply `rewrite` to every string, keys included."""
     if isinstance(value, str):
         return rewrite(value)
     if isinstance(value, dict):
         return {rewrite(key): rewrite_json(item, rewrite) for key, item in value.items()}
-    return [rewrite_json(item, rewrite) for item in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [rewrite_json(item, rewrite) for item in value]
+    return value

@@ -11,7 +11,15 @@ from jinja2 import TemplateError
 
 from agentr.chat.calls import PROBE_CALL
 from agentr.chat.markup import GEMMA, HARMONY, MISTRAL, markup_around, markup_in
-from agentr.chat.messages import Call, Message, Schema, call_id
+from agentr.chat.messages import (
+    Call,
+    Message,
+    Schema,
+    call_id,
+    tool_schema,
+    without_system_role,
+    without_user_after_tool,
+)
 from agentr.errors import TemplateRefusal
 
 QUESTION = Message("user", "PROBE-1")
@@ -28,10 +36,9 @@ _PARAMETERS = {
     "type": "object",
     "properties": {key: {"type": "string", "description": "A text."} for key in PROBE_CALL.arguments},
 }
-_TOOL = {"type": "function", "function": {"name": PROBE_CALL.name, "description": "PROBE-6", "parameters": _PARAMETERS}}
+_TOOL = tool_schema(PROBE_CALL.name, "PROBE-6", _PARAMETERS)
 _CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _AS_PART = "content"  # Mistral's templates take reasoning as a part of the content
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 def calling(arguments: dict[str, Any]) -> Message:
@@ -39,7 +46,7 @@ def calling(arguments: dict[str, Any]) -> Message:
 
 
 def _pinned_to(today: date, source: str) -> dict[str, Any]:
-    """Arguments that stop the template's clock. It takes only plain data, so its calls become look-ups."""
+    """Return arguments that stop the template's clock. It takes only plain data, so its calls become look-ups."""
     dates: list[str] = []
 
     def look_up(call: re.Match[str]) -> str:
@@ -73,36 +80,33 @@ class Renderer:
         return commonprefix(texts)  # noqa: RUF071  (these are no paths)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Schema] = (), *, generate: bool) -> str:
-        turns: list[dict[str, Any]] = []
-        names = {call.id: call.name for message in messages for call in message.tool_calls}
-        for message in messages:
-            previous = turns[-1]["role"] if turns else None
-            if previous == "system" and len(turns) == 1 and not self._shows_system:
-                turns[0] = {"role": "user", "content": f"{turns[0]['content']}\n\n{message.content}"}
-            elif (previous, message.role) == ("tool", "user") and not self._takes_user_after_tool:
-                turns[-1]["content"] += f"\n\n{message.content}"
-            else:
-                turns.append(self._fields(message, names))
-        return self._apply(turns, tools, generate=generate)
+        roles = {message.role for message in messages}
+        if "system" in roles and not self._shows_system:
+            messages = without_system_role(messages)
+        if "tool" in roles and not self._takes_user_after_tool:
+            messages = without_user_after_tool(messages)
+        return self._apply(self._turns(messages), tools, generate=generate)
 
     def around(self, reply: Message) -> str:
-        """A trial of tool use, with `reply` as the assistant's turn."""
+        """Render a trial of tool use, with `reply` as the assistant's turn."""
         return self.render([QUESTION, reply, _RESULT], [_TOOL], generate=True)
 
-    def _fields(self, message: Message, call_names: Mapping[str, str]) -> dict[str, Any]:
-        """A message as chat templates take it."""
-        message = self.markup.arranged(message) if self.markup else message
-        content, reasoning = message.content, message.reasoning
-        if self.markup is MISTRAL and message.role == "assistant" and not (content or message.tool_calls):
-            content = " "  # it refuses an empty reply, which a model may well have sampled
-        fields: dict[str, Any] = {"role": message.role, "content": content}
-        if reasoning and self._reasoning_key:
-            fields |= _reasoning_fields(self._reasoning_key, reasoning, content)
-        if message.tool_calls:
-            fields["tool_calls"] = [call.as_dict() for call in message.tool_calls]
-        if message.tool_call_id:
-            fields |= {"tool_call_id": message.tool_call_id, "name": call_names.get(message.tool_call_id, "")}
-        return fields
+    def _turns(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        """Write messages as this template takes them."""
+        names = {call.id: call.name for message in messages for call in message.tool_calls}
+        turns = []
+        for message in messages:
+            if self.markup:
+                message = self.markup.arranged(message)
+            turn = message.as_chat()
+            if self.markup is MISTRAL and message.role == "assistant" and not (message.content or message.tool_calls):
+                turn["content"] = " "  # it refuses an empty reply, which a model may well have sampled
+            if turn.pop("reasoning_content", "") and self._reasoning_key:
+                turn |= _reasoning_fields(self._reasoning_key, message.reasoning, turn["content"])
+            if message.tool_call_id:
+                turn["name"] = names.get(message.tool_call_id, "")
+            turns.append(turn)
+        return turns
 
     def _apply(self, turns: list[dict[str, Any]], tools: Sequence[Schema], *, generate: bool) -> str:
         if self.markup is HARMONY:  # its template fails on a tool that has no description
@@ -116,10 +120,9 @@ class Renderer:
             raise TemplateRefusal(self._tokenizer.name_or_path, str(error)) from error
 
     def _tried(self, messages: Sequence[Message], tools: Sequence[Schema] = ()) -> str:
-        """The prompt for messages just as they are, or nothing if the template refuses them."""
-        names = {call_id(1): PROBE_CALL.name}
+        """Render messages just as they are, or return nothing if the template refuses them."""
         try:
-            return self._apply([self._fields(message, names) for message in messages], tools, generate=True)
+            return self._apply(self._turns(messages), tools, generate=True)
         except TemplateRefusal:
             return ""
 
@@ -132,8 +135,11 @@ class Renderer:
         return bool(self._tried([QUESTION, calling(PROBE_CALL.arguments), _RESULT, QUESTION], [_TOOL]))
 
     def _find_reasoning_key(self) -> tuple[str | None, str, str]:
-        """The field from which the template takes reasoning, and what it writes before and after it."""
-        for key in (*_REASONING_KEYS, *[_AS_PART] * (self.markup is MISTRAL)):
+        """Find the field from which the template takes reasoning, and what it writes before and after it."""
+        keys = ["reasoning_content", "thinking", "reasoning"]
+        if self.markup is MISTRAL:
+            keys.append(_AS_PART)
+        for key in keys:
             answer = {"role": "assistant", "content": "PROBE-2"} | _reasoning_fields(key, "PROBE-7", "PROBE-2")
             try:
                 text = self._apply([{"role": "user", "content": "PROBE-1"}, answer], (), generate=False)
@@ -142,8 +148,9 @@ class Renderer:
             before, found, after = text.partition("PROBE-1")[2].partition("PROBE-7")
             if found and (key != _AS_PART or before.endswith(MISTRAL.opening)):
                 return key, before, after.partition("PROBE-2")[0]
-        # Gemma 4's earlier templates write reasoning only beside a call, or not at all.
-        return "reasoning" if self.markup is GEMMA else None, "", ""
+        if self.markup is GEMMA:  # its earlier templates write reasoning only beside a call, or not at all
+            return "reasoning", "", ""
+        return None, "", ""
 
 
 def _reasoning_fields(key: str, reasoning: str, content: str) -> dict[str, Any]:

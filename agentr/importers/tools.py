@@ -53,7 +53,7 @@ def _call(outer: Fields) -> Call:
     if arguments is None and any(value and isinstance(value, dict) for value in fields.values()):
         raise SkippedRow(UNREADABLE_CALL)  # its arguments are under a name that is unknown here
     call = call_of({"name": fields.get("name"), "arguments": arguments})
-    if isinstance(call, str) or not call.name:
+    if not isinstance(call, Call) or not call.name:
         raise SkippedRow(UNREADABLE_CALL)
     return replace(call, arguments=json_value(call.arguments), id=str(first_value(outer, "call_id", "id") or ""))
 

@@ -33,6 +33,12 @@ class Request:
     def conversation(self) -> Conversation:
         return Conversation(tuple(self.messages), self.tools)
 
+    def protocol(self, *, native: bool) -> str:
+        """Name the way in which the tools were shown, for `Completion.protocol`."""
+        if not self.tools:
+            return ""
+        return "native" if native else "text"
+
 
 @dataclass(frozen=True, slots=True)
 class Completion:

@@ -6,7 +6,6 @@ The run stops when three trees in a row fail that way, or after two rounds if no
 are not followed. `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY` apply, except to localhost.
 """
 
-import asyncio
 import itertools
 import json
 import logging
@@ -16,14 +15,16 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import orjson
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
 from agentr.config import ModelSpec
+from agentr.dialects.openai_common import write_key
 from agentr.errors import AgentRError, BackendError, ContextOverflow, RequestFault, UsageError
 from agentr.files import sanitize
 from agentr.seeds import derive_seed
@@ -70,6 +71,7 @@ class Servers:
         self.urls = list(dict.fromkeys(spec.server))
         self._answered: set[str] = set()
         self._engine = spec.engine
+        self._rounds_at_home = min(ROUNDS_AT_HOME, spec.engine.retries)
         self._key = os.environ.get(spec.engine.api_key_env, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UsageError("The API key holds a line break or a character outside ASCII. Set its variable again.")
@@ -87,46 +89,53 @@ class Servers:
         While other requests succeed the faults are chance, so this one gets twice the retries: among a run's millions
         of requests, some would use up the usual number.
         """
+        urls = [only] if only else self.urls
         began = watched_from = time.monotonic()
-        retries = self._engine.retries
-        for rounds in itertools.count(1):
-            try:
-                stay = rounds <= min(ROUNDS_AT_HOME, self._engine.retries)
-                result = await self._round(attempt, [only] if only else self._order(group), began, stay=stay)
-                break
-            except Transient as failure:
-                never_reached = failure.down and self._answered.isdisjoint([only] if only else self.urls)
-                alive = any(self._last_success[url] > watched_from for url in ([only] if only else self.urls))
-                if alive and retries < rounds <= 2 * self._engine.retries:
-                    retries *= 2
-                    watched_from = time.monotonic()  # that success may have been a dying server's last
-                elif rounds > retries or (never_reached and rounds > 1):
-                    raise self._give_up(
-                        failure, group, rounds, stop=bool(only) or (failure.down and not alive)
-                    ) from None
-                await self._back_off(rounds, failure)
+        retries, rounds = self._engine.retries, 0
+
+        async def next_round() -> T:
+            nonlocal rounds
+            rounds += 1
+            return await self._round(attempt, self._order(urls, group), began, stay=rounds <= self._rounds_at_home)
+
+        def others_succeed() -> bool:
+            return any(self._last_success[url] > watched_from for url in urls)
+
+        def hopeless(failure: Transient, rounds: int) -> bool:
+            nonlocal retries, watched_from
+            if others_succeed() and retries < rounds <= 2 * self._engine.retries:
+                retries *= 2
+                watched_from = time.monotonic()  # that success may have been a dying server's last
+            never_reached = failure.down and self._answered.isdisjoint(urls)
+            return rounds > retries or (never_reached and rounds > 1)
+
+        try:
+            result = await self._retried(next_round, hopeless)
+        except Transient as failure:
+            stop = bool(only) or (failure.down and not others_succeed())
+            raise self._give_up(failure, group, rounds, stop=stop) from None
         self._given_up.clear()
         return result
 
     async def insist(self, step: Callable[[], Awaitable[T]]) -> T:
-        """One step of a longer attempt, tried again on its replica. Else each step would add to the risk."""
-        for rounds in range(1, min(ROUNDS_AT_HOME, self._engine.retries) + 1):
-            try:
-                return await step()
-            except Transient as failure:
-                if failure.down or failure.silent:
-                    raise
-                await self._back_off(rounds, failure)
-        return await step()
+        """Retry one step of a longer attempt on its replica. Else each step would add to the risk."""
+
+        def hopeless(failure: Transient, rounds: int) -> bool:
+            return failure.down or failure.silent or rounds > self._rounds_at_home
+
+        return await self._retried(step, hopeless)
 
     async def send(self, url: str, route: str, body: dict[str, Any] | None = None) -> bytes:
-        """One attempt: a POST of `body`, or else a GET."""
+        """Make one attempt: a POST of `body`, or else a GET."""
+        method, data = "GET", None
+        if body is not None:
+            method, data = "POST", orjson.dumps(body)
         connect = LATER_CONNECT if url in self._answered else FIRST_CONNECT
         try:
             async with self._open().request(
-                "GET" if body is None else "POST",
+                method,
                 url + route,
-                data=None if body is None else orjson.dumps(body),
+                data=data,
                 timeout=aiohttp.ClientTimeout(total=self._engine.timeout, sock_connect=connect),
                 proxy=self._proxies[url],
                 allow_redirects=False,  # the key and the prompts go only where the user said
@@ -152,7 +161,7 @@ class Servers:
         return bytes(content)
 
     async def fetch(self, url: str, route: str, body: dict[str, Any] | None, read: Callable[[Any], T]) -> T:
-        """One attempt, whose JSON reply goes through `read`. A reply of the wrong shape is `Transient`."""
+        """Make one attempt, whose JSON reply goes through `read`. A reply of the wrong shape is `Transient`."""
         content = await self.send(url, route, body)
         try:
             return read(_parse(content))
@@ -165,21 +174,33 @@ class Servers:
         if session is not None:
             await session.close()
 
-    async def _back_off(self, rounds: int, failure: Transient) -> None:
-        wait = min(FIRST_WAIT * 2.0 ** min(rounds - 1, 30), LONGEST_WAIT) * random.uniform(0.5, 1)
-        wait = max(wait, min(failure.retry_after, LONGEST_RETRY_AFTER))
-        if wait >= NOTABLE_WAIT and time.monotonic() >= self._quiet_until:  # once for all the requests that wait
-            self._quiet_until = time.monotonic() + wait
-            asked = f" (it asks for {failure.retry_after:.0f} s)" if failure.retry_after > 0 else ""
-            remedy = " A lower --concurrency may stay within its limit." if failure.status == 429 else ""
-            log.warning("%s. Waiting %.0f s before trying again%s.%s", failure, wait, asked, remedy)
-        await asyncio.sleep(wait)
+    async def _retried(self, attempt: Callable[[], Awaitable[T]], hopeless: Callable[[Transient, int], bool]) -> T:
+        """Repeat `attempt` while it is `Transient`, until `hopeless` says so of a failure and its number."""
+
+        async def awaited() -> T:  # tenacity awaits only an `async def`
+            return await attempt()
+
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(Transient),
+            stop=lambda state: hopeless(_failure(state), state.attempt_number),
+            wait=_wait,
+            before_sleep=self._announce_wait,
+            reraise=True,
+        )
+        return await retrying(awaited)
+
+    def _announce_wait(self, state: RetryCallState) -> None:
+        failure, wait = _failure(state), state.upcoming_sleep
+        if wait < NOTABLE_WAIT or time.monotonic() < self._quiet_until:  # once for all the requests that wait
+            return
+        self._quiet_until = time.monotonic() + wait
+        asked = f" (it asks for {failure.retry_after:.0f} s)" if failure.retry_after > 0 else ""
+        remedy = " A lower --concurrency may stay within its limit." if failure.status == 429 else ""
+        log.warning("%s. Waiting %.0f s before trying again%s.%s", failure, wait, asked, remedy)
 
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:
-            headers = {"Content-Type": "application/json"}
-            if self._key:
-                headers["Authorization"] = f"Bearer {self._key}"
+            headers = {"Content-Type": "application/json"} | write_key(self._key)
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)  # uvicorn hangs up after 5 s
             self._session = aiohttp.ClientSession(connector=connector, headers=headers)
         return self._session
@@ -206,12 +227,12 @@ class Servers:
             log.warning("%s. Its requests go to the other replicas for now.", failure)
         self._down_until[url] = time.monotonic() + DOWN_SECONDS
 
-    def _order(self, group: str) -> list[str]:
-        """Each group ranks the replicas in its own way, so a dead one's groups spread over the rest."""
-        if len(self.urls) == 1:
-            return self.urls
+    def _order(self, urls: list[str], group: str) -> list[str]:
+        """Rank the replicas. Each group has its own ranking, so a dead one's groups spread over the rest."""
+        if len(urls) == 1:
+            return urls
         place, now = group or next(self._turns), time.monotonic()
-        return sorted(self.urls, key=lambda url: (self._down_until.get(url, 0) > now, derive_seed(place, url)))
+        return sorted(urls, key=lambda url: (self._down_until.get(url, 0) > now, derive_seed(place, url)))
 
     def _give_up(self, failure: Transient, group: str, rounds: int, *, stop: bool) -> AgentRError:
         self._given_up.add(group)
@@ -246,12 +267,14 @@ class Servers:
         return kind(what)
 
     def _quote(self, content: bytes) -> str:
-        """The server's own words, on one line and without the key."""
+        """Quote the server's own words, on one line and without the key."""
         try:
             said = _parse(content)
             said = said.get("error") or said
-            text = str(said["message"] if isinstance(said, dict) else said)
-            if isinstance(said, dict) and isinstance(said.get("code"), str):
+            if not isinstance(said, dict):
+                said = {"message": said}
+            text = str(said["message"])
+            if isinstance(said.get("code"), str):
                 text += f" ({said['code']})"
         except (ValueError, LookupError, AttributeError, RecursionError):
             text = content.decode(errors="replace")
@@ -259,6 +282,16 @@ class Servers:
             text = text.replace(self._key, "[key]")
         words = "".join(c if c.isprintable() else " " for c in sanitize(text[:500])).split()
         return " ".join(words).rstrip(".") or "(nothing)"
+
+
+def _failure(state: RetryCallState) -> Transient:
+    assert state.outcome is not None
+    return cast(Transient, state.outcome.exception())
+
+
+def _wait(state: RetryCallState) -> float:
+    backoff = wait_exponential(FIRST_WAIT, LONGEST_WAIT)(state) * random.uniform(0.5, 1)
+    return max(backoff, min(_failure(state).retry_after, LONGEST_RETRY_AFTER))
 
 
 def _parse(content: bytes) -> Any:
@@ -278,7 +311,7 @@ def _retry_after(header: str) -> float:
 
 
 def _proxy(url: str) -> str | None:
-    """From the usual variables, once: aiohttp's own look-up takes a thread for each request."""
+    """Look the proxy up in the usual variables, once: aiohttp's own look-up takes a thread for each request."""
     parts = urlsplit(url)
     if parts.hostname in ("localhost", "127.0.0.1", "::1") or proxy_bypass(parts.netloc):
         return None

@@ -19,16 +19,16 @@ reply, but content that a filter withheld fails the task.
 import logging
 import re
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from agentr.chat.calls import call_of, to_json
 from agentr.chat.markup import markup_in
-from agentr.chat.messages import Call, Conversation, Message
+from agentr.chat.messages import Conversation, Message, without_system_role, without_user_after_tool
 from agentr.chat.replies import answer_start, split_reasoning
 from agentr.chat.text_protocol import escaped_result, spelled_out
 from agentr.config import ModelSpec
+from agentr.dialects.base import ModelReply, ModelRequest, Rules
+from agentr.dialects.openai_chat import OpenAIChat, read_reply, write_request
 from agentr.errors import BackendError, ContextOverflow, RequestFault, UsageError
 from agentr.files import sanitize
 from agentr.samplers.base import (
@@ -72,7 +72,7 @@ class OpenAISampler:
     def __init__(self, spec: ModelSpec) -> None:
         self._model = spec.require_model()
         self._servers = Servers(spec)
-        self._extra = {"chat_template_kwargs": spec.sampling.template} if spec.sampling.template else {}
+        self._template_options = spec.sampling.template
         self._refused: frozenset[str] = frozenset()
         self._wanted_protocol = spec.sampling.tools
         self._native = self._wanted_protocol in ("auto", "native")
@@ -92,7 +92,9 @@ class OpenAISampler:
         if request.logprobs:
             raise UsageError("--backend openai gives no token ids or log-probabilities. Use --backend vllm-server.")
         limit = self._reasoning_limit
-        asked = limit.raise_for_reasoning(request.max_tokens) if self._reasons else request.max_tokens
+        asked = request.max_tokens
+        if self._reasons:
+            asked = limit.raise_for_reasoning(asked)
         completion, reasoned = await self._within_context(request, asked)
         if completion.cut_short and reasoned:
             if limit.raise_for_reasoning(request.max_tokens) > asked:
@@ -108,7 +110,7 @@ class OpenAISampler:
         return completion
 
     async def _within_context(self, request: Request, max_tokens: int) -> tuple[Completion, bool]:
-        """Some servers refuse a limit that would not fit beside the prompt. One that we raised is then halved."""
+        """Sample, halving a limit that we raised while the server refuses it as too long for its context."""
         try:
             return await self._sample(replace(request, max_tokens=max_tokens), {})
         except ContextOverflow:
@@ -117,22 +119,19 @@ class OpenAISampler:
         return await self._within_context(request, max(max_tokens // 2, request.max_tokens))
 
     async def _sample(self, request: Request, dropping: dict[str, str]) -> tuple[Completion, bool]:
-        """`dropping` holds fields that this request is tried without, each with the refusal that named it."""
+        """Sample, adapting to each refusal. `dropping` maps a field that is left out on trial to its refusal."""
         refused, native = self._refused, self._native
         left_out = self._dropped | dropping.keys()
         body = {name: value for name, value in self._body(request).items() if name not in left_out}
-        protocol = ("native" if native else "text") if request.tools else ""
-        read = partial(_completion, request.stop, protocol)
         try:
-            answered = await self._servers.call(
-                lambda url: self._servers.fetch(url, "/chat/completions", body, read), request.group
+            reply = await self._servers.call(
+                lambda url: self._servers.fetch(url, OpenAIChat.route, body, read_reply), request.group
             )
         except RequestFault as fault:
             said = str(fault)
-            if part := next(
-                (part for part, words in _REFUSALS.items() if part not in refused and words.search(said)), ""
-            ):
-                self._refused |= {part}
+            parts = [part for part, words in _REFUSALS.items() if part not in refused and words.search(said)]
+            if parts:
+                self._refused |= {parts[0]}
             elif "tools" in body and not (self._settled and self._native) and _NO_TOOLS.search(said):
                 self._fall_back_on_text(said)
             elif name := _unsupported_field(said, body):
@@ -143,10 +142,12 @@ class OpenAISampler:
         for name in sorted(dropping.keys() - self._dropped):  # only now is it known that the field was the cause
             self._dropped |= {name}
             log.warning("%s. So %s is no longer sent, and the server's own default applies.", dropping[name], name)
+        protocol = request.protocol(native=native)
         if protocol and not self._settled:
             self._settled = True
             announce_protocol(self._model, native=native)
-        return answered
+        completion = _completion(reply, request.stop, protocol)
+        return completion, bool(completion.reasoning or reply.reasoning_tokens or split_reasoning(completion.text)[0])
 
     def _fall_back_on_text(self, refusal: str) -> None:
         if self._wanted_protocol == "native":
@@ -157,27 +158,27 @@ class OpenAISampler:
         self._native = False
 
     def _body(self, request: Request) -> dict[str, Any]:
-        conversation = request.conversation
+        # `stop` is not sent: a server would cut the string off, and not say whether it had been written.
+        body = write_request(ModelRequest(self._prompt(request.conversation), _rules(request)))
+        body |= {"model": self._model, "temperature": request.temperature, "top_p": request.top_p, "seed": request.seed}
+        limit = "max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"
+        body[limit] = request.max_tokens
+        if self._template_options:
+            body["chat_template_kwargs"] = self._template_options
+        return body
+
+    def _prompt(self, conversation: Conversation) -> Conversation:
+        """Fit a conversation to what this server is known to take."""
         if not self._native or conversation.calls_are_text:
             conversation = spelled_out(conversation)
-        # `stop` is applied here: a server would cut the string off, and not say whether it had been written.
-        body = {
-            "model": self._model,
-            "messages": _messages(conversation, self._refused),
-            "max_completion_tokens" if "max_tokens" in self._refused else "max_tokens": request.max_tokens,
-            "temperature": request.temperature,
-            "top_p": request.top_p,
-            "seed": request.seed,
-            **self._extra,
-        }
-        if conversation.tools:
-            body["tools"] = list(conversation.tools)
-            if not request.may_call:
-                body["tool_choice"] = "none"
-            elif request.must_call:
-                named = {"type": "function", "function": {"name": request.must_call}}
-                body["tool_choice"] = "required" if request.must_call == ANY_TOOL else named
-        return body
+        messages = list(map(_escaped, conversation.messages))
+        if "reasoning" in self._refused:
+            messages = [message._replace(reasoning="") for message in messages]
+        if "system" in self._refused:
+            messages = without_system_role(messages)
+        if "user after tool" in self._refused:
+            messages = without_user_after_tool(messages)
+        return replace(conversation, messages=tuple(messages))
 
     async def release(self) -> None:
         await self._servers.close()
@@ -188,93 +189,47 @@ class OpenAISampler:
 
 def _unsupported_field(refusal: str, body: dict[str, Any]) -> str | None:
     found = _UNSUPPORTED.search(refusal)
-    words = set(re.findall(r"\w+", refusal[found.start() :].lower())) if found else set()
+    if found is None:
+        return None
+    words = re.findall(r"\w+", refusal[found.start() :].lower())
     return next((name for name in _OPTIONAL_FIELDS if name in body and name in words), None)
 
 
-def _messages(conversation: Conversation, refused: frozenset[str]) -> list[dict[str, Any]]:
-    turns: list[dict[str, Any]] = []
-    for message in conversation.messages:
-        fields = _fields(message.rewritten(sanitize), reasoning="reasoning" not in refused)
-        previous = turns[-1]["role"] if turns else None
-        if previous == "system" and "system" in refused:
-            fields["content"] = f"{turns.pop()['content']}\n\n{fields['content']}"
-        elif (previous, message.role) == ("tool", "user") and "user after tool" in refused:
-            turns[-1]["content"] += f"\n\n{fields['content']}"
-            continue
-        turns.append(fields)
-    return turns
+def _rules(request: Request) -> Rules:
+    if not request.may_call:
+        return Rules(tool_choice="none")
+    if request.must_call == ANY_TOOL:
+        return Rules(tool_choice="required")
+    if request.must_call:
+        return Rules(tool_choice="required", tool=request.must_call)
+    return Rules()
 
 
-def _fields(message: Message, *, reasoning: bool) -> dict[str, Any]:
-    fields: dict[str, Any] = {"role": message.role, "content": message.content}
+def _escaped(message: Message) -> Message:
     if message.tool_call_id:
-        fields |= {"content": escaped_result(message.content), "tool_call_id": message.tool_call_id}
-    if message.tool_calls:
-        fields["tool_calls"] = [
-            call.as_dict() | {"function": {"name": call.name, "arguments": to_json(call.arguments)}}
-            for call in message.tool_calls
-        ]
-    if message.reasoning and reasoning:
-        fields["reasoning_content"] = message.reasoning
-    return fields
+        message = message._replace(content=escaped_result(message.content))
+    return message.rewritten(sanitize)
 
 
-def _completion(stop: tuple[str, ...], protocol: str, reply: Any) -> tuple[Completion, bool]:
-    """The reply, and whether the model reasoned. Some providers hide the reasoning, and only count its tokens."""
-    choice = reply["choices"][0]
-    message, ending = choice["message"], choice.get("finish_reason")
-    if ending in ("abort", "error"):
-        raise ValueError("the server gave up in mid-reply")
-    if ending == "content_filter":
-        raise RequestFault("The server's content filter withheld a reply.")
-    others = any(message.get(key) for key in ("reasoning_content", "reasoning", "tool_calls"))
-    if not others and ("content" not in message or (message["content"] is None and ending is None)):
-        raise ValueError("the reply has no content")
-    whole = _text(message.get("content"))
-    reasoning = _text(message.get("reasoning_content") or message.get("reasoning")) or _thinking(message.get("content"))
-    if markup := markup_in(whole):  # the server has no parser for this family, and left its marks in the text
+def _completion(reply: ModelReply, stop: tuple[str, ...], protocol: str) -> Completion:
+    whole, reasoning = reply.message.content, reply.message.reasoning
+    markup = markup_in(whole)
+    if markup:  # the server has no parser for this family, and left its marks in the text
         marked, answer = split_reasoning(markup.translate(whole))
-        if answer or ending == "length":  # otherwise the mark was only a word of the reply, such as a label [THINK]
+        if answer or reply.cut_short:  # otherwise the mark was only a word of the reply, such as a label [THINK]
             reasoning, whole = reasoning or marked, answer
     stopped = through_answer_stop(whole, stop)
-    text, calls = _with_calls(stopped or whole, [call["function"] for call in message.get("tool_calls") or []])
-    usage = reply.get("usage") or {}
-    hidden = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
-    completion = Completion(
+    text = stopped or whole
+    if reply.unread_calls:
+        text = f"{text}\n{reply.unread_calls}".lstrip()
+    return Completion(
         text,
-        cut_short=ending == "length" and stopped is None,
-        prompt_tokens=int(usage.get("prompt_tokens") or 0),
-        completion_tokens=int(usage.get("completion_tokens") or 0),
+        cut_short=reply.cut_short and stopped is None,
+        prompt_tokens=reply.prompt_tokens,
+        completion_tokens=reply.completion_tokens,
         stop_in_reasoning=stop_in_reasoning(text, stop),
         reasoning=reasoning,
-        calls=calls,
+        calls=tuple(replace(call, id="") for call in reply.message.tool_calls),
         protocol=protocol,
         trimmed=bool(stopped and whole[len(stopped) :].strip()),
     )
-    return completion, bool(reasoning or hidden or split_reasoning(text)[0])
-
-
-def _with_calls(text: str, functions: list[dict[str, Any]]) -> tuple[str, tuple[Call, ...]]:
-    """If the arguments of any call are malformed, all stay text: a server would refuse them in later requests."""
-    calls = tuple(call for call in map(call_of, functions) if isinstance(call, Call))
-    if len(calls) == len(functions):
-        return text, calls
-    for function in functions:
-        arguments = function.get("arguments") or {}
-        written = sanitize(arguments) if isinstance(arguments, str) else to_json(arguments)
-        text += f'\n<tool_call>\n{{"name": {to_json(function.get("name"))}, "arguments": {written}}}\n</tool_call>'
-    return text.lstrip(), ()
-
-
-def _text(content: Any) -> str:
-    """Content is a string, null, or a list of parts."""
-    if isinstance(content, list):
-        content = "".join(part["text"] for part in content if part.get("type") == "text")
-    return "" if content is None else sanitize(content)
-
-
-def _thinking(content: Any) -> str:
-    """Mistral's API gives reasoning as parts of the content."""
-    parts = content if isinstance(content, list) else []
-    return "".join(_text(part.get("thinking")) for part in parts if part.get("type") == "thinking")

@@ -80,7 +80,7 @@ class TokenSampler(ABC):
             stop_in_reasoning=stop_in_reasoning(text, request.stop),
             reasoning=reasoning,
             syntax=syntax,
-            protocol=("native" if syntax else "text") if request.tools else "",
+            protocol=request.protocol(native=syntax is not None),
         )
 
     def _overflow(self, what: str) -> ContextOverflow:

@@ -4,18 +4,17 @@ import asyncio
 import secrets
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from types import ModuleType
 from typing import NamedTuple
 
 import orjson
 
 from agentr.chat.messages import Message, call_id
 from agentr.chat.replies import Reply
-from agentr.envs.agent import chat_api, responses_api
+from agentr.dialects import DIALECTS
+from agentr.dialects.base import Dialect, Json, ModelReply, ModelRequest, Refusal
 from agentr.envs.agent.others import Answered, Forwarder, take_recorded
-from agentr.envs.agent.requests import Json, ModelRequest, Refusal
+from agentr.envs.contract import MAX_OBSERVATION_CHARACTERS
 
-APIS = {"/chat/completions": chat_api, "/responses": responses_api}
 ENDED = "This key names no episode that is being played. Use the key that the program was given."
 
 
@@ -37,9 +36,8 @@ class _Sent:
 @dataclass(eq=False)
 class ModelCall:
     request: ModelRequest
-    api: ModuleType
+    dialect: Dialect
     body: Json
-    items: list[Json]  # its whole input, in the Responses API
     sent: _Sent = field(repr=False)
 
 
@@ -56,7 +54,7 @@ class Calls:
         self._forwarder = forwarder
         self._sent: list[_Sent] = []
         self._answered: list[_Sent] = []  # by the actor
-        self._responses: dict[str, list[Json]] = {}
+        self._dialects = {route: dialect() for route, dialect in DIALECTS.items()}
         self._tool_calls = 0
         self._forwarding: set[asyncio.Task[None]] = set()
 
@@ -66,7 +64,7 @@ class Calls:
         return bool(self.waiting) or not all(sent.delivered for sent in self._answered)
 
     async def serve(self, route: str, raw: bytes, *, marked_as_retry: bool) -> Payload:
-        """Raises `Refusal`. It is cancelled if the client goes away, and the call then waits for its retry."""
+        """Answer a request, or raise `Refusal`. If the client goes away, the call waits for its retry."""
         sent = next((sent for sent in reversed(self._sent) if sent.raw == raw), None)
         # An equal body alone may be a real call, such as a second vote.
         if sent and (marked_as_retry or not (sent.delivered or sent.listeners)):
@@ -95,13 +93,14 @@ class Calls:
             task = asyncio.create_task(self._ask_other(route, body, sent))
             self._forwarding.add(task)
             task.add_done_callback(self._forwarding.discard)
-        elif (api := APIS.get(route)) is None:
+        elif route not in self._dialects:
             raise Refusal(f"Agent-R cannot honour {route[:80]}. List that call's model in envs.agent.others.")
         else:
-            items = responses_api.input_items(body, self._responses) if api is responses_api else []
-            request = responses_api.read(body, items) if api is responses_api else chat_api.read(body)
+            dialect = self._dialects[route]
+            request = dialect.read_request(body)
+            _refuse_long_messages(request)
             self.overlapped |= bool(self.waiting)
-            self.waiting.append(ModelCall(request, api, body, items, sent))
+            self.waiting.append(ModelCall(request, dialect, body, sent))
             self.changed.set()
         self._sent.append(sent)
         return sent
@@ -125,23 +124,23 @@ class Calls:
         self.waiting.remove(call)
         self._answered.append(call.sent)
         message = Message("assistant", reply.text, reasoning=reply.reasoning, tool_calls=calls)
-        whole = call.api.write(call.body, message, len(self._answered), cut_short=cut_short)
-        if call.api is responses_api:
-            self._responses[whole["id"]] = [*call.items, *whole["output"]]
-        if not call.body.get("stream"):
-            call.sent.answer.set_result(Payload("application/json", orjson.dumps(whole)))
-            return
-        events = [
-            b"%sdata: %s\n\n" % (f"event: {name}\n".encode() if name else b"", orjson.dumps(data))
-            for name, data in call.api.stream(call.body, whole)
-        ]
-        events += [b"data: [DONE]\n\n"] * (call.api is chat_api)
-        call.sent.answer.set_result(Payload("text/event-stream", b"".join(events)))
+        whole = call.dialect.write_reply(call.body, ModelReply(message, cut_short), len(self._answered))
+        if call.body.get("stream"):
+            payload = Payload("text/event-stream", b"".join(call.dialect.write_stream(call.body, whole)))
+        else:
+            payload = Payload("application/json", orjson.dumps(whole))
+        call.sent.answer.set_result(payload)
 
     def end(self) -> None:
-        """Whoever still waits gets an error that no client retries."""
+        """Give whoever still waits an error that no client retries."""
         for task in self._forwarding:
             task.cancel()
         for sent in self._sent:
             if not sent.answer.done():
                 sent.answer.set_result(Refusal(ENDED, status=401))
+
+
+def _refuse_long_messages(request: ModelRequest) -> None:
+    for message in request.prompt.messages:
+        if max(len(message.content), len(message.reasoning)) > MAX_OBSERVATION_CHARACTERS:
+            raise Refusal(f"A message may hold {MAX_OBSERVATION_CHARACTERS:,} characters.")

@@ -10,9 +10,12 @@ from collections.abc import Mapping
 
 from aiohttp import web
 
+from agentr.config import ModelSpec
+from agentr.dialects import DIALECTS
+from agentr.dialects.base import Refusal
+from agentr.dialects.openai_chat import OpenAIChat
 from agentr.envs.agent.calls import ENDED, Calls
-from agentr.envs.agent.others import Forwarder, Other
-from agentr.envs.agent.requests import Refusal
+from agentr.envs.agent.others import Forwarder
 
 log = logging.getLogger(__name__)
 MAX_REQUEST_BYTES = 64_000_000
@@ -20,7 +23,7 @@ _REFUSALS_SHOWN = 3
 
 
 class Endpoint:
-    def __init__(self, others: Mapping[str, Other]) -> None:
+    def __init__(self, others: Mapping[str, ModelSpec]) -> None:
         self.url = ""
         self._forwarder = Forwarder(others)
         self._episodes: dict[str, Calls] = {}
@@ -48,10 +51,11 @@ class Endpoint:
         calls.end()
 
     async def _handle(self, request: web.Request) -> web.Response:
-        key = request.headers.get("Authorization", "").removeprefix("Bearer ").strip()
-        calls, route = self._episodes.get(key), request.path.removeprefix("/v1")
+        route = request.path.removeprefix("/v1")
+        dialect = DIALECTS.get(route, OpenAIChat)()
+        calls = self._episodes.get(dialect.read_key(request.headers))
         if calls is None:
-            return _error(Refusal(ENDED, status=401))
+            return web.json_response(dialect.write_error(Refusal(ENDED)), status=401)
         if (request.method, route) == ("GET", "/models"):
             names = ["actor", *self._forwarder.others]
             models = [{"id": name, "object": "model", "created": 0, "owned_by": "agentr"} for name in names]
@@ -61,11 +65,11 @@ class Endpoint:
             payload = await calls.serve(route, await _body(request, route), marked_as_retry=retry)
         except Refusal as refusal:
             self._note(calls, refusal)
-            return _error(refusal)
+            return web.json_response(dialect.write_error(refusal), status=refusal.status)
         return web.Response(body=payload.body, content_type=payload.content_type)
 
     def _note(self, calls: Calls, refusal: Refusal) -> None:
-        """A program may catch the error and say nothing."""
+        """Count and log a refusal, since a program may catch the error and say nothing."""
         if calls.key not in self._episodes:
             return
         calls.last_refusal = said = str(refusal)
@@ -83,8 +87,3 @@ async def _body(request: web.Request, route: str) -> bytes:
         return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise Refusal(f"A request may hold {MAX_REQUEST_BYTES:,} bytes.") from None
-
-
-def _error(refusal: Refusal) -> web.Response:
-    error = {"message": str(refusal), "type": "invalid_request_error", "param": refusal.param, "code": None}
-    return web.json_response({"error": error}, status=refusal.status)

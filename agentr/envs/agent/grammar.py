@@ -10,8 +10,8 @@ from agentr.chat.grammar import Grammar
 from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import Reply, answer_start, format_reply
 from agentr.chat.turns import Turn
+from agentr.dialects.base import Rules
 from agentr.envs.agent.others import Answered
-from agentr.envs.agent.requests import Rules
 from agentr.envs.tools.grammar import Answer, ToolGrammar, answer_action, read_action
 
 # Only `splice.style = turn` uses it. It must be no word that a program's own protocol might have.

@@ -4,20 +4,16 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 import aiohttp
+from pydantic import ValidationError
 
-from agentr.envs.agent.requests import Json, Refusal
+from agentr.config import Engine, ModelSpec
+from agentr.dialects.base import Json, Refusal
+from agentr.dialects.openai_common import write_key
 from agentr.seeds import digest
 
 _KEYS = {"server", "model", "api_key_env"}
-
-
-class Other(NamedTuple):
-    server: str
-    model: str  # its name at that server
-    api_key_env: str
 
 
 class Answered(NamedTuple):
@@ -29,61 +25,59 @@ class Answered(NamedTuple):
     body: str
 
 
-def read_others(table: Any) -> dict[str, Other]:
+def read_others(table: Any) -> dict[str, ModelSpec]:
     if not isinstance(table, Mapping):
         raise ValueError('others must be a table from a model\'s name to its server: user = "http://HOST:PORT/v1".')
     others = {}
-    for name, value in _entries(table):
-        fields = value if isinstance(value, Mapping) else {"server": value}
+    for name, fields in _entries(table):
         if not fields.keys() <= _KEYS or not all(isinstance(field, str) for field in fields.values()):
             raise ValueError(f"others.{name} must be a URL, or a table with server, and perhaps model and api_key_env.")
-        url = urlsplit(fields["server"])
-        if url.scheme not in ("http", "https") or not url.hostname or url.username or url.query:
-            raise ValueError(f"others.{name} needs a base URL such as http://HOST:PORT/v1, with no user or query.")
-        key = fields.get("api_key_env", "OPENAI_API_KEY")
-        others[name] = Other(fields["server"].rstrip("/"), fields.get("model", name), key)
+        model, engine = fields.get("model", name), Engine(api_key_env=fields.get("api_key_env", "OPENAI_API_KEY"))
+        try:
+            others[name] = ModelSpec(model=model, backend="openai", server=[fields["server"]], engine=engine)
+        except ValidationError:
+            problem = f"others.{name} needs a base URL such as http://HOST:PORT/v1, with no user or query."
+            raise ValueError(problem) from None
     return others
 
 
-def _entries(table: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
-    """`--set` splits a name such as gpt-4.1 at its dot, so nested tables are joined again."""
+def _entries(table: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Mapping[str, Any]]]:
+    """Yield each model's name and fields. `--set` splits a name such as gpt-4.1 at its dot, so those are joined."""
     for name, value in table.items():
-        if isinstance(value, Mapping) and value and "server" not in value:
-            yield from _entries(value, f"{prefix}{name}.")
+        if not (value and isinstance(value, Mapping)):
+            yield f"{prefix}{name}", {"server": value or ""}
+        elif "server" in value:
+            yield f"{prefix}{name}", value
         else:
-            yield f"{prefix}{name}", value or ""
+            yield from _entries(value, f"{prefix}{name}.")
 
 
 class Forwarder:
     """All of an environment's episodes share its connections."""
 
-    def __init__(self, others: Mapping[str, Other]) -> None:
+    def __init__(self, others: Mapping[str, ModelSpec]) -> None:
         self.others = others
         self._client: aiohttp.ClientSession | None = None
 
     async def forward(self, route: str, body: Json) -> Answered:
-        """The program's own client retries, so a failure keeps its status."""
+        """Pass a call on, once. The program's own client retries, so a failure keeps its status."""
         name = body["model"]
-        other = self.others[name]
+        spec, server = self.others[name], f"The server of envs.agent.others.{name}"
         self._client = self._client or aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), trust_env=True)
-        key = os.environ.get(other.api_key_env, "").strip()
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        sent = body | {"model": other.model}
+        key = os.environ.get(spec.engine.api_key_env, "").strip()
+        url, sent = spec.server[0] + route, body | {"model": spec.model}
         try:
-            async with self._client.post(
-                other.server + route, json=sent, headers=headers, allow_redirects=False
-            ) as reply:
+            async with self._client.post(url, json=sent, headers=write_key(key), allow_redirects=False) as reply:
                 text = (await reply.read()).decode(errors="replace")
         except (aiohttp.ClientError, ValueError) as error:
-            raise Refusal(
-                f"The server of envs.agent.others.{name} failed: {type(error).__name__}.", status=502
-            ) from None
+            raise Refusal(f"{server} failed: {type(error).__name__}.", status=502) from None
         if reply.status != 200:
-            # The words that refuse a key may quote a part of it.
-            said = f"Check the key in {other.api_key_env}." if reply.status in (401, 403) else text[:500]
-            said = said.replace(key, "<key>") if key else said
-            message = f"The server of envs.agent.others.{name} answered HTTP {reply.status}. {said}"
-            raise Refusal(message, status=reply.status if reply.status >= 400 else 502)
+            if reply.status in (401, 403):  # the words that refuse a key may quote a part of it
+                text = f"Check the key in {spec.engine.api_key_env}."
+            elif key:
+                text = text.replace(key, "<key>")
+            status = reply.status if reply.status >= 400 else 502
+            raise Refusal(f"{server} answered HTTP {reply.status}. {text[:500]}", status=status)
         return Answered(name, request_digest(route, body), reply.content_type, text)
 
     async def close(self) -> None:
@@ -96,7 +90,7 @@ def request_digest(route: str, body: Json) -> str:
 
 
 def take_recorded(record: list[Answered], route: str, body: Json) -> Answered | None:
-    """The answer to this very request, or else the model's next one: a replayed prompt may hold another clock."""
+    """Take the answer to this very request, or else the model's next: a replayed prompt may hold another clock."""
     request = request_digest(route, body)
     same_model = [answer for answer in record if answer.model == body["model"]]
     found = min(same_model, key=lambda answer: answer.request != request, default=None)

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from agentr.chat.calls import to_json
+from agentr.dialects.base import Json
 from agentr.envs.agent.processes import Kept, tail_of
-from agentr.envs.agent.requests import Json
 from agentr.errors import UsageError
 
 MAX_TASK_BYTES = 128_000  # of a command's task, since Linux allows no longer variable

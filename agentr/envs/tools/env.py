@@ -27,6 +27,7 @@ from typing import Any, TypeVar
 
 from pydantic_core import to_jsonable_python
 
+from agentr.chat.calls import BadCall
 from agentr.chat.messages import Call
 from agentr.envs.contract import Played, checked_played
 from agentr.envs.tools.grammar import Answer, ToolGrammar, read_action
@@ -121,8 +122,8 @@ class ToolEnv:
         elif isinstance(content, Answer):
             ending = Step("Answer received.", 0.0, True)
             played = _then(self.on_answer(content.text), lambda verdict: Played(_decided(verdict, ending, "on_answer")))
-        elif isinstance(content, str):
-            played = self._after(_failed(Call("", {}), content))
+        elif isinstance(content, BadCall):
+            played = self._after(_failed(Call("", {}), content.reason))
         elif len(content) == 1:
             played = self._call(content[0], recorded)
         else:
