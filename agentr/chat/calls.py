@@ -181,9 +181,9 @@ class FieldSyntax(CallSyntax):
         if opening is None:
             return None
         body, closing, rest = text[opening.end() :].partition(self.stop[0])
-        call = self._read((body + closing).strip(), schemas)
-        advice = BadCall(f"write the call as {self.write(Call('NAME', {'KEY': 'VALUE'}))}")
-        return Found(opening.start(), len(text) - len(rest), call or advice)
+        call: Call | BadCall | None = self._read((body + closing).strip(), schemas)
+        call = call or BadCall(f"write the call as {self.write(Call('NAME', {'KEY': 'VALUE'}))}")
+        return Found(opening.start(), len(text) - len(rest), call)
 
     def _read(self, body: str, schemas: Mapping[str, Any]) -> Call | None:
         bare = re.fullmatch(rf"([\w.-]+)\s*{_loose(self.bare_tail)}", body)

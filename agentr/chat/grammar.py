@@ -19,15 +19,15 @@ class Grammar:
     stop: tuple[str, ...] = ()  # text that ends a reply, except inside its reasoning block
 
     def parse(self, text: str, cut_short: bool = False) -> Reply:
-        """`cut_short` says that the length limit ended the text."""
+        """Find the action in a reply. `cut_short` says that the length limit ended the text."""
         return parse_reply(text, cut_short=cut_short)
 
     def write(self, action: str, thought: str = "") -> str:
-        """A reply in which `parse` finds `action`: for demonstrations, planted mistakes and reflections."""
+        """Write a reply in which `parse` finds `action`: for demonstrations, planted mistakes and reflections."""
         return format_reply(action, thought)
 
     def preamble(self, instructions: str) -> tuple[Message, ...]:
-        """The messages before the first observation."""
+        """Return the messages before the first observation."""
         return (Message("system", instructions),) if instructions else ()
 
     def calls_tool(self, action: str) -> bool:
@@ -41,17 +41,19 @@ class Grammar:
     max_tokens: int | None = None  # it can only lower `sampling.max_tokens`
 
     def after(self, turns: Sequence[Turn]) -> "Grammar":
-        """The grammar of the reply that follows `turns`."""
+        """Return the grammar of the reply that follows `turns`."""
         return self
 
     def opening(self, instructions: str, observation: str) -> Conversation:
         return Conversation((*self.preamble(instructions), Message("user", observation)))
 
     def parse_message(self, message: Message, cut_short: bool = False, syntax: CallSyntax | None = None) -> Reply:
-        """`parse`, given the whole message as one text. `syntax` is how the model was asked to write calls."""
+        """Parse the whole message as one text. `syntax` is how the model was asked to write calls."""
         text = STANDARD.appended(message.content, message.tool_calls)
         whole = with_reasoning(message.reasoning, text)
-        reply = self.parse(whole.removesuffix("</think>") if cut_short and not text else whole, cut_short)
+        if cut_short and not text:
+            whole = whole.removesuffix("</think>")
+        reply = self.parse(whole, cut_short)
         if not (isinstance(reply, Reply) and isinstance(reply.text, str) and isinstance(reply.action, str | None)):
             raise EnvironmentFault(f"{type(self).__name__}.parse() must return Reply(text, action), not {reply!s:.80}.")
         if not message.reasoning:
@@ -68,7 +70,7 @@ DEFAULT_GRAMMAR = Grammar()
 def read_reply(
     grammar: Grammar, reply: str | Message, cut_short: bool = False, syntax: CallSyntax | None = None
 ) -> Reply:
-    """`grammar.parse_message`, with a failure of a user's grammar turned into a fault."""
+    """Parse a reply, and turn a failure of a user's grammar into a fault."""
     message = Message("assistant", reply) if isinstance(reply, str) else reply
     try:
         return grammar.parse_message(message, cut_short, syntax)
@@ -91,7 +93,7 @@ def write_reply(grammar: Grammar, action: str, thought: str = "") -> Reply:
 
 
 def scripted_reply(grammar: Grammar, item: str) -> Reply:
-    """An item of `demonstration()` or `expert()`, which is an action or a whole reply with its thought."""
+    """Read an item of `demonstration()` or `expert()`, which is an action or a whole reply with its thought."""
     as_reply = read_reply(grammar, item)
     if as_reply.empty or grammar.calls_tool(item):
         return write_reply(grammar, item)
@@ -99,4 +101,6 @@ def scripted_reply(grammar: Grammar, item: str) -> Reply:
     read_back = read_reply(grammar, as_action.whole)
     # A grammar may take any text for an answer, so both readings can fit. Where they agree, the item is an action.
     agree = read_back.action == as_reply.action and not (read_back.trimmed or as_reply.calls)
-    return as_action if agree or read_back.action == item else as_reply
+    if agree or read_back.action == item:
+        return as_action
+    return as_reply

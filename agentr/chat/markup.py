@@ -118,6 +118,7 @@ def _response_template(markup: Markup) -> dict[str, Any]:
     return {"start_anchor": "\0", "fields": {name: unchanged | region for name, region in regions.items()}}
 
 
+THINK_TAGS = Markup("<think>", "</think>", ())  # the standard form, which needs no translation
 GEMMA = Markup(
     "<|channel>thought\n",
     "\n<channel|>",

@@ -43,12 +43,14 @@ class Reply(NamedTuple):
 
 
 def with_reasoning(reasoning: str, text: str) -> str:
-    """`text` after a `<think>` block, if there is any reasoning. The reasoning cannot close that block itself."""
-    return "<think>{}</think>{}".format(reasoning.replace("</think>", "<\u200b/think>"), text) if reasoning else text
+    """Put `text` after a `<think>` block, if there is any reasoning. The reasoning cannot close that block itself."""
+    if not reasoning:
+        return text
+    return "<think>{}</think>{}".format(reasoning.replace("</think>", "<\u200b/think>"), text)
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """What an opening `<think>` block holds, and the text after it. A block that never closes holds all the rest."""
+    """Split an opening `<think>` block from the text after it. A block that never closes holds all the rest."""
     if not text.lstrip().startswith("<think>"):
         return "", text
     reasoning, _, rest = text.lstrip().removeprefix("<think>").partition("</think>")
@@ -56,7 +58,7 @@ def split_reasoning(text: str) -> tuple[str, str]:
 
 
 def answer_start(text: str) -> int | None:
-    """Where the text after any reasoning block starts; None if the block never closes."""
+    """Find where the text after any reasoning block starts; None if the block never closes."""
     closed = text.find("</think>")
     if closed >= 0:
         return closed + len("</think>")
@@ -70,9 +72,8 @@ def parse_reply(text: str, *, cut_short: bool = False) -> Reply:
     if start is None:
         return Reply(text.strip(), None, truncated=True)
     reasoning, answer = text[:start], text[start:]
-    labels = list(_LABEL.finditer(answer))
     # A label that opens a line wins over one that a thought mentions in passing.
-    label = next((found for found in labels if found["inline"] is None), labels[0] if labels else None)
+    label = min(_LABEL.finditer(answer), key=lambda found: found["inline"] is not None, default=None)
     if label is None:
         return Reply(text.strip(), None, truncated=cut_short)
     action, end = _action_after(answer, label)
@@ -86,14 +87,15 @@ def parse_reply(text: str, *, cut_short: bool = False) -> Reply:
 
 
 def _action_after(answer: str, label: re.Match[str]) -> tuple[str, int]:
-    """The action that follows a label, and where it ends."""
+    """Find the action that follows a label, and where it ends."""
     position = label.end()
     emphasis = "" if label["close"] else label["open"] or label["inline"] or ""
     if emphasis and answer.startswith(emphasis, position):
         position, emphasis = position + len(emphasis), ""
     fenced = False
     for line in answer[position:].split("\n"):
-        if next_round := _SAME_LINE_ROUND.search(line):
+        next_round = _SAME_LINE_ROUND.search(line)
+        if next_round:
             line = line[: next_round.start()]
         position += len(line) + 1
         action = line.strip()
@@ -102,8 +104,9 @@ def _action_after(answer: str, label: re.Match[str]) -> tuple[str, int]:
         elif _OTHER_LABEL.match(action) or (next_round and not action):
             break
         elif action:
-            closing = len("\n```") if fenced and answer.startswith("```", position) else 0
-            return _unwrap(action.removesuffix(emphasis)), position - 1 + closing
+            if fenced and answer.startswith("```", position):
+                position += len("```\n")
+            return _unwrap(action.removesuffix(emphasis)), position - 1
     return "", len(answer)
 
 

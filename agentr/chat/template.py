@@ -9,8 +9,8 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from agentr.chat.calls import PROBE_CALL, STANDARD, CallSyntax, syntax_of
-from agentr.chat.markup import Markup, one_call_a_turn
-from agentr.chat.messages import Call, Conversation, Message, rewrite_json
+from agentr.chat.markup import THINK_TAGS, Markup, one_call_a_turn
+from agentr.chat.messages import Conversation, Message, Rewrite, rewrite_json
 from agentr.chat.rendering import ANSWER, DIALOGUE, QUESTION, Renderer, calling
 from agentr.chat.replies import split_reasoning
 from agentr.chat.text_protocol import escaped_result, spelled_out
@@ -23,6 +23,7 @@ TEXT_LEFT_OUT = "cut: text beside a call, for which the chat template has no pla
 
 _TEXT_TAGS = {f"<{slash}{name}>" for name in ("think", "tool_call", "tool_response") for slash in ("", "/")}
 _PROTOCOL_TAGS = re.compile(r"(</?tools>)")  # special tokens in Granite, and our own words in a system message
+_MATCHES_NOTHING = "(?!)"
 _PROMPT_END = 48  # tokens, which hold any opening of a reasoning block
 
 
@@ -50,14 +51,9 @@ class ChatTemplate:
         self._wanted_protocol = tools
         self._renderer = Renderer(tokenizer, today, options or {})
         self._render, self._markup = self._renderer.render, self._renderer.markup
-        self._controls: re.Pattern[str] | None = None
+        self._marks = self._markup or THINK_TAGS  # those around its reasoning
         probe = self._render(DIALOGUE, generate=True)
-        added = {token.content: token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
-        controls = {text for text, token in added.items() if token.special or text in probe} - _TEXT_TAGS
-        if self._markup:
-            controls |= {*self._markup.marks, self._markup.closing.strip()}
-        if controls:
-            self._controls = re.compile("|".join(map(re.escape, sorted(controls, key=lambda c: (-len(c), c)))))
+        self._controls = self._find_controls(probe)
         self.terminator = self._find_terminator()
         self.opens_reasoning = self._opens_reasoning(probe)
         self._closes_reasoning = bool(self._markup and probe.rstrip().endswith(self.reasoning_end))
@@ -79,13 +75,16 @@ class ChatTemplate:
     @property
     def reasoning_end(self) -> str:
         """The mark with which the model itself ends its reasoning."""
-        return self._markup.closing.strip() if self._markup else "</think>"
+        return self._marks.closing.strip()
 
     def require_readable(self) -> None:
         """Refuse a model whose reasoning could not be told from its answer: a rejected action would be played."""
         if self._markup is None:
             return
-        for reasoning in ("", "PROBE-7" * (self.thinks and not self._closes_reasoning)):
+        trials = [""]
+        if self.thinks and not self._closes_reasoning:
+            trials.append("PROBE-7")
+        for reasoning in trials:
             prompt, reply = self._turn(Conversation((QUESTION,)), ANSWER._replace(reasoning=reasoning), Counter())
             read = split_reasoning(self.decode(reply, prompt))
             ends_early = not self.stop_ids.isdisjoint(reply[:-1])
@@ -125,30 +124,29 @@ class ChatTemplate:
                 f"sampling.tools is native, but the chat template of {self.tokenizer.name_or_path} writes no tool "
                 "calls that Agent-R can read. Set it to auto or text."
             )
-        return self.call_syntax if self._wanted_protocol in ("auto", "native") else None
+        return None if self._wanted_protocol == "text" else self.call_syntax
 
     def prompt(self, conversation: Conversation) -> list[int]:
-        """The ids from which the assistant's next turn is sampled."""
+        """Encode the prompt from which the assistant's next turn is sampled."""
         prepared = self._prepared(conversation, Counter())
         return self._encode(self._render(prepared.messages, prepared.tools, generate=True))
 
     def spelled(self, ids: Sequence[int]) -> str:
-        """The tokens' own text, control tokens included. An engine looks for stop strings in this."""
+        """Return the tokens' own text, control tokens included. An engine looks for stop strings in this."""
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def decode(self, ids: Sequence[int], prompt: Sequence[int] | None = None) -> str:
-        """A sampled reply's text. In every family, its reasoning is in a `<think>` block, even if `prompt` began it."""
+        """Decode a sampled reply. In every family, its reasoning is in a `<think>` block, even if `prompt` began it."""
         text = self.spelled(ids)
         opened = self.opens_reasoning if prompt is None else self._opens_reasoning(self.spelled(prompt[-_PROMPT_END:]))
-        opening = self._markup.opening if self._markup else "<think>"
-        if opened and not text.lstrip().startswith(opening.strip()):
-            text = opening + text
+        if opened and not text.lstrip().startswith(self._marks.opening.strip()):
+            text = self._marks.opening + text
         if self._markup:  # before its marks are removed
             text = self._markup.translate(text)
-        return self._controls.sub("", text) if self._controls else text
+        return self._controls.sub("", text)
 
     def rows(self, conversation: Conversation, notes: Counter[str] | None = None) -> list[Row]:
-        """Sequences in which each trained turn follows exactly the prompt that a sampler would get.
+        """Encode sequences in which each trained turn follows exactly the prompt that a sampler would get.
 
         Turns share a row while each prompt extends the last. A template that rewrites history gives several.
         `notes` gains whatever was changed or left out. Raises `TemplateRefusal`.
@@ -169,14 +167,14 @@ class ChatTemplate:
         return rows
 
     def _opens_reasoning(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self._markup.opening.strip() if self._markup else "<think>")
+        return prompt.rstrip().endswith(self._marks.opening.strip())
 
     def _prepared(self, conversation: Conversation, notes: Counter[str]) -> Conversation:
-        """With outside text defused, and tools in the protocol that is in use."""
+        """Defuse outside text, and put tools in the protocol that is in use."""
         takes_reasoning = self.thinks and self._renderer.shows_reasoning and not self._closes_reasoning
 
-        def defuse(text: str) -> str:
-            defused = self._defuse(text)
+        def defuse(text: str, escape: Rewrite = self._defuse) -> str:
+            defused = escape(text)
             if len(defused) > len(text):
                 notes[ESCAPED] += len(defused) - len(text)
             return defused
@@ -186,9 +184,8 @@ class ChatTemplate:
                 pieces = _PROTOCOL_TAGS.split(message.content)
                 pieces[::2] = map(defuse, pieces[::2])
                 return message._replace(content="".join(pieces))
-            if message.role == "tool" and (escaped := escaped_result(message.content)) != message.content:
-                notes[ESCAPED] += len(escaped) - len(message.content)
-                message = message._replace(content=escaped)
+            if message.role == "tool":
+                message = message._replace(content=defuse(message.content, escaped_result))
             if message.role == "assistant" and takes_reasoning and not message.reasoning:
                 reasoning, content = split_reasoning(message.content)  # newer templates read only the field
                 message = message._replace(reasoning=reasoning, content=content)
@@ -203,7 +200,7 @@ class ChatTemplate:
         return prepared
 
     def _turn(self, history: Conversation, message: Message, notes: Counter[str]) -> tuple[list[int], list[int]]:
-        """The ids of the prompt, and of the assistant's turn after it, through its terminator."""
+        """Encode the prompt, and the assistant's turn after it, through its terminator."""
         before = self._render(history.messages, history.tools, generate=True)
         terminator = self._call_terminator if message.tool_calls else self.terminator
         if self._markup is None:
@@ -223,14 +220,15 @@ class ChatTemplate:
         return prompt, self._tokenise(reply + terminator)  # the reply's start merged with the role header
 
     def _rendered(self, history: Conversation, message: Message, before: str, terminator: str) -> str:
-        """The turn as the template writes it after the prompt `before`."""
+        """Render the turn as the template writes it after the prompt `before`."""
         whole = self._render([*history.messages, message], history.tools, generate=False)
         reply, ended, rest = whole[len(before) :].rpartition(terminator)
         if not ended:  # in GLM, the next turn's first token ends this one
             reply = rest.rstrip()
         reasoning, content = message.reasoning.strip(), message.content.strip()
         if message.tool_calls:
-            complete = all(reply.count(call.name) >= _times_called(call, message) for call in message.tool_calls)
+            called = Counter(call.name for call in message.tool_calls)
+            complete = all(reply.count(name) >= times for name, times in called.items())
         else:
             complete = content in reply
         complete &= not self.thinks or reasoning in reply
@@ -239,7 +237,7 @@ class ChatTemplate:
         return self._as_sampled(message, before)  # the template drops a part, or rewrites the prompt
 
     def _marked(self, markup: Markup, message: Message, before: str) -> str:
-        """The turn as the template writes it in a conversation of its own, fitted to the prompt `before`.
+        """Render the turn in a conversation of its own, and fit it to the prompt `before`.
 
         These templates rewrite earlier turns, and Gemma's prompt opens or closes a block that its history lacks.
         """
@@ -254,7 +252,9 @@ class ChatTemplate:
             reply = f"{markup.opening}{reasoning}{markup.closing}{reply}"
         if not self._opens_reasoning(before) or self._opens_reasoning(header):
             return lead + reply
-        return reply.removeprefix(markup.opening) if reply.startswith(markup.opening) else self.reasoning_end + reply
+        if reply.startswith(markup.opening):
+            return reply.removeprefix(markup.opening)
+        return self.reasoning_end + reply
 
     def _as_sampled(self, message: Message, before: str) -> str:
         text, opened = message.content, self._opens_reasoning(before)
@@ -263,8 +263,10 @@ class ChatTemplate:
         if message.reasoning and self.thinks:
             opening = "" if opened else "<think>\n"
             return f"{opening}{message.reasoning}\n</think>\n\n{text}"
+        if opened and "</think>" in text:
+            return text.removeprefix("<think>")
         if opened:
-            return text.removeprefix("<think>") if "</think>" in text else f"</think>{self._after_reasoning}{text}"
+            return f"</think>{self._after_reasoning}{text}"
         return text
 
     @cached_property
@@ -276,12 +278,22 @@ class ChatTemplate:
 
     def _defuse(self, text: str) -> str:
         """Break up control-token text with a zero-width space, so that it can never become a turn boundary."""
-        return self._controls.sub(lambda found: f"{found[0][0]}\u200b{found[0][1:]}", text) if self._controls else text
+        return self._controls.sub(lambda found: f"{found[0][0]}\u200b{found[0][1:]}", text)
+
+    def _find_controls(self, probe: str) -> re.Pattern[str]:
+        """Compile a pattern for the text of every control token, the longest first."""
+        added = [token for token in self.tokenizer.added_tokens_decoder.values() if token.content.strip()]
+        controls = {token.content for token in added if token.special or token.content in probe} - _TEXT_TAGS
+        if self._markup:
+            controls |= {*self._markup.marks, self._markup.closing.strip()}
+        ordered = sorted(controls, key=lambda text: (-len(text), text))
+        return re.compile("|".join(map(re.escape, ordered)) or _MATCHES_NOTHING)
 
     def _find_terminator(self) -> str:
         for messages in (DIALOGUE[:2], DIALOGUE[:3]):  # some templates give it to the next message
             after = self._render(messages, generate=False).partition("PROBE-2")[2].partition("PROBE-3")[0]
-            if self._controls and (found := self._controls.search(after)):
+            found = self._controls.search(after)
+            if found:
                 return found[0]
         if not self.tokenizer.eos_token:
             raise UsageError(f"{self.tokenizer.name_or_path} has no token that ends a turn.")
@@ -292,7 +304,7 @@ class ChatTemplate:
         """What ends a turn that calls a tool. GLM has a token of its own for that."""
         if self._markup and self._markup.read_call:
             return self._markup.call_end or self.terminator
-        if self.call_syntax is None or self._controls is None:
+        if self.call_syntax is None:
             return self.terminator
         after = self._renderer.around(calling(PROBE_CALL.arguments)).rpartition("probe value")[2]
         found = self._controls.search(after)
@@ -311,7 +323,3 @@ class ChatTemplate:
         for piece in rest:
             ids += self._piece_ids(self.terminator + piece)
         return ids
-
-
-def _times_called(call: Call, message: Message) -> int:
-    return sum(other.name == call.name for other in message.tool_calls)

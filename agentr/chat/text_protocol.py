@@ -16,7 +16,7 @@ _RESULT_TAG = re.compile(r"<(?=/?tool_response>)")
 
 
 def escaped_result(text: str) -> str:
-    """A zero-width space keeps a tool's result from closing its own tag."""
+    """Keep a tool's result from closing its own tag, with a zero-width space."""
     return _RESULT_TAG.sub("<\u200b", text)
 
 
@@ -26,21 +26,22 @@ def results_as_text(results: Iterable[str]) -> str:
 
 def with_protocol(instructions: str, tools: Sequence[Schema]) -> Message:
     protocol = _PROTOCOL.format("\n".join(map(to_json, tools)))
-    return Message("system", f"{instructions}\n\n{protocol}" if instructions else protocol)
+    return Message("system", "\n\n".join(filter(None, (instructions, protocol))))
 
 
 def spelled_out(conversation: Conversation) -> Conversation:
-    """The same conversation with no tools, no calls and no role `tool`. Flags and reasoning are kept."""
+    """Write tools, calls and results as text, so that no role `tool` is left. Flags and reasoning are kept."""
     if not conversation.uses_tools:
         return conversation
-    rest, messages = conversation.messages, []
+    given = list(conversation.messages)
     if conversation.tools:
-        instructions, rest = (rest[0].content, rest[1:]) if rest and rest[0].role == "system" else ("", rest)
-        messages.append(with_protocol(instructions, conversation.tools))
+        instructions = given.pop(0).content if given and given[0].role == "system" else ""
+        given.insert(0, with_protocol(instructions, conversation.tools))
     if conversation.calls_are_text:
-        rest = tuple(map(_with_tagged_call, rest))
+        given = list(map(_with_tagged_call, given))
+    messages: list[Message] = []
     previous = ""
-    for role, group in groupby(rest, key=lambda message: message.role):
+    for role, group in groupby(given, key=lambda message: message.role):
         if role == "tool":
             messages.append(Message("user", results_as_text(message.content for message in group)))
         elif role == "user" and previous == "tool":  # many templates refuse two user messages in a row
@@ -56,9 +57,11 @@ def _with_calls_as_text(message: Message) -> Message:
 
 
 def _with_tagged_call(message: Message) -> Message:
-    """Format 1 holds Llama's calls as bare JSON, which is not what the protocol asks for."""
+    """Tag a call that is bare JSON, as Llama writes them: that is not what the protocol asks for."""
     text = message.content
-    found = BARE.find(text, {}) if message.role == "assistant" and "<tool_call>" not in text else None
+    if message.role != "assistant" or "<tool_call>" in text:
+        return message
+    found = BARE.find(text, {})
     if found and isinstance(found.call, Call):
         return message._replace(content=text[: found.start] + STANDARD.write(found.call) + text[found.end :])
     return message

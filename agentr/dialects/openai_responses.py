@@ -78,6 +78,16 @@ class OpenAIResponses(OpenAIDialect):
         return [*self._earlier.get(str(previous), ()), *objects_in(given, "input")]
 
 
+def is_item(item: Json) -> bool:
+    """Tell an item that only this API writes, a call, a result or reasoning, among a file's messages."""
+    match item:
+        case {"type": "function_call", "call_id": _, "arguments": _} | {"type": "reasoning", "summary": list()}:
+            return True
+        case {"type": "function_call_output", "call_id": _, "output": _}:
+            return True
+    return False
+
+
 def read_item(item: Json) -> Message:
     """Read one item. A reply's reasoning, its text and each of its calls are items of their own. Raises `Refusal`."""
     match item.get("type") or "message":

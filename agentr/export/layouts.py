@@ -48,6 +48,7 @@ from typing import Any
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Conversation, Message, PreferencePair
 from agentr.chat.template import ChatTemplate
+from agentr.dialects.openai_chat import write_message
 from agentr.errors import TemplateRefusal
 
 Row = dict[str, Any]
@@ -71,20 +72,9 @@ def _tools_as_text(conversation: Conversation) -> Row:
     return {"tools": to_json(conversation.tools)} if conversation.tools else {}
 
 
-def _with_text_arguments(message: Message) -> Row:
-    fields = message.as_dict()
-    for call in fields.get("tool_calls", ()):
-        call["function"]["arguments"] = to_json(call["function"]["arguments"])
-    return fields
-
-
-def _without(fields: Row, *names: str) -> Row:
-    return {name: value for name, value in fields.items() if name not in names}
-
-
 def _for_template(messages: Iterable[Message]) -> list[Row]:
     """As TRL hands them to a chat template: arguments are objects, and a field that is not set is absent."""
-    rows = [_without(message.as_dict(), "loss", "reflection") for message in messages]
+    rows = [message.as_chat() for message in messages]
     calls = [call for row in rows for call in row.get("tool_calls", ())]
     if calls and not _loads_unchanged(calls):
         raise Unfit("datasets would misread a number in a call's arguments (use --format trl)")
@@ -126,7 +116,8 @@ def _unanswered(messages: Iterable[Message]) -> list[str]:
 
 
 def _messages(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
-    yield {"messages": list(map(_with_text_arguments, conversation.messages))} | _tools_as_text(conversation)
+    messages = [message.as_dict() | write_message(message) for message in conversation.messages]
+    yield {"messages": messages} | _tools_as_text(conversation)
 
 
 def _turns(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
@@ -155,7 +146,7 @@ def _openai(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
     messages = []
     for message in conversation.messages:
         weight = {"weight": int(message.loss)} if message.role == "assistant" else {}
-        messages.append(_without(_with_text_arguments(message), "loss", "reflection") | weight)
+        messages.append(write_message(message) | weight)
     yield {"messages": messages} | ({"tools": list(conversation.tools)} if conversation.tools else {})
 
 

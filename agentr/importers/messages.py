@@ -1,10 +1,6 @@
-"""One message of any dialect as `Message`s: OpenAI chat and Responses, Anthropic, Gemini, ShareGPT and LangChain.
+"""One message of a file as `Message`s. OpenAI's are read by `agentr.dialects`, and the others are respelled for it:
 
-Each dialect writes its calls and results in its own way:
-
-- OpenAI chat: calls are `tool_calls` or `function_call`, with arguments as an object or as JSON text; results are the
-  role `tool` or `function`.
-- OpenAI Responses: calls are `function_call` items; results are `function_call_output` items.
+- OpenAI chat, as older logs have it: a call is `function_call`; results are the role `function`.
 - Anthropic, Gemini: calls are `tool_use` blocks, `functionCall` parts; results are `tool_result` blocks,
   `functionResponse` parts.
 - LangChain, from `messages_to_dict`, `dumpd` or `model_dump`: calls are an `ai` message's `tool_calls`; results are
@@ -25,6 +21,10 @@ from typing import Any
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Call, Message
 from agentr.chat.replies import split_reasoning
+from agentr.dialects.base import Refusal
+from agentr.dialects.openai_chat import read_message
+from agentr.dialects.openai_common import TEXT_PARTS
+from agentr.dialects.openai_responses import is_item, read_item
 from agentr.files import sanitize
 from agentr.importers.fields import (
     BadRow,
@@ -40,7 +40,7 @@ from agentr.importers.fields import (
     shown_keys,
 )
 from agentr.importers.masks import Flagged, Flags, flags_of, refuse_unknown_flags
-from agentr.importers.tools import UNREADABLE_CALL, calls_of
+from agentr.importers.tools import UNREADABLE_CALL, calls_of, trainable
 
 NOT_TEXT = "content that is not text"
 _HIDDEN_REASONING = "cut: reasoning that the provider encrypted"
@@ -54,7 +54,6 @@ _ROLES = {
     **dict.fromkeys(("function_response", "function_call_output"), "tool"),
 }
 _CONTENT_KEYS = ("content", "value", "text", "parts", "output", "refusal")
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("reasoning", "thinking", "reasoning_text", "summary_text", "redacted_thinking")
 _CALL_PARTS = ("tool_call", "tool_use", "function_call", "functioncall")
 _RESULT_PARTS = ("tool_result", "tool_response", "function_response", "functionresponse")
@@ -62,18 +61,16 @@ _MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "input_file"
 
 
 def items_of(value: Any, key: str, role: str | None = None) -> list[Any]:
-    """A column's messages, still in their dialect. Where the column implies a `role`, it may be bare text."""
+    """List a column's messages as the file has them. Where the column implies a `role`, it may be bare text."""
     listed = decoded(value)
     if role is None:
         if not isinstance(listed, list):
             raise BadRow(f"{key} must be a list of messages, not {shown(value)}")
         return listed
-    items = listed if isinstance(listed, list) else [listed]
     # Text that only looks like JSON, such as a reply that is a JSON object, stays text.
-    if isinstance(value, str):
-        return items if isinstance(listed, list) and _all_have_roles(items) else [{"role": role, "content": value}]
-    if isinstance(value, int | float):
+    if isinstance(value, str | int | float) and not (isinstance(listed, list) and _all_have_roles(listed)):
         return [{"role": role, "content": str(value)}]
+    items = listed if isinstance(listed, list) else [listed]
     if role == "system" and isinstance(value, dict):
         return [value | {"role": role}]
     if role == "system" and not _all_have_roles(items):  # Anthropic's blocks
@@ -86,28 +83,34 @@ def _all_have_roles(items: list[Any]) -> bool:
 
 
 def read_messages(items: list[Any], key: str, notes: Counter[str], row_flags: Sequence[Flags] = ()) -> list[Flagged]:
-    """A result's `tool_call_id` is the id that the file gave it or, failing that, its tool's name."""
+    """Read messages with their flags. A result's `tool_call_id` is the file's id, or else its tool's name."""
     entries: list[Flagged] = []
     for index, item in enumerate(items):
         what = f"message {index + 1} of {key}"
         fields = _unwrapped(decoded(item), what)
         speaker = _speaker(fields)
         role = _role(fields, speaker, what)
-        flags = flags_of(fields) | (row_flags[index] if row_flags else {})
+        flags = flags_of(fields)
+        if row_flags:
+            flags |= row_flags[index]
         if role == "assistant":
             refuse_unknown_flags(fields, what)
         if speaker in _CALLERS and not flags and entries and entries[-1].message.role == "assistant":
             flags = entries[-1].flags  # the call belongs to the turn that it follows
         if first_value(fields, "images", "audio", "videos"):
             raise SkippedRow(NOT_TEXT)
-        is_result = role == "tool" and not _holds_results(_content(fields))
-        messages = [_result(fields, what)] if is_result else _spoken(fields, speaker, what, notes)
+        if is_item(fields):
+            messages = [_responses_item(fields, what, notes)]
+        elif role == "tool" and not _holds_results(_content(fields)):
+            messages = [_result(fields, what)]
+        else:
+            messages = _spoken(fields, speaker, what, notes)
         entries += (Flagged(message, flags) for message in messages)
     return entries
 
 
 def _unwrapped(item: Any, what: str) -> Fields:
-    """LangChain writes a message as a pair, or nests its fields under `data` or `kwargs`."""
+    """Return a message's fields. LangChain writes one as a pair, or nests them under `data` or `kwargs`."""
     if isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], str):
         item = {"role": item[0], "content": item[1]}
     fields = fields_of(item, what)
@@ -132,13 +135,13 @@ def _role(fields: Fields, speaker: str, what: str) -> str:
     if "type" in fields and speaker.endswith(("_call", "_call_output", "_tools")):  # such as web_search_call
         raise SkippedRow("call of a tool that is not a function")
     named = first_value(fields, "role", "from", "speaker", "type")
-    found = f"the role of {what} is {shown(named)}" if named else f"{what} has no role, only {shown_keys(fields)}"
-    raise BadRow(f"{found}. Use system, user, assistant or tool")
+    if named:
+        raise BadRow(f"the role of {what} is {shown(named)}. Use system, user, assistant or tool")
+    raise BadRow(f"{what} has no role, only {shown_keys(fields)}. Use system, user, assistant or tool")
 
 
 def _content(fields: Fields) -> Any:
-    key = first_key(fields, _CONTENT_KEYS)
-    return fields[key] if key else None
+    return next((fields[key] for key in _CONTENT_KEYS if key in fields), None)
 
 
 def _holds_results(content: Any) -> bool:
@@ -147,8 +150,26 @@ def _holds_results(content: Any) -> bool:
     return content[0].get("type") in _RESULT_PARTS or "functionResponse" in content[0]
 
 
+def _responses_item(fields: Fields, what: str, notes: Counter[str]) -> Message:
+    respelled = {"arguments": decoded(fields.get("arguments")), "output": _result_text(fields.get("output"), what)}
+    try:
+        message = read_item(fields | respelled)
+    except Refusal as refusal:
+        if fields["type"] == "function_call":
+            raise SkippedRow(UNREADABLE_CALL) from None
+        raise BadRow(f"{what} cannot be read: {str(refusal).rstrip('.')}") from None
+    if fields.get("encrypted_content") and not message.reasoning:
+        notes[_HIDDEN_REASONING] += 1
+    return message._replace(
+        reasoning=sanitize(message.reasoning),
+        tool_calls=tuple(map(trainable, message.tool_calls)),
+        reflection=bool(message.tool_calls) and fields.get("reflection") is True,
+        failed=message.role == "tool" and _failed(fields),
+    )
+
+
 def _spoken(fields: Fields, speaker: str, what: str, notes: Counter[str]) -> list[Message]:
-    """The message, after any results that were blocks of its content."""
+    """Read a message, after any results that were blocks of its content."""
     role, content = _ROLES[speaker], _content(fields)
     if speaker in _CALLERS and not (isinstance(content, str) and content.rstrip().endswith("</tool_call>")):
         return [_calling(fields, content)]
@@ -161,7 +182,7 @@ def _spoken(fields: Fields, speaker: str, what: str, notes: Counter[str]) -> lis
     calls: list[Call] = []
     results: list[Message] = []
     for kind, part in _parts(content, what):
-        if kind in _TEXT_PARTS:
+        if kind in TEXT_PARTS:
             texts.append(_text(_content(part), what))
         elif kind in _REASONING_PARTS and role == "assistant":
             thoughts.append(_reasoning(part, what, notes))
@@ -172,8 +193,10 @@ def _spoken(fields: Fields, speaker: str, what: str, notes: Counter[str]) -> lis
         else:
             raise SkippedRow(NOT_TEXT)
     text = "".join(texts)
+    if results and not text.strip():
+        return results
     if role != "assistant":
-        return results if results and not text.strip() else [*results, Message(role, text)]
+        return [*results, Message(role, text)]
     if fields.get("invalid_tool_calls"):
         raise SkippedRow(UNREADABLE_CALL)
     # LangChain repeats the provider's blocks in these fields, so they replace the blocks.
@@ -184,24 +207,30 @@ def _spoken(fields: Fields, speaker: str, what: str, notes: Counter[str]) -> lis
     reasoning = "\n\n".join(filter(None, thoughts))
     if reasoning and split_reasoning(text)[0].strip() in (reasoning.strip(), ""):
         text = split_reasoning(text)[1]  # some servers leave the block in the content too
-    return [Message(role, text, False, reasoning, listed or tuple(calls), "", fields.get("reflection") is True)]
+    return [_reply(fields, text, reasoning, listed or tuple(calls))]
+
+
+def _reply(fields: Fields, text: str, reasoning: str, calls: tuple[Call, ...]) -> Message:
+    reflection = fields.get("reflection") is True
+    return Message("assistant", text, reasoning=reasoning, tool_calls=calls, reflection=reflection)
 
 
 def _calling(fields: Fields, content: Any) -> Message:
-    """A message that is a call. LLaMA-Factory lets a `<think>` block open it."""
+    """Read a message that is a call. LLaMA-Factory lets a `<think>` block open it."""
     reasoning = ""
     if isinstance(content, str):
         reasoning, content = split_reasoning(sanitize(content))
-    calls = calls_of(content or fields.get("tool_calls") or fields)
-    return Message("assistant", "", False, reasoning, calls, "", fields.get("reflection") is True)
+    return _reply(fields, "", reasoning, calls_of(content or fields.get("tool_calls") or fields))
 
 
 def _parts(content: Any, what: str) -> list[tuple[str, Fields]]:
-    """Each part of a content, with its type."""
+    """List each part of a content, with its type."""
     if content is None:
         return []
-    if not isinstance(content, list):
-        content = [content if isinstance(content, dict) and "type" in content else {"text": content}]
+    if isinstance(content, dict) and "type" in content:
+        content = [content]
+    elif not isinstance(content, list):
+        content = [{"text": content}]
     parts = []
     for item in content:
         part = {"text": item} if isinstance(item, str) else fields_of(item, f"a part of {what}")
@@ -230,25 +259,36 @@ def _reasoning(fields: Fields, what: str, notes: Counter[str]) -> str:
 
 
 def _result(fields: Fields, what: str) -> Message:
-    """A result that is not text, or parts of text, is shown as JSON."""
-    content = _content(fields) if first_key(fields, _CONTENT_KEYS) else fields.get("response", fields.get("result"))
-    kinds = [_part_type(item) for item in content] if isinstance(content, list) else []
+    key = first_key(fields, (*_CONTENT_KEYS, "response")) or "result"
+    answers = first_value(fields, "tool_call_id", "tool_use_id", "call_id", "name", "tool_name")
+    message = read_message({"role": "tool", "content": _result_text(fields.get(key), what), "tool_call_id": answers})
+    return message._replace(failed=_failed(fields))
+
+
+def _result_text(content: Any, what: str) -> str:
+    """Return a result's text. One that is not text, or parts of text, is shown as JSON."""
+    if content is None or isinstance(content, str):
+        return sanitize(content or "")
+    kinds = list(map(_part_type, content)) if isinstance(content, list) else []
     if any(kind in _MEDIA_PARTS for kind in kinds):
         raise SkippedRow(NOT_TEXT)
-    if kinds and all(kind in _TEXT_PARTS for kind in kinds):
-        content = "".join(_text(_content(part), what) for _, part in _parts(content, what))
-    elif not isinstance(content, str):
-        content = "" if content is None else to_json(json_value(content))
-    answers = first_value(fields, "tool_call_id", "tool_use_id", "call_id", "name", "tool_name")
-    # Anthropic and MCP mark an error with a flag, LangChain and Bedrock with a status.
-    failed = number_of(first_value(fields, "is_error", "iserror")) == 1 or str(fields.get("status")).lower() == "error"
-    return Message("tool", sanitize(content), tool_call_id=str(answers or ""), failed=failed)
+    if kinds and all(kind in TEXT_PARTS for kind in kinds):
+        return "".join(_text(_content(part), what) for _, part in _parts(content, what))
+    return to_json(json_value(content))
 
 
-def _part_type(item: Any) -> Any:
-    """None for a tool's own data, which may have a `type` too."""
+def _failed(result: Fields) -> bool:
+    """Tell whether a result is marked as an error: Anthropic and MCP use a flag, LangChain and Bedrock a status."""
+    return number_of(first_value(result, "is_error", "iserror")) == 1 or str(result.get("status")).lower() == "error"
+
+
+def _part_type(item: Any) -> str:
+    """Return a part's type, or nothing for a tool's own data, which may have a `type` too."""
     if not isinstance(item, dict):
-        return None
-    if item.get("type") in _TEXT_PARTS:
-        return item["type"] if isinstance(_content(item), str) else None
-    return item.get("type") if first_key(item, ("source", "data", "image_url", "value", "file_id")) else None
+        return ""
+    kind = str(item.get("type"))
+    if kind in TEXT_PARTS:
+        is_part = isinstance(_content(item), str)
+    else:
+        is_part = bool(first_key(item, ("source", "data", "image_url", "value", "file_id")))
+    return kind if is_part else ""

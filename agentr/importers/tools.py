@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from agentr.chat.calls import call_of
 from agentr.chat.messages import Call, Schema
+from agentr.dialects.base import Refusal
+from agentr.dialects.openai_common import read_call
 from agentr.importers.fields import Fields, SkippedRow, decoded, fields_of, first_value, json_value
 
 UNREADABLE_CALL = "call that cannot be read"
@@ -15,14 +16,14 @@ _ARGUMENTS = ("arguments", "parameters", "args", "input")
 
 
 def tools_of(fields: Fields) -> tuple[Schema, ...]:
-    """The tools of a row, or of a system message, in OpenAI's form."""
+    """Read the tools of a row, or of a system message, in OpenAI's form."""
     column = first_value({key: decoded(fields.get(key)) for key in _COLUMNS}, *_COLUMNS)
     if column is None or (isinstance(column, str) and column.strip().lower() in ("", "null", "none")):
         return ()
     tools: list[Schema] = []
     for item in _objects(column, _UNREADABLE_TOOL):
         declared = first_value(item, "functiondeclarations", "function_declarations")  # Gemini groups them
-        tools += map(_schema, _objects(declared, _UNREADABLE_TOOL) if declared else [item])
+        tools += map(_schema, _objects(declared or item, _UNREADABLE_TOOL))
     return tuple(json_value(tools))
 
 
@@ -42,7 +43,7 @@ def _schema(tool: Fields) -> Schema:
 
 
 def calls_of(value: Any) -> tuple[Call, ...]:
-    """One call or a list of them, as objects or as text. Each keeps the id that the file gave it."""
+    """Read one call or a list of them, as objects or as text. Each keeps the id that the file gave it."""
     return tuple(map(_call, _objects(value, UNREADABLE_CALL)))
 
 
@@ -52,15 +53,25 @@ def _call(outer: Fields) -> Call:
     arguments = decoded(first_value(fields, *_ARGUMENTS))
     if arguments is None and any(value and isinstance(value, dict) for value in fields.values()):
         raise SkippedRow(UNREADABLE_CALL)  # its arguments are under a name that is unknown here
-    call = call_of({"name": fields.get("name"), "arguments": arguments})
-    if not isinstance(call, Call) or not call.name:
+    try:
+        call = read_call({"name": fields.get("name"), "arguments": arguments}, first_value(outer, "call_id", "id"), "")
+    except Refusal:
+        raise SkippedRow(UNREADABLE_CALL) from None
+    return trainable(call)
+
+
+def trainable(call: Call) -> Call:
+    """Return a call that a chat template can write out, or skip its row."""
+    if not call.name:
         raise SkippedRow(UNREADABLE_CALL)
-    return replace(call, arguments=json_value(call.arguments), id=str(first_value(outer, "call_id", "id") or ""))
+    return replace(call, arguments=json_value(call.arguments))
 
 
 def _objects(value: Any, reason: str) -> list[Fields]:
     value = decoded(value)
-    items = [decoded(item) for item in value] if isinstance(value, list) else [value]
+    if not isinstance(value, list):
+        value = [value]
+    items = list(map(decoded, value))
     if not all(isinstance(item, dict) for item in items):
         raise SkippedRow(reason)
     return [fields_of(item, "an item") for item in items]

@@ -103,19 +103,20 @@ def announce_protocol(model: str, *, native: bool) -> None:
 
 
 def through_stop(text: str, stop: Sequence[str]) -> str | None:
-    """The text up to and including its first stop string, or None if it holds none."""
+    """Cut the text after its first stop string, or return None if it holds none."""
     ends = [text.index(mark) + len(mark) for mark in stop if mark in text]
     return text[: min(ends)] if ends else None
 
 
 def through_answer_stop(text: str, stop: Sequence[str]) -> str | None:
-    """As `through_stop`, but one in the reasoning block, or in the space after it, does not count."""
+    """Cut as `through_stop` does, but one in the reasoning block, or in the space after it, does not count."""
     start = answer_start(text)
     if start is None:
         return None
-    answer = text[start:].lstrip() if start else text
-    kept = through_stop(answer, stop)
-    return None if kept is None else text[: len(text) - len(answer)] + kept
+    if start:
+        start = len(text) - len(text[start:].lstrip())
+    kept = through_stop(text[start:], stop)
+    return kept and text[:start] + kept
 
 
 def stop_in_reasoning(text: str, stop: Sequence[str]) -> bool:

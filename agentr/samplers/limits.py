@@ -18,7 +18,7 @@ class ReasoningLimit:
         self._said_raised = self._said_cut = False
 
     def raise_for_reasoning(self, limit: int) -> int:
-        """The limit of a reply that reasons. One that the user chose is kept."""
+        """Return the limit of a reply that reasons. One that the user chose is kept."""
         if limit != _DEFAULT_LIMIT or self._raised <= limit:
             return limit
         if not self._said_raised:
@@ -31,7 +31,7 @@ class ReasoningLimit:
         return self._raised
 
     def report_cut(self, tokens: int) -> None:
-        """A reply was cut off before its reasoning ended. Each is counted by its stage, and the first is explained."""
+        """Explain the first reply that was cut off before its reasoning ended. Its stage counts each."""
         if not self._said_cut and tokens > 1:  # a request for one token only loads the model
             self._said_cut = True
             log.warning(

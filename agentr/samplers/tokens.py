@@ -66,22 +66,25 @@ class TokenSampler(ABC):
         cut_short = not ended and stopped is None
         if cut_short and room < request.max_tokens:
             raise self._overflow(f"The reply reached the end of the context, at {self.text.context} tokens.")
-        reasoning, answer = split_reasoning(stopped or text) if template.thinks else ("", stopped or text)
+        reasoning, answer = "", stopped or text
+        if template.thinks:
+            reasoning, answer = split_reasoning(answer)
         if cut_short and reasoning and not answer:
             self._reasoning_limit.report_cut(len(ids))
-        return Completion(
+        completion = Completion(
             answer,
             cut_short,
             len(prompt),
             len(ids),
             token_ids=ids,
-            logprobs=tuple(generated.logprobs) if request.logprobs else (),
-            prompt_ids=prompt if request.logprobs else (),
             stop_in_reasoning=stop_in_reasoning(text, request.stop),
             reasoning=reasoning,
             syntax=syntax,
             protocol=request.protocol(native=syntax is not None),
         )
+        if request.logprobs:
+            return replace(completion, logprobs=tuple(generated.logprobs), prompt_ids=prompt)
+        return completion
 
     def _overflow(self, what: str) -> ContextOverflow:
         if self.text.context < self.spec.sampling.context:
@@ -89,7 +92,7 @@ class TokenSampler(ABC):
         return ContextOverflow(f"{what} Raise sampling.context.")
 
     async def _past_reasoning(self, prompt: list[int], request: Request, room: int) -> Generated:
-        """An engine stops at any stop string, and at the limit. Where reasoning is the cause, sample on from there."""
+        """Generate, and go on wherever the engine stopped for a stop string or the limit inside the reasoning."""
         template, limit = self.text.template, min(request.max_tokens, room)
         part = generated = await self.generate(prompt, request, limit)
         asked = request
@@ -104,11 +107,11 @@ class TokenSampler(ABC):
                     break
             elif not through_stop(template.spelled(part.ids), asked.stop):
                 break
-            reasoning = request.stop and answer_start(text) is None
-            stop = (template.reasoning_end, "</think>") if reasoning else request.stop
-            asked = replace(
-                request, stop=tuple(dict.fromkeys(stop)), seed=derive_seed(request.seed, len(generated.ids))
-            )
+            stop = request.stop
+            if stop and answer_start(text) is None:
+                stop = (template.reasoning_end, "</think>")
+            seed = derive_seed(request.seed, len(generated.ids))
+            asked = replace(request, stop=tuple(dict.fromkeys(stop)), seed=seed)
             part = await self.generate([*prompt, *generated.ids], asked, limit - len(generated.ids))
             generated = Generated([*generated.ids, *part.ids], [*generated.logprobs, *part.logprobs])
         return generated

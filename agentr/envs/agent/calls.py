@@ -12,7 +12,7 @@ from agentr.chat.messages import Message, call_id
 from agentr.chat.replies import Reply
 from agentr.dialects import DIALECTS
 from agentr.dialects.base import Dialect, Json, ModelReply, ModelRequest, Refusal
-from agentr.envs.agent.others import Answered, Forwarder, take_recorded
+from agentr.envs.agent.others import Forwarder, RecordedAnswer, take_recorded
 from agentr.envs.contract import MAX_OBSERVATION_CHARACTERS
 
 ENDED = "This key names no episode that is being played. Use the key that the program was given."
@@ -41,7 +41,7 @@ class ModelCall:
     sent: _Sent = field(repr=False)
 
 
-class Calls:
+class ModelCalls:
     def __init__(self, forwarder: Forwarder) -> None:
         self.key = f"agentr-{secrets.token_hex(16)}"
         self.waiting: list[ModelCall] = []
@@ -49,8 +49,8 @@ class Calls:
         self.counts: Counter[str] = Counter()
         self.overlapped = False  # two calls waited for the actor at once
         self.last_refusal = ""  # unless a later call succeeded
-        self.to_replay: list[Answered] = []  # answers of other models, from the record of the step under way
-        self.heard: list[Answered] = []  # and those that this step was given
+        self.to_replay: list[RecordedAnswer] = []  # answers of other models, from the record of the step under way
+        self.heard: list[RecordedAnswer] = []  # and those that this step was given
         self._forwarder = forwarder
         self._sent: list[_Sent] = []
         self._answered: list[_Sent] = []  # by the actor

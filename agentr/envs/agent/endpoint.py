@@ -14,7 +14,7 @@ from agentr.config import ModelSpec
 from agentr.dialects import DIALECTS
 from agentr.dialects.base import Refusal
 from agentr.dialects.openai_chat import OpenAIChat
-from agentr.envs.agent.calls import ENDED, Calls
+from agentr.envs.agent.calls import ENDED, ModelCalls
 from agentr.envs.agent.others import Forwarder
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class Endpoint:
     def __init__(self, others: Mapping[str, ModelSpec]) -> None:
         self.url = ""
         self._forwarder = Forwarder(others)
-        self._episodes: dict[str, Calls] = {}
+        self._episodes: dict[str, ModelCalls] = {}
         self._shown: set[str] = set()
         app = web.Application(client_max_size=MAX_REQUEST_BYTES)
         app.router.add_route("*", "/{path:.*}", self._handle)
@@ -41,12 +41,12 @@ class Endpoint:
         await self._runner.cleanup()
         await self._forwarder.close()
 
-    def admit(self) -> Calls:
-        calls = Calls(self._forwarder)
+    def admit(self) -> ModelCalls:
+        calls = ModelCalls(self._forwarder)
         self._episodes[calls.key] = calls
         return calls
 
-    def dismiss(self, calls: Calls) -> None:
+    def dismiss(self, calls: ModelCalls) -> None:
         self._episodes.pop(calls.key, None)
         calls.end()
 
@@ -68,7 +68,7 @@ class Endpoint:
             return web.json_response(dialect.write_error(refusal), status=refusal.status)
         return web.Response(body=payload.body, content_type=payload.content_type)
 
-    def _note(self, calls: Calls, refusal: Refusal) -> None:
+    def _note(self, calls: ModelCalls, refusal: Refusal) -> None:
         """Count and log a refusal, since a program may catch the error and say nothing."""
         if calls.key not in self._episodes:
             return

@@ -10,13 +10,13 @@ from typing import Any
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Conversation
 from agentr.chat.replies import Reply
-from agentr.envs.agent.calls import Calls, ModelCall
+from agentr.envs.agent.calls import ModelCall, ModelCalls
 from agentr.envs.agent.endpoint import Endpoint
-from agentr.envs.agent.grammar import REFLECTION_ACTION, AgentGrammar, Record, is_sound, was_cut_short
-from agentr.envs.agent.others import Answered, read_others
+from agentr.envs.agent.grammar import REFLECTION_ACTION, AgentGrammar, TurnRecord, is_sound, was_cut_short
+from agentr.envs.agent.others import RecordedAnswer, read_others
 from agentr.envs.agent.processes import program_variables
 from agentr.envs.agent.programs import MAX_TASK_BYTES, Command, End, Function, Program, Running
-from agentr.envs.agent.steps import aftermath, with_reply
+from agentr.envs.agent.steps import feedback_on, with_reply
 from agentr.envs.agent.tasks import Tasks
 from agentr.envs.contract import Played
 from agentr.envs.rubric import Rubric
@@ -37,15 +37,15 @@ class _Shared:
         self.program: Program = Function(function) if command is None else Command(command)
         self.endpoint = Endpoint(read_others(others or {}))
         self.tasks = Tasks(tasks)
-        for id, task in self.tasks.rows.items() if command is not None else ():
-            if len(to_json(task).encode()) > MAX_TASK_BYTES:
+        for id, task in self.tasks.rows.items():
+            if command is not None and len(to_json(task).encode()) > MAX_TASK_BYTES:
                 raise ValueError(
                     f"the task {id!r} has over {MAX_TASK_BYTES:,} bytes, which AGENTR_TASK cannot hold. Move its "
                     "data to a file, or use function."
                 )
         self.users = 0
         self.overlaps = False  # the program has been seen to make several calls at once
-        self.openings: OrderedDict[tuple[str, int], Sequence[Answered]] = OrderedDict()
+        self.openings: OrderedDict[tuple[str, int], Sequence[RecordedAnswer]] = OrderedDict()
         self._withheld = withheld
         self._starting = asyncio.Lock()
 
@@ -96,9 +96,9 @@ class Agent:
         self.reward_range = (0.0, 1.0) if rubric else reward_range
         self.default_instances = 256 if command is None else 32  # a thread for each, or a process
         self.reply_grammar = AgentGrammar(())
-        self._calls: Calls | None = None
+        self._calls: ModelCalls | None = None
         self._running: Running | None = None
-        self._recalled: Sequence[Answered] | None = None
+        self._recalled: Sequence[RecordedAnswer] | None = None
         self._outcome = 0.0
 
     async def tasks(self, split: str) -> list[str]:
@@ -106,7 +106,7 @@ class Agent:
         return self._shared.tasks.of(split)
 
     def recall(self, recorded: str) -> None:
-        self._recalled = Record.of(recorded).opening
+        self._recalled = TurnRecord.of(recorded).opening
 
     async def reset(self, task: str, seed: int) -> str:
         shared, recalled, self._recalled = self._shared, self._recalled, None
@@ -116,7 +116,9 @@ class Agent:
         await shared.ready()
         self._task, self._outcome = shared.tasks.rows[task], 0.0
         self._calls = calls = shared.endpoint.admit()
-        calls.to_replay = list(shared.openings.get((task, seed), ()) if recalled is None else recalled)
+        if recalled is None:
+            recalled = shared.openings.get((task, seed), ())
+        calls.to_replay = list(recalled)
         self._running = await shared.program.start(self._task, calls.key, seed % 2**32)
         self._running.ended.add_done_callback(lambda _: calls.changed.set())
         call = await self._next_call()
@@ -138,12 +140,12 @@ class Agent:
     async def step_message(self, reply: Reply, recorded: str) -> Played:
         calls, call = self._calls, self._call
         assert calls is not None
-        calls.to_replay = list(Record.of(recorded).others)
+        calls.to_replay = list(TurnRecord.of(recorded).others)
         calls.answer(call, reply, cut_short=was_cut_short(reply))
         said, sound = with_reply(call.request.prompt, reply), is_sound(reply, call.request.rules)
         self._transcript = self._transcript.followed_by(said.messages[-1])
         following = await self._next_call()
-        record = Record(others=calls.heard, opening=self._opening)
+        record = TurnRecord(others=calls.heard, opening=self._opening)
         calls.heard, self._opening = [], []
         calls.counts.update(tool_calls=len(reply.calls), replies_against_the_rules=int(not sound))
         if isinstance(following, End):
@@ -154,11 +156,12 @@ class Agent:
             return played
         self._call = following
         prompt, rules = following.request
-        after = aftermath(said, prompt)
+        after = feedback_on(said, prompt)
         self._transcript = self._transcript.followed_by(*after.messages)
         calls.counts.update(tool_errors=int(after.failed), prompts_rewritten=int(after.prompt is not None))
         step = Step(after.observation, 0.0, False, sound and not after.failed)
-        return Played(step, record._replace(rules=rules).as_text(), _counted(calls), after.results, after.prompt)
+        results = after.results(len(reply.calls))
+        return Played(step, record._replace(rules=rules).as_text(), _counted(calls), results, after.prompt)
 
     def outcome(self) -> float:
         return self._outcome
@@ -208,16 +211,15 @@ class Agent:
         assert self._calls is not None
         if end.crash or self._calls.unheard:
             raise self._fault(end, "stopped waiting for the actor's reply. Raise its client's timeout")
+        reward = _read_reward(end.said)
         if self._rubric:
             reward = await self._rubric.grade(self._transcript, self._task)
-        elif (printed := _read_reward(end.said)) is None:
+        if reward is None:
             raise self._fault(
                 end,
                 f"gave no reward: it ended with {end.said[-200:]!r}. Its last line of output, or the function's "
                 'result, must be a finite number or {"reward": ...}. Or set envs.agent.rubric',
             )
-        else:
-            reward = printed
         low, high = self.reward_range
         if not low <= reward <= high:
             raise RewardFault(
@@ -235,7 +237,7 @@ class Agent:
         return EnvironmentFault(f"The agent {(end.crash or unless_crashed).removesuffix('.')}.{refused}{words}")
 
 
-def _counted(calls: Calls) -> tuple[str, ...]:
+def _counted(calls: ModelCalls) -> tuple[str, ...]:
     events = tuple(calls.counts.elements())
     calls.counts.clear()
     return events
@@ -247,8 +249,9 @@ def _texts(prompt: Conversation) -> list[str]:
 
 def _read_reward(said: str) -> float | None:
     try:
-        value = json.loads(said) if said.startswith("{") or said in ("true", "false") else float(said)
-        reward = value.get("reward") if isinstance(value, dict) else value
+        reward = json.loads(said) if said.startswith("{") or said in ("true", "false") else float(said)
+        if isinstance(reward, dict):
+            reward = reward.get("reward")
         return float(reward) if isinstance(reward, int | float) and math.isfinite(reward) else None
     except (ValueError, OverflowError, RecursionError):
         return None

@@ -11,7 +11,7 @@ from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import Reply, answer_start, format_reply
 from agentr.chat.turns import Turn
 from agentr.dialects.base import Rules
-from agentr.envs.agent.others import Answered
+from agentr.envs.agent.others import RecordedAnswer
 from agentr.envs.tools.grammar import Answer, ToolGrammar, answer_action, read_action
 
 # Only `splice.style = turn` uses it. It must be no word that a program's own protocol might have.
@@ -20,12 +20,12 @@ _CUT_SHORT = "<cut_short/>"  # ends the action of a reply that the length limit 
 _UNREADABLE = "<unreadable_call/>"
 
 
-class Record(NamedTuple):
+class TurnRecord(NamedTuple):
     """What a turn stores in `recorded`."""
 
     rules: Rules = Rules()  # of the program's next call
-    others: Sequence[Answered] = ()  # what other models answered during the step
-    opening: Sequence[Answered] = ()  # on the first turn: and before the actor's first call
+    others: Sequence[RecordedAnswer] = ()  # what other models answered during the step
+    opening: Sequence[RecordedAnswer] = ()  # on the first turn: and before the actor's first call
 
     def as_text(self) -> str:
         fields = {
@@ -35,9 +35,9 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, text: str) -> Self:
-        fields: dict[str, Any] = json.loads(text) if text else {}
+        fields: dict[str, Any] = json.loads(text or "{}")
         rules = Rules(*fields.get("rules", ()))
-        answers = ([Answered(*answer) for answer in fields.get(name, ())] for name in ("others", "opening"))
+        answers = ([RecordedAnswer(*answer) for answer in fields.get(name, ())] for name in ("others", "opening"))
         return cls(rules._replace(stop=tuple(rules.stop)), *answers)
 
 
@@ -65,7 +65,8 @@ class AgentGrammar(ToolGrammar):
     def __post_init__(self) -> None:
         super().__post_init__()
         rules = self.rules
-        object.__setattr__(self, "stop", (*rules.stop, *(self.stop if self._may_call else ())))
+        after_calls = self.stop if self._may_call else ()
+        object.__setattr__(self, "stop", (*rules.stop, *after_calls))
         object.__setattr__(self, "tool_choice", rules.tool_choice)
         object.__setattr__(self, "required_tool", rules.tool)
         object.__setattr__(self, "max_tokens", rules.max_tokens)
@@ -82,8 +83,10 @@ class AgentGrammar(ToolGrammar):
         if not played:
             return self
         tools = next((turn.prompt.tools for turn in reversed(played) if turn.prompt), self.schemas)
-        rules = Record.of(played[-1].recorded).rules
-        return self if (rules, tools) == (self.rules, self.schemas) else replace(self, schemas=tools, rules=rules)
+        rules = TurnRecord.of(played[-1].recorded).rules
+        if (rules, tools) == (self.rules, self.schemas):
+            return self
+        return replace(self, schemas=tools, rules=rules)
 
     def reply_for(self, action: str, thought: str = "") -> Reply:
         if action != self.reflection_action and isinstance(read_action(action)[1], Answer):
@@ -91,9 +94,10 @@ class AgentGrammar(ToolGrammar):
         return super().reply_for(action, thought)
 
     def parse_message(self, message: Message, cut_short: bool = False, syntax: CallSyntax | None = None) -> Reply:
-        content = self._before_stop(message.content)
-        calls = message.tool_calls if self._may_call else ()
-        reply = super().parse_message(message._replace(content=content, tool_calls=calls), cut_short, syntax)
+        message = message._replace(content=self._before_stop(message.content))
+        if not self._may_call:
+            message = message._replace(tool_calls=())
+        reply = super().parse_message(message, cut_short, syntax)
         if len(reply.calls) > 1 and not self.rules.parallel:
             return self._calling(reply.text, reply.calls[:1])._replace(reasoning=reply.reasoning, trimmed=True)
         return reply
@@ -104,14 +108,18 @@ class AgentGrammar(ToolGrammar):
             return Reply(text, self.reflection_action)
         start = self._answer_start(text)
         answer = "" if start is None else text[start:].strip()
-        tried = self._may_call and bool(self._calls_in(answer))
-        if tried and (calling := super().parse(text, cut_short)).calls:
-            return calling
-        flaw = _CUT_SHORT if cut_short else _UNREADABLE * tried
+        flaw = ""
+        if self._may_call and self._calls_in(answer):
+            calling = super().parse(text, cut_short)
+            if calling.calls:
+                return calling
+            flaw = _UNREADABLE
+        if cut_short:
+            flaw = _CUT_SHORT
         return Reply(text, answer_action(answer) + flaw, truncated=cut_short)
 
     def _before_stop(self, text: str) -> str:
-        """Our samplers keep a stop string, and OpenAI's APIs leave it out."""
+        """Cut the text before its stop string, which our samplers keep and OpenAI's APIs leave out."""
         start = answer_start(text) or 0
-        ends = [end for mark in self.stop if (end := text.find(mark, start)) >= 0]
+        ends = [text.index(mark, start) for mark in self.stop if mark in text[start:]]
         return text[: min(ends, default=len(text))]

@@ -40,7 +40,7 @@ def _load(source: str, name: str) -> Callable[..., Any]:
 
 
 def _caller(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
-    """It gets the arguments that it names. One with other names gets all four, in order."""
+    """Wrap the function, so that it gets the arguments that it names. One with other names gets all four, in order."""
     signature = inspect.signature(function)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     names = [name for name in ARGUMENTS if takes_any or name in signature.parameters]
@@ -60,15 +60,19 @@ def _fits(signature: inspect.Signature, /, *arguments: Any, **named: Any) -> boo
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's and PyTorch's numbers as Python's."""
-    return value.item() if hasattr(value, "item") else float(value) if hasattr(value, "__float__") else repr(value)
+    """Convert NumPy's and PyTorch's numbers to Python's."""
+    if hasattr(value, "item"):
+        return value.item()
+    if hasattr(value, "__float__"):
+        return float(value)
+    return repr(value)
 
 
 async def _awaited(pending: Any) -> Any:
     return await pending
 
 
-class _Host:
+class _EpisodeRunner:
     def __init__(self, channel: socket.socket, call: Callable[[dict[str, Any]], Any]) -> None:
         self._channel = channel
         self._call = call
@@ -81,8 +85,8 @@ class _Host:
     def play(self, given: dict[str, Any]) -> None:
         try:
             result = self._call(given)
-            # A loop of its own, so that one episode that blocks holds up no other.
-            result = asyncio.run(_awaited(result)) if inspect.isawaitable(result) else result
+            if inspect.isawaitable(result):  # in a loop of its own, so that one episode that blocks holds up no other
+                result = asyncio.run(_awaited(result))
             self.send(id=given["id"], said=json.dumps(result, default=_plain, skipkeys=True))
         except BaseException:
             self.send(id=given["id"], error=traceback.format_exc(limit=-6)[-4000:])
@@ -93,10 +97,10 @@ def main() -> None:
     channel.set_inheritable(False)
     source, name = sys.argv[2:]
     sys.argv = [source]
-    host = _Host(channel, _caller(_load(source, name)))
-    host.send(ready=True)
+    runner = _EpisodeRunner(channel, _caller(_load(source, name)))
+    runner.send(ready=True)
     for line in channel.makefile("rb"):
-        threading.Thread(target=host.play, args=(json.loads(line),), daemon=True).start()
+        threading.Thread(target=runner.play, args=(json.loads(line),), daemon=True).start()
     os._exit(0)
 
 

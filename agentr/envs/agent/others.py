@@ -16,7 +16,7 @@ from agentr.seeds import digest
 _KEYS = {"server", "model", "api_key_env"}
 
 
-class Answered(NamedTuple):
+class RecordedAnswer(NamedTuple):
     """One call and its answer, as a turn's record holds them."""
 
     model: str
@@ -59,7 +59,7 @@ class Forwarder:
         self.others = others
         self._client: aiohttp.ClientSession | None = None
 
-    async def forward(self, route: str, body: Json) -> Answered:
+    async def forward(self, route: str, body: Json) -> RecordedAnswer:
         """Pass a call on, once. The program's own client retries, so a failure keeps its status."""
         name = body["model"]
         spec, server = self.others[name], f"The server of envs.agent.others.{name}"
@@ -78,7 +78,7 @@ class Forwarder:
                 text = text.replace(key, "<key>")
             status = reply.status if reply.status >= 400 else 502
             raise Refusal(f"{server} answered HTTP {reply.status}. {text[:500]}", status=status)
-        return Answered(name, request_digest(route, body), reply.content_type, text)
+        return RecordedAnswer(name, request_digest(route, body), reply.content_type, text)
 
     async def close(self) -> None:
         if self._client is not None:
@@ -89,7 +89,7 @@ def request_digest(route: str, body: Json) -> str:
     return digest(route, json.dumps(body, sort_keys=True))
 
 
-def take_recorded(record: list[Answered], route: str, body: Json) -> Answered | None:
+def take_recorded(record: list[RecordedAnswer], route: str, body: Json) -> RecordedAnswer | None:
     """Take the answer to this very request, or else the model's next: a replayed prompt may hold another clock."""
     request = request_digest(route, body)
     same_model = [answer for answer in record if answer.model == body["model"]]

@@ -13,12 +13,22 @@ from agentr.importers.episodes import is_error
 _ASKS_TO_RETRY = re.compile(r"Fix the errors and try again\.\s*\Z|^Now let's retry: ", re.MULTILINE)
 
 
-class Aftermath(NamedTuple):
+class StepFeedback(NamedTuple):
     messages: Sequence[Message]  # those that answer the reply
-    observation: str
-    results: tuple[str, ...]  # one for each call, if there were several
     prompt: Conversation | None  # unless it is just the last one, the reply and the observation
     failed: bool
+
+    @property
+    def observation(self) -> str:
+        return "\n".join(message.content for message in self.messages)
+
+    def results(self, calls: int) -> tuple[str, ...]:
+        """Return a result for each call, if there are several. Where they cannot be told apart, the first has all."""
+        if calls < 2:
+            return ()
+        if len(self.messages) == calls:
+            return tuple(message.content for message in self.messages)
+        return (self.observation, *[""] * (calls - 1))
 
 
 def with_reply(prompt: Conversation, reply: Reply) -> Conversation:
@@ -28,25 +38,22 @@ def with_reply(prompt: Conversation, reply: Reply) -> Conversation:
     return conversation(prompt, [turn]).before(len(prompt.messages) + 1)
 
 
-def aftermath(said: Conversation, following: Conversation) -> Aftermath:
-    """`said` is a prompt with its reply, and `following` the prompt that the program sent next."""
+def feedback_on(said: Conversation, following: Conversation) -> StepFeedback:
+    """Find what answers the reply that ends `said` in the prompt that the program sent next."""
     size, ids = len(said.messages), [call.id for call in said.messages[-1].tool_calls]
     extends, new = following.messages[:size] == said.messages, following.messages[size:]
     plain = [("tool", id) for id in ids] or [("user", "")]
     if extends and following.tools == said.tools and [(each.role, each.tool_call_id) for each in new] == plain:
-        texts = tuple(message.content for message in new)
-        return Aftermath(new, "\n".join(texts), texts if len(ids) > 1 else (), None, _any_error(new))
+        return StepFeedback(new, None, _any_error(new))
     # A rewritten history numbers its calls anew, so only what follows its last reply answers ours.
     last_reply = max((i for i, message in enumerate(following.messages) if message.role == "assistant"), default=-1)
     answers = [message for message in following.messages[last_reply + 1 :] if message.role != "system"]
     goes_on = last_reply >= 0
-    if answers and _was_added_to(before := said.messages[-2], answers[0]):  # the reply itself was left out
-        answers[0], goes_on = answers[0]._replace(content=answers[0].content.removeprefix(before.content).strip()), True
-    texts = tuple(message.content for message in answers)
-    observation = "\n".join(texts)
-    results = texts if len(texts) == len(ids) else (observation, *[""] * (len(ids) - 1))
-    failed = goes_on and _any_error(answers)
-    return Aftermath(answers, observation, results if len(ids) > 1 else (), following, failed)
+    before = said.messages[-2]
+    if answers and _was_added_to(before, answers[0]):  # the reply itself was left out
+        answers[0] = answers[0]._replace(content=answers[0].content.removeprefix(before.content).strip())
+        goes_on = True
+    return StepFeedback(answers, following, failed=goes_on and _any_error(answers))
 
 
 def _was_added_to(old: Message, new: Message) -> bool:

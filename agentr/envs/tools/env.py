@@ -21,7 +21,7 @@ a listed tool, bare or in a code fence. The split into tool and environment foll
 
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -118,17 +118,15 @@ class ToolEnv:
         self.reply = reply
         content = read_action(action)[1]
         if content is None:
-            played: _Soon = _then(self.on_no_action(), Played)
-        elif isinstance(content, Answer):
+            return _then(self.on_no_action(), Played)
+        if isinstance(content, Answer):
             ending = Step("Answer received.", 0.0, True)
-            played = _then(self.on_answer(content.text), lambda verdict: Played(_decided(verdict, ending, "on_answer")))
-        elif isinstance(content, BadCall):
-            played = self._after(_failed(Call("", {}), content.reason))
-        elif len(content) == 1:
-            played = self._call(content[0], recorded)
-        else:
-            played = self._call_each(content, json.loads(recorded) if recorded else [], [])
-        return played
+            return _then(self.on_answer(content.text), lambda verdict: Played(_decided(verdict, ending, "on_answer")))
+        if isinstance(content, BadCall):
+            return self._after(_failed(Call("", {}), content.reason))
+        if len(content) == 1:
+            return self._call(content[0], recorded)
+        return self._call_each(content, iter(json.loads(recorded or "[]")), [])
 
     def _overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(ToolEnv, method)
@@ -143,17 +141,18 @@ class ToolEnv:
             raise ValueError(f"two tools are named {twice}. Rename one: Tool(function, name=...).")
         return named
 
-    def _call_each(self, calls: list[Call], recorded: list[str], earlier: list[Played]) -> _Soon:
+    def _call_each(self, calls: list[Call], recorded: Iterator[str], earlier: list[Played]) -> _Soon:
         """Run a reply's calls in order, until one ends the episode."""
         place = len(earlier)
         if place == len(calls) or (earlier and earlier[-1].step.done):
             return _as_one_turn(earlier, not_run=len(calls) - place)
-        played = self._call(calls[place], recorded[place] if place < len(recorded) else "")
+        played = self._call(calls[place], next(recorded, ""))
         return _then(played, lambda one: self._call_each(calls, recorded, [*earlier, checked_played(one)]))
 
     def _call(self, call: Call, recorded: str) -> _Soon:
         tools = self._toolbox()
-        if (tool := tools.get(call.name)) is None:
+        tool = tools.get(call.name)
+        if tool is None:
             known = f"The tools are {', '.join(tools)}" if tools else "There are no tools"
             return self._after(_failed(call, f"there is no tool {call.name[:80]!r}. {known}"))
         if recorded and not tool.repeatable:
@@ -162,8 +161,11 @@ class ToolEnv:
 
     def _after(self, call: ToolCall, *, record: bool = False) -> _Soon:
         recorded = json.dumps([call.result, call.ok], ensure_ascii=False) if record else ""
-        counted = ["tool_calls", *["tool_errors"] * (not call.ok)]
-        if (excess := len(call.result) - self.max_result_characters) > 0:
+        counted = ["tool_calls"]
+        if not call.ok:
+            counted.append("tool_errors")
+        excess = len(call.result) - self.max_result_characters
+        if excess > 0:
             call = replace(call, result=f"{call.result[:-excess]} [{excess} more characters were cut]")
             counted.append("tool_results_cut")
         default = Step(call.result, 0.0, False, call.ok)
@@ -171,7 +173,7 @@ class ToolEnv:
 
 
 def _then(value: Any, function: Callable[[Any], T | Awaitable[T]]) -> T | Awaitable[T]:
-    """`function(value)`: at once, or when an awaitable value has come. So plain tools stay in their own thread."""
+    """Call `function(value)` at once, or when an awaitable value has come, so plain tools stay in their thread."""
 
     async def later() -> Any:
         result = function(await value)
@@ -181,7 +183,7 @@ def _then(value: Any, function: Callable[[Any], T | Awaitable[T]]) -> T | Awaita
 
 
 def _as_one_turn(played: list[Played], not_run: int) -> Played:
-    """The rewards add up. One refused call makes the turn refused, since a turn is trained whole or not at all."""
+    """Add up the rewards. One refused call makes the turn refused, since a turn is trained whole or not at all."""
     steps, recorded = [each.step for each in played], [each.recorded for each in played]
     results = (*(step.observation for step in steps), *[_NOT_RUN] * not_run)
     reward, valid = sum(step.reward for step in steps), all(step.valid for step in steps)
@@ -210,28 +212,29 @@ def _run(tool: Tool, call: Call) -> ToolCall | Awaitable[ToolCall]:
             return _failed(call, f"bad arguments for {tool.name}. {error}")
         return _failed(call, f"{tool.name} raised {type(error).__name__}: {error}")
 
+    def returned(result: Any) -> ToolCall:
+        return ToolCall(call.name, call.arguments, _shown(tool, result), ok=True)
+
     async def awaited(pending: Awaitable[Any]) -> ToolCall:
         try:
             result = await pending
         except (Exception, SystemExit) as error:
             return raised(error)
-        return ToolCall(call.name, call.arguments, _shown(tool, result), ok=True)
+        return returned(result)
 
     try:
         result = tool.run(**tool.checked(call.arguments))
     except (Exception, SystemExit) as error:
         return raised(error)
-    return (
-        awaited(result)
-        if inspect.isawaitable(result)
-        else ToolCall(call.name, call.arguments, _shown(tool, result), ok=True)
-    )
+    if inspect.isawaitable(result):
+        return awaited(result)
+    return returned(result)
 
 
 def _shown(tool: Tool, result: Any) -> str:
+    if isinstance(result, str):
+        return sanitize(result)
     try:
-        return sanitize(
-            result if isinstance(result, str) else json.dumps(to_jsonable_python(result), ensure_ascii=False)
-        )
+        return sanitize(json.dumps(to_jsonable_python(result), ensure_ascii=False))
     except ValueError as error:
         raise EnvironmentFault(f"The tool {tool.name} must return text, or data that JSON can hold: {error}") from error

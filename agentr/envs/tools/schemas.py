@@ -31,7 +31,7 @@ class GivenSchema(NamedTuple):
 
 
 def read_schema(schema: Mapping[str, Any]) -> GivenSchema:
-    """Raises `ValueError` unless it is a valid schema of an object, alone or in a tool's definition."""
+    """Read the schema of an object, alone or in a tool's definition. Raises `ValueError` unless it is valid."""
     if not isinstance(schema, Mapping):
         raise ValueError(f"A tool's schema must be a dict, not {type(schema).__name__}.")
     try:

@@ -1,13 +1,7 @@
 """A typed function or class as a tool: its JSON schema, and the check of a call's arguments.
 
-`schema` may be a tool in OpenAI's, Anthropic's or MCP's form, or its parameters alone. A subclass is named after its
-class, in snake case, and may set `name`, `description` and `repeatable`. The model never sees what a `partial` binds.
-It does see an exception's message, and the run stores that, so keep keys out of it.
-
-A tool may be `async`. Without `schema`, each parameter needs a name and an annotation that pydantic can turn into
-a JSON schema. The docstring is the description, and its `Args:` section or `Annotated[int, Field(...)]` describes the
-parameters. Arguments are checked and converted before the tool runs, so `"3"` passes as an `int`. A string result is
-shown as it is, and any other as JSON.
+The model never sees what a `partial` binds. It does see an exception's message, and the run stores that, so keep keys
+out of it. Arguments are checked and converted before the tool runs, so `"3"` passes as an `int`.
 """
 
 import inspect
@@ -20,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
-from agentr.chat.messages import Call
+from agentr.chat.messages import Call, tool_schema
 from agentr.envs.tools.grammar import call_action
 from agentr.envs.tools.schemas import GivenSchema, read_schema
 
@@ -35,18 +29,23 @@ class BadArguments(ValueError):
 
 
 def _bad_arguments(problems: list[str]) -> BadArguments:
-    more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] * (len(problems) > _PROBLEMS_SHOWN)
-    return BadArguments("; ".join(problems[:_PROBLEMS_SHOWN] + more))
+    shown, more = problems[:_PROBLEMS_SHOWN], problems[_PROBLEMS_SHOWN:]
+    if more:
+        shown.append(f"and {len(more)} more")
+    return BadArguments("; ".join(shown))
 
 
 class Tool:
     """`Tool(function)`, or a subclass that defines `run`. Either may be `async`.
 
-    The annotations give the schema, and the docstring gives the description; an `Args:` section in it describes the
-    parameters. A string result is shown as it is, and any other as JSON.
+    A subclass is named after its class, in snake case, and may set `name`, `description` and `repeatable`.
 
-    `Tool(function, schema=...)` takes a JSON schema instead: a tool in OpenAI's or MCP's form, or its parameters
-    alone. The function then gets the checked arguments as keywords, and needs no annotations.
+    Each parameter needs a name, and an annotation that pydantic can turn into a JSON schema. The docstring is the
+    description, and its `Args:` section or `Annotated[int, Field(...)]` describes the parameters. A string result is
+    shown as it is, and any other as JSON.
+
+    `Tool(function, schema=...)` takes a JSON schema instead: a tool in OpenAI's, Anthropic's or MCP's form, or its
+    parameters alone. The function then gets the checked arguments as keywords, and needs no annotations.
 
     With `repeatable=False` a call runs once. Its result is stored with the turn, and a replay uses that.
     """
@@ -75,7 +74,8 @@ class Tool:
             self.name, self.description = given.name or self.name, given.description or self.description
         self.name = name or self.name
         self.description = description or self.description
-        self.repeatable = self.repeatable if repeatable is None else repeatable
+        if repeatable is not None:
+            self.repeatable = repeatable
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls) and "run" in vars(cls):
@@ -109,14 +109,14 @@ class Tool:
         own = inspect.cleandoc(type(self).__doc__ or "") if type(self) is not Tool else ""
         signature = self._signature
         description = self.description or signature.description or own
-        function = {"name": self.name, "description": description, "parameters": signature.parameters}
-        return {"type": "function", "function": function}
+        return tool_schema(self.name, description, signature.parameters)
 
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """A call's arguments as the annotated types, with defaults filled in. Raises `BadArguments`."""
+        """Convert a call's arguments to the annotated types, and fill in defaults. Raises `BadArguments`."""
         model = self._signature.model
         if model is None:
-            if self._given and (problems := self._given.problems(arguments)):
+            problems = self._given and self._given.problems(arguments)
+            if problems:
                 raise _bad_arguments(problems)
             return arguments
         try:
@@ -127,7 +127,7 @@ class Tool:
         return {str(field.alias): getattr(values, key) for key, field in model.model_fields.items()}
 
     def action(self, /, **arguments: Any) -> str:
-        """The action that calls this tool, for `demonstration()` and `wrong_actions()`."""
+        """Write the action that calls this tool, for `demonstration()` and `wrong_actions()`."""
         return call_action(Call(self.name, to_jsonable_python(arguments)))
 
 
@@ -145,7 +145,9 @@ class _Untitled(GenerateJsonSchema):
 
 
 def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
-    return _unwrapped(function.func) if isinstance(function, partial) else function
+    while isinstance(function, partial):
+        function = function.func
+    return function
 
 
 @lru_cache(maxsize=1024)  # every instance of an environment makes its tools anew
@@ -173,7 +175,7 @@ def _signature(function: Callable[..., Any], bound: bool) -> _Signature:
 
 
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
-    """The text before any section, and what its `Args:` section says of each parameter."""
+    """Return the text before any section, and what its `Args:` section says of each parameter."""
     description, *sections = _SECTION.split(text)
     notes: dict[str, str] = {}
     for title, body in zip(sections[::2], sections[1::2], strict=True):
