@@ -1,0 +1,99 @@
+"""A turn as trees and transcripts store it. A field at its default is left out.
+
+A turn has `from_tool` if its reply's text holds a call, so that the observation is a result. `recorded` is what an
+unrepeatable tool or another model returned. `prompt` is the next prompt of an agent's program, where that did not
+extend this turn: `kept` messages of the opening, then `messages`, and `tools` if they changed.
+"""
+
+from typing import Any
+
+from pydantic import NonNegativeInt
+
+from agentr.chat.messages import Conversation
+from agentr.chat.replies import format_reply
+from agentr.chat.turns import Turn
+from agentr.store.messages import Stored, StoredCall, StoredMessage, Tools, message_fields
+
+
+class _Prompt(Stored):
+    kept: NonNegativeInt
+    messages: list[StoredMessage]
+    tools: Tools | None = None
+
+    def conversation(self, opening: Conversation) -> Conversation:
+        messages = (*opening.messages[: self.kept], *(message.message() for message in self.messages))
+        if not messages:
+            raise ValueError("a turn's prompt is empty")
+        return Conversation(messages, opening.tools if self.tools is None else tuple(self.tools))
+
+
+class _Unchanged(Stored):
+    """The fields of `Turn` that are stored under their own names, as they are. Declare a new one here alone."""
+
+    reward: float = 0.0
+    outcome: float = 0.0
+    done: bool = False
+    reflection: bool = False
+    from_tool: bool = False
+    recorded: str = ""
+
+
+_UNCHANGED = tuple(_Unchanged.model_fields)
+
+
+class StoredTurn(_Unchanged):
+    reply: str | None = None  # absent where it is just `Action: ...`
+    action: str | None
+    observation: str
+    reasoning_content: str = ""
+    tool_calls: list[StoredCall] | None = None
+    results: list[str] | None = None
+    refused: bool = False
+    prompt: _Prompt | None = None
+
+    def turn(self, opening: Conversation, *, ended: bool = False) -> Turn:
+        """Rebuild the turn. `ended` is for a tree, which says apart from the turn that the episode was done."""
+        fields = {name: getattr(self, name) for name in _UNCHANGED}
+        fields["done"] |= ended
+        reply, results = self.reply, tuple(self.results or ())
+        if reply is None:
+            if self.action is None:
+                raise ValueError("a turn has neither a reply nor an action")
+            reply = format_reply(self.action)
+        if self.tool_calls:
+            if len(self.tool_calls) != (len(results) or 1):
+                raise ValueError("a turn lacks a result for each of its calls")
+            fields["calls"] = tuple(call.call() for call in self.tool_calls)
+        if self.prompt:
+            fields["prompt"] = self.prompt.conversation(opening)
+        valid, reasoning = not self.refused, self.reasoning_content
+        return Turn(reply, self.action, self.observation, valid=valid, reasoning=reasoning, results=results, **fields)
+
+
+def turn_fields(turn: Turn, opening: Conversation) -> dict[str, Any]:
+    """Return what `StoredTurn` reads back."""
+    fields = {"reply": turn.reply, "action": turn.action, "observation": turn.observation}
+    if turn.action is not None and turn.reply == format_reply(turn.action):
+        del fields["reply"]
+    optional = {
+        "reasoning_content": turn.reasoning,
+        "tool_calls": [{"function": call.as_dict()["function"]} for call in turn.calls],
+        "results": list(turn.results),
+        "refused": not turn.valid,
+        **{name: getattr(turn, name) for name in _UNCHANGED},
+        "prompt": turn.prompt and _prompt_fields(turn.prompt, opening),
+    }
+    return fields | without_empty(optional)
+
+
+def without_empty(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _prompt_fields(prompt: Conversation, opening: Conversation) -> dict[str, Any]:
+    pairs = list(zip(prompt.messages, opening.messages, strict=False))
+    kept = next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
+    fields = {"kept": kept, "messages": list(map(message_fields, prompt.messages[kept:]))}
+    if prompt.tools != opening.tools:
+        fields["tools"] = list(prompt.tools)
+    return fields
