@@ -16,7 +16,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from agentr.config import Settings
+from agentr.config import Cluster, ModelSpec
 from agentr.errors import BackendError, UsageError
 
 log = logging.getLogger(__name__)
@@ -31,9 +31,9 @@ class Workers(NamedTuple):
     gpus: float
 
 
-def check_ray(settings: Settings) -> None:
-    """Ray itself would try a dead address for minutes."""
-    if (address := settings.cluster.ray) is None:
+def check_ray(address: str | None) -> None:
+    """Refuse a bad address or a dead one, which Ray itself would try for minutes."""
+    if address is None:
         return
     if find_spec("ray") is None:
         raise UsageError('--ray needs Ray. In the checkout, run pip install ".[ray]".')
@@ -87,7 +87,8 @@ def connected(address: str) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    address = address.lower() if address.lower() in (LOCAL, AUTO) else address
+    if address.lower() in (LOCAL, AUTO):
+        address = address.lower()
     try:
         with _own_sigterm(), ExitStack() as stack:
             own = {}
@@ -104,27 +105,35 @@ def connected(address: str) -> Iterator[None]:
             ray.shutdown(wait_for_processes=True)
 
 
-def plan_workers(settings: Settings, nodes: Sequence[Mapping[str, float]], tasks: int) -> Workers:
-    """By default a worker for each engine that the GPUs can hold, or else one for each node."""
-    cluster, engine = settings.cluster, settings.engine
-    gpus = cluster.gpus
-    if gpus is None:
-        wanted = not settings.server and engine.device.startswith(("auto", "cuda"))
-        cards = [engine.vllm.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline")]
-        if not all(isinstance(count, int) for count in cards):
-            raise UsageError("engine.vllm.tensor_parallel_size and pipeline_parallel_size must be whole numbers.")
-        gpus = cards[0] * cards[1] if wanted and any(node.get("GPU") for node in nodes) else 0
+def plan_workers(cluster: Cluster, actor: ModelSpec, nodes: Sequence[Mapping[str, float]], tasks: int) -> Workers:
+    """Choose the workers: by default one for each engine that the GPUs can hold, or else one for each node."""
+    gpus = _gpus_of_engine(actor, nodes) if cluster.gpus is None else cluster.gpus
     if gpus > 1 and gpus % 1:
         raise UsageError(f"cluster.gpus = {gpus}: above 1, Ray takes only whole numbers.")
     cpus = [node["CPU"] for node in nodes if node.get("CPU", 0) >= 1]
-    room = sum(int(min(node.get("GPU", 0) / gpus, node.get("CPU", 0))) for node in nodes) if gpus else len(cpus)
+    room, needs = len(cpus), "a CPU"
+    if gpus:
+        room = sum(int(min(node.get("GPU", 0) / gpus, node.get("CPU", 0))) for node in nodes)
+        needs = f"a CPU and {gpus:g} GPUs"
     if not room and cluster.workers is None:
         raise UsageError(
-            f"No node of the Ray cluster has a CPU{f' and {gpus:g} GPUs' if gpus else ''} for a worker. Add one, or "
-            "change cluster.gpus. If the cluster grows on demand, set cluster.workers."
+            f"No node of the Ray cluster has {needs} for a worker. Add one, or change cluster.gpus. If the cluster "
+            "grows on demand, set cluster.workers."
         )
-    number = min(cluster.workers or room, tasks, settings.concurrency if settings.server else tasks)
-    if gpus or settings.server or not cpus:
+    number = min(cluster.workers or room, tasks)
+    if actor.server:
+        number = min(number, actor.concurrency)
+    if gpus or actor.server or not cpus:
         return Workers(number, 1, gpus)
     each = -(-number // len(cpus))  # an engine on a CPU gets as many threads as Ray gives it cores
     return Workers(number, max(1, min(cpus) // each), 0)
+
+
+def _gpus_of_engine(actor: ModelSpec, nodes: Sequence[Mapping[str, float]]) -> int:
+    tensor, pipeline = (actor.engine.vllm.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
+    if not (isinstance(tensor, int) and isinstance(pipeline, int)):
+        raise UsageError("engine.vllm.tensor_parallel_size and pipeline_parallel_size must be whole numbers.")
+    wants_gpus = not actor.server and actor.engine.device.startswith(("auto", "cuda"))
+    if wants_gpus and any(node.get("GPU") for node in nodes):
+        return tensor * pipeline
+    return 0

@@ -21,12 +21,12 @@ from typing import Any
 
 from agentr.cluster.ray_cluster import connected, plan_workers
 from agentr.cluster.shards import Shard
-from agentr.config import Settings
+from agentr.config import Cluster, EnvironmentsSpec, ModelSpec
 from agentr.errors import AgentRError, BackendError, UsageError
 from agentr.files import needing_room
 from agentr.runtime.budget import metering
 from agentr.runtime.environments import Environments, open_environments
-from agentr.runtime.policy import Policy, open_policy
+from agentr.runtime.policy import Model, open_policy
 from agentr.runtime.tasks import TASK_FAULTS, Tally
 from agentr.stages.search import Executor, in_this_process
 from agentr.stages.tree_job import Figures, TreeJob, figures_of
@@ -46,49 +46,59 @@ class _Assignment:
     """What one worker is sent."""
 
     job: TreeJob
+    actor: ModelSpec
+    adapter: Path | None
     today: date
+    envs: EnvironmentsSpec
     working_folder: Path
     tasks: list[Task]
     events: Any  # a Ray queue to the driver: (task, its figures or fault), or (None, the worker's name) as it starts
 
 
-def executor_for(settings: Settings) -> Executor:
-    return on_ray if settings.cluster.ray else in_this_process
+def executor_for(cluster: Cluster) -> Executor:
+    return on_ray if cluster.ray else in_this_process
 
 
-async def on_ray(
-    policy: Policy, pools: Environments, job: TreeJob, tasks: list[Task], totals: Counter[str]
-) -> list[str]:
-    """Each worker opens a policy and environments of its own."""
-    settings, iteration = job.settings, job.iteration
-    assert settings.cluster.ray is not None
-    if not settings.server:
-        await policy.release()  # a worker may be given this machine's GPU
+async def on_ray(actor: Model, envs: Environments, job: TreeJob, tasks: list[Task], totals: Counter[str]) -> list[str]:
+    """Build the trees on Ray workers, each of which opens a policy and environments of its own."""
+    cluster = job.spec.cluster
+    assert cluster.ray is not None
+    if not actor.spec.server:
+        await actor.policy.release()  # a worker may be given this machine's GPU
     with needing_room(job.checkpoints):
         job.checkpoints.mkdir(parents=True, exist_ok=True)
-    with connected(settings.cluster.ray):
+    with connected(cluster.ray):
         import ray
         from ray.util.queue import Queue
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         nodes = ray.nodes()  # type: ignore[no-untyped-call]
-        workers = plan_workers(settings, [node["Resources"] for node in nodes if node["Alive"]], len(tasks))
+        workers = plan_workers(cluster, actor.spec, [node["Resources"] for node in nodes if node["Alive"]], len(tasks))
         log.info("Searching on %d Ray workers, with %g GPUs each.", workers.number, workers.gpus)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         events = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})
         remote = ray.remote(
             num_cpus=workers.cpus,
             num_gpus=workers.gpus,
-            max_retries=settings.cluster.retries,
+            max_retries=cluster.retries,
             max_calls=1,  # only the end of a process surely frees its GPU
             scheduling_strategy="SPREAD",
         )(_work)
         running = []
         for number in range(workers.number):
             shard = Shard(number, workers.number)
-            assignment = _Assignment(_worker_job(job, shard), policy.today, Path.cwd(), shard.share(tasks), events)
+            assignment = _Assignment(
+                job=_with_resolved_paths(job),
+                actor=_share_of(actor.spec, shard),
+                adapter=actor.adapter and actor.adapter.resolve(),
+                today=actor.policy.today,
+                envs=_share_of_environments(envs.spec, shard),
+                working_folder=Path.cwd(),
+                tasks=shard.share(tasks),
+                events=events,
+            )
             running.append(remote.remote(assignment))
-        tally = Tally(pools.runner.at(iteration), "search", len(tasks), totals["trees"])
+        tally = Tally(envs.runner.at(job.folder), "search", len(tasks), totals["trees"])
         monitor = _Monitor(tally, totals, events)
         try:
             with closing(tally):
@@ -100,21 +110,25 @@ async def on_ray(
             ) from error
         finally:
             _stop(running, events)
-    await _await_files(iteration, monitor.built)
+    await _await_files(job.folder, monitor.built)
     return tally.failures
 
 
-def _worker_job(job: TreeJob, shard: Shard) -> TreeJob:
-    """Its paths are absolute. To its sampler a worker is a shard, and workers share the cap on requests to servers."""
-    settings = job.settings
-    cluster = settings.cluster.model_copy(update={"ray": None, "shard": f"{shard.number}/{shard.of}"})
-    concurrency = settings.concurrency // shard.of if settings.server else settings.concurrency
-    return TreeJob(
-        settings.model_copy(update={"cluster": cluster, "concurrency": concurrency}),
-        Run(job.iteration.run.folder.resolve()).iteration(job.iteration.number),
-        job.adapter and job.adapter.resolve(),
-        job.checkpoints.resolve(),
-    )
+def _with_resolved_paths(job: TreeJob) -> TreeJob:
+    folder = Run(job.folder.run.folder.resolve()).iteration(job.folder.number)
+    return TreeJob(job.spec, folder, job.checkpoints.resolve())
+
+
+def _share_of(model: ModelSpec, shard: Shard) -> ModelSpec:
+    """Make a worker a shard to its sampler. Workers share the cap on requests to servers."""
+    concurrency = max(1, model.concurrency // shard.of) if model.server else model.concurrency
+    return model.model_copy(update={"shard": f"{shard.number}/{shard.of}", "concurrency": concurrency})
+
+
+def _share_of_environments(envs: EnvironmentsSpec, shard: Shard) -> EnvironmentsSpec:
+    actor = _share_of(envs.actor, shard)
+    judge = envs.judge and _share_of(envs.judge, shard)
+    return envs.model_copy(update={"actor": actor, "judge": judge, "concurrency": actor.concurrency})
 
 
 class _Monitor:
@@ -124,7 +138,7 @@ class _Monitor:
         self._started: set[str] = set()
 
     async def follow(self, running: list[Any]) -> None:
-        """Until every worker has ended. One that has leaves `running`."""
+        """Take in events until every worker has ended. One that has leaves `running`."""
         import ray
 
         workers, complain_at = len(running), time.monotonic() + _PATIENCE_SECONDS
@@ -135,10 +149,12 @@ class _Monitor:
                 self._handle(task, what)
             for worker in ended:
                 running.remove(worker)
-                if isinstance(result := ray.get(worker), Exception):
+                result = ray.get(worker)
+                if isinstance(result, Exception):
                     raise result
                 self._totals.update(result)
-            if time.monotonic() > complain_at and (waiting := workers - len(self._started)):
+            waiting = workers - len(self._started)
+            if waiting and time.monotonic() > complain_at:
                 log.warning("%d of %d workers wait for room on the Ray cluster. See ray status.", waiting, workers)
                 complain_at = float("inf")
 
@@ -168,7 +184,7 @@ def _stop(running: list[Any], events: Any) -> None:
 
 
 async def _await_files(iteration: Iteration, built: set[Task]) -> None:
-    """The splice takes the trees that it finds, so it must find them all."""
+    """Wait until this machine sees every tree, since the splice takes those that it finds."""
     deadline, wanted = time.monotonic() + _VISIBLE_SECONDS, {iteration.tree_path(*task) for task in built}
     while unseen := wanted - set(iteration.tree_paths()):
         if time.monotonic() > deadline:
@@ -180,14 +196,14 @@ async def _await_files(iteration: Iteration, built: set[Task]) -> None:
 
 
 def _work(assignment: _Assignment) -> Counter[str] | Exception:
-    """Runs on the worker. An expected failure is returned, so that it arrives as itself and not as Ray's wrapper."""
+    """Run on the worker. An expected failure is returned, so that it arrives as itself and not as Ray's wrapper."""
     # Ray cancels by SIGINT, which a worker ignores if its cluster was started as a shell's background job.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         if not assignment.job.checkpoints.is_dir():
             raise UsageError(
-                f"A Ray worker cannot see {assignment.job.iteration.folder}. Put --out on a file system that all nodes "
+                f"A Ray worker cannot see {assignment.job.folder.folder}. Put --out on a file system that all nodes "
                 "share, at one path."
             )
         with suppress(OSError):  # relative paths in the settings; whatever needs one will say that it is missing
@@ -203,8 +219,8 @@ async def _build_trees(assignment: _Assignment) -> Counter[str]:
     async def build(task: Task) -> None:
         what: Figures | Exception
         try:
-            tree = stored_tree(job.iteration, task)
-            what = figures_of(tree) if tree else await job.build(policy, pools, task)
+            tree = stored_tree(job.folder, task)
+            what = figures_of(tree) if tree else await job.build(policy, envs, task)
         except TASK_FAULTS as fault:
             what = fault
         await events.put_async((task, what))
@@ -213,13 +229,10 @@ async def _build_trees(assignment: _Assignment) -> Counter[str]:
         asyncio.get_running_loop().call_later(_POLL_SECONDS, stay_awake)
 
     stay_awake()
-    await events.put_async((None, job.settings.cluster.shard))
-    async with (
-        open_environments(job.settings.environments) as pools,
-        open_policy(job.settings.actor, assignment.today) as policy,
-    ):
-        await policy.use(job.adapter)
+    await events.put_async((None, assignment.actor.shard))
+    async with open_environments(assignment.envs) as envs, open_policy(assignment.actor, assignment.today) as policy:
+        await policy.use(assignment.adapter)
         policy.expect(len(assignment.tasks))
-        with metering(job.settings.budget, job.iteration.run):
-            await pools.runner.run("search", assignment.tasks, build)
-        return pools.repeated_work()
+        with metering(job.spec.budget, job.folder.run):
+            await envs.runner.run("search", assignment.tasks, build)
+        return envs.repeated_work()

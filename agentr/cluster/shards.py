@@ -9,24 +9,24 @@ need a file system on which `flock` works between machines, such as NFSv4, or Lu
 """
 
 import asyncio
+import itertools
 import logging
 import re
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple, TypeVar
 
 from filelock import Timeout
 
-from agentr.config import Settings
+from agentr.config import Cluster
 from agentr.errors import UsageError
 from agentr.runtime.environments import Environments
-from agentr.runtime.policy import Policy
-from agentr.stages.search import Executor, SearchProgress
+from agentr.runtime.policy import Model
+from agentr.stages.search import Executor, TreeBuilder
 from agentr.stages.tree_job import figures_of
 from agentr.store.results import SearchResult
-from agentr.store.run import Iteration, Run
+from agentr.store.run import Run
 from agentr.store.trees import whole_tree
-from agentr.types import Task
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -41,9 +41,10 @@ class Shard(NamedTuple):
         return list(items[self.number :: self.of])
 
 
-def shard_of(settings: Settings) -> Shard | None:
-    """N/N is the same shard as 0/N, so an array may count from 0 or from 1."""
-    if (text := settings.cluster.shard) is None:
+def shard_of(cluster: Cluster) -> Shard | None:
+    """Parse `--shard`. N/N is the same shard as 0/N, so an array may count from 0 or from 1."""
+    text = cluster.shard
+    if text is None:
         return None
     found = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([0-9]{1,6})\s*", text)
     if not found or int(found[1]) > int(found[2]) or int(found[2]) < 1:
@@ -51,44 +52,34 @@ def shard_of(settings: Settings) -> Shard | None:
     return Shard(int(found[1]) % int(found[2]), int(found[2]))
 
 
-async def search_shard(
-    policy: Policy,
-    pools: Environments,
-    tasks: Sequence[Task],
-    settings: Settings,
-    iteration: Iteration,
-    executor: Executor,
-    shard: Shard,
-) -> SearchResult:
-    """The search stage for one shard. Its result covers the shard's tasks, and the run's metrics cover all."""
-    own = shard.share(tasks)
-    progress = SearchProgress(iteration, own, len(tasks))
-    if progress.missing:
-        if not iteration.run.metrics_of(iteration.number, "search"):
-            progress.record(progress.totals)  # so that a splice after a kill knows of the gaps
-        await progress.build_missing(policy, pools, settings, executor)
-    totals = progress.totals.copy()
-    async with in_turn(iteration.run):
-        for task in set(tasks) - set(own):
-            if tree := whole_tree(iteration.tree_path(*task)):
-                totals.update(figures_of(tree))
-        progress.record(totals)
-    return progress.finish(totals["trees"])
+async def search_shard(builder: TreeBuilder, actor: Model, envs: Environments, executor: Executor) -> SearchResult:
+    """Build one shard's trees. The result covers the shard's tasks, and the run's metrics cover all."""
+    folder = builder.folder
+    if builder.missing:
+        if not folder.run.metrics_of(folder.number, "search"):
+            builder.record(builder.totals)  # so that a splice after a kill knows of the gaps
+        await builder.build_missing(actor, envs, executor)
+    totals = builder.totals.copy()
+    async with in_turn(folder.run):
+        others = (whole_tree(folder.tree_path(*task)) for task in set(builder.tasks) - set(builder.own))
+        for tree in filter(None, others):
+            totals.update(figures_of(tree))
+        builder.record(totals)
+    return builder.finish(totals["trees"])
 
 
 @asynccontextmanager
 async def in_turn(run: Run) -> AsyncIterator[None]:
-    """For what all shards share: the record, the warm start, the figures. The wait has no limit, and hears Ctrl-C."""
+    """Lock what all shards share: the record, the warm start, the figures. The wait has no limit, and hears Ctrl-C."""
     run.create()
-    lock, polls = run.lock("turn"), 0
-    while True:
-        try:
+    lock = run.lock("turn")
+    for polls in itertools.count(1):
+        with suppress(Timeout):
             lock.acquire(timeout=0)
             break
-        except Timeout:
-            if (polls := polls + 1) == _QUIET_POLLS:
-                log.info("Waiting for another shard, which may be training the warm start.")
-            await asyncio.sleep(_POLL_SECONDS)
+        if polls == _QUIET_POLLS:
+            log.info("Waiting for another shard, which may be training the warm start.")
+        await asyncio.sleep(_POLL_SECONDS)
     try:
         yield
     finally:

@@ -19,26 +19,29 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from agentr.commands.runs import Config, Json, Overrides, run_for, searching_run
-from agentr.commands.self_train import collect_samples, collect_trees
-from agentr.config import QUICKSTART, Settings, load_settings
+from agentr.cluster.ray_search import executor_for
+from agentr.commands.runs import Config, Json, OpenRun, Overrides, run_for, searching_run
+from agentr.config import QUICKSTART, Settings, load_settings, scheduled
 from agentr.errors import AgentRError, NothingToTrain, UsageError
 from agentr.evaluation.arms import IMITATION, REFERENCE, START, arm_settings
 from agentr.evaluation.differences import compare_arms
 from agentr.files import copy_whole, write_json
+from agentr.loop import revise
 from agentr.runtime.environments import Environments
-from agentr.runtime.policy import Policy
+from agentr.runtime.policy import Model
 from agentr.runtime.roles import check_guide
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate_iteration
+from agentr.stages.search import search
 from agentr.stages.splice import judge_settings
 from agentr.stages.train import rows_for_tokens, train
-from agentr.stages.warm_start import more_demonstrations, wants_warm_start, warm_start
+from agentr.stages.values import Samples, Trees
+from agentr.stages.warm_start import more_demonstrations, require_demonstrator, warm_start
 from agentr.store.failures import FAILURES
 from agentr.store.record import with_setting
 from agentr.store.results import TrainResult, read_eval_result, read_train_result
-from agentr.store.run import Run
-from agentr.versions import FORMAT
+from agentr.store.run import Iteration, Run
+from agentr.types import FORMAT
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +83,7 @@ async def run_compare(config: Config, overrides: Overrides) -> Json:
 
 
 async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dict[str, dict[str, Any]]:
-    """The reference arm goes first, since its rows set the others' training budget."""
+    """Run every arm with one seed. The reference arm goes first, since its rows set the others' training budget."""
     figures: dict[str, dict[str, Any]] = {}
     budgets: dict[int, TrainResult] = {}
     for name in sorted(settings, key=lambda name: (name != START, name != REFERENCE, name == IMITATION)):
@@ -88,17 +91,15 @@ async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dic
         out = home / f"seed-{seed}" / name
         own = settings[name].model_copy(update={"seed": seed, "out": str(out)})
         own = with_setting(own, "eval", "validate", False)  # an arm is judged by what its training gives
-        async with searching_run(own, evaluates=True) as (own, run, policy, pools):
+        async with searching_run(own, evaluates=True) as arm:
             if name == START:
-                for arm in settings.values():
-                    check_guide(pools, arm.guide, arm.splice, arm.teacher_spec)
-                if IMITATION in settings:  # this says so now if nothing can demonstrate
-                    wants_warm_start(pools, own.warm_start.model_copy(update={"demonstrations": 1}))
-                await _start_arm(policy, pools, own, run)
+                _check_arms(arm.envs, settings)
+                await _start_arm(arm)
             else:
-                if not run.iteration(1).adapter.exists():
-                    _copy_start(Run(out.with_name(START)), run, trees=name != IMITATION)
-                await _train_arm(policy, pools, own, run, name, budgets)
+                if not arm.run.iteration(1).adapter.exists():
+                    _copy_start(Run(out.with_name(START)), arm.run, trees=name != IMITATION)
+                await _train_arm(arm, name, budgets)
+        run = arm.run
         last = 0 if name == START else own.iters
         trained = [read_train_result(run.iteration(number)) for number in range(1, last + 1)]
         figures[name] = {
@@ -113,12 +114,25 @@ async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dic
     return figures
 
 
-async def _start_arm(policy: Policy, pools: Environments, settings: Settings, run: Run) -> None:
-    """The work that all arms share: the starting actor, its evaluation and failures, and its trees."""
-    if wants_warm_start(pools, settings.warm_start):
-        await warm_start(policy, pools, settings, run.iteration(0))
-    await evaluate_iteration(policy, pools, settings, run.iteration(0))
-    await collect_trees(policy, pools, settings, run.iteration(1))
+def _check_arms(envs: Environments, arms: dict[str, Settings]) -> None:
+    """Refuse an arm that lacks its guide or its demonstrations, before any work."""
+    for arm in arms.values():
+        check_guide(envs, arm.guide, arm.splice, arm.teacher_spec)
+    if IMITATION in arms:
+        require_demonstrator(envs, arms[START].warm_start)
+
+
+async def _start_arm(arm: OpenRun) -> None:
+    """Do the work that all arms share: the starting actor, its evaluation and failures, and its trees."""
+    settings, run, model, envs = arm
+    actor = await warm_start(model, envs, settings.warm_start_spec, run.iteration(0))
+    await evaluate_iteration(actor.policy, envs, settings, run.iteration(0))
+    await _search(arm, actor, run.iteration(1))
+
+
+async def _search(arm: OpenRun, actor: Model, folder: Iteration) -> Trees:
+    tasks = await arm.envs.train_tasks(folder.number)
+    return await search(actor, arm.envs, tasks, arm.settings.search_spec, folder, executor_for(arm.settings.cluster))
 
 
 def _copy_start(start: Run, run: Run, *, trees: bool) -> None:
@@ -133,34 +147,47 @@ def _copy_start(start: Run, run: Run, *, trees: bool) -> None:
             run.record_metrics(line.iteration, line.stage, line.figures())
 
 
-async def _train_arm(
-    policy: Policy, pools: Environments, settings: Settings, run: Run, name: str, budgets: dict[int, TrainResult]
-) -> None:
-    """`budgets` holds what the first arm trained on in each iteration."""
-    for number in range(1, settings.iters + 1):
-        iteration, first = run.iteration(number), budgets.get(number)
-        by_tokens = first is not None and (name == IMITATION or settings.compare.equal == "tokens")
-        rows = settings.compare.rows or (first.sources["agent"] if first else None)
-        if not iteration.adapter.exists():
-            if name == IMITATION and rows:  # twice the rows, in case demonstrations are short
-                await more_demonstrations(policy, pools, settings, iteration, 2 * rows)
-            else:
-                await collect_trees(policy, pools, settings, iteration)
-                await collect_samples(policy, pools, settings, iteration)
-            try:
-                if first and by_tokens:
-                    rows = rows_for_tokens(policy, settings, iteration, first.trained_tokens)
-                await train(policy, settings, iteration, rows=rows)
-            except NothingToTrain as error:
-                raise NothingToTrain(
-                    f"Arm {name}, iteration {number}: {error} It would lose for lack of rows. Search more, in a "
-                    "new --out, or leave it out of compare.arms."
-                ) from None
-        trained = read_train_result(iteration)
-        budgets.setdefault(number, trained)
-        if rows and not by_tokens and trained.sources["agent"] != rows:
-            raise UsageError(
-                f"Cannot resume: {iteration.adapter} was trained on {trained.sources['agent']} rows, and the budget is "
-                f"now {rows}. Restore compare.rows and compare.arms, or choose another --out."
-            )
-    await evaluate_iteration(policy, pools, settings, iteration)
+async def _train_arm(arm: OpenRun, name: str, budgets: dict[int, TrainResult]) -> None:
+    """Run an arm's iterations, and evaluate the last. `budgets` holds what the first arm trained on in each."""
+    settings, run, model, envs = arm
+    actor = await warm_start(model, envs, settings.warm_start_spec, run.iteration(0))
+    for folder in map(run.iteration, range(1, settings.iters + 1)):
+        try:
+            actor = await _iterate(arm, name, actor, folder, budgets.get(folder.number))
+        except NothingToTrain as error:
+            raise NothingToTrain(
+                f"Arm {name}, iteration {folder.number}: {error} It would lose for lack of rows. Search more, in a "
+                "new --out, or leave it out of compare.arms."
+            ) from None
+        budgets.setdefault(folder.number, read_train_result(folder))
+    await evaluate_iteration(actor.policy, envs, settings, folder)
+
+
+async def _iterate(arm: OpenRun, name: str, actor: Model, folder: Iteration, first: TrainResult | None) -> Model:
+    """Train the arm's next actor on as many rows, or tokens, as the `first` arm had in this iteration."""
+    settings, envs = arm.settings, arm.envs
+    rows = settings.compare.rows
+    if first and not rows:
+        rows = first.sources["agent"]
+    stored = folder.adapter.exists()
+    if name == IMITATION and rows:
+        if not stored:  # twice the rows, in case demonstrations are short
+            await more_demonstrations(actor, envs, settings.warm_start_spec, folder, count=2 * rows)
+        samples = Samples(folder, scheduled(settings.splice.alpha, folder.number))
+    else:
+        samples = await revise(actor, await _search(arm, actor, folder), envs, settings)
+    if first and (name == IMITATION or settings.compare.equal == "tokens"):
+        if not stored:
+            rows = rows_for_tokens(actor, samples, settings.train_spec, first.trained_tokens)
+    elif stored and rows:
+        _require_same_budget(folder, rows)
+    return await train(actor, samples, settings.train_spec, rows)
+
+
+def _require_same_budget(folder: Iteration, rows: int) -> None:
+    trained_on = read_train_result(folder).sources["agent"]
+    if trained_on != rows:
+        raise UsageError(
+            f"Cannot resume: {folder.adapter} was trained on {trained_on} rows, and the budget is now {rows}. Restore "
+            "compare.rows and compare.arms, or choose another --out."
+        )

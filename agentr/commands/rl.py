@@ -9,10 +9,10 @@ from agentr.errors import AgentRError, UsageError
 from agentr.online_rl.credit.algorithms import method_of
 from agentr.online_rl.history import History
 from agentr.runtime.environments import Environments
-from agentr.runtime.policy import Policy
+from agentr.runtime.policy import Model
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate_iteration
-from agentr.stages.warm_start import wants_warm_start, warm_start
+from agentr.stages.warm_start import warm_start
 from agentr.store.record import read_record, with_setting
 from agentr.store.results import RlTrainResult, read_rl_train_result, write_result
 from agentr.store.rl import RlFolder, copy_adapter, discard
@@ -62,15 +62,15 @@ async def run_rl(config: Config, overrides: Overrides) -> Json:
             f"--out {run.folder} holds an Agent-R run. Choose a new folder, and pass this one as --adapter."
         )
     validates = bool(settings.rl.validate_every)
-    async with searching_run(settings, evaluates=True, validates=validates) as (settings, run, policy, pools):
-        result = await _train(policy, pools, settings, run)
+    async with searching_run(settings, evaluates=True, validates=validates) as (settings, run, actor, pools):
+        result = await _train(actor, pools, settings, run)
     if result["failed_tasks"]:
         raise AgentRError(f"The run finished without {result['failed_tasks']} failed tasks; see {run.errors}.", result)
     return result
 
 
-async def _train(policy: Policy, pools: Environments, settings: Settings, run: Run) -> Json:
-    folder = RlFolder(run)
+async def _train(actor: Model, pools: Environments, settings: Settings, run: Run) -> Json:
+    folder, policy = RlFolder(run), actor.policy
     first, last = run.iteration(0), run.iteration(1)
     if folder.newest() > settings.rl.steps:
         raise UsageError(f"{run.folder} is past step {settings.rl.steps}. Pass --steps {folder.newest()} or more.")
@@ -78,8 +78,7 @@ async def _train(policy: Policy, pools: Environments, settings: Settings, run: R
     unfinished = folder.newest() < settings.rl.steps and not History(run, folder.newest()).stopped(settings.rl)
     if unfinished and settings.server:
         await policy.check_servers()
-    if wants_warm_start(pools, settings.warm_start):
-        await warm_start(policy, pools, settings, first)
+    await warm_start(actor, pools, settings.warm_start_spec, first)
     before = await evaluate_iteration(policy, pools, settings, first)
     if unfinished:
         from agentr.online_rl.learner import learn

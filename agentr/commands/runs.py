@@ -19,7 +19,7 @@ from agentr.model.source import check_start, weights_file
 from agentr.runtime.adapters import given_adapter
 from agentr.runtime.budget import metering
 from agentr.runtime.environments import Environments, Pools, open_environments
-from agentr.runtime.policy import Policy, open_policy
+from agentr.runtime.policy import Model, open_policy
 from agentr.runtime.recheck import recheck, source_digest
 from agentr.runtime.roles import check_guide
 from agentr.runtime.tracking import check_trackers, tracking
@@ -56,8 +56,8 @@ Json = dict[str, Any]  # what `--json` prints
 class OpenRun(NamedTuple):
     settings: Settings  # with absolute paths, and in the run's own tool protocol
     run: Run
-    policy: Policy
-    pools: Environments
+    actor: Model  # with the adapter that the settings name
+    envs: Environments
 
 
 def run_for(settings: Settings, name: str | None = None) -> Run:
@@ -142,11 +142,11 @@ def wanted_record(settings: Settings, pools: Pools, inputs: dict[str, str]) -> R
 @asynccontextmanager
 async def searching_run(settings: Settings, *, evaluates: bool, validates: bool = False) -> AsyncIterator[OpenRun]:
     """Only a command that does not evaluate may be a shard. One that `validates` does so whatever the settings say."""
-    settings, shard = portable(settings), shard_of(settings)
+    settings, shard = portable(settings), shard_of(settings.cluster)
     if shard and evaluates:
         raise UsageError("cluster.shard is for build-trees alone. To spread this command's search, use --ray.")
     check_trackers(settings)
-    check_ray(settings)
+    check_ray(settings.cluster.ray)
     check_training_inputs(settings)
     start = given_adapter(settings)
     if evaluates:  # such a command also trains
@@ -178,7 +178,7 @@ async def searching_run(settings: Settings, *, evaluates: bool, validates: bool 
                 repair_samples(iteration)
                 repair_evaluation(iteration)
             async with open_policy(settings.actor, today) as policy:
-                yield OpenRun(settings, run, policy, pools)
+                yield OpenRun(settings, run, Model(policy, start), pools)
 
 
 async def _input_digests(pools: Environments, settings: Settings, *, evaluates: bool) -> dict[str, str]:
@@ -201,7 +201,7 @@ async def _record_search(run: Run, settings: Settings, pools: Environments, inpu
     if run.config.exists() and read_record(run).imported:
         raise UsageError(f"{run.folder} holds imported trees, so it cannot search. Choose another --out.")
     wanted = wanted_record(settings, pools, inputs)
-    if shard_of(settings) and run.config.exists() and len(run.working_shards()) > 1:
+    if shard_of(settings.cluster) and run.config.exists() and len(run.working_shards()) > 1:
         stored = read_record(run)  # the others may have stored no tree yet
         refuse_changes(run, stored, Record(wanted.settings, inputs=stored.inputs | inputs), _SHARDS_AGREE_ON)
     record = checked_record(run, wanted)

@@ -23,7 +23,7 @@ from agentr.store.results import SpliceResult, read_splice_result
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import require_all_rows, warn_if_incomplete
 from agentr.store.tool_protocol import in_run_protocol
-from agentr.versions import FORMAT
+from agentr.types import FORMAT
 
 
 async def run_splice(source: str | Path, number: int | None, config: Config, overrides: Overrides) -> Json:

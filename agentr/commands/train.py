@@ -15,12 +15,13 @@ from agentr.commands.runs import (
     settings_of,
     wanted_record,
 )
-from agentr.config import Settings, load_settings
+from agentr.config import Settings, load_settings, scheduled
 from agentr.errors import UsageError
-from agentr.runtime.adapters import given_adapter
-from agentr.runtime.policy import open_policy
+from agentr.runtime.adapters import adapter_before, given_adapter
+from agentr.runtime.policy import Model, open_policy
 from agentr.runtime.tracking import check_trackers, tracking
-from agentr.stages.train import train
+from agentr.stages.train import TrainingSet, train, train_adapter
+from agentr.stages.values import Samples
 from agentr.store.best import warn_unless_best
 from agentr.store.record import content_digest, read_record, with_setting
 from agentr.store.repair import repair_adapter
@@ -28,7 +29,7 @@ from agentr.store.results import DIGESTS, read_train_result
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import require_all_rows, rows_digest, warn_if_incomplete
 from agentr.training.data import check_training_inputs, read_items
-from agentr.versions import FORMAT
+from agentr.types import FORMAT
 
 
 async def run_train(source: str | Path, number: int | None, config: Config, overrides: Overrides) -> Json:
@@ -56,10 +57,20 @@ async def run_train(source: str | Path, number: int | None, config: Config, over
     wanted = wanted_record(settings, {}, inputs)
     with opened_for_stage(iteration, run, wanted, trains=True) as iteration, tracking(settings, run):
         repair_adapter(iteration)
-        if stored := iteration.adapter.exists():
+        stored = iteration.adapter.exists()
+        if stored:
             _require_same_rows(iteration, settings)
         async with open_policy(settings.actor, read_record(run).today) as policy:
-            trained = await train(policy, settings, iteration, file)
+            actor = Model(policy, adapter_before(iteration, settings))
+            if not file:
+                await train(
+                    actor, Samples(iteration, scheduled(settings.splice.alpha, iteration.number)), settings.train_spec
+                )
+            elif not stored:
+                dropped: Counter[str] = Counter()
+                data = TrainingSet(read_items(file, settings.train, dropped), dropped)
+                await train_adapter(actor, data, settings.train_spec, iteration)
+        trained = read_train_result(iteration)
     result = trained.as_json(*DIGESTS) | {"adapter": iteration.run.as_typed(iteration.adapter), "run": run.as_typed()}
     return {"format": FORMAT, **result} if stored else result
 

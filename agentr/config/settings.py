@@ -158,6 +158,32 @@ class EnvironmentsSpec(Section):
     judge_max_tokens: Count
 
 
+class SearchSpec(Section):
+    """How trees are grown, and where."""
+
+    search: Search
+    cluster: Cluster
+    budget: Budget
+    checkpoint_seconds: NonNegative
+
+
+class TrainSpec(Section):
+    """How an adapter is trained."""
+
+    train: Train
+    seed: int
+    checkpoint_seconds: NonNegative
+
+
+class WarmStartSpec(Section):
+    """Where demonstrations come from, and how they are trained."""
+
+    warm_start: WarmStart
+    training: TrainSpec
+    teacher: ModelSpec | None
+    alpha: float  # the outcome that a teacher's episode must reach
+
+
 class Settings(Section):
     """These keys belong to no section, so in a file they come before the first `[section]` line."""
 
@@ -263,6 +289,24 @@ class Settings(Section):
             judge=self.judge_spec,
             judge_max_tokens=self.splice.judge_max_tokens,
         )
+
+    @property
+    def search_spec(self) -> SearchSpec:
+        return SearchSpec(**{name: getattr(self, name) for name in SearchSpec.model_fields})
+
+    @property
+    def train_spec(self) -> TrainSpec:
+        return TrainSpec(train=self.train, seed=self.seed, checkpoint_seconds=self.checkpoint_seconds)
+
+    @property
+    def warm_start_spec(self) -> WarmStartSpec:
+        """The warm start is supervised training on demonstrations alone, with a schedule of its own."""
+        warm = self.warm_start
+        rate = warm.learning_rate or self.train.learning_rate
+        schedule = {"epochs": [warm.epochs], "batch_rows": warm.batch_rows, "learning_rate": rate}
+        train = self.train.model_copy(update={"objective": "sft", "general_data": None, **schedule})
+        training = TrainSpec(train=train, seed=self.seed, checkpoint_seconds=self.checkpoint_seconds)
+        return WarmStartSpec(warm_start=warm, training=training, teacher=self.teacher_spec, alpha=self.splice.alpha[0])
 
     def require_model(self) -> str:
         return self.actor.require_model()

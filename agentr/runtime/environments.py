@@ -67,10 +67,11 @@ class Environments(dict[str, EnvPool]):
             for id in shuffled(pool.held_out, "validation", name)[: settings.validation_tasks]
         ]
 
-    def warn_of_weak_validation(self, tasks: list[Task]) -> None:
-        """Say so if these validation tasks are too few to choose an adapter by."""
+    async def warn_of_weak_validation(self) -> None:
+        """Say so if the validation tasks are too few to choose an adapter by."""
         if not self.spec.eval.validate or self.spec.eval.split == "validation":
             return
+        tasks = await self.validation_tasks()
         lacking = [name for name, pool in self.items() if not pool.held_out]
         if lacking:
             cost = "each iteration starts from the newest adapter, even a worse one"
@@ -139,10 +140,10 @@ async def open_environments(spec: EnvironmentsSpec) -> AsyncIterator[Environment
 
 def _withholding(env: EnvSpec, variables: list[str]) -> EnvSpec:
     """Tell an environment that starts the user's program which variables to keep from it."""
-    if not getattr(env.cls, "starts_programs", False):
+    if not env.traits.starts_programs:
         return env
     return replace(env, options={**env.options, "withheld": variables})
 
 
 def turn_limit(pool: EnvPool, settings: Eval) -> int:
-    return settings.max_turns or pool.max_turns or DEFAULT_MAX_TURNS
+    return settings.max_turns or pool.traits.max_turns or DEFAULT_MAX_TURNS

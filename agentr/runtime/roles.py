@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from agentr.config import ModelSpec, Splice
 from agentr.config.method import Guide
+from agentr.envs.contract import Hooks
 from agentr.envs.pool import EnvPool
 from agentr.errors import UsageError
 from agentr.samplers.backends import check_backend
@@ -35,7 +36,7 @@ def check_guide(pools: Mapping[str, EnvPool], guide: Guide, splice: Splice, teac
         )
     if guide.source == "teacher":
         checked_teacher(teacher)
-    if guide.source == "expert" and not any(pool.offers("expert") for pool in pools.values()):
+    if guide.source == "expert" and not any(pool.offers(Hooks.expert) for pool in pools.values()):
         raise UsageError(
             f"guide.source=expert needs an expert() method, which {', '.join(pools)} lacks. "
             "Add one, or let a stronger model guide: guide.source=teacher."

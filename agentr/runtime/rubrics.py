@@ -46,7 +46,7 @@ def grader_spec(actor: ModelSpec, judge: ModelSpec | None, name: str) -> ModelSp
 async def with_rubric(spec: EnvSpec, setup: EnvironmentsSpec, stack: AsyncExitStack) -> EnvSpec:
     """Replace the rubric's text with a `Rubric`, if the class takes one. The judge loads at the first grade."""
     text = spec.options.get("rubric")
-    if text is None or not getattr(spec.cls, "takes_rubric", False):
+    if text is None or not spec.traits.takes_rubric:
         return spec
     if not isinstance(text, str) or not text.strip():
         raise UsageError(f"envs.{spec.name}.rubric must be text that says what a good episode does.")

@@ -1,4 +1,4 @@
-"""Build the trees that an iteration still lacks."""
+"""The search stage: build the trees that an iteration still lacks."""
 
 import logging
 import shutil
@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from agentr.config import Settings
+from agentr.config.settings import SearchSpec
 from agentr.errors import TooManyFailures
 from agentr.runtime.environments import Environments
-from agentr.runtime.policy import Policy
+from agentr.runtime.policy import Model, Policy
+from agentr.runtime.tasks import limit_failures
 from agentr.stages.tree_job import TreeJob, figures_of
+from agentr.stages.values import Trees
 from agentr.store.repair import stored_tree
 from agentr.store.results import SearchResult
 from agentr.store.run import Iteration
@@ -19,89 +21,104 @@ from agentr.types import Task
 
 log = logging.getLogger(__name__)
 _ALWAYS_REPORTED = ("trees", "nodes", "solved_tasks", "model_calls", "env_steps", "env_retries")
+_TRUNCATED_SHARE = 0.05  # of replies, beyond which it is worth a warning
 # Runs a job on some tasks, adds the new trees' figures to the totals, and returns what went wrong.
-Executor = Callable[[Policy, Environments, TreeJob, list[Task], Counter[str]], Awaitable[list[str]]]
+Executor = Callable[[Model, Environments, TreeJob, list[Task], Counter[str]], Awaitable[list[str]]]
 
 
 async def in_this_process(
-    policy: Policy, pools: Environments, job: TreeJob, tasks: list[Task], totals: Counter[str]
+    actor: Model, envs: Environments, job: TreeJob, tasks: list[Task], totals: Counter[str]
 ) -> list[str]:
-    await policy.use(job.adapter)
+    policy = await actor.load()
     policy.expect(len(tasks))
-    before = pools.repeated_work()
-    failures = await pools.runner.at(job.iteration).run(
-        "search", tasks, partial(job.build, policy, pools), totals.update, totals["trees"]
-    )
-    totals.update(pools.repeated_work() - before)
+    before = envs.repeated_work()
+    build = partial(job.build, policy, envs)
+    failures = await envs.runner.at(job.folder).run("search", tasks, build, totals.update, totals["trees"])
+    totals.update(envs.repeated_work() - before)
     return failures
 
 
 async def search(
-    policy: Policy,
-    pools: Environments,
-    tasks: Sequence[Task],
-    settings: Settings,
-    iteration: Iteration,
-    executor: Executor = in_this_process,
-) -> SearchResult:
-    progress = SearchProgress(iteration, tasks, len(tasks))
-    if progress.missing:
-        progress.record(progress.totals)  # so that a splice after a kill knows of the gaps
-        await progress.build_missing(policy, pools, settings, executor)
-    recorded = iteration.run.metrics_of(iteration.number, "search")
-    if progress.missing or recorded is None or recorded.trees != progress.totals["trees"]:
-        progress.record(progress.totals)
-    return progress.finish(progress.totals["trees"])
+    actor: Model, envs: Environments, tasks: Sequence[Task], spec: SearchSpec, folder: Iteration, executor: Executor
+) -> Trees:
+    """Grow a tree for each task, and stop the run if too many fail. Trees that were trained on stay as they are."""
+    if not folder.adapter.exists():
+        result = await TreeBuilder(tasks, spec, folder).build_all(actor, envs, executor)
+        limit_failures(result.as_json(), len(tasks), envs.runner.max_failed, folder.run)
+    return Trees(folder)
 
 
-class SearchProgress:
-    """The trees of `tasks`, which are all of the iteration's `all_tasks` or one shard's part of them."""
+class TreeBuilder:
+    """Builds the missing trees of `tasks`, or of the share `own` of them, and keeps the figures of all."""
 
-    def __init__(self, iteration: Iteration, tasks: Sequence[Task], all_tasks: int) -> None:
+    def __init__(
+        self, tasks: Sequence[Task], spec: SearchSpec, folder: Iteration, own: Sequence[Task] | None = None
+    ) -> None:
         self.totals: Counter[str] = Counter(dict.fromkeys(_ALWAYS_REPORTED, 0))
         self.missing: list[Task] = []
-        self._iteration = iteration
-        self._all_tasks = all_tasks
+        self.tasks = tasks
+        self.own = tasks if own is None else own
+        self.folder = folder
+        self._spec = spec
         self._failures: list[str] = []
         self._started = time.monotonic()
-        for task in tasks:
-            if tree := stored_tree(iteration, task):
+        for task in self.own:
+            tree = stored_tree(folder, task)
+            if tree:
                 self.totals.update(figures_of(tree))
             else:
                 self.missing.append(task)
 
-    async def build_missing(self, policy: Policy, pools: Environments, settings: Settings, executor: Executor) -> None:
-        job = TreeJob.prepare(settings, self._iteration)
+    async def build_all(self, actor: Model, envs: Environments, executor: Executor = in_this_process) -> SearchResult:
+        """Build and record the trees of a search that has no shards."""
+        if self.missing:
+            self.record(self.totals)  # so that a splice after a kill knows of the gaps
+            await self.build_missing(actor, envs, executor)
+        recorded = self.folder.run.metrics_of(self.folder.number, "search")
+        if self.missing or recorded is None or recorded.trees != self.totals["trees"]:
+            self.record(self.totals)
+        return self.finish(self.totals["trees"])
+
+    async def build_missing(self, actor: Model, envs: Environments, executor: Executor) -> None:
+        job = TreeJob.prepare(actor, envs, self._spec, self.folder)
         try:
-            self._failures = await executor(policy, pools, job, self.missing, self.totals)
+            self._failures = await executor(actor, envs, job, self.missing, self.totals)
         except TooManyFailures as error:
             error.result = {**self.totals, **(error.result or {})}
             raise
-        _warn_of_losses(self.totals, policy)
+        _warn_of_losses(self.totals, actor.policy)
 
     def record(self, totals: Counter[str]) -> None:
         """Write the line in metrics.jsonl. `totals` are the whole iteration's."""
         outcome = {
             "failed_tasks": len(self._failures),
-            "missing_tasks": self._all_tasks - totals["trees"],
+            "missing_tasks": len(self.tasks) - totals["trees"],
             "seconds": round(time.monotonic() - self._started, 1),
         }
-        self._iteration.run.record_metrics(self._iteration.number, "search", {**totals, **outcome})
+        self.folder.run.record_metrics(self.folder.number, "search", {**totals, **outcome})
 
     def finish(self, all_trees: int) -> SearchResult:
-        lacking = self._all_tasks - all_trees
+        """Return the result, and delete the checkpoints once the iteration has all its trees."""
+        lacking = len(self.tasks) - all_trees
         if not lacking:
-            shutil.rmtree(self._iteration.tree_checkpoints, ignore_errors=True)
-        outcome = {"failed_tasks": len(self._failures), "missing_tasks": lacking, "failures": self._failures[:1]}
-        return SearchResult.of({**self.totals, **outcome})
+            shutil.rmtree(self.folder.tree_checkpoints, ignore_errors=True)
+        return SearchResult(
+            **{name: self.totals[name] for name in _ALWAYS_REPORTED},
+            counts={name: count for name, count in self.totals.items() if name not in _ALWAYS_REPORTED},
+            failed_tasks=len(self._failures),
+            missing_tasks=lacking,
+            failures=self._failures[:1],
+        )
 
 
 def _warn_of_losses(totals: Counter[str], policy: Policy) -> None:
-    if overflows := totals["context_overflows"]:
-        log.warning("%d rollouts overflowed the context and have no outcome. %s", overflows, policy.context_remedy)
-    if (truncated := totals["replies_truncated"]) > 0.05 * totals["model_calls"]:
-        log.warning("%d replies were cut off, and will not be trained. Raise sampling.max_tokens.", truncated)
-    if diverged := totals["rollouts_diverged"]:
-        log.warning("%d rollouts have no outcome, since a replay did not return to their state.", diverged)
-    if retries := totals["env_retries"]:
-        log.warning("%d environment calls failed and were made again on a new instance, by replay.", retries)
+    warnings = {
+        "context_overflows": f"rollouts overflowed the context and have no outcome. {policy.context_remedy}",
+        "rollouts_diverged": "rollouts have no outcome, since a replay did not return to their state.",
+        "env_retries": "environment calls failed and were made again on a new instance, by replay.",
+    }
+    if totals["replies_truncated"] > _TRUNCATED_SHARE * totals["model_calls"]:
+        warnings["replies_truncated"] = "replies were cut off, and will not be trained. Raise sampling.max_tokens."
+    for name, warning in warnings.items():
+        if totals[name]:
+            log.warning("%d %s", totals[name], warning)

@@ -1,100 +1,96 @@
-"""From rows to a stored adapter."""
+"""The training stage: from rows to a stored adapter."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 
-from agentr.config import Settings, scheduled
+from agentr.config import scheduled
+from agentr.config.settings import TrainSpec
 from agentr.files import staged
 from agentr.model.source import load_text
-from agentr.runtime.adapters import adapter_before
-from agentr.runtime.policy import Policy
+from agentr.runtime.policy import Model
 from agentr.runtime.progress import progress
 from agentr.seeds import derive_seed
 from agentr.stages.earlier_rows import earlier_good_rows
-from agentr.store.adapters import weights_digest
+from agentr.stages.values import Samples, item_of
+from agentr.store.adapters import weights_digest, whole_adapter
 from agentr.store.prompts import PromptCounter, write_prompts
-from agentr.store.results import DIGESTS, TrainResult, read_train_result, write_result
+from agentr.store.results import DIGESTS, TrainResult, write_result
 from agentr.store.run import Iteration
-from agentr.store.samples import rows_digest
-from agentr.training.data import Item, read_items, training_examples
+from agentr.store.samples import read_preferences, read_samples, rows_digest
+from agentr.training.data import Item, training_examples
 
 log = logging.getLogger(__name__)
 
 
-async def train(
-    policy: Policy, settings: Settings, iteration: Iteration, source: str | None = None, rows: int | None = None
-) -> TrainResult:
-    """Train on `source`, or on the iteration's own rows and some earlier good ones, from the adapter before it.
+@dataclass
+class TrainingSet:
+    """The rows of one training, which may be a stream."""
+
+    items: Iterable[Item]
+    dropped: Counter[str]  # by reason; it grows as the items are read
+    earlier_rows: int = 0  # how many of the items come from earlier iterations
+    digest: str = ""  # of the files, if they are an iteration's own
+
+
+async def train(actor: Model, samples: Samples, spec: TrainSpec, rows: int | None = None) -> Model:
+    """Train the actor on an iteration's samples and some earlier good ones, unless its adapter is stored.
 
     With `rows`, an epoch has just that many: some are repeated, or left out.
     """
-    made_from = "" if source else rows_digest(iteration, settings.train)
-    notes: Counter[str] = Counter()
-    items, earlier = _items(iteration, settings, source, notes)
-    epochs = scheduled(settings.train.epochs, iteration.number)
-    return await train_adapter(
-        policy, iteration, items, settings, epochs, notes, rows, earlier_rows=earlier, made_from=made_from
-    )
+    if not samples.folder.adapter.exists():
+        await train_adapter(actor, _training_set(samples, spec), spec, samples.folder, rows)
+    return actor.with_adapter(whole_adapter(samples.folder.adapter))
 
 
-def _items(
-    iteration: Iteration, settings: Settings, source: str | None, notes: Counter[str]
-) -> tuple[Iterable[Item], int]:
-    """What an iteration trains on, and how many of those rows are earlier ones."""
-    pairs = settings.train.objective == "dpo"
-    earlier = [] if source or pairs else earlier_good_rows(iteration, settings)
-    source = source or str(iteration.preferences if pairs else iteration.samples)
-    return chain(read_items(source, settings.train, notes), earlier), len(earlier)
+def _training_set(samples: Samples, spec: TrainSpec) -> TrainingSet:
+    folder = samples.folder
+    digest = rows_digest(folder, spec.train)
+    if spec.train.objective == "dpo":
+        return TrainingSet(map(item_of, read_preferences(folder.preferences)), Counter(), digest=digest)
+    earlier = earlier_good_rows(samples, spec.train.earlier_rows, spec.seed)
+    return TrainingSet(map(item_of, chain(read_samples(folder.samples), earlier)), Counter(), len(earlier), digest)
 
 
-def rows_for_tokens(policy: Policy, settings: Settings, iteration: Iteration, tokens: int) -> int:
-    """How many of the iteration's rows hold about this many trained tokens."""
-    items, _ = _items(iteration, settings, None, Counter())
-    examples, _ = training_examples(items, settings.train, load_text(settings.actor, policy.today), 0, Counter(), None)
-    agent_share = settings.train.eta if settings.train.general_data else 1.0
+def rows_for_tokens(actor: Model, samples: Samples, spec: TrainSpec, tokens: int) -> int:
+    """Estimate how many of the iteration's rows hold this many trained tokens."""
+    items = _training_set(samples, spec).items
+    text = load_text(actor.spec, actor.policy.today)
+    examples, _ = training_examples(items, spec.train, text, seed=0, dropped=Counter(), rows=None)
+    agent_share = spec.train.eta if spec.train.general_data else 1.0
     return max(1, round(agent_share * tokens * len(examples) / sum(each.trained_tokens for each in examples)))
 
 
 async def train_adapter(
-    policy: Policy,
-    iteration: Iteration,
-    items: Iterable[Item],
-    settings: Settings,
-    epochs: int,
-    dropped: Counter[str],
-    rows: int | None = None,
-    *,
-    earlier_rows: int = 0,
-    made_from: str = "",
-) -> TrainResult:
-    """The policy gives up its memory to the trainer. An adapter that is stored already is kept."""
-    if iteration.adapter.exists():
-        return read_train_result(iteration)
-    seed = derive_seed(settings.seed, "train", iteration.number)
-    text = load_text(settings.actor, policy.today)
+    actor: Model, data: TrainingSet, spec: TrainSpec, folder: Iteration, rows: int | None = None
+) -> None:
+    """Train on from the actor's adapter, and store the new one. The actor gives up its memory to the trainer."""
+    seed = derive_seed(spec.seed, "train", folder.number)
+    text = load_text(actor.spec, actor.policy.today)
     prompts = PromptCounter()
-    examples, sources = training_examples(prompts.counting(items), settings.train, text, seed, dropped, rows)
+    items = prompts.counting(data.items)
+    examples, sources = training_examples(items, spec.train, text, seed, dropped=data.dropped, rows=rows)
     log.info(
         "Training on %d agent rows and %d general rows%s.",
         sources["agent"],
         sources["general"],
         f" ({sources['general_distinct']} distinct)" if sources["general"] else "",
     )
-    for reason, count in (+dropped).items():
+    for reason, count in (+data.dropped).items():
         log.warning("Training data: %s (%d).", reason, count)
-    await policy.release()
+    await actor.policy.release()
 
     from agentr.training.factory import open_trainer
     from agentr.training.fitting import Checkpoint, fit
 
-    start = adapter_before(iteration, settings)
-    checkpoint = Checkpoint(iteration.checkpoint, settings.checkpoint_seconds)
+    model = actor.spec.model_copy(update={"train": spec.train})  # a warm start has its own
+    epochs = scheduled(spec.train.epochs, folder.number)
+    checkpoint = Checkpoint(folder.checkpoint, spec.checkpoint_seconds)
     with (
-        open_trainer(settings.actor, start, seed) as trainer,
-        progress(f"train {iteration.number}", None, "step") as bar,
+        open_trainer(model, actor.adapter, seed) as trainer,
+        progress(f"train {folder.number}", None, "step") as bar,
     ):
 
         def on_step(done: int, steps: int, loss: float) -> None:
@@ -106,18 +102,17 @@ async def train_adapter(
         result = TrainResult(
             rows=len(examples),
             trained_tokens=sum(example.trained_tokens for example in examples),
-            objective=settings.train.objective,
+            objective=spec.train.objective,
             sources=sources,
-            dropped=dict(+dropped),
-            earlier_rows=earlier_rows,
-            rows_digest=made_from,
+            dropped=dict(+data.dropped),
+            earlier_rows=data.earlier_rows,
+            rows_digest=data.digest,
             **fitted,
         )
-        write_prompts(iteration, prompts.result())
-        with staged(iteration.adapter) as folder:
-            trainer.save(folder)
-            result = replace(result, weights_digest=weights_digest(folder))
-            write_result(iteration.train_report, result)
-            iteration.run.record_metrics(iteration.number, "train", result.as_json(*DIGESTS))
+        write_prompts(folder, prompts.result())
+        with staged(folder.adapter) as adapter:
+            trainer.save(adapter)
+            result = replace(result, weights_digest=weights_digest(adapter))
+            write_result(folder.train_report, result)
+            folder.run.record_metrics(folder.number, "train", result.as_json(*DIGESTS))
     checkpoint.path.unlink(missing_ok=True)
-    return result

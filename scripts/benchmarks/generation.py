@@ -14,7 +14,7 @@ from agentr.commands.runs import searching_run
 from agentr.config import Settings, load_settings
 from agentr.model.source import load_text
 from agentr.samplers.base import Completion, Request
-from agentr.stages.search import search as search_stage
+from agentr.stages.search import TreeBuilder
 from agentr.stages.warm_start import warm_start
 from agentr.types import Task
 
@@ -38,8 +38,8 @@ def prepare(work: Path, model: str) -> None:
     settings = settings_for(work, model=model, out=work / "warm", warm_start={"demonstrations": 24}, train=train)
 
     async def run() -> Path:
-        async with searching_run(settings, evaluates=False) as (own, run, policy, pools):
-            await warm_start(policy, pools, own, run.iteration(0))
+        async with searching_run(settings, evaluates=False) as (own, run, actor, pools):
+            await warm_start(actor, pools, own.warm_start_spec, run.iteration(0))
             return run.iteration(0).adapter
 
     adapter = asyncio.run(run())
@@ -55,8 +55,8 @@ def search(work: Path, backend: str, tasks: int, repeats: int, name: str = "", *
 
     async def run() -> list[float]:
         rates = []
-        async with searching_run(settings, evaluates=False) as (own, run, policy, pools):
-            await policy.use(None)
+        async with searching_run(settings, evaluates=False) as (own, run, actor, pools):
+            policy = await actor.load()
             await policy.actor(Task("", "")).complete(Conversation((Message("user", "Hello."),)), 0, 8, 1.0)
             sample, requests = policy.sampler.sample, []
 
@@ -68,7 +68,7 @@ def search(work: Path, backend: str, tasks: int, repeats: int, name: str = "", *
             for repeat in range(repeats):
                 started = time.perf_counter()
                 chosen = await pools.train_tasks(repeat + 1)
-                result = await search_stage(policy, pools, chosen, own, run.iteration(repeat + 1))
+                result = await TreeBuilder(chosen, own.search_spec, run.iteration(repeat + 1)).build_all(actor, pools)
                 rates.append(result.model_calls / (time.perf_counter() - started))
                 (out / f"requests-{repeat}.json").write_text(json.dumps(requests))
                 requests.clear()

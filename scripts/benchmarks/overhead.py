@@ -21,7 +21,7 @@ from agentr.commands.runs import searching_run
 from agentr.config import load_settings
 from agentr.envs.builtin.textcraft.env import TextCraft
 from agentr.samplers.base import Completion, Request
-from agentr.stages.search import search as search_stage
+from agentr.stages.search import TreeBuilder
 from agentr.stages.splice import splice
 from benchmarks.training import peak_megabytes
 
@@ -77,12 +77,13 @@ def stage(folder: Path, name: str, tasks: int, search: dict[str, int]) -> dict[s
     settings = load_settings(overrides=given | {"tasks": tasks, "search": search, "out": folder})
 
     async def run() -> dict[str, Any]:
-        async with searching_run(settings, evaluates=False) as (own, run, policy, pools):
+        async with searching_run(settings, evaluates=False) as (own, run, actor, pools):
             started = time.perf_counter()
             if name == "search":
-                result = await search_stage(policy, pools, await pools.train_tasks(1), own, run.iteration(1))
+                builder = TreeBuilder(await pools.train_tasks(1), own.search_spec, run.iteration(1))
+                result = await builder.build_all(actor, pools)
             else:
-                result = await splice(policy, pools, own, run.iteration(1))
+                result = await splice(actor.policy, pools, own, run.iteration(1))
             seconds = time.perf_counter() - started
         measured = {"seconds": seconds, "megabytes": peak_megabytes(), "nodes_judged": len(sampler.judged)}
         return result.as_json() | measured

@@ -64,9 +64,9 @@ def _ours(settings: Settings) -> tuple[list[float], list[float]]:
         lengths.append(figures["reply_tokens"])
 
     async def steps() -> None:
-        async with searching_run(settings, evaluates=False) as (own, run, policy, pools):
+        async with searching_run(settings, evaluates=False) as (own, run, actor, pools):
             run.on_metrics = note
-            await learn(policy, pools, own, run)
+            await learn(actor.policy, pools, own, run)
 
     asyncio.run(steps())
     return ends, lengths

@@ -14,7 +14,7 @@ from typing import Any
 from agentr.commands.runs import searching_run
 from agentr.importers.conversations import read_conversations
 from agentr.model.source import load_text
-from agentr.stages.search import search
+from agentr.stages.search import TreeBuilder
 from agentr.stages.splice import splice
 from agentr.store.run import Iteration
 from agentr.store.trees import load_tree
@@ -42,9 +42,9 @@ def choose_rows(work: Path, tasks: int) -> dict[str, float]:
     settings = settings_for(work, tasks + SPARE_TREES, splice={"judge": "value"}, **changes)
 
     async def grow() -> Iteration:
-        async with searching_run(settings, evaluates=False) as (own, run, policy, pools):
-            await search(policy, pools, await pools.train_tasks(1), own, run.iteration(1))
-            await splice(policy, pools, own, run.iteration(1))
+        async with searching_run(settings, evaluates=False) as (own, run, actor, pools):
+            await TreeBuilder(await pools.train_tasks(1), own.search_spec, run.iteration(1)).build_all(actor, pools)
+            await splice(actor.policy, pools, own, run.iteration(1))
             return run.iteration(1)
 
     iteration, by_task = asyncio.run(grow()), defaultdict(list)

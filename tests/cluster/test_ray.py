@@ -9,7 +9,7 @@ import tempfile
 import pytest
 
 from agentr.cluster.ray_cluster import on_loopback, plan_workers
-from agentr.config import load_settings
+from agentr.config import Cluster, ModelSpec, load_settings
 from agentr.errors import UsageError
 from tests.commands.players import Player, TokenPlayer
 from tests.commands.support import SEARCH, family_of, launched, searching, spliced, stored, survivors, wait_until
@@ -160,10 +160,11 @@ SERVED = {"server": "http://127.0.0.1:1/v1"}
     ],
 )
 def test_the_workers_that_are_asked_for(settings, nodes, plan):
-    assert plan_workers(load_settings(overrides=settings), nodes, tasks=100) == plan
+    settings = load_settings(overrides=settings)
+    assert plan_workers(settings.cluster, settings.actor, nodes, tasks=100) == plan
 
 
 @pytest.mark.parametrize(("gpus", "message"), [(8, "No node"), (1.5, "whole numbers")])
 def test_workers_that_could_never_start_are_refused(gpus, message):
     with pytest.raises(UsageError, match=message):
-        plan_workers(load_settings(overrides={"cluster.gpus": gpus}), GPU_NODES, tasks=100)
+        plan_workers(Cluster(gpus=gpus), ModelSpec(), GPU_NODES, tasks=100)

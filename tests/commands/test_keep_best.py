@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from agentr.config import load_settings
 from agentr.files import json_line
 from agentr.stages.earlier_rows import earlier_good_rows
+from agentr.stages.values import Samples
 from agentr.store.run import Run
 from agentr.store.samples import read_samples
 from agentr.training.trainer import Trainer
@@ -201,11 +201,11 @@ def test_earlier_rows_favour_the_environment_that_has_fewest_and_train_no_blamed
         run.iteration(number).samples.write_bytes(b"".join(json_line(row.as_row()) for row in own))
 
     def drawn(count):
-        return earlier_good_rows(run.iteration(1), load_settings(overrides={"train.earlier_rows": count}))
+        return earlier_good_rows(Samples(run.iteration(1), alpha=0.5), count, seed=0)
 
-    assert [row.group.split("/")[0] for row in drawn(3)] == ["shop"] * 3
+    assert [row.env for row in drawn(3)] == ["shop"] * 3
     assert len(drawn(100)) == 2 * len(good) and drawn(0) == []
-    assert mistake.messages not in [row.messages for row in drawn(100)]
+    assert mistake.messages not in [row.conversation.messages for row in drawn(100)]
 
 
 @pytest.mark.parametrize(("own", "peak"), [(None, 1e-4), (3e-3, 3e-3)])

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from agentr.commands import self_train as self_training
+from agentr import loop
 from tests.real_vllm.models import ask, assert_sampled_from, gap
 from tests.real_vllm.serve import vllm_serve
 from tests.support import agentr, sets
@@ -33,14 +33,14 @@ class Doors:
 @pytest.fixture
 def probes(monkeypatch):
     """After each iteration's search, a few more replies from the same engine, with their log-probabilities."""
-    replies, search = {}, self_training.search
+    replies, search = {}, loop.search
 
-    async def search_then_probe(policy, pools, tasks, settings, iteration, executor):
-        report = await search(policy, pools, tasks, settings, iteration, executor)
-        replies[iteration.number] = [await policy.sampler.sample(ask(seed=seed)) for seed in range(5)]
+    async def search_then_probe(actor, pools, tasks, settings, iteration, executor):
+        report = await search(actor, pools, tasks, settings, iteration, executor)
+        replies[iteration.number] = [await actor.policy.sampler.sample(ask(seed=seed)) for seed in range(5)]
         return report
 
-    monkeypatch.setattr(self_training, "search", search_then_probe)
+    monkeypatch.setattr(loop, "search", search_then_probe)
     return replies
 
 

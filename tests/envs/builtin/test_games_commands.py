@@ -55,8 +55,8 @@ def test_the_bandits_warm_start_shows_each_arm_in_each_position_equally(scripted
     class Seen(BaseException):
         pass
 
-    async def look(policy, iteration, rows, *_, **__):
-        raise Seen(Counter((row.messages[1].content, row.messages[2].content) for row in rows))
+    async def look(actor, data, *_, **__):
+        raise Seen(Counter((row.messages[1].content, row.messages[2].content) for row in data.items))
 
     monkeypatch.setattr("agentr.stages.warm_start.train_adapter", look)
     with pytest.raises(Seen) as seen:

@@ -1,0 +1,69 @@
+"""The Agent-R algorithm. Each stage returns its stored result if it has one, so resuming needs no branch here."""
+
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from agentr.cluster.ray_search import executor_for
+from agentr.config import Settings, scheduled
+from agentr.runtime.environments import Environments
+from agentr.runtime.policy import Model
+from agentr.runtime.tasks import limit_failures
+from agentr.stages.audit import audit_iteration
+from agentr.stages.evaluate import evaluate_iteration
+from agentr.stages.search import search
+from agentr.stages.splice import require_samples, splice
+from agentr.stages.train import train
+from agentr.stages.validate import validate_iteration
+from agentr.stages.values import Samples, Trees
+from agentr.stages.warm_start import warm_start
+from agentr.store.best import Leaderboard
+from agentr.store.results import EvalResult
+from agentr.store.run import Iteration, Run
+
+
+class Scored(NamedTuple):
+    """How an iteration's candidate did."""
+
+    folder: Iteration
+    evaluation: EvalResult
+    validation: EvalResult | None  # only this chooses the next actor
+
+
+async def self_train(model: Model, envs: Environments, settings: Settings, run: Run) -> AsyncIterator[Scored]:
+    """Search, revise, train and score, each time from the best actor so far. Iteration 0 is the warm start."""
+    validation_tasks = await envs.validation_tasks()
+    executor = executor_for(settings.cluster)
+    leaderboard = Leaderboard[Model]()
+
+    async def score(candidate: Model, folder: Iteration) -> Scored:
+        evaluation = await evaluate_iteration(candidate.policy, envs, settings, folder)
+        validation = None
+        if validation_tasks:
+            validation = await validate_iteration(candidate.policy, envs, validation_tasks, settings, folder)
+        return Scored(folder, evaluation, validation)
+
+    start = await warm_start(model, envs, settings.warm_start_spec, run.iteration(0))
+    scores = await score(start, run.iteration(0))
+    actor = leaderboard.add(start, scores.validation).best
+    yield scores
+
+    for folder in map(run.iteration, range(1, settings.iters + 1)):
+        tasks = await envs.train_tasks(folder.number)
+        trees = await search(actor, envs, tasks, settings.search_spec, folder, executor)
+        samples = await revise(actor, trees, envs, settings)
+        candidate = await train(actor, samples, settings.train_spec)
+        scores = await score(candidate, folder)
+        actor = leaderboard.add(candidate, scores.validation).best
+        yield scores
+
+
+async def revise(actor: Model, trees: Trees, envs: Environments, settings: Settings) -> Samples:
+    """Splice the trees into samples and audit the judge. Samples that were trained on stay as they are."""
+    folder = trees.folder
+    if not folder.adapter.exists():
+        spliced = await splice(actor.policy, envs, settings, folder)
+        limit_failures(spliced.as_json(), spliced.trees, settings.max_failed, folder.run)
+        audit_iteration(folder.run, folder)
+        if not (settings.train.objective == "dpo" and spliced.preference):
+            require_samples(spliced)
+    return Samples(folder, scheduled(settings.splice.alpha, folder.number))
