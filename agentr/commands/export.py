@@ -27,9 +27,10 @@ from agentr.export.selection import Source, open_sources, selected_rows, split_b
 from agentr.export.tally import Tally, listing
 from agentr.export.trainee import Trainee
 from agentr.files import write_json
-from agentr.importers.conversations import read_conversations
+from agentr.importers.counts import ReadCounts
 from agentr.seeds import derive_seed
 from agentr.store.samples import warn_if_incomplete
+from agentr.training.data import read_conversations
 from agentr.training.mixing import draw, general_rows_needed
 
 log = logging.getLogger(__name__)
@@ -186,7 +187,7 @@ class _Job:
             agent, general = tally.agent_train, tally.sources["general"]
             result["agent_share"] = share = agent / max(agent + general, 1)
             notes["Conversations for training"] = f"agent: {agent:,}, general: {general:,} (agent share {share:.3f})"
-            notes["Reading the general data"] = listing(tally.general_reader)
+            notes["Reading the general data"] = listing(tally.general_reader.by_reason)
         notes |= {"Left out": tally.left_out(), "Changed": listing(tally.changed)}
         if tally.dropped:
             log.warning("Dropped from the export: %s", listing(tally.dropped))
@@ -197,6 +198,7 @@ class _Job:
 
 def _check_general_data(source: str, min_reward: float | None) -> None:
     """Find a wrong name or shape before the agent's rows are written."""
-    skipped = Tally().general_reader
-    if next(read_conversations(source, skipped, min_reward), None) is None:
-        raise UsageError(f"--general-data {source} holds no conversation to train on ({listing(skipped) or 'empty'}).")
+    counts = ReadCounts()
+    if next(read_conversations(source, counts, min_reward), None) is None:
+        why = listing(counts.skipped) or "empty"
+        raise UsageError(f"--general-data {source} holds no conversation to train on ({why}).")

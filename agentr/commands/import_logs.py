@@ -15,7 +15,7 @@ SmolLM2's tokenizer.
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,15 +25,13 @@ from agentr.config import Settings, scheduled
 from agentr.errors import NothingToTrain, UsageError
 from agentr.export.tally import listing
 from agentr.files import json_line, sanitize, staged
+from agentr.importers.counts import ReadCounts
 from agentr.importers.episodes import NO_REWARD, LoggedEpisode, read_episodes
 from agentr.revise.logged import ITERATION, LoggedRows, LogSplicer, Scored
 from agentr.revise.samples import Sample, identity
 from agentr.seeds import digest
 from agentr.store.origin import IMPORTED_LOGS
 from agentr.store.run import Run
-
-_SKIPPED = "skipped: "
-_NO_EPISODE = "skipped: file"  # the readers' counts that stand for no row
 
 
 def import_logs(
@@ -42,14 +40,11 @@ def import_logs(
     """Write iteration 1 of `out`. A bad row stops it before any write. `errors` matches more failed results."""
     if settings.splice.style == "turn":
         raise UsageError("A log's agent has no action for a reflection turn. Leave splice.style at auto or inline.")
-    notes: Counter[str] = Counter()
-    episodes = list(read_episodes(source, notes, _pattern(errors)))
+    counts = ReadCounts()
+    episodes = list(read_episodes(source, counts, _pattern(errors)))
     tally = LoggedRows()
-    for reason, count in notes.items():
-        if reason.startswith(_SKIPPED) and not reason.startswith(_NO_EPISODE):
-            tally.dropped[reason.removeprefix(_SKIPPED)] = count
-        else:
-            tally.changed[reason] = count
+    tally.dropped += counts.rows
+    tally.changed += counts.files + counts.changed
     read = len(episodes) + tally.dropped.total()
     if not episodes and tally.dropped[NO_REWARD]:
         raise UsageError(

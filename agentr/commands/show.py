@@ -6,7 +6,6 @@ Most rows are one token sequence. A preference pair is two, the chosen one first
 turns, such as Qwen3's, can make several. `sequence_starts` holds the index of each sequence's first span.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,14 +15,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentr.commands.runs import newest_iteration, settings_of
-from agentr.config import load_settings
+from agentr.config import Train, load_settings
 from agentr.errors import NothingToTrain
+from agentr.importers.counts import ReadCounts
 from agentr.model.source import load_text
 from agentr.report.transcript import Line, escaped
 from agentr.seeds import derive_seed
-from agentr.store.run import Run
-from agentr.training.data import read_items, training_examples
-from agentr.training.examples import Example, Tokens, is_left_out
+from agentr.store.run import Iteration, Run
+from agentr.store.samples import read_preferences, read_samples
+from agentr.training.data import Item, item_of, read_source, training_examples
+from agentr.training.examples import Example, Tokens
 
 _CONTEXT_TOKENS = 8
 _EXPLAINED = {"too_long": "skipped: longer than train.max_length, or than the model's window"}
@@ -63,28 +64,36 @@ class Shown:
 
 
 def show(source: str, config: str | Path | None, overrides: Mapping[str, Any]) -> Shown:
-    """A run stands for its newest rows."""
+    """Tokenise the rows of a source. A run stands for its newest rows."""
     settings = load_settings(config, overrides)
     settings.require_model()
-    if (run := Run(source)).iterations():
+    run, counts = Run(source), ReadCounts()
+    if run.iterations():
         iteration = newest_iteration(run, None, lambda each: each.samples.exists(), "samples", "splice")
         # A run may be a stranger's, so it cannot ask for remote code.
         trust = {"engine.trust_remote_code": settings.engine.trust_remote_code}
         settings = settings_of(run, config, {**overrides, **trust})
-        source = str(iteration.preferences if settings.train.objective == "dpo" else iteration.samples)
-    counts: Counter[str] = Counter()
-    items = list(read_items(source, settings.train, counts))  # a bad row is found before the tokenizer loads
+        items = _stored_items(iteration, settings.train)
+    else:
+        items = list(read_source(source, settings.train, counts))  # a bad row is found before the tokenizer loads
     text = load_text(settings.actor, date.today())
+    skipped = counts.skipped
     examples: list[Example] = []
     with suppress(NothingToTrain):  # the counts say why
         seed = derive_seed(settings.seed, "train", 1)
-        examples, _ = training_examples(items, settings.train, text, seed, counts, None)
+        examples, _ = training_examples(items, settings.train, text, seed, skipped, None, counts.changed)
     return Shown(
         rows=[_row(example, text.template.tokenizer) for example in examples],
-        skipped={reason: count for reason, count in (+counts).items() if is_left_out(reason)},
-        changed={reason: count for reason, count in (+counts).items() if not is_left_out(reason)},
+        skipped=dict(+skipped),
+        changed=dict(+counts.changed),
         pairs=settings.train.objective == "dpo",
     )
+
+
+def _stored_items(iteration: Iteration, train: Train) -> list[Item]:
+    if train.objective == "dpo":
+        return list(map(item_of, read_preferences(iteration.preferences)))
+    return list(map(item_of, read_samples(iteration.samples)))
 
 
 def _row(example: Example, tokenizer: Any) -> ShownRow:

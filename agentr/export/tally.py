@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from agentr.importers.counts import ReadCounts
+
 
 @dataclass
 class Tally:
@@ -13,7 +15,7 @@ class Tally:
     filtered: Counter[str] = field(default_factory=Counter)  # left out as asked, by option
     dropped: Counter[str] = field(default_factory=Counter)
     changed: Counter[str] = field(default_factory=Counter)
-    general_reader: Counter[str] = field(default_factory=Counter)  # over the whole source, drawn or not
+    general_reader: ReadCounts = field(default_factory=ReadCounts)  # over the whole source, drawn or not
     agent_train: int = 0  # the agent conversations in the train split, which eta refers to
     token_bound: int = 0  # no row has more tokens
 
@@ -34,7 +36,7 @@ class Tally:
             "filtered": self.filtered,
             "dropped": self.dropped,
             "changed": self.changed,
-            "general_reader": self.general_reader,
+            "general_reader": self.general_reader.by_reason,
         }
         return {"rows": self.rows} | {name: dict(+count) for name, count in counts.items()}
 

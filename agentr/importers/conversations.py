@@ -22,7 +22,7 @@ Untidy rows are mended, and each change is counted:
 A preference pair is the first two assistant replies that differ: turns that both sides share join the prompt, and later
 turns are cut. A row whose sides are equal, or first differ on a user turn, is skipped.
 
-Rows of token ids are refused, and so are rows whose `format` is newer than this release knows.
+Rows of token ids are refused.
 """
 
 import math
@@ -30,6 +30,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 from typing import Any, TypeVar
 
@@ -38,6 +39,7 @@ from agentr.chat.text_protocol import spelled_out
 from agentr.errors import UsageError
 from agentr.files import sanitize
 from agentr.importers import shapes
+from agentr.importers.counts import ReadCounts
 from agentr.importers.fields import BadRow, Fields, SkippedRow, decoded, fields_of, first_key, first_value, number_of
 from agentr.importers.inline import with_bare_results, with_structured_calls, without_inline_observations
 from agentr.importers.masks import masked, row_flags, untrained
@@ -47,8 +49,6 @@ from agentr.importers.padding import without_copied_padding
 from agentr.importers.shapes import Column
 from agentr.importers.sources import source_rows
 from agentr.importers.tools import tools_of
-from agentr.store.migrations import current
-from agentr.types import FORMAT
 
 _TASK_KEYS = ("task", "task_id", "task_num", "item_id")
 VERDICT_KEYS = ("label", "kto_tag")  # unpaired preference data marks a bad reply on the row
@@ -59,7 +59,14 @@ _MEDIA_FILE = re.compile(r"^data:|\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|f
 T = TypeVar("T")
 
 
-def read_conversations(source: str, counts: Counter[str], min_reward: float | None = None) -> Iterator[Conversation]:
+class _Protocol(Enum):
+    """How a system message tells the model to write its calls."""
+
+    TAGS = auto()  # <tool_call>
+    REACT = auto()  # Action Input
+
+
+def read_conversations(source: str, counts: ReadCounts, min_reward: float | None = None) -> Iterator[Conversation]:
     """Stream a file, a folder or a Hub dataset. `counts` gains whatever is skipped, cut or changed, by reason.
 
     `min_reward` is the setting `train.min_reward`.
@@ -67,30 +74,26 @@ def read_conversations(source: str, counts: Counter[str], min_reward: float | No
     return read_each(source, counts, partial(_conversation, min_reward=min_reward))
 
 
-def read_preferences(source: str, counts: Counter[str]) -> Iterator[PreferencePair]:
+def read_preferences(source: str, counts: ReadCounts) -> Iterator[PreferencePair]:
     """Stream pairs of single replies to one prompt. `counts` is as in `read_conversations`."""
     return read_each(source, counts, _preference)
 
 
-def read_each(source: str, counts: Counter[str], convert: Callable[[Fields, Counter[str]], T]) -> Iterator[T]:
-    """What `convert` notes about a row is counted only if the row is kept."""
-    for place, value in source_rows(source, counts):
+def read_each(source: str, counts: ReadCounts, convert: Callable[[Fields, Counter[str]], T]) -> Iterator[T]:
+    """Convert each row of a source. What `convert` notes about a row is counted only if the row is kept."""
+    for place, value in source_rows(source, counts.files):
         notes: Counter[str] = Counter()
         try:
             row = shapes.flattened(value)
-            version = row.get("format")
-            if isinstance(version, int | float) and version > FORMAT:
-                raise BadRow(f"the row has format {version}, and this Agent-R reads up to {FORMAT}. Upgrade it")
-            row = current(row | {"format": 1}, place) if version == 1 else row
             if _has_media(row):
                 raise SkippedRow(NOT_TEXT)
             result = convert(without_copied_padding(row, notes), notes)
         except BadRow as problem:
             raise UsageError(f"{place}: {problem}.") from None
         except SkippedRow as reason:
-            counts[f"skipped: {reason}"] += 1
+            counts.rows[str(reason)] += 1
         else:
-            counts.update(+notes)
+            counts.changed.update(+notes)
             yield result
 
 
@@ -102,7 +105,7 @@ def _conversation(row: Fields, notes: Counter[str], min_reward: float | None) ->
 
 
 def whole_conversation(row: Fields, notes: Counter[str]) -> Conversation:
-    """Every message of a row. Its calls still have the file's ids."""
+    """Read every message of a row. Its calls still have the file's ids."""
     columns = shapes.conversation_columns(row)
     whole = _assembled(row, columns, _with_losses(row, columns, notes), notes)
     messages = list(whole.messages)
@@ -114,7 +117,7 @@ def whole_conversation(row: Fields, notes: Counter[str]) -> Conversation:
 
 
 def through_last_trained(whole: Conversation, notes: Counter[str]) -> Conversation:
-    """A training row: it ends on a trained reply, and its calls are numbered and matched with their results."""
+    """Cut a conversation after its last trained reply, number its calls, and match them with their results."""
     messages = list(whole.messages)
     if not any(message.loss for message in messages):
         raise SkippedRow("nothing to train")
@@ -142,12 +145,13 @@ def _require_success(row: Fields, min_reward: float | None) -> None:
 
 
 def _has_media(row: Fields) -> bool:
-    """In the singular these names also hold other things, such as a container's image."""
     for key in ("image", "video", "audio"):
         several, one = decoded(row.get(f"{key}s")), row.get(key)
-        if any(several) if isinstance(several, list) else several:
+        if isinstance(several, list):
+            several = any(several)
+        if several or (isinstance(one, dict | list | bytes) and one):
             return True
-        if _MEDIA_FILE.search(one) if isinstance(one, str) else isinstance(one, dict | list | bytes) and one:
+        if isinstance(one, str) and _MEDIA_FILE.search(one):  # text may name other things, such as a container's image
             return True
     return False
 
@@ -161,25 +165,30 @@ def _with_losses(row: Fields, columns: list[Column], notes: Counter[str]) -> lis
         is_revision = _label(row.get("kind")) == "revision" or "low_log" in row
         if is_revision and len(columns) == 1 and len(replies) > 1 and not any(entry.flags for entry in replies):
             raise BadRow("this revision has no loss flags, so its mistake would be trained. Use a copy that has them")
-        messages += untrained(entries) if is_prompt else masked(entries, notes, opt_in=key == "revise_log")
+        if is_prompt:
+            messages += untrained(entries)
+        else:
+            messages += masked(entries, notes, opt_in=key == "revise_log")
     return messages
 
 
 def _assembled(row: Fields, columns: list[Column], messages: list[Message], notes: Counter[str]) -> Conversation:
-    """The row's messages after its system column, with its tools, and with calls and results in the one shape."""
+    """Add the row's system column and tools to its messages, and give calls and results the one shape."""
     system = shapes.system_column(row)
     if system and not (messages and messages[0].role == "system"):
         messages = _unflagged([system], notes) + messages
     first = next((item for column in columns for item in column.items), None)
-    tools = tools_of(row) or (tools_of(fields_of(first, "a message")) if isinstance(first, dict) else ())
-    if shapes.is_own(row):  # its text is what was sampled, and stays as it is
+    tools = tools_of(row)
+    if not tools and isinstance(first, dict):
+        tools = tools_of(fields_of(first, "a message"))
+    if shapes.is_exported(row):  # its text is what was sampled, and stays as it is
         return Conversation(tuple(alternating(messages, notes, tools=bool(tools))), tools, _group(row))
     messages = without_inline_observations(messages, notes)
     protocol = _protocol_in_prompt(messages, tools)
     if protocol:
         notes["changed: tools not listed again, since the system message lists them"] += bool(tools)
         tools = ()
-    if protocol == "tags":
+    if protocol is _Protocol.TAGS:
         messages = alternating(with_bare_results(messages, from_user=False), notes, tools=True)
         return spelled_out(Conversation(tuple(messages), (), _group(row)))
     if tools or any(message.role == "tool" for message in messages):
@@ -187,15 +196,19 @@ def _assembled(row: Fields, columns: list[Column], messages: list[Message], note
     return Conversation(tuple(alternating(messages, notes, tools=bool(tools))), tools, _group(row))
 
 
-def _protocol_in_prompt(messages: Sequence[Message], tools: Sequence[Schema]) -> str | None:
-    """How the system message tells the model to write calls, if it does. The replies must then stay in that form."""
-    system = messages[0].content if messages and messages[0].role == "system" else ""
+def _protocol_in_prompt(messages: Sequence[Message], tools: Sequence[Schema]) -> _Protocol | None:
+    """Find the form of calls that the system message asks for, if any. The replies must then stay in that form."""
+    if not messages or messages[0].role != "system":
+        return None
+    system = messages[0].content
     names_tools = all(tool["function"]["name"] in system for tool in tools)
     if tools and not (names_tools and re.search("<tools>|[Pp]arameters", system)):
         return None
     if "<tool_call>" in system:
-        return "tags"
-    return "react" if "Action Input" in system and not any(message.tool_calls for message in messages) else None
+        return _Protocol.TAGS
+    if "Action Input" in system and not any(message.tool_calls for message in messages):
+        return _Protocol.REACT
+    return None
 
 
 def _unflagged(columns: list[Column], notes: Counter[str]) -> list[Message]:
@@ -203,7 +216,7 @@ def _unflagged(columns: list[Column], notes: Counter[str]) -> list[Message]:
 
 
 def _preference(row: Fields, notes: Counter[str]) -> PreferencePair:
-    """The first two replies that differ. What both sides share joins the prompt, and later turns are cut."""
+    """Pair the first two replies that differ. What both sides share joins the prompt, and later turns are cut."""
     columns, prompt, better, worse = _sides(row, notes)
     # The flag marks the chosen replies, which keeps them apart from a prompt that ends in a reply.
     better = [message._replace(loss=message.role == "assistant") for message in better]
@@ -224,8 +237,9 @@ def _preference(row: Fields, notes: Counter[str]) -> PreferencePair:
 
 
 def _sides(row: Fields, notes: Counter[str]) -> tuple[list[Column], list[Message], list[Message], list[Message]]:
-    """The columns that open a pair, its prompt, and the messages of its better and its worse side."""
-    if keys := shapes.side_keys(row):
+    """Split a row into the columns that open a pair, its prompt, its better side and its worse side."""
+    keys = shapes.side_keys(row)
+    if keys:
         sides = [Column(key, items_of(row[key], key, "assistant")) for key in keys]
         better, worse = (_unflagged([side], notes) for side in sides)
         if better and better[0].role != "assistant":  # each side is a whole conversation
@@ -259,7 +273,7 @@ def _label(value: Any) -> str:
 
 
 def env_and_task(row: Fields) -> tuple[str, str]:
-    """Either is empty if the row does not name it."""
+    """Read the names of a row's environment and task. Either is empty if the row does not name it."""
     labels = (_label(row.get(key)) for key in _TASK_KEYS)
     return _label(row.get("env")), next(filter(None, labels), "")
 

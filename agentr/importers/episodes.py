@@ -22,6 +22,7 @@ from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import parse_reply
 from agentr.importers import shapes
 from agentr.importers.conversations import SUCCESS_KEYS, VERDICT_KEYS, env_and_task, read_each, whole_conversation
+from agentr.importers.counts import ReadCounts
 from agentr.importers.fields import Fields, SkippedRow, fields_of, number_of
 
 NO_REWARD = "no reward or success field"
@@ -54,7 +55,7 @@ class LoggedEpisode:
     steps: tuple[LoggedStep, ...]
 
 
-def read_episodes(source: str, counts: Counter[str], errors: re.Pattern[str] | None = None) -> Iterator[LoggedEpisode]:
+def read_episodes(source: str, counts: ReadCounts, errors: re.Pattern[str] | None = None) -> Iterator[LoggedEpisode]:
     """Failed episodes too. A result in which `errors` is found is an error, besides the usual forms."""
     return read_each(source, counts, partial(_episode, errors=errors))
 

@@ -24,7 +24,7 @@ class SkippedRow(Exception):
 
 
 def fields_of(value: Any, what: str) -> Fields:
-    """An object's fields under lower-case names. Null counts as absent."""
+    """Return an object's fields under lower-case names. Null counts as absent."""
     if not isinstance(value, dict):
         raise BadRow(f"{what} must be an object, not {shown(value)}")
     return {str(key).strip().lower(): item for key, item in value.items() if item is not None}
@@ -48,7 +48,7 @@ def shown_keys(fields: Fields) -> str:
 
 
 def number_of(value: Any) -> float:
-    """A number or a truth value, also as text. Anything else gives NaN."""
+    """Read a number or a truth value, also as text. Anything else gives NaN."""
     if isinstance(value, str):
         value = _WORDS.get(value.strip().lower(), _DECIMAL_COMMA.sub(".", value))
     try:
@@ -58,7 +58,7 @@ def number_of(value: Any) -> float:
 
 
 def weight_of(value: Any, key: str) -> float:
-    """A flag as a number. One that cannot be read is an error, never a default."""
+    """Read a flag as a number. One that cannot be read is an error, never a default."""
     weight = number_of(value)
     if not 0 <= weight < math.inf:
         raise BadRow(f"{key} must be true, false, 1 or 0, not {shown(value)}")
@@ -66,7 +66,7 @@ def weight_of(value: Any, key: str) -> float:
 
 
 def decoded(value: Any) -> Any:
-    """The list or object that a text holds, as JSON or as pandas prints it. Any other value is returned as it is."""
+    """Parse the list or object that a text holds, as JSON or as pandas prints it. Return any other value as it is."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     for parse in (json.loads, ast.literal_eval):
@@ -79,7 +79,7 @@ def decoded(value: Any) -> Any:
 
 
 def json_value(value: Any) -> Any:
-    """A copy that a chat template can write out as JSON."""
+    """Copy a value into one that a chat template can write out as JSON."""
     try:
         return read_json_at(to_json(value), 0)[0]
     except (TypeError, ValueError, RecursionError):

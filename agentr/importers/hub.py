@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from agentr.errors import AgentRError, UsageError
-from agentr.importers.layout import CARD, choose_files
+from agentr.importers.layout import choose_files
 
 _TIMEOUT = 30.0
 
@@ -22,19 +22,21 @@ def hub_files(repo: str, config: str | None, split: str | None, counts: Counter[
         def fetch(name: str) -> Path:
             return Path(hf_hub_download(repo, name, repo_type="dataset", revision=info.sha))
 
-        for name in choose_files(repo, names, fetch(CARD) if CARD in names else None, config, split, counts):
+        for name in choose_files(repo, names, fetch, config, split, counts):
             yield f"{repo}/{name}", fetch(name)
     except HFValidationError as error:
         raise UsageError(f"Cannot read {repo}: no such file or folder, and a Hub id is OWNER/NAME.") from error
     except (HTTPError, OSError, ValueError) as error:
-        status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
+        # The client's own text is left out: it can hold a signed address.
+        status, cause = None, getattr(error, "strerror", None) or type(error).__name__
+        if isinstance(error, HfHubHTTPError):
+            status = error.response.status_code
+            cause = f"status {status}"
         if status in (401, 403, 404):
             raise UsageError(
                 f"Cannot read {repo}: no such file or folder, and the Hub has no such dataset that you may read. "
                 "Check the name; a private or gated dataset needs hf auth login."
             ) from error
-        # The client's own text is left out: it can hold a signed address.
-        cause = f"status {status}" if status else getattr(error, "strerror", None) or type(error).__name__
         raise AgentRError(
             f"Cannot read {repo}: no such file or folder, and fetching it from the Hub failed ({cause}). "
             f"Try again, or give the folder that hf download --repo-type dataset {repo} makes."

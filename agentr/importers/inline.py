@@ -43,7 +43,7 @@ _SYNTAXES = (
 
 
 def without_inline_observations(messages: Sequence[Message], notes: Counter[str]) -> list[Message]:
-    """An observation that follows an action in one reply becomes a user's turn, as it would be in play."""
+    """Move an observation that follows an action in one reply into a user's turn, as it would be in play."""
     pieces: list[Message] = []
     for message in messages:
         # What a model imagines while it reasons is no observation. Tagged results are real there too.
@@ -61,7 +61,8 @@ def _split(message: Message, observations: Iterable[re.Match[str]], notes: Count
     text, start = message.content, 0
     for found in observations:
         notes["changed: observation moved out of an assistant turn"] += 1
-        if reply := text[start : found.start()].strip():
+        reply = text[start : found.start()].strip()
+        if reply:
             yield message._replace(content=reply, tool_calls=())
             message = message._replace(reasoning="")
         if text[found.start() :].strip().lower() != "observation:":  # a bare label at the end was only a stop word
@@ -74,7 +75,7 @@ def _split(message: Message, observations: Iterable[re.Match[str]], notes: Count
 
 
 def with_bare_results(messages: Sequence[Message], *, from_user: bool) -> list[Message]:
-    """Results without their `<tool_response>` tags, which the template adds. Each block is a result of its own."""
+    """Strip results of their `<tool_response>` tags, which the template adds. Each block is a result of its own."""
     bare: list[Message] = []
     for message in messages:
         text = message.content.strip()
@@ -89,7 +90,7 @@ def with_bare_results(messages: Sequence[Message], *, from_user: bool) -> list[M
 
 
 def with_structured_calls(messages: Sequence[Message], tools: Sequence[Schema], notes: Counter[str]) -> list[Message]:
-    """Calls written as text become `Call`s, so that each model trains them in its own syntax."""
+    """Parse calls that are written as text into `Call`s, so that each model trains them in its own syntax."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
     structured: list[Message] = []
     for index, message in enumerate(messages):
@@ -111,7 +112,9 @@ def _with_calls(message: Message, schemas: Fields, notes: Counter[str]) -> Messa
     thought, answer = message.content[:start], message.content[start:]
     if "</tool_call>" not in answer and not answer.lstrip().startswith("<tool_call>"):
         bare = _bare_calls(answer, schemas)
-        return message._replace(content=thought, tool_calls=bare) if bare else message
+        if not bare:
+            return message
+        return message._replace(content=thought, tool_calls=bare)
     texts: list[str] = []
     calls: list[Call] = []
     while "<tool_call>" in answer:
@@ -132,7 +135,7 @@ def _with_calls(message: Message, schemas: Fields, notes: Counter[str]) -> Messa
 
 
 def _first_calls(text: str, schemas: Fields) -> tuple[tuple[Call, ...], str]:
-    """What the block at the start of `text` holds, and the text after it."""
+    """Parse the block at the start of `text`. Returns its calls, and the text after it."""
     for syntax in _SYNTAXES:
         try:
             found = syntax.find(text, schemas)
@@ -147,9 +150,9 @@ def _first_calls(text: str, schemas: Fields) -> tuple[tuple[Call, ...], str]:
 
 
 def _bare_calls(text: str, schemas: Fields) -> tuple[Call, ...]:
-    """A reply that is nothing but JSON is a call if it names a listed tool."""
+    """Read a reply that is nothing but JSON as calls, if it names only listed tools."""
     with suppress(SkippedRow):
-        calls = calls_of(decoded(text)) if schemas else ()
+        calls = calls_of(decoded(text))
         if all(call.name in schemas for call in calls):
             return calls
     return ()

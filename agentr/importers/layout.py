@@ -5,11 +5,14 @@ With no config named, a card tagged `agent-r` gives all its configs and any othe
 `configs`, every JSON, JSON Lines and Parquet file is read, except hidden ones and those whose path has the word
 `validation`, `valid`, `val`, `dev`, `test` or `eval` and not `train`. CSV and Arrow files are read if there are no
 others.
+
+`datasets.load_dataset_builder` is not used for this: it trains on `Test.jsonl`, prefers text files to fewer JSON ones,
+and fetches any address that a local card names.
 """
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
@@ -42,7 +45,7 @@ def folder_files(
         yield str(folder), folder
         return
     names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()]
-    for name in choose_files(str(folder), names, folder / CARD if CARD in names else None, config, split, counts):
+    for name in choose_files(str(folder), names, folder.joinpath, config, split, counts):
         yield str(folder / name), folder / name
 
 
@@ -55,13 +58,19 @@ def _saved_split(folder: Path, split: str, counts: Counter[str]) -> Path:
     splits = sorted(path.name for path in folder.iterdir() if _is_saved(path))
     if split not in splits:
         raise UsageError(f"{folder} has no split {split}. Choose from {', '.join(splits)}, as {folder}::SPLIT.")
-    counts.update([OTHER_FILES] * (len(splits) - 1))
+    counts += Counter({OTHER_FILES: len(splits) - 1})
     return folder / split
 
 
 def choose_files(
-    dataset: str, names: list[str], card: Path | None, config: str | None, split: str | None, counts: Counter[str]
+    dataset: str,
+    names: list[str],
+    fetch: Callable[[str], Path],
+    config: str | None,
+    split: str | None,
+    counts: Counter[str],
 ) -> list[str]:
+    """Choose among the `names` of a dataset's files. `fetch` gives the local path of its card."""
     paths = [PurePosixPath(name) for name in sorted(names)]
     paths = [path for path in paths if not any(part.startswith((".", "__")) for part in path.parts)]
     paths = [path for path in paths if path.name not in _METADATA and not fnmatchcase(path.name, "cache-*.arrow")]
@@ -71,7 +80,7 @@ def choose_files(
     )
     if not data and not tables:
         raise UsageError(f"{dataset} holds no JSON, JSON Lines, Parquet, Arrow or CSV file.")
-    configs, defaults = _declared(card) if card else ({}, [])
+    configs, defaults = _declared(fetch(CARD)) if CARD in names else ({}, [])
     if configs or not data:
         data, tables = data + tables, []
     if configs:
@@ -79,9 +88,12 @@ def choose_files(
     else:
         chosen = [name for name in data if _named_for(name, config, split)]
     if not chosen:
+        wanted = f"split {split or 'train'}"
+        if config:
+            wanted = f"config {config} and {wanted}"
         raise UsageError(
-            f"{dataset} has no file for {f'config {config} and ' if config else ''}split {split or 'train'}. "
-            f"Name one of its files, such as {data[0]}, or write {dataset}:CONFIG:SPLIT."
+            f"{dataset} has no file for {wanted}. Name one of its files, such as {data[0]}, or write "
+            f"{dataset}:CONFIG:SPLIT."
         )
     left_out = {OTHER_FILES: len(data) - len(chosen), "skipped: file in another format": len(tables + packed)}
     counts.update(+Counter(left_out))
@@ -115,14 +127,14 @@ def _by_card(dataset: str, data: list[str], configs: dict[str, Splits], wanted: 
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """Only ** crosses folders."""
+    """Whether a name fits a card's pattern, in which only ** crosses folders."""
     if "**" in pattern:
         return fnmatchcase(name, pattern.replace("**/", "*"))
     return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
 
 
 def _declared(card: Path) -> tuple[dict[str, Splits], list[str]]:
-    """The card's configs, and those to read when none is named: all of an export of ours, else the default one."""
+    """Read a card's configs, and those to use when none is named: all of an export of ours, else the default one."""
     from datasets.data_files import sanitize_patterns
     from datasets.utils.metadata import MetadataConfigs
     from huggingface_hub import DatasetCard

@@ -42,8 +42,7 @@ def flags_of(fields: Fields) -> Flags:
 
 
 def is_flagged(row: Fields, items: list[Any]) -> bool:
-    flagged = (flags_of(fields_of(item, "a message")) for item in items)
-    return bool(first_key(row, _ROW_MASKS)) or any(flagged)
+    return bool(first_key(row, _ROW_MASKS)) or any(flags_of(fields_of(item, "a message")) for item in items)
 
 
 def refuse_unknown_flags(fields: Fields, what: str) -> None:
@@ -55,7 +54,7 @@ def refuse_unknown_flags(fields: Fields, what: str) -> None:
 
 
 def row_flags(row: Fields, messages: int) -> list[Flags]:
-    """The flags that a list on the row gives to each of its messages."""
+    """Read the flags that a list on the row gives to each of its messages."""
     key = first_key(row, _ROW_MASKS)
     if key is None or row[key] == "":
         for name, value in row.items():
@@ -64,9 +63,11 @@ def row_flags(row: Fields, messages: int) -> list[Flags]:
                 raise BadRow(f"the row has {shown(name)}, which looks like a mask. If it is one, name it loss_mask")
         return [{} for _ in range(messages)]
     mask = decoded(row[key])
-    if not isinstance(mask, list) or len(mask) != messages:
-        found = f"has {len(mask)} flags" if isinstance(mask, list) else f"is {shown(mask)}"
-        raise BadRow(f"{key} {found}, but the row has {messages} messages. Give a list with one flag for each")
+    remedy = f"but the row has {messages} messages. Give a list with one flag for each"
+    if not isinstance(mask, list):
+        raise BadRow(f"{key} is {shown(mask)}, {remedy}")
+    if len(mask) != messages:
+        raise BadRow(f"{key} has {len(mask)} flags, {remedy}")
     return [{"row_mask": weight_of(flag, key)} for flag in mask]
 
 
@@ -78,7 +79,7 @@ def masked(entries: list[Flagged], notes: Counter[str], *, opt_in: bool = False)
     """
     replies = [flags for message, flags in entries if message.role == "assistant"]
     switches = [flags[key] for flags in replies for key in _SWITCHES if key in flags]
-    default = not (switches if opt_in else any(switches))
+    default = not (any(switches) or (opt_in and switches))
     messages = []
     for message, flags in entries:
         wanted = all(flags.values()) if flags else default

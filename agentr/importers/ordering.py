@@ -15,18 +15,18 @@ from agentr.importers.fields import SkippedRow
 
 
 def alternating(messages: Sequence[Message], notes: Counter[str], *, tools: bool) -> list[Message]:
-    """A system message at most, then user and assistant in turn.
+    """Reorder into one system message at most, then user and assistant in turn.
 
     A result keeps its role if it follows a call, or if the row has `tools`.
     """
     turns: list[Message] = []
     for message in messages:
-        last = turns[-1] if turns and turns[-1].role != "system" else None
-        answers = last is not None and bool(tools or last.tool_calls or last.role == "tool")
-        if (message.role == "tool" and not answers) or (message.role == "system" and last):
+        begun = bool(turns) and turns[-1].role != "system"
+        answers = begun and (tools or turns[-1].tool_calls or turns[-1].role == "tool")
+        if (message.role == "tool" and not answers) or (message.role == "system" and begun):
             notes[f"changed: {message.role} turn given to the user"] += 1
             message = Message("user", message.content)
-        if message.role == "assistant" and last is None:
+        if message.role == "assistant" and not begun:
             if message.tool_calls:
                 raise SkippedRow("call before any user turn")
             notes["cut: assistant turn before any user turn"] += 1
@@ -39,7 +39,7 @@ def alternating(messages: Sequence[Message], notes: Counter[str], *, tools: bool
 
 
 def _continues(first: Message, second: Message) -> bool:
-    """Replies whose flags differ stay apart: joined, one of them would get the wrong loss."""
+    """Whether two messages are one turn. Replies whose flags differ are not: one would get the wrong loss."""
     if (first.role, first.loss) != (second.role, second.loss) or first.role == "tool":
         return False
     return bool(second.tool_calls) or not (first.tool_calls and second.content.strip())
@@ -86,9 +86,9 @@ def _answers(calls: dict[str, Call], results: list[Message], notes: Counter[str]
     # Results that name their call choose first.
     for result in sorted(results, key=lambda result: not result.tool_call_id):
         unanswered = [id for id in calls if id not in found]
-        named = [id for id in unanswered if result.tool_call_id in (calls[id].id, calls[id].name)]
+        named = [id for id in unanswered if result.tool_call_id in {calls[id].id, calls[id].name} - {""}]
         by_place = [id for id in unanswered if not (result.tool_call_id and calls[id].id)]
-        candidates = named if named and result.tool_call_id else by_place
+        candidates = named or by_place
         if not candidates:
             raise SkippedRow("result that answers no call")
         found[candidates[0]] = result._replace(tool_call_id=candidates[0])

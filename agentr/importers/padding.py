@@ -16,11 +16,11 @@ _NULLABLE = ("default", "const")  # the keys of a JSON schema for which null is 
 
 
 def without_padding(value: Any, column: Any) -> Any:
-    """A value that was read from an Arrow column of the type `column`."""
+    """Remove the padding from a value that was read from an Arrow column of the type `column`."""
     import pyarrow
 
-    if isinstance(column, pyarrow.JsonType):  # it is kept as text, so its nulls are its own
-        return value if value is None else json.loads(value)
+    if isinstance(column, pyarrow.JsonType) and value is not None:  # it is kept as text, so its nulls are its own
+        return json.loads(value)
     if isinstance(value, list) and hasattr(column, "value_type"):
         return [without_padding(item, column.value_type) for item in value]
     if not (isinstance(value, dict) and pyarrow.types.is_struct(column)):
@@ -39,20 +39,20 @@ def _admits_null(schema: Fields) -> bool:
 
 
 def without_copied_padding(row: Fields, notes: Counter[str]) -> Fields:
-    """A JSON file that was written from Arrow still has its nulls."""
+    """Remove the nulls from a row of a JSON file that was written from Arrow."""
     if not (_has_null_parameter(row.get("tools")) or _has_padded_calls(row.get("messages"))):
         return row
     notes["changed: nulls that Arrow added were removed"] += 1
-    return {key: _without_nulls(json_value(value)) if isinstance(value, list) else value for key, value in row.items()}
+    return row | {key: _without_nulls(json_value(value)) for key, value in row.items() if isinstance(value, list)}
 
 
 def _has_null_parameter(tools: Any) -> bool:
-    """No schema has one of its own accord."""
+    """Whether a tool has a null in place of a parameter's schema, which only padding explains."""
     return any(None in properties.values() for properties in _objects_under("properties", tools))
 
 
 def _has_padded_calls(messages: Any) -> bool:
-    """A null argument may be meant, but not in a row where the user's message has a null for calls as well."""
+    """Whether a call has a null argument, in a row where the user's message has a null for calls as well."""
     if not isinstance(messages, list):
         return False
     users = (message for message in messages if isinstance(message, dict) and message.get("role") == "user")
@@ -62,7 +62,7 @@ def _has_padded_calls(messages: Any) -> bool:
 
 
 def _objects_under(key: str, value: Any) -> Iterator[Fields]:
-    """At any depth."""
+    """Yield the objects that lie under `key`, at any depth."""
     waiting = [value]
     while waiting:
         item = waiting.pop()
@@ -77,4 +77,6 @@ def _objects_under(key: str, value: Any) -> Iterator[Fields]:
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None or key in _NULLABLE}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value

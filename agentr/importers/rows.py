@@ -25,7 +25,10 @@ class Row(NamedTuple):
 
 
 def read_rows(path: Path, name: str | None = None) -> Iterator[Row]:
-    """The content decides the format; only CSV is known by its suffix. `name` stands for the path in places."""
+    """Stream a file's rows. The content decides the format; only CSV is known by its suffix.
+
+    `name` stands for the path in places.
+    """
     name = name or str(path)
     if path.is_dir():
         yield from starmap(Row, arrow_rows(path, name, SAVED))
@@ -49,7 +52,7 @@ def read_rows(path: Path, name: str | None = None) -> Iterator[Row]:
 
 
 def json_rows(stream: TextIO, name: str, decoder: json.JSONDecoder | None = None) -> Iterator[Row]:
-    """Each top-level value, or each item where that value is a list. Only one row is held at a time."""
+    """Stream each top-level value, or each item where that value is a list. Only one row is held at a time."""
     scanner = _Scanner(stream, name, decoder or json.JSONDecoder())
     while mark := scanner.peek():
         if mark != "[":
@@ -66,7 +69,11 @@ def json_rows(stream: TextIO, name: str, decoder: json.JSONDecoder | None = None
 
 
 class _Scanner:
-    """A window on a text. The standard decoder is used because it says where a value ends."""
+    """A window on a text, for the standard decoder, which says where a value ends.
+
+    Logs that Python wrote hold `NaN`, long integers and halves of surrogate pairs. A strict streaming parser, such as
+    ijson, refuses the whole file for one of these or changes the text, and names no row's line.
+    """
 
     def __init__(self, stream: TextIO, name: str, decoder: json.JSONDecoder) -> None:
         self._stream, self._name, self._decoder = stream, name, decoder
@@ -100,7 +107,9 @@ class _Scanner:
                 line = self._line + self._text.count("\n", self._position, error.pos)
                 if not (cut and self._read_more()):
                     reason = error.msg.removesuffix(" at").removesuffix(" starting")
-                    raise self.invalid(reason if line == self._line else f"{reason}, on line {line}") from error
+                    if line != self._line:
+                        reason += f", on line {line}"
+                    raise self.invalid(reason) from error
             except RecursionError:
                 raise self.invalid("it nests too deeply") from None
             except ValueError:

@@ -37,20 +37,23 @@ class Column(NamedTuple):
 
 
 def flattened(value: Any) -> Fields:
-    """A row's fields, with those of a logged request among them."""
-    row = fields_of({"messages": value} if isinstance(value, list) else value, "a row")
+    """Return a row's fields, with those of a logged request among them."""
+    if isinstance(value, list):
+        value = {"messages": value}
+    row = fields_of(value, "a row")
     for key in ("request", "input"):
         request = row.get(key)
         if isinstance(request, dict) and not first_key(row, LISTS):
             inner = fields_of(request, key)
-            if prompt := first_key(inner, (*LISTS, "input")):
+            prompt = first_key(inner, (*LISTS, "input"))
+            if prompt:
                 others = {name: item for name, item in (row | inner).items() if name not in (key, prompt)}
                 return others | {"prompt": inner[prompt]}
     return row
 
 
-def is_own(row: Fields) -> bool:
-    """Whether Agent-R wrote this row, as a sample or in an export. Its columns say so, wherever the file now lies."""
+def is_exported(row: Fields) -> bool:
+    """Whether `agentr export` wrote this row. Its columns say so, wherever the file now lies."""
     if row.get("kind") == "general":
         return "id" in row
     return row.keys() >= _ORIGIN | {"env", "task"}
@@ -70,7 +73,7 @@ def conversation_columns(row: Fields) -> list[Column]:
     items = items_of(row[listed], listed)
     if listed == "conversation":
         items = _from_xtuner(items)
-    if listed == "conversations" and is_own(row) and not is_flagged(row, items):
+    if listed == "conversations" and is_exported(row) and not is_flagged(row, items):
         # Our ShareGPT export has a row for each trained turn. LLaMA-Factory masks the rest by a setting, not by flags.
         return [Column(listed, items[:-1], is_prompt=True), Column(listed, items[-1:])]
     reply = first_key(row, ("choices", "response", "completion"))
@@ -94,8 +97,10 @@ def prompt_columns(row: Fields) -> list[Column]:
         if any(isinstance(text, list | dict) for text in texts):
             raise BadRow("instruction and input must be text")
         prompt = "\n".join(str(text) for text in texts if text not in (None, ""))
-    history = [] if key in LISTS or "completion" in row else _history(row)
-    return [*history, Column(key, items_of(prompt, key, "user"), is_prompt=True)]
+    column = Column(key, items_of(prompt, key, "user"), is_prompt=True)
+    if key in LISTS or "completion" in row:
+        return [column]
+    return [*_history(row), column]
 
 
 def _history(row: Fields) -> list[Column]:
@@ -115,11 +120,13 @@ def _reply(row: Fields, key: str) -> Column:
 
 def _logged_reply(value: Any) -> list[Any]:
     """The messages in the body of a provider's answer, or none if `value` is no such thing."""
-    if isinstance(value, dict) and isinstance(value.get("output"), list):
-        return list(value["output"])
-    if isinstance(value, dict) and "role" in value:
-        return [value]
-    choices = value.get("choices") if isinstance(value, dict) else value
+    choices = value
+    if isinstance(value, dict):
+        if isinstance(value.get("output"), list):
+            return list(value["output"])
+        if "role" in value:
+            return [value]
+        choices = value.get("choices")
     if isinstance(choices, list) and choices and isinstance(choices[0], dict) and "message" in choices[0]:
         return [choices[0]["message"]]
     return []
@@ -148,10 +155,13 @@ def side_keys(row: Fields) -> tuple[str, str] | None:
 
 
 def system_column(row: Fields) -> Column | None:
-    keys = ("system", "system_prompt", "systeminstruction", "system_instruction")
-    # The Responses API calls it `instructions`; beside a list of messages that name may be anything.
-    system = first_value(row, *keys, *(() if first_key(row, LISTS) else ("instructions",)))
-    return None if system is None else Column("system", items_of(system, "system", "system"), is_prompt=True)
+    keys = ["system", "system_prompt", "systeminstruction", "system_instruction"]
+    if not first_key(row, LISTS):
+        keys.append("instructions")  # as the Responses API calls it; beside a list of messages it may be anything
+    system = first_value(row, *keys)
+    if system is None:
+        return None
+    return Column("system", items_of(system, "system", "system"), is_prompt=True)
 
 
 def unknown_shape(row: Fields, expected: str) -> BadRow:

@@ -32,7 +32,7 @@ def source_rows(source: str, counts: Counter[str]) -> Iterator[Row]:
 
 
 def source_files(source: str, counts: Counter[str], split: str | None = None) -> Iterator[tuple[str, Path]]:
-    """The data files, each with the name that an error should give it. A split that `source` names wins."""
+    """List the data files, each with the name that an error should give it. A split that `source` names wins."""
     parts = _SELECTION.fullmatch(source.removeprefix(HUB_PREFIX))
     if parts is None:
         raise UsageError("The data source is empty. Give a file, a folder or a Hub dataset id.")

@@ -18,7 +18,7 @@ _DELIMITERS = (",", ";", "\t")
 
 
 def arrow_rows(path: Path, name: str, kind: str) -> Iterator[tuple[str, Any]]:
-    """Batches stay in Arrow's types, so no picture is ever decoded."""
+    """Stream a table's rows. Batches stay in Arrow's types, so no picture is ever decoded."""
     import pyarrow
 
     try:
@@ -47,7 +47,7 @@ def _opened(path: Path, kind: str) -> Any:
 
 
 def csv_rows(stream: TextIO, name: str, max_cell: int) -> Iterator[tuple[str, Any]]:
-    """Every cell stays text.
+    """Stream the rows of a CSV file. Every cell stays text.
 
     `datasets` reads CSV through pandas, which turns the reply `007` into 7 and shifts the columns of a long row.
     """

@@ -37,13 +37,16 @@ _JSON_START = re.compile(r'\s*(?:\{|\[\s*(?:[\[\]{"]|-?\d+\s*(?:,|\]\s*$)))')
 
 
 def read_task_ids(path: Path, counts: Counter[str]) -> list[str]:
-    """The ids in the file's order, each once. `counts` gains what was left out, by reason."""
+    """Read the ids in the file's order, each once. `counts` gains what was left out, by reason."""
     text = read_text(path, MAX_TASK_LIST_BYTES)
     if "\0" in text:
         raise UsageError(f"{path} is not a text file. Save the task ids as plain text, CSV or JSON.")
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text)
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
+        entries = _json_ids(path, text)
+    else:
+        entries = _text_ids(path, text, counts)
     ids: dict[str, None] = {}
-    for place, value in _json_ids(path, text) if is_json else _text_ids(path, text, counts):
+    for place, value in entries:
         task = sanitize(value).strip() if isinstance(value, str) else ""
         if not 0 < len(task) <= MAX_ID_CHARACTERS:
             raise UsageError(
@@ -60,7 +63,8 @@ def read_task_ids(path: Path, counts: Counter[str]) -> list[str]:
 
 def _id_column(names: list[str]) -> int | None:
     spelled = [re.sub(r"[\s_-]+", "", name.lower()) for name in names]
-    return next((spelled.index(name) for known in _ID_NAMES if (name := known.replace("_", "")) in spelled), None)
+    known = (name.replace("_", "") for name in _ID_NAMES)
+    return next((spelled.index(name) for name in known if name in spelled), None)
 
 
 def _json_ids(path: Path, text: str) -> Iterator[tuple[str, Any]]:
@@ -76,8 +80,9 @@ def _json_ids(path: Path, text: str) -> Iterator[tuple[str, Any]]:
             yield from ((place, key) for key, _ in value)  # the authors' training lists: id to a number of steps
             continue
         found = _json_id(place, value)
-        for item in found if alone and isinstance(found, list) else [found]:
-            yield place, _json_id(place, item)
+        if not (alone and isinstance(found, list)):
+            found = [found]
+        yield from ((place, _json_id(place, item)) for item in found)
 
 
 def _whole_number(text: str) -> str:
@@ -113,32 +118,39 @@ def _text_ids(path: Path, text: str, counts: Counter[str]) -> Iterator[tuple[str
     filled = [index for index, line in enumerate(lines) if line.strip(' \t\xa0;,"')]
     if not filled:
         return
-    if header := _find_header(path, lines, filled):
+    header = _find_header(path, lines, filled)
+    divider = _delimiter(path, [lines[index] for index in filled])
+    if header:
         start, delimiter, column, width = header
-        if above := filled.index(start):
-            counts["skipped: line above the header"] += above
+        counts += Counter({"skipped: line above the header": filled.index(start)})
         for place, cells in _without_total(list(_records(path, lines, start + 1, delimiter)), column, counts):
             if len(cells) > width:
                 raise UsageError(f"{place}: more cells than the header has. Quote any cell that holds {delimiter!r}.")
-            yield place, cells[column] if column < len(cells) else ""
-    elif divider := _delimiter(path, [lines[index] for index in filled]):
+            yield place, _cell(cells, column)
+    elif divider:
         records = _without_total(list(_records(path, lines, 0, divider)), 0, counts)
         _refuse_doubtful(records)
-        if extra := max(len(cells) for _, cells in records) - 1:
-            counts["skipped: column after the first, with no header"] += extra
+        width = max(len(cells) for _, cells in records)
+        counts += Counter({"skipped: column after the first, with no header": width - 1})
         yield from ((place, cells[0]) for place, cells in records)
     else:
         for index in filled:
             line = lines[index].strip()
             quoted = re.fullmatch(r'"((?:[^"]|"")*)"', line)
-            yield f"{path}, line {index + 1}", quoted[1].replace('""', '"') if quoted else line
+            if quoted:
+                line = quoted[1].replace('""', '"')
+            yield f"{path}, line {index + 1}", line
+
+
+def _cell(cells: list[str], column: int) -> str:
+    return cells[column] if column < len(cells) else ""
 
 
 def _without_total(records: _Records, column: int, counts: Counter[str]) -> _Records:
-    """A spreadsheet may end in a row of sums, whose label is in the column of ids or in place of an id."""
+    """Drop a spreadsheet's last rows of sums, whose label is in the column of ids or in place of an id."""
     while len(records) > 1:
         cells = [cell.strip() for cell in records[-1][1]]
-        label = (cells[column] if column < len(cells) else "") or next(filter(None, cells))
+        label = _cell(cells, column) or next(filter(None, cells))
         if not _TOTAL.fullmatch(label):
             break
         counts["skipped: row of totals"] += 1
@@ -160,7 +172,7 @@ def _refuse_doubtful(records: _Records) -> None:
 
 
 def _find_header(path: Path, lines: list[str], filled: list[int]) -> tuple[int, str, int, int] | None:
-    """The header's line, its delimiter, the column of ids and the number of columns."""
+    """Find the header's line, its delimiter, the column of ids and the number of columns."""
     for index in filled[:_HEADER_LINES]:
         delimiter = max(_DELIMITERS, key=lines[index][:MAX_ID_CHARACTERS].count)
         names = next(csv.reader([lines[index][:MAX_ID_CHARACTERS]], delimiter=delimiter, skipinitialspace=True))
@@ -171,12 +183,14 @@ def _find_header(path: Path, lines: list[str], filled: list[int]) -> tuple[int, 
 
 
 def _delimiter(path: Path, lines: list[str]) -> str | None:
-    """The one on most lines. Outside a .csv file only tabs divide cells, since an id may hold a comma."""
+    """Find the delimiter on most lines. Outside a .csv file only tabs divide cells, since an id may hold a comma."""
     suffix = path.suffix.lower()
-    # In plain text a leading tab is an indent, not an empty cell.
-    bare = [re.sub(r'"[^"]*"', "x", line if suffix in (".csv", ".tsv") else line.strip()) for line in lines]
-    uses = {mark: sum(mark in line for line in bare) for mark in (_DELIMITERS if suffix == ".csv" else ("\t",))}
-    return max(uses, key=uses.__getitem__) if any(uses.values()) else None
+    if suffix not in (".csv", ".tsv"):  # in plain text a leading tab is an indent, not an empty cell
+        lines = [line.strip() for line in lines]
+    bare = [re.sub(r'"[^"]*"', "x", line) for line in lines]
+    marks = [mark for mark in _DELIMITERS if suffix == ".csv" or mark == "\t"]
+    uses = Counter(mark for mark in marks for line in bare if mark in line)
+    return max(uses, key=uses.__getitem__, default=None)
 
 
 def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[str, list[str]]]:

@@ -1,20 +1,28 @@
 """Which rows of a source are trained, as token sequences. `agentr show` and the trainer both go through here."""
 
+import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import cast
 
 from agentr.chat.messages import Conversation, PreferencePair
 from agentr.config import Settings, Train
 from agentr.errors import NothingToTrain, UsageError
-from agentr.importers.conversations import read_conversations, read_preferences
+from agentr.importers import conversations
+from agentr.importers.counts import ReadCounts
 from agentr.model.source import ModelText
+from agentr.revise.samples import Preference, Sample
+from agentr.store import samples
 from agentr.training.examples import Example, resized, tokenise
 from agentr.training.mixing import draw, general_rows_needed
 
 Item = Conversation | PreferencePair
+_STORED_ROW = re.compile(rb'(?:\xef\xbb\xbf)?\{"format": ?\d+, ?"id":')  # no export has a format
 
 
 def check_training_inputs(settings: Settings) -> None:
@@ -30,23 +38,67 @@ def check_training_inputs(settings: Settings) -> None:
         ("warm_start.data", settings.warm_start.data),
     ):
         if source:
-            rows = read_conversations(source, Counter(), settings.train.min_reward)
+            rows = read_conversations(source, ReadCounts(), settings.train.min_reward)
             # A Hub dataset may be huge, so only its first row is tried.
             if not (sum(1 for _ in rows) if Path(source).exists() else next(rows, None)):
                 raise UsageError(f"{key} = {source} holds no conversation to train on.")
 
 
+def item_of(row: Sample | Preference) -> Item:
+    """Return what a stored row trains. The rows of one task share a group, so that they are packed together."""
+    group = f"{row.env}/{row.task}"
+    if isinstance(row, Preference):
+        return replace(row.pair, prompt=replace(row.pair.prompt, group=group))
+    return replace(row.conversation, group=group)
+
+
+def read_conversations(source: str, counts: ReadCounts, min_reward: float | None) -> Iterator[Conversation]:
+    """Read a source that the user named: our own samples strictly, and anything else through the importers."""
+    if not _is_stored(source, b'"messages":'):
+        return conversations.read_conversations(source, counts, min_reward)
+    return cast("Iterator[Conversation]", map(item_of, samples.read_samples(Path(source).expanduser())))
+
+
+def read_source(source: str, train: Train, counts: ReadCounts) -> Iterator[Item]:
+    """Read the rows of a source that suit `train.objective`."""
+    if train.objective != "dpo":
+        return read_conversations(source, counts, train.min_reward)
+    if not _is_stored(source, b'"chosen":'):
+        return conversations.read_preferences(source, counts)
+    return map(item_of, samples.read_preferences(Path(source).expanduser()))
+
+
 def read_items(source: str, train: Train, notes: Counter[str]) -> Iterator[Item]:
-    if train.objective == "dpo":
-        return read_preferences(source, notes)
-    return read_conversations(source, notes, train.min_reward)
+    """Read a source for training. Once it ends, `notes` gains all that was left out or mended."""
+    counts = ReadCounts()
+    yield from read_source(source, train, counts)
+    notes.update(counts.by_reason)
+
+
+def _is_stored(source: str, key: bytes) -> bool:
+    """Whether `source` is a file of rows as a run stores them, each with this key."""
+    path = os.path.expanduser(source)  # noqa: PTH111  (never raises)
+    if not (os.path.isfile(path) and os.access(path, os.R_OK) and Path(path).stat().st_size):  # noqa: PTH113
+        return False
+    with Path(path).open("rb") as stream:
+        lines = iter(partial(stream.readline, samples.MAX_ROW_CHARACTERS), b"")
+        return all(_STORED_ROW.match(line) and key in line for line in lines if line.strip())
 
 
 def training_examples(
-    items: Iterable[Item], train: Train, text: ModelText, seed: int, dropped: Counter[str], rows: int | None
+    items: Iterable[Item],
+    train: Train,
+    text: ModelText,
+    seed: int,
+    dropped: Counter[str],
+    rows: int | None,
+    changed: Counter[str] | None = None,
 ) -> tuple[list[Example], dict[str, int]]:
+    """Tokenise the agent's rows and mix in general ones. `dropped` and `changed` are as in `tokenise`."""
+    if changed is None:
+        changed = dropped
     limit = min(train.max_length, text.window)
-    agent = list(tokenise(items, text.template, limit, dropped, train.reflection_weight))
+    agent = list(tokenise(items, text.template, limit, dropped, train.reflection_weight, changed))
     if not agent:
         reasons = ", ".join(f"{count} {reason}" for reason, count in (+dropped).items()) or "there are no rows"
         remedy = f" Rows may hold {limit} tokens; see train.max_length." if dropped["too_long"] else ""
@@ -57,10 +109,11 @@ def training_examples(
         agent = resized(agent, rows, seed)
     general: list[Example] = []
     if train.general_data and (needed := general_rows_needed(len(agent), train.eta)):
-        notes: Counter[str] = Counter()
-        usable = tokenise(read_conversations(train.general_data, notes, train.min_reward), text.template, limit, notes)
-        general = draw(usable, needed, seed)
-        dropped.update({f"general data, {reason}": count for reason, count in notes.items()})
+        counts, unusable = ReadCounts(), Counter[str]()
+        chats = read_conversations(train.general_data, counts, train.min_reward)
+        general = draw(tokenise(chats, text.template, limit, unusable, changed=counts.changed), needed, seed)
+        for total, own in ((dropped, counts.skipped + unusable), (changed, counts.changed)):
+            total.update({f"general data, {reason}": count for reason, count in own.items()})
         if not general:
             raise UsageError(f"No row of train.general_data fits in {limit} tokens. Raise train.max_length.")
     sources = {"agent": len(agent), "general": len(general), "general_distinct": len(set(general))}

@@ -67,8 +67,14 @@ def tokenise(
     max_length: int,
     dropped: Counter[str],
     reflection_weight: float = 1.0,
+    changed: Counter[str] | None = None,
 ) -> Iterator[Example]:
-    """A row that is too long is dropped whole: cutting it would remove just the part that is trained."""
+    """Turn rows into tokens. One that is too long is dropped whole: a cut would remove just the part that is trained.
+
+    Changes to the rows that are kept are counted in `changed` or, without it, in `dropped`.
+    """
+    if changed is None:
+        changed = dropped
     for item in items:
         notes: Counter[str] = Counter()
         try:
@@ -81,7 +87,7 @@ def tokenise(
         elif max(len(row.ids) for row in rows) > max_length:
             dropped["too_long"] += 1
         else:
-            dropped.update(notes)
+            changed.update(notes)
             conversation = item if isinstance(item, Conversation) else item.prompt
             # Without a named task, rows that open alike are the ones worth packing together.
             opening = next((message.content for message in conversation.messages if message.role == "user"), "")
@@ -89,11 +95,6 @@ def tokenise(
             if reflection_weight != 1 and isinstance(item, Conversation):
                 sequences = (_weighted(row, reflection_weight) for row in rows)
             yield Example(tuple(sequences), conversation.group or opening)
-
-
-def is_left_out(reason: str) -> bool:
-    """Whether a counted reason stands for a whole row or file, and not for a change to a row that is kept."""
-    return reason.removeprefix("general data, ").startswith(("skipped: ", "too_long", "nothing_to_train"))
 
 
 def resized(examples: Sequence[Example], count: int, seed: int) -> list[Example]:

@@ -18,11 +18,6 @@ from agentr.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 _NOT_SHAPING = {"batch_tokens", "packing", "gradient_checkpointing", "min_reward"}  # the last only chooses the rows
-# A newer setting counts only once it is changed, so that stored checkpoints keep their fingerprints.
-_ALWAYS_HASHED = {
-    "objective", "dpo_beta", "epochs", "learning_rate", "warmup", "max_grad_norm", "rank", "lora_alpha", "batch_rows",
-    "max_length", "general_data", "eta", "reflection_weight",
-}  # fmt: skip
 
 
 class Checkpoint(NamedTuple):
@@ -49,10 +44,8 @@ def with_reference(trainer: Trainer, examples: Sequence[Example], temperature: f
 
 
 def _fingerprint(trainer: Trainer, steps: Sequence[Sequence[Example]]) -> str:
-    """Of all that decides where training ends up. The memory settings do not."""
-    settings = trainer.settings
-    changed = settings.model_dump(exclude_defaults=True)
-    shaping = settings.model_dump_json(include=_ALWAYS_HASHED | (changed.keys() - _NOT_SHAPING))
+    """Hash all that decides where training ends up. The memory settings do not."""
+    shaping = trainer.settings.model_dump_json(exclude=_NOT_SHAPING)
     hashed = blake2b(shaping.encode(), digest_size=16)
     for sequence in (sequence for step in steps for example in step for sequence in example.sequences):
         hashed.update(sequence.ids.tobytes() + sequence.trained.tobytes())

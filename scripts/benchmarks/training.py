@@ -13,6 +13,7 @@ from typing import Any
 
 from agentr.commands.runs import searching_run
 from agentr.importers.conversations import read_conversations
+from agentr.importers.counts import ReadCounts
 from agentr.model.source import load_text
 from agentr.stages.search import TreeBuilder
 from agentr.stages.splice import splice
@@ -115,7 +116,7 @@ def epoch(work: Path, trainer: str, rows: str) -> dict[str, float]:
     from agentr.training.trainable import load_trainable
 
     settings = settings_for(work)
-    read = read_conversations(str(work / f"{rows}.jsonl"), Counter())
+    read = read_conversations(str(work / f"{rows}.jsonl"), ReadCounts())
     examples = list(tokenise(read, load_text(settings, date.today()).template, settings.train.max_length, Counter()))
     model = load_trainable(settings, None, 0)
     result = {"ours": _ours, "trl": _trl}[trainer](model, examples, settings)

@@ -11,6 +11,7 @@ from agentr.chat.messages import Conversation
 from agentr.chat.turns import through_last_reply
 from agentr.export.text import DEFUSED, REASONING_AS_TEXT, TOOLS_AS_TEXT
 from agentr.importers.conversations import read_conversations, read_preferences
+from agentr.importers.counts import ReadCounts
 from tests.export.runs import REFLECTION, TOOLS, append, exported, lines, load, make_run, make_shop, shop
 
 OPENAI_FIELDS = {
@@ -80,8 +81,8 @@ def test_openai_closes_a_last_call_and_drops_a_row_with_a_lost_result(run, out):
 def test_messages_read_back_as_they_were_stored(run, out):
     make_run(run.folder, 1)  # rows without tools share the columns
     assert exported(run, out)["changed"] == {}
-    stored = list(read_conversations(str(run.iteration(1).samples), notes := Counter()))
-    assert Counter(read_conversations(str(out), notes)) == Counter(stored) and len(stored) == 4 and not notes
+    stored = list(read_conversations(str(run.iteration(1).samples), notes := ReadCounts()))
+    assert Counter(read_conversations(str(out), notes)) == Counter(stored) and len(stored) == 4 and not notes.by_reason
     assert load(out).num_rows == {"train": 4}
 
 
@@ -96,9 +97,9 @@ def test_trl_gets_arguments_as_objects_and_no_null_fields(run, out):
 
 def test_turns_and_pairs_read_back_with_their_calls(run, out):
     exported(run, out, "preference")
-    assert list(read_preferences(str(out), Counter())) == [shop("t0")[3].pair]
+    assert list(read_preferences(str(out), ReadCounts())) == [shop("t0")[3].pair]
     exported(run, out, "turns", kinds=("good",))
-    trained = [each for row in read_conversations(str(out), Counter()) for each in row.messages if each.loss]
+    trained = [each for row in read_conversations(str(out), ReadCounts()) for each in row.messages if each.loss]
     assert trained == [each for each in shop("t0")[1].conversation.messages if each.loss]
 
 

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentr.chat.messages import Call, Message, call_id
+from agentr.config import Train
 from agentr.errors import UsageError
 from agentr.importers.conversations import (
     Conversation,
@@ -16,8 +17,10 @@ from agentr.importers.conversations import (
     read_conversations,
     read_preferences,
 )
+from agentr.importers.counts import ReadCounts
 from agentr.revise.samples import Preference, Sample
 from agentr.store.samples import read_samples
+from agentr.training.data import read_items
 from agentr.types import FORMAT
 from tests.importers.saving import SAVED_AS
 from tests.support import ROOT
@@ -88,7 +91,7 @@ SHAPES = {
 @pytest.fixture
 def read(tmp_path):
     def read_rows(*rows, reader=read_conversations):
-        path, counts = tmp_path / "rows.jsonl", Counter()
+        path, counts = tmp_path / "rows.jsonl", ReadCounts()
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         return list(reader(str(path), counts)), dict(counts)
 
@@ -99,7 +102,7 @@ def read(tmp_path):
 def test_the_mistake_stays_masked_in_json_and_in_parquet(shape, read, tmp_path):
     assert read(SHAPES[shape])[0] == [Conversation(REVISION)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([SHAPES[shape]]), tmp_path / "rows.parquet")
-    assert list(read_conversations(str(tmp_path / "rows.parquet"), Counter())) == [Conversation(REVISION)]
+    assert list(read_conversations(str(tmp_path / "rows.parquet"), ReadCounts())) == [Conversation(REVISION)]
 
 
 @pytest.mark.parametrize("saving", SAVED_AS)
@@ -112,7 +115,7 @@ def test_a_file_reads_the_same_however_it_was_saved(saving, layout, tmp_path):
         "indented objects": "\n".join(json.dumps(row, indent=1) for row in rows),
     }[layout]
     (tmp_path / "rows.json").write_bytes(SAVED_AS[saving](text))
-    assert list(read_conversations(str(tmp_path / "rows.json"), Counter())) == [Conversation(REVISION)] * len(rows)
+    assert list(read_conversations(str(tmp_path / "rows.json"), ReadCounts())) == [Conversation(REVISION)] * len(rows)
 
 
 def test_a_row_without_flags_trains_every_reply(read):
@@ -181,10 +184,10 @@ def test_no_order_of_turns_trains_a_mistake_or_an_observation(turns, tmp_path_fa
         {"role": role, "content": "NEVER" if role != "assistant" or 0 in flag.values() else "fine", **flag}
         for role, flag in turns
     ]
-    path, counts = tmp_path_factory.getbasetemp() / "turns.json", Counter()
+    path, counts = tmp_path_factory.getbasetemp() / "turns.json", ReadCounts()
     path.write_text(json.dumps({"messages": messages}))
     rows = list(read_conversations(str(path), counts))
-    assert len(rows) + counts["skipped: nothing to train"] == 1
+    assert len(rows) + counts.rows["nothing to train"] == 1
     for row in rows:
         assert row.messages[-1].loss is True
         assert all(m.role == "assistant" and "NEVER" not in m.content for m in row.messages if m.loss)
@@ -207,7 +210,6 @@ def test_no_order_of_turns_trains_a_mistake_or_an_observation(turns, tmp_path_fa
         ({"messages": story({}, {}), "loss_mask": [0, 1]}, "loss_mask has 2 flags, but the row has 4 messages"),
         ({"messages": story({}, {}), "train_mask": [0, 0, 0, 1]}, "name it loss_mask"),
         ({"messages": [{"who": "me", "said": "a"}]}, "has no role, only 'who', 'said'"),
-        ({"format": FORMAT + 1, **SHAPES["loss"]}, "Upgrade"),
     ],
 )
 def test_a_bad_row_names_its_file_line_and_cause(row, cause, read):
@@ -234,9 +236,21 @@ def test_our_own_rows_come_back_whole(read):
     assert read(*rows, reader=read_preferences) == ([pair], {"skipped: not a preference row": 1})
 
 
-def test_rows_of_format_1_are_read_as_the_store_reads_them():
-    path = ROOT / "tests/fixtures/run-format-1/iter-01/samples.jsonl"
-    assert list(read_conversations(str(path), Counter())) == [sample.conversation for sample in read_samples(path)]
+def test_stored_samples_are_read_as_the_store_reads_them():
+    path = ROOT / "tests/fixtures/tools-native-format-1/iter-01/samples.jsonl"
+    items, samples = list(read_items(str(path), Train(), Counter())), list(read_samples(path))
+    assert items == [sample.conversation for sample in samples] and items[0].tools
+    assert items[0].group == f"{samples[0].env}/{samples[0].task}"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"), [(', "loss": false', "", "loss"), (f'"format": {FORMAT}', '"format": 99', "Upgrade")]
+)
+def test_nothing_is_guessed_about_a_stored_sample(old, new, cause, tmp_path):
+    row = json.dumps(Sample("good", "roof", "0", 0, 1, Conversation(REVISION)).as_row())
+    (tmp_path / "copy.jsonl").write_text(f"{row}\n{row.replace(old, new)}\n")
+    with pytest.raises(UsageError, match=f"line 2.*{cause}"):
+        list(read_items(str(tmp_path / "copy.jsonl"), Train(), Counter()))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pytest
 from agentr.chat.messages import Call, call_id
 from agentr.chat.template import REASONING_LEFT_OUT
 from agentr.importers.conversations import read_conversations, read_preferences
+from agentr.importers.counts import ReadCounts
 from tests.chat.test_template import family
 from tests.importers.dialects import (
     ANSWER,
@@ -39,9 +40,9 @@ template_of = cache(family)
 @pytest.fixture
 def read(tmp_path):
     def read_row(row, reader=read_conversations):
-        path, counts = tmp_path / "rows.jsonl", Counter()
+        path, counts = tmp_path / "rows.jsonl", ReadCounts()
         path.write_text(json.dumps(row))
-        return next(reader(str(path), counts), None), counts
+        return next(reader(str(path), counts), None), counts.by_reason
 
     return read_row
 
@@ -71,7 +72,7 @@ def test_arrows_padding_reaches_neither_schemas_nor_calls(read, tmp_path):
     table = pyarrow.Table.from_pylist([{"messages": REFERENCE, "tools": TOOLS}])
     pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
     (padded,) = table.to_pylist()
-    found = next(read_conversations(str(tmp_path / "rows.parquet"), Counter()))
+    found = next(read_conversations(str(tmp_path / "rows.parquet"), ReadCounts()))
     for conversation in (found, read(padded)[0], read(padded | {"tools": json.dumps(TOOLS)})[0]):
         assert trained_as(conversation, REFERENCE, TOOLS) == f"{TAGGED}{END}{ANSWER}{END}"
 

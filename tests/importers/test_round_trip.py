@@ -1,6 +1,5 @@
 """What `agentr export` writes comes back with the same turns trained."""
 
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ from agentr.commands.import_trees import import_trees
 from agentr.export.request import Request
 from agentr.files import json_line
 from agentr.importers.conversations import read_conversations, read_preferences
+from agentr.importers.counts import ReadCounts
 from agentr.revise.samples import Preference, Sample
 from agentr.store.run import Run
 from agentr.types import FORMAT
@@ -47,7 +47,7 @@ def exported(tmp_path):
 
 @pytest.mark.parametrize("format_name", ["messages", "turns", "sharegpt", "openai", "xtuner", "agent-r"])
 def test_each_trained_turn_comes_back_once_after_the_same_history(format_name, exported):
-    rows = read_conversations(exported(format_name), Counter())
+    rows = read_conversations(exported(format_name), ReadCounts())
     trained = [
         [earlier.content for earlier in row.messages[: index + 1]]
         for row in rows
@@ -61,11 +61,11 @@ def test_each_trained_turn_comes_back_once_after_the_same_history(format_name, e
 def test_a_sharegpt_file_trains_no_mistake_once_it_is_copied_out_of_its_folder(kind, exported, tmp_path):
     text = (Path(exported("sharegpt")) / "train.jsonl").read_text()
     (tmp_path / "alone.jsonl").write_text(text.replace('"revision"', f'"{kind}"'))
-    rows = read_conversations(str(tmp_path / "alone.jsonl"), Counter())
+    rows = read_conversations(str(tmp_path / "alone.jsonl"), ReadCounts())
     trained = [message.content for row in rows for message in row.messages if message.loss]
     assert trained == ["Action: wait", "Action: climb"]
 
 
 def test_preferences_come_back(exported):
-    rows = list(read_preferences(exported("preference"), Counter()))
+    rows = list(read_preferences(exported("preference"), ReadCounts()))
     assert rows == [PAIR]

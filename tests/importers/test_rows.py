@@ -22,6 +22,11 @@ def test_rows_and_lines_do_not_depend_on_where_a_chunk_ends(chunk, monkeypatch):
         assert list(json_rows(io.StringIO(text), "f")) == [(f"f, line {n}", v) for n, v in enumerate(values, 1)]
 
 
+def test_what_pythons_json_module_writes_is_read_as_it_was():
+    values = [{"reward": float("inf"), "id": 10**24, "cut": "\ud83d and \ude00"}]
+    assert [row.value for row in json_rows(io.StringIO(json.dumps(values)), "f")] == values
+
+
 def test_a_list_is_streamed():
     stream = io.StringIO(json.dumps([{"text": "x" * 1000}] * 5000))
     next(json_rows(stream, "f"))

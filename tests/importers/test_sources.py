@@ -3,7 +3,6 @@ import os
 import subprocess
 import sys
 import threading
-from collections import Counter
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,6 +13,7 @@ import pytest
 from agentr.errors import UsageError
 from agentr.importers import sources
 from agentr.importers.conversations import read_conversations
+from agentr.importers.counts import ReadCounts
 
 CARD = """---
 tags: [{tag}]
@@ -53,7 +53,7 @@ def write(folder, files):
 
 
 def replies(source, counts=None):
-    return [row.messages[-1].content for row in read_conversations(source, Counter() if counts is None else counts)]
+    return [row.messages[-1].content for row in read_conversations(source, ReadCounts() if counts is None else counts)]
 
 
 @pytest.fixture(autouse=True)
@@ -77,9 +77,9 @@ def hub_requests(monkeypatch):
 )
 def test_a_folder_gives_its_training_files(tag, selection, expected, tmp_path):
     write(tmp_path, dataset(tag))
-    counts = Counter()
+    counts = ReadCounts()
     assert replies(f"{tmp_path}{selection}", counts) == expected
-    assert counts == {"skipped: file of another config or split": 4 - len(expected)}
+    assert counts.files == {"skipped: file of another config or split": 4 - len(expected)}
 
 
 @pytest.mark.parametrize(
@@ -115,9 +115,9 @@ def test_a_saved_dataset_gives_its_training_split_and_not_its_caches(tmp_path):
     splits = {name: datasets.Dataset.from_list([json.loads(row(name))]) for name in ("train", "holdout")}
     datasets.DatasetDict(splits).save_to_disk(tmp_path)
     datasets.load_from_disk(tmp_path).map(lambda _: {"completion": "cached"})
-    counts = Counter()
+    counts = ReadCounts()
     assert replies(str(tmp_path), counts) == replies(str(tmp_path / "train")) == ["train"]
-    assert counts == {"skipped: file of another config or split": 1}
+    assert counts.files == {"skipped: file of another config or split": 1}
     assert replies(f"{tmp_path}::holdout") == replies(str(next(tmp_path.glob("holdout/data-*")))) == ["holdout"]
     with pytest.raises(UsageError, match="Choose from holdout, train"):
         replies(f"{tmp_path}::test")
@@ -127,8 +127,13 @@ def test_a_table_is_data_only_in_a_folder_with_nothing_else(tmp_path):
     write(tmp_path, {"train.csv": "prompt,completion\na,table\n"})
     assert replies(str(tmp_path)) == ["table"]
     write(tmp_path, {"train.jsonl": row("lines")})
-    counts = Counter()
-    assert (replies(str(tmp_path), counts), counts) == (["lines"], {"skipped: file in another format": 1})
+    counts = ReadCounts()
+    assert (replies(str(tmp_path), counts), counts.files) == (["lines"], {"skipped: file in another format": 1})
+
+
+def test_without_a_card_only_held_out_files_are_left_out(tmp_path):
+    write(tmp_path, {"Train.jsonl": row("a"), "more.jsonl": row("b"), "Test.jsonl": row("held out"), "log.txt": ""})
+    assert replies(str(tmp_path)) == ["a", "b"]
 
 
 def test_hub_ids(tmp_path, monkeypatch, hub_requests):
@@ -184,12 +189,13 @@ class StandInHub(BaseHTTPRequestHandler):
 
 # The client fixes its endpoint and cache when it is imported, so it gets a process of its own.
 CLIENT = """
-import collections, sys
+import sys
 from agentr.errors import AgentRError
+from agentr.importers.counts import ReadCounts
 from agentr.importers.conversations import read_conversations
 for source in sys.argv[1:]:
     try:
-        print([m.content for row in read_conversations(source, collections.Counter()) for m in row.messages if m.loss])
+        print([m.content for row in read_conversations(source, ReadCounts()) for m in row.messages if m.loss])
     except AgentRError as error:
         print(error.exit_status, error)
 """
