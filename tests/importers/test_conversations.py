@@ -93,7 +93,7 @@ def read(tmp_path):
     def read_rows(*rows, reader=read_conversations):
         path, counts = tmp_path / "rows.jsonl", ReadCounts()
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return list(reader(str(path), counts)), dict(counts)
+        return list(reader(str(path), counts)), dict(counts.by_reason)
 
     return read_rows
 
