@@ -75,8 +75,9 @@ def show_command(
 
 
 def _styled(lines: Iterable[tuple[str, str]]) -> list[str]:
-    coloured = not os.environ.get("NO_COLOR")
-    return [click.style(harmless(text), **_STYLES[style] if coloured else {}, reset=coloured) for style, text in lines]
+    if os.environ.get("NO_COLOR"):
+        return [harmless(text) for _, text in lines]
+    return [click.style(harmless(text), **_STYLES[style]) for style, text in lines]
 
 
 def _show_failures(folder: Path, task: str | None, iteration: int | None, limit: int, as_json: bool) -> None:
@@ -90,10 +91,10 @@ def _show_failures(folder: Path, task: str | None, iteration: int | None, limit:
 
 
 def _show_revision(run: Path, id: str | None, task: str | None, iteration: int | None, as_json: bool) -> None:
-    from agentr.report.transcript import find_row, transcript
+    from agentr.report.transcript import find_row, sample_lines
 
     row, matches = find_row(run, id, task, iteration)
-    lines = _styled(transcript(row))
+    lines = _styled(sample_lines(row))
     if matches > 1:
         kind = "revisions" if row.kind == "revision" else "good rows"
         lines.append(f"\nThe first of {matches:,} {kind}. Choose another with --task or --id.")
@@ -115,7 +116,7 @@ def audit_command(run: Path, iteration: int | None, as_json: bool) -> None:
 def _audit_text(stored: Mapping[str, Any]) -> str:
     from agentr.report.figures import Audited
     from agentr.report.findings import class_table, findings, references
-    from agentr.report.transcript import escaped
+    from agentr.report.printing import escaped
 
     audit = Audited.model_validate(stored)
     heading = escaped(f"Iteration {audit.iteration}, judge {audit.judge_model or audit.judge}")

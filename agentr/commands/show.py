@@ -19,7 +19,7 @@ from agentr.config import Train, load_settings
 from agentr.errors import NothingToTrain
 from agentr.importers.counts import ReadCounts
 from agentr.model.source import load_text
-from agentr.report.transcript import Line, escaped
+from agentr.report.printing import Line, Speech, escaped, heading, margin_lines
 from agentr.seeds import derive_seed
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import read_preferences, read_samples
@@ -115,18 +115,16 @@ def _spans(sequence: Tokens, tokenizer: Any) -> Iterator[Span]:
 
 
 def lines_of(shown: Shown) -> Iterator[Line]:
-    """Every line of a row has a margin, so no text can pass for a heading or for a trained span."""
     for number, row in enumerate(shown.rows, 1):
-        yield Line("heading", f"Row {number}: {row.tokens:,} tokens, {row.trained_tokens:,} trained")
+        yield heading(f"Row {number}: {row.tokens:,} tokens, {row.trained_tokens:,} trained")
         for index, spans in enumerate(row.sequences):
             if len(row.sequences) > 1:
                 name = ("chosen", "rejected")[index] if shown.pairs else f"sequence {index + 1}"
-                yield Line("heading", f"-- {name} --")
+                yield heading(f"-- {name} --")
             for text, loss in spans:
-                for line in text.removesuffix("\n").split("\n"):
-                    yield Line("trained" if loss else "context", f"{'TRAINED' if loss else '':7} | {escaped(line)}")
-        yield Line("heading", "")
+                yield from margin_lines(Speech("", text.removesuffix("\n"), loss))
+        yield heading()
     trained = sum(row.trained_tokens for row in shown.rows)
-    yield Line("heading", f"Rows to train on: {len(shown.rows):,}. Tokens that carry loss: {trained:,}.")
+    yield heading(f"Rows to train on: {len(shown.rows):,}. Tokens that carry loss: {trained:,}.")
     for reason, count in (shown.skipped | shown.changed).items():
         yield Line("context", escaped(f"{count:>7,} {_EXPLAINED.get(reason, reason)}"))

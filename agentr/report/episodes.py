@@ -4,25 +4,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from agentr.chat.replies import with_reasoning
-from agentr.chat.text_protocol import spelled_out
 from agentr.errors import UsageError
+from agentr.report.printing import Line, Speech, heading, margin_lines, speeches
 from agentr.report.references import open_run
-from agentr.report.transcript import Line, escaped, same_task
+from agentr.report.transcript import same_task
 from agentr.store.evaluations import EVALUATION
 from agentr.store.run import Run
 from agentr.store.transcripts import STARTS, TRANSCRIPTS, Transcript, read_transcripts
 
 _ENDINGS = {"done": "the episode ended", "turns": "it ran out of turns", "context": "it filled the context"}
-
-
-class Said(NamedTuple):
-    speaker: str  # a role, or the number of the actor's step
-    note: str  # given or refused, of a step
-    text: str
-    by_actor: bool
 
 
 @dataclass
@@ -94,28 +85,19 @@ def caption(episode: Transcript) -> str:
     return f"{STARTS[episode.start]}; outcome {episode.outcome:g}; {ending}"
 
 
-def dialogue(episode: Transcript) -> Iterator[Said]:
-    step = 0
-    for message in spelled_out(episode.conversation).messages:
-        text = with_reasoning(message.reasoning, message.content)
-        if message.role == "assistant":
-            step += 1
-            note = "given" if step <= episode.given else "refused" if step in episode.refused else ""
-            yield Said(f"step {step}", note, text, True)
-        else:
-            yield Said(message.role, "", text, False)
+def dialogue(episode: Transcript) -> Iterator[Speech]:
+    """Yield an episode's messages, with a note on each step that was given or refused."""
+    notes = dict.fromkeys(episode.refused, "refused") | dict.fromkeys(range(1, episode.given + 1), "given")
+    for speech in speeches(episode.conversation):
+        yield speech._replace(trained=False, note=notes.get(speech.step, ""))
 
 
 def failure_lines(failures: Failures) -> Iterator[Line]:
-    """Every line of a message has a margin, so no text can pass for a heading."""
     for episode in failures.shown:
-        yield Line("heading", escaped(f"{episode.env}, {episode.task}: {caption(episode)}"))
-        for said in dialogue(episode):
-            margin = f"{said.note:8}{said.speaker:>10}"
-            for text in said.text.split("\n"):
-                yield Line("context", f"{margin} | {escaped(text)}")
-                margin = " " * len(margin)
+        yield heading(f"{episode.env}, {episode.task}: {caption(episode)}")
+        for speech in dialogue(episode):
+            yield from margin_lines(speech)
         yield Line("context", "")
-    yield Line("heading", failures.sentence)
+    yield heading(failures.sentence)
     if len(failures.shown) < failures.total:
         yield Line("context", f"The first {len(failures.shown)} are shown. Choose others with --task or --limit.")
