@@ -8,7 +8,8 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-_GRACE_SECONDS = 1.0
+from agentr.processes import end_families
+
 _given_up: list["Children"] = []
 
 
@@ -53,11 +54,5 @@ def _end_strays() -> None:
         # Until a child is waited for, its id cannot pass to another process.
         if getattr(handle, "pid", None) and handle.poll() is None:
             with suppress(psutil.Error):
-                child = psutil.Process(handle.pid)
-                strays += [child, *child.children(recursive=True)]
-    for stray in strays:
-        with suppress(psutil.Error):
-            stray.terminate()
-    for stray in psutil.wait_procs(strays, timeout=_GRACE_SECONDS)[1]:
-        with suppress(psutil.Error):
-            stray.kill()
+                strays.append(psutil.Process(handle.pid))
+    end_families(strays)

@@ -54,7 +54,7 @@ def measure() -> Usage:
     children = []
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):  # it ended meanwhile
-            if int((fields := status(process))["PPid"]) == os.getpid():
+            if int((fields := status(process))["PPid"]) == os.getpid() and fields["Name"].strip() == "java":
                 children.append(fields)
     own = status(Path("/proc/self"))
     open_files = len(list(Path("/proc/self/fd").iterdir()))

@@ -9,8 +9,8 @@ import time
 from contextlib import contextmanager
 from http.client import HTTPConnection
 
+from agentr.processes import Watchdog
 from agentr.samplers.vllm.process import ENVIRONMENT
-from agentr.samplers.vllm.reaper import Reaper
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -32,12 +32,12 @@ def vllm_serve(model=MODEL, *flags, context=2048, rank=16, patience=600):
     variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
     variables |= {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # starts sooner, and nothing has been trained there
     with tempfile.TemporaryFile() as log:
-        reaper = Reaper()
+        watchdog = Watchdog("agentr-vllm-")
         server = subprocess.Popen(
             list(map(str, command)), env=ENVIRONMENT | variables | dict(os.environ), stdout=log, stderr=log
         )
         try:
-            reaper.adopt(server.pid)
+            watchdog.adopt(server.pid)
             deadline = time.monotonic() + patience
             while not _healthy(port):
                 if server.poll() is not None or time.monotonic() > deadline:
@@ -46,7 +46,7 @@ def vllm_serve(model=MODEL, *flags, context=2048, rank=16, patience=600):
                 time.sleep(0.5)
             yield f"http://127.0.0.1:{port}/v1"
         finally:
-            reaper.finish()
+            watchdog.finish()
             server.wait()
 
 

@@ -1,6 +1,5 @@
 import asyncio
 import os
-import subprocess
 import sys
 import threading
 
@@ -191,20 +190,6 @@ def test_a_missing_vllm_is_explained(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm.platforms", None)
     with pytest.raises(UsageError, match="`vllm` extra"):
         run(reply)
-
-
-def test_the_reaper_ends_an_engine_whose_owner_was_killed():
-    owner = """
-import os, subprocess, sys
-from agentr.samplers.vllm.reaper import Reaper
-reaper = Reaper()
-reaper.adopt(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"]).pid)
-print(reaper.scratch, flush=True)
-os.kill(os.getpid(), 9)
-"""
-    # The pipes close only when the engine and the reaper, which inherit them, have ended too.
-    done = subprocess.run([sys.executable, "-c", owner], capture_output=True, text=True, timeout=30)
-    assert done.returncode == -9 and "agentr-vllm-" in done.stdout and not os.access(done.stdout.strip(), os.F_OK)
 
 
 def test_the_engine_runs_as_many_sequences_as_are_in_flight_in_the_trainers_format(run, engines):

@@ -42,6 +42,7 @@ from typing import Any
 from agentr.envs.adapters.options import MAX_REPLY_BYTES, Ids, Splits, checked_count, checked_range, seed_task
 from agentr.envs.contract import checked_step, scaled_outcome
 from agentr.errors import EnvironmentFault, UsageError
+from agentr.processes import supervised
 from agentr.types import Step
 
 INSTRUCTIONS = "Do the task, one action a turn. Reply in this form:\nThought: <your reasoning>\nAction: <one action>"
@@ -139,19 +140,19 @@ class GymText:
         finally:
             self._process = None
             with suppress(ProcessLookupError):
-                process.kill()
+                process.terminate()
             await process.wait()
 
     async def _start(self) -> None:
         if self._process is not None and self._process.returncode is None:
             return
         self._process = await asyncio.create_subprocess_exec(
-            *(self._python, "-c", _RUN_WORKER, _WORKER),
+            *supervised([self._python, "-c", _RUN_WORKER, str(_WORKER)]),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             env=os.environ | {"PYTHONHASHSEED": "0"},  # so that sets of strings have one order in every process
             limit=MAX_REPLY_BYTES,
-            start_new_session=True,  # Ctrl-C is for the run; the worker ends when its input does
+            start_new_session=True,  # Ctrl-C is for the run
         )
         reply = await self._exchange("make", *self._recipe)
         if "error" in reply:

@@ -6,12 +6,9 @@ It imports nothing from Agent-R, so that it runs in any Python that has the envi
 import importlib
 import json
 import os
-import queue
 import random
 import runpy
 import sys
-import threading
-from collections.abc import Iterable
 from typing import Any
 
 
@@ -64,22 +61,14 @@ def step(env: Any, action: str) -> dict[str, Any]:
     }
 
 
-def listen(lines: Iterable[str], requests: "queue.SimpleQueue[str]") -> None:
-    for line in lines:
-        requests.put(line)
-    os._exit(0)  # the parent is gone, and the main thread may be stuck in the environment
-
-
 def main() -> None:
     # The environment must neither read the requests nor print among the replies.
     lines, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    requests: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=listen, args=(lines, requests), daemon=True).start()
     env: Any = None
-    while True:
-        method, *arguments = json.loads(requests.get())
+    for line in lines:
+        method, *arguments = json.loads(line)
         reply: dict[str, Any] = {}
         try:
             if method == "make":

@@ -2,39 +2,42 @@
 
 import asyncio
 import os
+import signal
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 from agentr.files import sanitize
+from agentr.processes import supervised
 
-_KEEPER = str(Path(__file__).with_name("keeper.py"))
 MAX_LINE_BYTES = 1_000_000
 _SHOWN_CHARACTERS = 1500
 
 
-class Kept(asyncio.SubprocessProtocol):
-    """Start one with `await Kept.start(...)`. `ended` gives its status once all its descendants have gone too."""
+class ChildProcess(asyncio.SubprocessProtocol):
+    """Make one with `start`. `ended` gives its status once all its descendants have gone too."""
 
     def __init__(self) -> None:
         self.ended: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._tails = {1: bytearray(), 2: bytearray()}
 
     @classmethod
-    async def start(cls, command: Sequence[str], variables: Mapping[str, str], folder: Path, channel: int = -1) -> Self:
+    async def start(
+        cls, command: Sequence[str], variables: Mapping[str, str], folder: Path, descriptors: Sequence[int] = ()
+    ) -> Self:
         # Its own session keeps Ctrl-C from it, so an interrupted episode is never taken for a crash.
-        _, kept = await asyncio.get_running_loop().subprocess_exec(
+        _, process = await asyncio.get_running_loop().subprocess_exec(
             cls,
-            *(sys.executable, "-I", "-S", _KEEPER, str(channel), *command),
-            stdin=subprocess.PIPE,
+            *supervised(command),
+            stdin=subprocess.DEVNULL,
             env=variables,
             cwd=folder,
             start_new_session=True,
-            pass_fds=[channel] if channel >= 0 else [],
+            pass_fds=descriptors,
         )
-        return kept
+        return process
 
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.SubprocessTransport = transport
@@ -53,8 +56,9 @@ class Kept(asyncio.SubprocessProtocol):
         self.ended.set_result(self._transport.get_returncode() or 0)
 
     def stop(self) -> None:
-        if lifeline := self._transport.get_pipe_transport(0):
-            lifeline.close()
+        if self._transport.get_returncode() is None:
+            with suppress(ProcessLookupError):  # the transport's terminate() could reap it behind asyncio's back
+                os.kill(self._transport.get_pid(), signal.SIGTERM)
 
     @property
     def last_line(self) -> str:
@@ -73,13 +77,14 @@ def tail_of(text: str) -> str:
 
 
 def program_variables(withheld: Sequence[str], url: str) -> dict[str, str]:
-    """Our own variables, without the keys in those named `withheld`, under whatever name."""
+    """Return our own variables, without the keys in those named `withheld`, under whatever name."""
     keys = [key for name in withheld if len(key := os.environ.get(name, "").strip()) >= 8]  # not a stand-in like EMPTY
     variables = {
         name: value for name, value in os.environ.items() if name not in withheld and value.strip() not in keys
     }
     direct = ",".join(filter(None, (variables.get("no_proxy") or variables.get("NO_PROXY"), "127.0.0.1")))
-    direct = "*" if direct.startswith("*,") else direct
+    if direct.startswith("*,"):
+        direct = "*"
     defaults = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}  # it would upload every episode, under a key that is not OpenAI's
     ours = {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "NO_PROXY": direct, "no_proxy": direct}
     return defaults | variables | ours

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Protocol
 
 from agentr.chat.calls import to_json
 from agentr.dialects.base import Json
-from agentr.envs.agent.processes import Kept, tail_of
+from agentr.envs.agent.processes import ChildProcess, tail_of
 from agentr.errors import UsageError
 
 MAX_TASK_BYTES = 128_000  # of a command's task, since Linux allows no longer variable
@@ -55,11 +55,13 @@ class _Processes:
     def __init__(self) -> None:
         self.variables: dict[str, str] = {}
         self._folder = Path.cwd()
-        self._live: set[Kept] = set()
+        self._live: set[ChildProcess] = set()
 
-    async def _spawn(self, command: list[str], variables: dict[str, str], channel: int = -1) -> Kept:
-        # Shielded, since asyncio would kill the keeper of a cancelled start, and so leave its program behind.
-        starting = asyncio.ensure_future(Kept.start(command, self.variables | variables, self._folder, channel))
+    async def _spawn(self, command: list[str], variables: dict[str, str], *descriptors: int) -> ChildProcess:
+        # Shielded, since asyncio would kill the supervisor of a cancelled start, and so leave its program behind.
+        starting = asyncio.ensure_future(
+            ChildProcess.start(command, self.variables | variables, self._folder, descriptors)
+        )
         try:
             return await asyncio.shield(starting)
         except asyncio.CancelledError:
@@ -67,14 +69,14 @@ class _Processes:
             raise
         finally:
             if starting.done() and not starting.cancelled() and not starting.exception():
-                self._live.add(kept := starting.result())
-                kept.ended.add_done_callback(lambda _: self._live.discard(kept))
+                self._live.add(child := starting.result())
+                child.ended.add_done_callback(lambda _: self._live.discard(child))
 
     async def close(self) -> None:
-        for kept in self._live:
-            kept.stop()
+        for child in self._live:
+            child.stop()
         if self._live:
-            await asyncio.wait([kept.ended for kept in self._live])
+            await asyncio.wait([child.ended for child in self._live])
 
 
 class Command(_Processes):
@@ -95,21 +97,21 @@ class Command(_Processes):
 
     async def start(self, task: Json, key: str, seed: int) -> Running:
         given = {"OPENAI_API_KEY": key, "AGENTR_TASK": to_json(task), "AGENTR_SEED": str(seed)}
-        kept = await self._spawn(self._words, given)
+        child = await self._spawn(self._words, given)
         ended: asyncio.Future[End] = asyncio.get_running_loop().create_future()
 
         def finish(status: asyncio.Future[int]) -> None:
-            ended.set_result(End(kept.last_line, f"exited with status {status.result()}" if status.result() else ""))
+            ended.set_result(End(child.last_line, f"exited with status {status.result()}" if status.result() else ""))
 
-        kept.ended.add_done_callback(finish)
-        return Running(ended, kept.stop, lambda: kept.stderr_tail, ended)
+        child.ended.add_done_callback(finish)
+        return Running(ended, child.stop, lambda: child.stderr_tail, ended)
 
 
 class _Host:
     """One process that runs the function. A thread cannot be killed, so a host with a hung one is retired."""
 
-    def __init__(self, kept: Kept, lines: asyncio.StreamReader, channel: asyncio.StreamWriter) -> None:
-        self.kept = kept
+    def __init__(self, child: ChildProcess, lines: asyncio.StreamReader, channel: asyncio.StreamWriter) -> None:
+        self.child = child
         self.retired = False
         self.ready: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._channel = channel
@@ -133,12 +135,12 @@ class _Host:
             if self.retired:
                 self._retire()
 
-        return Running(ended, stop, lambda: self.kept.stderr_tail)
+        return Running(ended, stop, lambda: self.child.stderr_tail)
 
     def _retire(self) -> None:
         self.retired = True
         if not self._wanted:
-            self.kept.stop()
+            self.child.stop()
 
     async def _listen(self, lines: asyncio.StreamReader) -> None:
         try:
@@ -150,11 +152,11 @@ class _Host:
                     crash = f"raised: {tail_of(said['error'])}" if "error" in said else ""
                     self._unfinished.pop(said["id"]).set_result(End(said.get("said", ""), crash))
         except (ConnectionError, ValueError):
-            self.kept.stop()
+            self.child.stop()
         finally:
             self.retired = True
             self._channel.close()
-        status = await asyncio.shield(self.kept.ended)
+        status = await asyncio.shield(self.child.ended)
         if not self.ready.done():
             self.ready.set_result(False)
         for ended in self._unfinished.values():
@@ -191,7 +193,7 @@ class Function(_Processes):
                 self._hosts = [*(host for host in self._hosts if not host.listening.done()), await self._new_host()]
         host = self._hosts[-1]
         if not await asyncio.shield(host.ready):
-            raise UsageError(f"envs.agent.function: {self._reference} cannot be loaded. {host.kept.stderr_tail}")
+            raise UsageError(f"envs.agent.function: {self._reference} cannot be loaded. {host.child.stderr_tail}")
         return host
 
     async def _new_host(self) -> _Host:

@@ -20,7 +20,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from agentr.errors import BackendError, UsageError
-from agentr.samplers.vllm.reaper import Reaper
+from agentr.processes import Watchdog
 
 ENVIRONMENT = {
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
@@ -65,8 +65,8 @@ class EngineProcess:
 
     def __init__(self) -> None:
         self.llm: Any = None
-        self._reaper = Reaper()
-        self.scratch = self._reaper.scratch
+        self._watchdog = Watchdog("agentr-vllm-")
+        self.scratch = self._watchdog.scratch
         self._known = set(multiprocessing.active_children())
         self._children: list[multiprocessing.process.BaseProcess] = []
         self._busy: asyncio.Future[object] | None = None
@@ -110,14 +110,14 @@ class EngineProcess:
                 self.llm.shutdown()
         finally:
             self.llm = None
-            self._reaper.finish()
+            self._watchdog.finish()
 
     def _adopt(self) -> None:
         for child in set(multiprocessing.active_children()) - self._known:
             self._known.add(child)
             if child.name.startswith(("EngineCore", "VLLM")) and child.pid:  # an environment may have children too
                 self._children.append(child)
-                self._reaper.adopt(child.pid)
+                self._watchdog.adopt(child.pid)
 
 
 @contextmanager

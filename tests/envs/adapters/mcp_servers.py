@@ -2,7 +2,9 @@
 
 import json
 import os
+import subprocess
 import sys
+import time
 
 from mcp.server.mcpserver import Image, MCPServer
 
@@ -23,6 +25,17 @@ def photo() -> Image:
 def crash() -> str:
     print("The disk is on fire. Key:", os.environ.get("SHOP_KEY"), file=sys.stderr, flush=True)
     os._exit(3)
+
+
+@server.tool()
+def start_helper() -> str:
+    return str(subprocess.Popen(["sleep", "600"], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL).pid)
+
+
+@server.tool()
+async def hang() -> str:
+    time.sleep(600)  # the whole server stands still, so it cannot see its input close
+    return "Done."
 
 
 if __name__ == "__main__":

@@ -97,11 +97,12 @@ def test_closing_kills_a_hung_game():
 
 def test_a_hung_game_does_not_outlive_a_killed_parent():
     assert not outlives_its_parent(f"""
-import asyncio
+import asyncio, psutil
 from agentr.envs.adapters.gym import GymText
 async def run(env):
     await env.reset("1", 0)
-    asyncio.get_running_loop().call_later(0.1, lambda: print(env._process.pid, flush=True))
+    (worker,) = psutil.Process(env._process.pid).children()
+    asyncio.get_running_loop().call_later(0.1, lambda: print(worker.pid, flush=True))
     await env.step("hang")
 asyncio.run(run(GymText(**{DICE!r})))
 """)

@@ -21,6 +21,7 @@ from agentr.envs.tools.grammar import call_action
 from agentr.errors import EnvironmentFault, RewardFault, UsageError
 from agentr.samplers import backends
 from agentr.samplers.base import Completion
+from tests.envs.adapters.adapter_support import is_running, outlives_its_parent
 from tests.support import ROOT, Scripted, agentr, rows_of
 
 pytest.importorskip("mcp")
@@ -129,6 +130,30 @@ def test_a_server_gets_its_task_and_named_variables_and_its_crash_is_a_fault(mon
             await episode.act(call_action(Call("crash", {})))
 
     played(SCORED | {"command": [sys.executable, str(ODD)], "variables": ["SHOP_KEY"]}, play)
+
+
+def test_a_servers_own_children_end_with_it():
+    helpers = []
+
+    async def play(episode):
+        helpers.append(int((await episode.act(call_action(Call("start_helper", {})))).observation))
+        assert is_running(helpers[0])
+
+    played(SCORED | {"command": [sys.executable, str(ODD)]}, play)
+    assert not is_running(helpers[0])
+
+
+def test_a_busy_server_does_not_outlive_a_killed_run():
+    assert not outlives_its_parent(f"""
+import asyncio, json
+from agentr.envs.adapters.mcp.connection import Connection, Server
+async def run():
+    connection = Connection(Server({[sys.executable, str(ODD)]!r}), {{}})
+    pid = json.loads((await connection.call("task.read", {{}})).text)[0]
+    asyncio.get_running_loop().call_later(0.3, lambda: print(pid, flush=True))
+    await connection.call("hang", {{}})
+asyncio.run(run())
+""")
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from mcp.client.streamable_http import streamable_http_client
 from agentr.chat.calls import to_json
 from agentr.envs.adapters.options import checked_url
 from agentr.errors import EnvironmentFault
+from agentr.processes import supervised
 
 _MAX_TOOL_PAGES = 1000
 _LAST_BYTES = 1000
@@ -125,7 +126,7 @@ class Connection:
     async def _transport(self, stack: AsyncExitStack) -> Any:
         server = self._server
         if server.command:
-            program, *arguments = server.command
+            program, *arguments = supervised(server.command)
             return stdio_client(StdioServerParameters(command=program, args=arguments, env=self._variables), self._log)
         headers = {"Authorization": f"Bearer {server.key}"} if server.key else {}
         # The pool limits the time of every call, so the client sets no limit of its own.

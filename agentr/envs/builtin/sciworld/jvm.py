@@ -8,8 +8,7 @@ step itself. So this starts its jar directly.
 - One that dies, or is silent for 100 s, is killed and replaced, and the episode is replayed. A Java exception is a
   fault, even when it arrives as an observation. A second fault on the same step fails the task; it is never scored as
   0.
-- Each exits when the command does, even after `kill -9`, which leaves only a small `agentr-sciworld-*` temporary
-  folder.
+- Each ends when the command does, even after `kill -9`.
 """
 
 import importlib.util
@@ -17,7 +16,6 @@ import logging
 import os
 import shutil
 import subprocess
-import tempfile
 import threading
 import weakref
 from collections import deque
@@ -28,6 +26,7 @@ from typing import IO, Any
 
 from agentr.envs.builtin.sciworld.tasks import Task
 from agentr.errors import EnvironmentFault, UsageError
+from agentr.processes import Watchdog
 
 _OPTIONS = (
     # With constant identity hashes, sets of objects are listed and updated in the same order in every run.
@@ -59,7 +58,7 @@ def find_java() -> str:
 
 
 class Jvm:
-    """It is killed when a call fails or outlasts `timeout`, and it exits by itself when this process does."""
+    """It is killed when a call fails or outlasts `timeout`, and it ends when this process does."""
 
     def __init__(self, timeout: float = 100.0) -> None:
         java, jar = find_java(), find_jar()
@@ -68,22 +67,22 @@ class Jvm:
         logging.getLogger("py4j").setLevel(logging.CRITICAL)  # it logs tracebacks for errors that it also raises
         self._timeout = timeout
         classpath = os.pathsep.join((find_jar_path(), str(jar)))
-        # Only this process holds the other end of the JVM's standard input, and even SIGKILL closes it.
-        server = ("py4j.GatewayServer", "--die-on-broken-pipe", "--enable-auth", "0")
-        folder = tempfile.mkdtemp(prefix="agentr-sciworld-")  # it writes a table of object types where it runs
+        server = ("py4j.GatewayServer", "--enable-auth", "0")
+        watchdog = Watchdog("agentr-sciworld-")
         try:
             self.process = subprocess.Popen(
                 [java, *_OPTIONS, "-classpath", classpath, *server],
-                stdin=subprocess.PIPE,
+                stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                cwd=folder,
+                cwd=watchdog.scratch,  # it writes a table of object types where it runs
                 start_new_session=True,  # Ctrl-C must reach the run, not look like a crash of every JVM
             )
         except OSError as error:
-            shutil.rmtree(folder, ignore_errors=True)
+            watchdog.finish()
             raise UsageError(f"Cannot run {java}: {error.strerror}. {_INSTALL_JAVA}") from error
-        self.close = weakref.finalize(self, _kill, self.process, folder)
+        watchdog.adopt(self.process.pid)
+        self.close = weakref.finalize(self, _kill, self.process, watchdog)
         port, token = self._read_address(java)
         with self._guarded():
             self._gateway = _connect(port, token, timeout)
@@ -100,13 +99,13 @@ class Jvm:
             return str(self._simulator.getTaskDescription())
 
     def step(self, action: str) -> tuple[str, int, bool]:
-        """The observation, the running score out of 100, and whether the task is complete."""
+        """Return the observation, the running score out of 100, and whether the task is complete."""
         with self._guarded():
             observation = self._simulator.step(action)
             return observation, round(100 * self._simulator.getScore()), self._simulator.getCompleted()
 
     def gold_path(self, task: Task) -> list[str]:
-        """The simulator's own solution. Call `load` before stepping again."""
+        """Return the simulator's own solution. Call `load` before stepping again."""
         with self._guarded():
             self._simulator.load(task.name, task.variation, "", True)
             return self.listed("getGoldActionSequence")
@@ -121,9 +120,9 @@ class Jvm:
     def _read_address(self, java: str) -> tuple[int, str]:
         output = self.process.stdout
         assert output is not None
-        watchdog = threading.Timer(self._timeout, self.close)
-        watchdog.daemon = True
-        watchdog.start()
+        timer = threading.Timer(self._timeout, self.close)
+        timer.daemon = True
+        timer.start()
         said: deque[str] = deque(maxlen=4)
         try:
             for line in output:
@@ -133,7 +132,7 @@ class Jvm:
                     return int(line), token
                 said.append(line.decode(errors="replace").strip())
         finally:
-            watchdog.cancel()
+            timer.cancel()
         output.close()
         self.close()
         raise EnvironmentFault(
@@ -169,15 +168,13 @@ def _connect(port: int, token: str, timeout: float) -> Any:
 
 
 def _drain(output: IO[bytes]) -> None:
-    """The simulator prints a lot, and would block on a full pipe."""
+    """Discard the output. The simulator prints a lot, and would block on a full pipe."""
     with output:
         while output.read(1 << 16):
             pass
 
 
-def _kill(process: subprocess.Popen[bytes], folder: str) -> None:
+def _kill(process: subprocess.Popen[bytes], watchdog: Watchdog) -> None:
     process.kill()
     process.wait()
-    shutil.rmtree(folder, ignore_errors=True)
-    if process.stdin:
-        process.stdin.close()
+    watchdog.finish()
