@@ -77,6 +77,7 @@ def rl(config: str | Path | None = None, **settings: Any) -> Result:
 
 
 def run_blocking(work: Coroutine[Any, Any, Result]) -> Result:
+    """Run a command to its end, whether or not this thread has an event loop."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -87,7 +88,7 @@ def run_blocking(work: Coroutine[Any, Any, Result]) -> Result:
 
 
 def _run_in_thread(work: Coroutine[Any, Any, Result]) -> Result:
-    """A notebook already runs an event loop in this thread."""
+    """Run it on a loop in another thread, since a notebook already runs one in this."""
     with ThreadPoolExecutor(1) as thread, contextlib.closing(asyncio.new_event_loop()) as loop:
         task = loop.create_task(work)
         running = thread.submit(loop.run_until_complete, task)

@@ -78,13 +78,15 @@ class NumberOrBest(click.ParamType):  # type: ignore[type-arg]  # only newer rel
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int | str:
         text = str(value).strip().lower()
-        if text != "best" and not (text.isdecimal() and len(text) < 10):
+        if text == "best":
+            return text
+        if not (text.isdecimal() and len(text) < 10):
             self.fail(f"{value!r} is neither an iteration's number nor best.", param, ctx)
-        return text if text == "best" else int(text)
+        return int(text)
 
 
 def flags(*names: str) -> Callable[[F], F]:
-    """`--config`, `--set`, the named flags and `--json`."""
+    """Give a command `--config`, `--set`, the named flags and `--json`."""
 
     def decorate(command: F) -> F:
         command = json_option(command)
@@ -96,7 +98,7 @@ def flags(*names: str) -> Callable[[F], F]:
 
 
 def overrides(given: Mapping[str, Any], **renamed: str) -> dict[str, Any]:
-    """The settings that a command line changes: `--set`, then the flags, which win."""
+    """Collect the settings that a command line changes: `--set`, then the flags, which win."""
     from agentr.config import load_settings, parse_assignments
 
     values = parse_assignments(given["assignments"])
@@ -107,15 +109,17 @@ def overrides(given: Mapping[str, Any], **renamed: str) -> dict[str, Any]:
             value = int(value)
         elif flag == "arms":
             value = value.replace(",", " ").split()
+        elif isinstance(value, tuple):
+            value = list(value)
         key = renamed.get(flag) or _SETTING_OF.get(flag, flag)
         values.pop(key, None)
-        values[key] = list(value) if isinstance(value, tuple) else value
+        values[key] = value
     load_settings(overrides=values)  # an unknown key must not pass for an argument of the API
     return values
 
 
 def harmless(text: str) -> str:
-    """Text that cannot move the cursor, recolour the terminal or reorder a line. Tabs and line ends stay."""
+    """Escape what could move the cursor, recolour the terminal or reorder a line. Tabs and line ends stay."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -133,8 +137,10 @@ def keep_stdout(context: click.Context, stream: Any) -> None:
 
 
 def emit(result: Mapping[str, Any], as_json: bool, text: str, *, styled: bool = False) -> None:
-    """`styled` text has had its own control characters escaped before it was coloured."""
+    """Print a result. `styled` text has had its own control characters escaped before it was coloured."""
     if as_json:
         _echo(_CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", json_bytes(result).decode()))
+    elif styled:
+        _echo(text)
     else:
-        _echo(text if styled else harmless(text))
+        say(text)

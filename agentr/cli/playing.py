@@ -15,7 +15,7 @@ from agentr.cli.options import emit, flags, overrides, say
 from agentr.errors import UsageError
 
 if TYPE_CHECKING:
-    from agentr.config import Settings
+    from agentr.config import EnvironmentsSpec
     from agentr.envs.episode import Episode
 
 
@@ -36,19 +36,19 @@ def play_command(task: str | None, as_json: bool, **given: Any) -> None:
     with asyncio.Runner() as runner:
         stack = AsyncExitStack()
         try:
-            _play(runner, runner.run(_start(stack, settings, task)), as_json)
+            _play(runner, runner.run(_start(stack, settings.environments, task)), as_json)
         finally:
             runner.run(stack.aclose())
 
 
-async def _start(stack: AsyncExitStack, settings: "Settings", task: str | None) -> "Episode":
+async def _start(stack: AsyncExitStack, spec: "EnvironmentsSpec", task: str | None) -> "Episode":
     from agentr.envs.episode import Episode
     from agentr.envs.splits import choose_tasks, known_tasks
     from agentr.runtime.environments import open_environments
 
-    (pool,) = (await stack.enter_async_context(open_environments(settings.environments))).values()
+    (pool,) = (await stack.enter_async_context(open_environments(spec))).values()
     tasks = await choose_tasks(pool, "train", None, 0) if task is None else await known_tasks(pool, [task])
-    return await Episode.start(pool, tasks[0], settings.seed)
+    return await Episode.start(pool, tasks[0], spec.seed)
 
 
 def _play(runner: asyncio.Runner, episode: "Episode", as_json: bool) -> None:
@@ -61,10 +61,12 @@ def _play(runner: asyncio.Runner, episode: "Episode", as_json: bool) -> None:
     while not episode.done:
         if not as_json:
             click.echo("> ", nl=False, err=True)
-        if not (line := sys.stdin.readline()):
+        line = sys.stdin.readline()
+        if not line:
             break
         number += 1
-        if line := line.removeprefix("\ufeff").strip():
+        line = line.removeprefix("\ufeff").strip()
+        if line:
             reply = _json_reply(grammar, line, number) if as_json else _typed_reply(grammar, line)
             turn = runner.run(episode.take(reply))
             fields = {"action": turn.action, "observation": turn.observation, "reward": turn.reward, "done": turn.done}

@@ -6,6 +6,7 @@ from typing import Any
 
 Result = Mapping[str, Any]
 _TASKS_NAMED = 5
+_ROW_COUNTS = {"revisions": "revision", "good": "good", "verdicts": "verdict", "earlier": "earlier_rows"}
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -42,14 +43,17 @@ def _behaviour(result: Result) -> list[str]:
     if result.get("loops"):
         lines.append(f"Longest loop of 1 to 5 actions, in failures: {', '.join(f'{n:.1f}' for n in result['loops'])}")
     lines.append(", ".join(f"{name} {mean:.3f}" for name, mean in result.get("measures", {}).items()))
-    if searched := result.get("search"):
+    searched = result.get("search")
+    if searched:
         found = _estimate(searched["score"], searched["interval"])
         lines.append(f"With search at test time: {found}, in {searched['model_calls']:,} more model calls")
     return [f"{line}." for line in lines if line]
 
 
 def evaluation(result: Result) -> str:
-    parts = {**result["envs"], "all": result} if len(result["envs"]) > 1 else result["envs"]
+    parts = dict(result["envs"])
+    if len(parts) > 1:
+        parts["all"] = result
     rows = [[name, part["tasks"], *_measures(part)] for name, part in parts.items()]
     lines = [table(["environment", "tasks", *_MEASURES], rows), *_behaviour(result)]
     if "against" in result:
@@ -67,16 +71,29 @@ def _against(result: Result) -> list[str]:
     for name, key in (("score", "difference"), ("recovery", "recovery_difference")):
         if result[key] is not None:
             low, high = result[f"{key}_interval"]
-            verdict = "better" if low > 0 else "worse" if high < 0 else "within the noise"
             lines.append(
-                f"{name.capitalize()} {result[key]:+.2f} (95%: {low:+.2f} to {high:+.2f}), which is {verdict}. "
+                f"{name.capitalize()} {result[key]:+.2f} (95%: {low:+.2f} to {high:+.2f}), which is {_verdict(low, high)}. "
                 f"The other has {other[name]:.2f}."
             )
     for key in ("won", "lost"):
-        tasks = [each["task"] for each in result[key]]
-        more = f" and {len(tasks) - _TASKS_NAMED:,} more" if len(tasks) > _TASKS_NAMED else ""
-        lines.append(f"{key.capitalize()} {len(tasks):,}{': ' * bool(tasks)}{', '.join(tasks[:_TASKS_NAMED])}{more}.")
+        lines.append(f"{key.capitalize()} {_some_of([each['task'] for each in result[key]])}.")
     return lines
+
+
+def _verdict(low: float, high: float) -> str:
+    if low <= 0 <= high:
+        return "within the noise"
+    return "better" if low > 0 else "worse"
+
+
+def _some_of(tasks: list[str]) -> str:
+    """Count the tasks, and name the first few."""
+    text = f"{len(tasks):,}"
+    if tasks:
+        text += f": {', '.join(tasks[:_TASKS_NAMED])}"
+    if len(tasks) > _TASKS_NAMED:
+        text += f" and {len(tasks) - _TASKS_NAMED:,} more"
+    return text
 
 
 def comparison(result: Result) -> str:
@@ -95,7 +112,8 @@ def rl(result: Result) -> str:
         lines.append(f"Groups by their start: {counted(result['starts'])}.")
     if result["stopped"]:
         lines.append(f"Stopped early. {result['stopped']}")
-    if best := result["best"]:
+    best = result["best"]
+    if best:
         recovery = "" if best["recovery"] is None else f", recovery {best['recovery']:.2f}"
         lines.append(
             f"Best on validation: step {best['step']}, score {best['score']:.2f}{recovery}, in {best['adapter']}"
@@ -110,11 +128,14 @@ def _validation(row: Result) -> str:
 
 
 def _choice(result: Result) -> list[str]:
-    """Which adapter to use, and why."""
+    """Say which adapter to use, and why."""
     newest, best = result["adapter"], result["best_adapter"]
     if result["best"] is None:
-        return ["No iteration was validated, so this is the newest adapter, and maybe not the best."] * bool(newest) + [
-            f"Adapter: {newest or 'none yet'}"
+        if not newest:
+            return ["Adapter: none yet"]
+        return [
+            "No iteration was validated, so this is the newest adapter, and maybe not the best.",
+            f"Adapter: {newest}",
         ]
     lines = [row["harm"] for row in result["iterations"] if row["harm"]]
     if newest and not best:
@@ -122,22 +143,21 @@ def _choice(result: Result) -> list[str]:
     return [*lines, f"Best on validation tasks: iteration {result['best']}.", f"Adapter: {best or 'none yet'}"]
 
 
+def _iteration_cells(row: Result) -> dict[str, object]:
+    """Fill one line of the table, by column. Iteration 0 has no trees and no samples."""
+    cells: dict[str, object] = {"iteration": row["iteration"], **dict(zip(_MEASURES, _measures(row), strict=True))}
+    cells |= {"validation": _validation(row), "trees solved": "-"}
+    cells |= {column: row.get(key, "-") for column, key in _ROW_COUNTS.items()}
+    cells["loss"] = "-" if row.get("loss") is None else f"{row['loss']:.3f}"
+    if "trees" in row:
+        cells["trees solved"] = f"{row['solved_tasks']}/{row['trees']}"
+    return cells
+
+
 def self_train(result: Result) -> str:
-    validated = result["best"] is not None
-    rows = [
-        [
-            row["iteration"],
-            *_measures(row),
-            *([_validation(row)] if validated else []),
-            f"{row['solved_tasks']}/{row['trees']}" if "trees" in row else "-",
-            *(row.get(kind, "-") for kind in ("revision", "good", "verdict", "earlier_rows")),
-            f"{row['loss']:.3f}" if row.get("loss") is not None else "-",
-        ]
-        for row in result["iterations"]
-    ]
-    header = ["iteration", *_MEASURES, *["validation"] * validated]
-    header += ["trees solved", "revisions", "good", "verdicts", "earlier", "loss"]
-    parts = [table(header, rows)]
+    rows = list(map(_iteration_cells, result["iterations"]))
+    header = [column for column in rows[0] if column != "validation" or result["best"] is not None]
+    parts = [table(header, [[row[column] for column in header] for row in rows])]
     if len(result["iterations"][-1]["envs"]) > 1:
         parts.append(evaluation(result["iterations"][-1]))
     return "\n\n".join([*parts, "\n".join(_choice(result))])
@@ -161,12 +181,14 @@ def splice(result: Result) -> str:
     if result["guided_revision"] or result["guided_good"]:
         revisions, good = result["guided_revision"], result["guided_good"]
         lines.append(f"A guide played {revisions:,} of those revisions and {good:,} of the good rows.")
-    if length := result.get("revision_length"):
+    length = result.get("revision_length")
+    if length:
         lines.append(f"Cuts fall {length['from_start']:.1f} steps in, {length['from_fork']:.1f} after the fork.")
     if result["verdicts"]:
         lines.append(f"Verdicts: {counted(result['verdicts'])} ({result['judge_calls']:,} new judge calls).")
     for env, counts in result["replay"].items():
-        if tried := sum(counts.values()):
+        tried = sum(counts.values())
+        if tried:
             lines.append(f"Replay in {env}: {counted(counts)} ({counts['possible'] / tried:.0%} passed as spliced).")
     return "\n".join([*lines, f"Samples: {result['samples']}"])
 

@@ -21,7 +21,7 @@ _CHARACTERS_IN_A_TOKEN = 3  # on the low side, so that an estimate errs toward s
 
 
 class Meter:
-    """Near the cap fewer requests run at once, so that a run overshoots it by about one request."""
+    """Counts tokens. Near the cap fewer requests run at once, so that a run overshoots it by about one request."""
 
     def __init__(self, cap: int | None, run: Run | None) -> None:
         self._cap = cap
@@ -89,7 +89,7 @@ _current: ContextVar[Meter | None] = ContextVar("meter", default=None)
 
 @contextmanager
 def metering(budget: Budget, run: Run | None) -> Iterator[None]:
-    """Within the block, the requests of every policy count: the actor's, a judge's and a teacher's."""
+    """Count the requests of every policy within the block: the actor's, a judge's and a teacher's."""
     meter = Meter(budget.tokens, run)
     token = _current.set(meter)
     try:
@@ -107,7 +107,9 @@ class Metered:
 
     async def sample(self, request: Request) -> Completion:
         meter = _current.get()
-        return await (meter.sample(self._sampler, request) if meter else self._sampler.sample(request))
+        if meter is None:
+            return await self._sampler.sample(request)
+        return await meter.sample(self._sampler, request)
 
     async def use(self, adapter: Path | None) -> None:
         await self._sampler.use(adapter)

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LINES = 30.0
-_ENDING = "{postfix} [{elapsed}, {remaining} left]"
+_SECONDS_BETWEEN_DRAWS = 0.2
 _bars: list["tqdm[Any]"] = []  # the latest that was shown
 
 
@@ -35,21 +35,21 @@ class _Lines(tqdm):  # type: ignore[type-arg]
 
 
 def progress(label: str, total: int | None, unit: str, counted: str = "{n_fmt}/{total_fmt} {unit}s") -> "tqdm[Any]":
-    """The bar is hidden while another is open, or if the `agentr` logger is quieter than INFO."""
+    """Open a bar. It is hidden while another is open, or if the `agentr` logger is quieter than INFO."""
     hidden = not log.isEnabledFor(logging.INFO) or any(not bar.disable for bar in _bars)  # closing disables a bar
-    terminal = sys.stderr.isatty()
-    bar: tqdm[Any] = (tqdm if terminal else _Lines)(
+    kind: type[tqdm[Any]] = _Lines
+    seconds, drawn = SECONDS_BETWEEN_LINES, ""
+    if sys.stderr.isatty():
+        kind, seconds, drawn = tqdm, _SECONDS_BETWEEN_DRAWS, "|{bar}|"
+    bar = kind(
         desc=label,
         total=total,
         unit=unit,
         disable=hidden,
-        mininterval=0.2 if terminal else SECONDS_BETWEEN_LINES,
+        mininterval=seconds,
         miniters=0,
         smoothing=0,
-        bar_format="{desc}: {percentage:3.0f}%"
-        + "|{bar}|" * terminal
-        + f" {counted}"
-        + "{postfix} [{elapsed}, {remaining} left]",
+        bar_format="{desc}: {percentage:3.0f}%" + f"{drawn} {counted}" + "{postfix} [{elapsed}, {remaining} left]",
     )
     if not hidden:
         _bars[:] = [bar]
@@ -72,7 +72,7 @@ class TaskProgress:
     def replied(self, tokens: int) -> None:
         self._replies += 1
         self._tokens += tokens
-        if time.monotonic() - self._shown >= min(0.2, SECONDS_BETWEEN_LINES):
+        if time.monotonic() - self._shown >= min(_SECONDS_BETWEEN_DRAWS, SECONDS_BETWEEN_LINES):
             self._show()
 
     def finished(self) -> None:
