@@ -71,8 +71,9 @@ def _against(result: Result) -> list[str]:
     for name, key in (("score", "difference"), ("recovery", "recovery_difference")):
         if result[key] is not None:
             low, high = result[f"{key}_interval"]
+            verdict = _verdict(low, high)
             lines.append(
-                f"{name.capitalize()} {result[key]:+.2f} (95%: {low:+.2f} to {high:+.2f}), which is {_verdict(low, high)}. "
+                f"{name.capitalize()} {result[key]:+.2f} (95%: {low:+.2f} to {high:+.2f}), which is {verdict}. "
                 f"The other has {other[name]:.2f}."
             )
     for key in ("won", "lost"):

@@ -14,13 +14,13 @@ from agentr.runtime.policy import Model
 from agentr.runtime.progress import progress
 from agentr.seeds import derive_seed
 from agentr.stages.earlier_rows import earlier_good_rows
-from agentr.stages.values import Samples, item_of
+from agentr.stages.values import Samples
 from agentr.store.adapters import weights_digest, whole_adapter
 from agentr.store.prompts import PromptCounter, write_prompts
 from agentr.store.results import DIGESTS, TrainResult, write_result
 from agentr.store.run import Iteration
 from agentr.store.samples import read_preferences, read_samples, rows_digest
-from agentr.training.data import Item, training_examples
+from agentr.training.data import Item, item_of, training_examples
 
 log = logging.getLogger(__name__)
 

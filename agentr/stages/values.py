@@ -1,11 +1,9 @@
 """What passes between the stages. Trees and samples are many, so these are handles on the stored ones."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from agentr.revise.samples import Preference, Sample
 from agentr.store.run import Iteration
-from agentr.training.data import Item
 
 
 @dataclass(frozen=True)
@@ -24,11 +22,3 @@ class Samples:
 
     folder: Iteration
     alpha: float  # the outcome from which a path counts as good in this iteration
-
-
-def item_of(row: Sample | Preference) -> Item:
-    """Return what a stored row trains. The rows of one task share a group, so that they are packed together."""
-    group = f"{row.env}/{row.task}"
-    if isinstance(row, Preference):
-        return replace(row.pair, prompt=replace(row.pair.prompt, group=group))
-    return replace(row.conversation, group=group)

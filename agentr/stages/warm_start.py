@@ -31,11 +31,10 @@ from agentr.runtime.policy import Model, Policy, open_beside
 from agentr.runtime.roles import checked_teacher
 from agentr.seeds import derive_seed, shuffled
 from agentr.stages.train import TrainingSet, train_adapter
-from agentr.stages.values import item_of
 from agentr.store.adapters import whole_adapter
 from agentr.store.run import Iteration
 from agentr.store.samples import read_samples
-from agentr.training.data import Item, read_items
+from agentr.training.data import Item, item_of, read_items
 from agentr.types import Task
 
 log = logging.getLogger(__name__)
