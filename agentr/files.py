@@ -21,7 +21,8 @@ from agentr.masking import masked_in_episode
 def open_text(path: Path, max_bytes: int | None = None) -> Iterator[TextIO]:
     """Open a user's file in UTF-8, -16 or -32, with any line ends. Failures become a `UsageError`."""
     try:
-        if max_bytes is not None and (size := path.stat().st_size) > max_bytes:
+        size = path.stat().st_size
+        if max_bytes is not None and size > max_bytes:
             raise UsageError(f"{path} has {size:,} bytes; the limit for this kind of file is {max_bytes:,}.")
         raw = path.open("rb")  # once, since a pipe cannot be read twice
         stream = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]))
@@ -45,6 +46,17 @@ def read_json(path: Path, max_bytes: int | None = None) -> Any:
         return orjson.loads(read_text(path, max_bytes))
     except orjson.JSONDecodeError as error:
         raise UsageError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+
+
+def exists(path: str) -> bool:
+    """Whether any text at all names a file or a folder. `Path.exists` raises on some."""
+    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111
+
+
+def file_part(reference: str) -> str:
+    """Return the `file.py` of `file.py:Class`, and any other text as it is."""
+    source = reference.rpartition(":")[0]
+    return source if source.endswith(".py") else reference
 
 
 def _remove(path: Path) -> None:
@@ -77,13 +89,14 @@ def staged(path: Path, *, contested: bool = False) -> Iterator[Path]:
 
     With `contested`, another process may be writing the same file, so the name is this call's alone.
     """
-    temporary = path.with_name(f".{path.name}{f'.{secrets.token_hex(4)}' if contested else ''}.partial")
+    name = f"{path.name}.{secrets.token_hex(4)}" if contested else path.name
+    temporary = path.with_name(f".{name}.partial")
     with needing_room(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         _remove(temporary)
         try:
             yield temporary
-            for written in temporary.rglob("*") if temporary.is_dir() else [temporary]:
+            for written in (temporary, *temporary.rglob("*")):
                 if written.is_file():
                     with written.open("rb+") as stream:
                         os.fsync(stream.fileno())
@@ -95,7 +108,10 @@ def staged(path: Path, *, contested: bool = False) -> Iterator[Path]:
 def copy_whole(source: Path, target: Path) -> None:
     """Copy a file or a folder, so that `target` is whole or absent."""
     with staged(target) as temporary:
-        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, temporary)
+        if source.is_dir():
+            shutil.copytree(source, temporary)
+        else:
+            shutil.copyfile(source, temporary)
 
 
 def remove_partials(folder: Path) -> None:
@@ -105,7 +121,9 @@ def remove_partials(folder: Path) -> None:
 
 
 def write_json(path: Path, value: Any, *, indent: bool = False) -> None:
-    option = orjson.OPT_APPEND_NEWLINE | (orjson.OPT_INDENT_2 if indent else 0)
+    option = orjson.OPT_APPEND_NEWLINE
+    if indent:
+        option |= orjson.OPT_INDENT_2
     with staged(path, contested=True) as temporary:
         temporary.write_bytes(json_bytes(value, option))
 
@@ -115,7 +133,7 @@ def json_line(value: Any) -> bytes:
 
 
 def json_bytes(value: Any, option: int | None = None) -> bytes:
-    """A file name that is not UTF-8 is written with question marks."""
+    """Encode as JSON. A file name that is not UTF-8 is written with question marks."""
     try:
         return orjson.dumps(value, option=option)
     except orjson.JSONEncodeError as error:

@@ -28,7 +28,7 @@ _warned: set[str] = set()
 
 
 def remember(secret: str) -> None:
-    """A plain word is masked in messages alone: in an episode it may be a game's own password."""
+    """Mask a secret from now on. A plain word is masked in messages alone: it may be a game's own password."""
     for form in {secret, unquote(secret), quote(secret, safe=""), repr(secret)[1:-1]}:
         if len(form.strip()) >= _SHORTEST and form not in _known and form not in HIDDEN:
             _known[:] = sorted([*_known, form], key=len, reverse=True)

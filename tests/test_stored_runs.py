@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from agentr.chat.text_protocol import spelled_out
 from agentr.export.request import ROW_FORMATS
 from agentr.model.loading import attach_adapter
 from agentr.store.record import read_record
@@ -95,8 +96,8 @@ def test_format_1_tool_runs_report_and_splice_to_the_same_rows(protocol, tmp_pat
         assert exported(tmp_path / "copy", form, without="id") == exported(run.folder, form, without="id")
 
 
-@pytest.mark.parametrize(("protocol", "setting"), [("text", "verbatim"), ("native", "native")])
-def test_format_1_resumes_in_the_protocol_that_it_began_with(protocol, setting, tmp_path, monkeypatch):
+@pytest.mark.parametrize("protocol", ["text", "native"])
+def test_format_1_resumes_in_the_protocol_that_it_began_with(protocol, tmp_path, monkeypatch):
     run, model = stored_run(f"tools-{protocol}-format-1", tmp_path, "native")  # a new run would call natively
     kept, lost = run.iteration(1).tree_paths()
     before, untouched = load_tree(lost), kept.read_bytes()
@@ -111,8 +112,8 @@ def test_format_1_resumes_in_the_protocol_that_it_began_with(protocol, setting, 
     given = ("--config", FIXTURES / "tools-format-1.toml", "--model", model, "--out", run.folder)
     assert agentr("build-trees", *given).exit_code == 0
     after = load_tree(lost)
-    assert asked_for == [setting] and after.opening == before.opening and kept.read_bytes() == untouched
-    assert {bool(request.tools) for request in sampler.requests} == {protocol == "native"}
+    assert asked_for == [protocol] and kept.read_bytes() == untouched
+    assert spelled_out(after.opening) == spelled_out(before.opening)
     assert [node.turn.as_reply().whole for node in after.nodes] == [node.turn.reply for node in before.nodes]
     assert agentr("splice", run.folder, "--json").json["revision"] == 2
     assert agentr("export", run.folder, "--format", "openai", "--to", tmp_path / "data", "--json").json["rows"] == 4

@@ -25,7 +25,6 @@ from agentr.store.record import read_record, with_setting
 from agentr.store.results import EvalResult, write_result
 from agentr.store.rl import RlFolder, RlStep
 from agentr.store.run import Run
-from agentr.store.tool_protocol import in_run_protocol, with_protocol
 from agentr.store.transcripts import TRANSCRIPTS
 from agentr.types import Task
 
@@ -100,7 +99,7 @@ def _actor(config: Config, overrides: Overrides, iteration: int | str | None) ->
         settings = _with_failures_of(home, settings_of(home, None, overrides))
         note_withheld(home, settings)
         starting = adapter_after(home.iteration(0), record.settings)
-        return _Actor(in_run_protocol(settings, home, kept=("verbatim",)), adapter, starting, record.today, home)
+        return _Actor(settings, adapter, starting, record.today, home)
     if not settings.model:
         settings = settings.model_copy(update={"model": _model_of(adapter, home)})
     return _Actor(settings, adapter, today=read_record(home).today if home else None)
@@ -150,7 +149,8 @@ def _other(name: str, actor: _Actor) -> _Actor | EvalResult:
         raise UsageError(f"--against {name} does not exist. Name a model, an adapter, a run or a stored eval.json.")
     if model != settings.model:  # these were chosen for the first model
         settings = with_setting(settings.model_copy(update={"model": model}), "engine", "tokenizer", None)
-        settings = with_protocol(settings, "auto") if settings.sampling.tools == "native" else settings
+        if settings.sampling.tools == "native":
+            settings = with_setting(settings, "sampling", "tools", "auto")
     settings = with_setting(with_setting(settings, "eval", "from_failure", False), "eval", "search", False)
     check_backend(settings.actor, adapters=adapter is not None)
     return _Actor(portable(settings), adapter, today=today)

@@ -16,8 +16,8 @@ from agentr.files import copy_whole, json_line, staged
 from agentr.runtime.adapters import iteration_before
 from agentr.seeds import digest
 from agentr.store.adapters import whole_adapter
-from agentr.store.moves import same_but_moved
-from agentr.store.record import Record, checked_record, read_record, refuse_changes, update_record, write_record
+from agentr.store.record import Record, read_record, write_record
+from agentr.store.resume import checked_record, refuse_changes, same_file, update_record
 from agentr.store.rl import discard
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import read_samples
@@ -34,7 +34,7 @@ def target_of(source: Run, out: str | None) -> Run:
 def same_actor(source: Run, settings: Settings) -> bool:
     """Only then do the source's earlier adapters fit."""
     stored = read_record(source).settings
-    return same_but_moved([stored.model, stored.adapter], [settings.model, settings.adapter])
+    return same_file(stored.model, settings.model) and same_file(stored.adapter, settings.adapter)
 
 
 @contextmanager

@@ -30,11 +30,8 @@ from agentr.store.run import Run
 from agentr.store.trees import save_tree
 
 DEFAULT_ENV = "imported"
-_TREE_KEYS = (
-    {"state", "children"},
-    {"visits", "children"},
-    {"format", "nodes"},
-)  # the last are our own, which get a clear refusal
+# The last are our own, which get a clear refusal.
+_TREE_KEYS = ({"state", "children"}, {"visits", "children"}, {"format", "nodes"})
 
 
 def holds_trees(path: str) -> bool:
@@ -79,7 +76,8 @@ def import_trees(
         claim_run(run, {IMPORTED_TREES: digest(sorted(map(_fingerprint, trees)))}, settings or Settings())
         iteration = run.iteration(1)
         for tree in trees:
-            if not (target := iteration.tree_path(tree.env, tree.task)).exists():
+            target = iteration.tree_path(tree.env, tree.task)
+            if not target.exists():
                 save_tree(tree, target)
         run.record_metrics(1, "import", result)
     return result
@@ -98,7 +96,8 @@ def _tree_files(path: Path, counts: Counter[str]) -> list[Path]:
         below = min(path.rglob("search_results_*.json"), default=None)
         remedy = f"Import one folder at a time, such as {below.parent}" if below else "Give the folder that holds them"
         raise UsageError(f"{path} holds no tree files (search_results_N.json). {remedy}.")
-    if others := len(entries) - len(files):
+    others = len(entries) - len(files)
+    if others:
         counts["skipped: subfolder or file that is not JSON"] += others
     return files
 

@@ -15,6 +15,7 @@ from agentr.envs.registry import env_name
 from agentr.envs.rubric import has_rubric
 from agentr.envs.splits import split_tasks
 from agentr.errors import EnvironmentFault, UsageError
+from agentr.files import exists
 from agentr.model.source import check_start, weights_file
 from agentr.runtime.adapters import given_adapter
 from agentr.runtime.budget import metering
@@ -25,23 +26,19 @@ from agentr.runtime.roles import check_guide
 from agentr.runtime.tracking import check_trackers, tracking
 from agentr.seeds import digest
 from agentr.store.best import warn_unless_best
-from agentr.store.digests import data_digest
-from agentr.store.moves import exists, same_but_moved
-from agentr.store.record import (
+from agentr.store.digests import content_digest, data_digest
+from agentr.store.record import Record, read_record, with_setting, write_record
+from agentr.store.repair import repair_adapter, repair_evaluation, repair_samples
+from agentr.store.resume import (
     EVALUATION_TASKS,
     TRAINING_TASKS,
-    Record,
-    as_begun,
     checked_record,
-    content_digest,
-    read_record,
+    keeping_text_calls,
     refuse_changes,
-    with_setting,
-    write_record,
+    resumed,
+    same_file,
 )
-from agentr.store.repair import repair_adapter, repair_evaluation, repair_samples
 from agentr.store.run import Iteration, Run
-from agentr.store.tool_protocol import in_run_protocol
 from agentr.training.data import check_training_inputs
 from agentr.types import Task
 
@@ -99,10 +96,10 @@ def settings_of(run: Run, config: Config, overrides: Overrides) -> Settings:
     record = read_record(run)
     stored = record.settings.model_dump()
     settings = portable(load_settings(config, overrides, base=stored))
-    if record.settings.model and not same_but_moved(record.settings.model, settings.model):
-        stored["adapter"], stored["engine"]["tokenizer"], stored["sampling"]["tools"] = None, None, "auto"
-        settings = portable(load_settings(config, overrides, base=stored))
-    return settings
+    if not record.settings.model or same_file(record.settings.model, settings.model):
+        return keeping_text_calls(settings, run)
+    stored["adapter"], stored["engine"]["tokenizer"], stored["sampling"]["tools"] = None, None, "auto"
+    return portable(load_settings(config, overrides, base=stored))
 
 
 def note_withheld(run: Run, settings: Settings) -> None:
@@ -154,7 +151,7 @@ async def searching_run(settings: Settings, *, evaluates: bool, validates: bool 
     run = run_for(settings)
     if settings.adapter:
         warn_unless_best(Run(settings.adapter))
-    settings = as_begun(in_run_protocol(settings, run), run)
+    settings = resumed(settings, run)
     async with open_environments(settings.environments) as pools:
         check_guide(pools, settings.guide, settings.splice, settings.teacher_spec)
         inputs = await _input_digests(pools, settings, evaluates=evaluates)

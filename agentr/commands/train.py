@@ -23,7 +23,8 @@ from agentr.runtime.tracking import check_trackers, tracking
 from agentr.stages.train import TrainingSet, train, train_adapter
 from agentr.stages.values import Samples
 from agentr.store.best import warn_unless_best
-from agentr.store.record import content_digest, read_record, with_setting
+from agentr.store.digests import content_digest
+from agentr.store.record import read_record, with_setting
 from agentr.store.repair import repair_adapter
 from agentr.store.results import DIGESTS, read_train_result
 from agentr.store.run import Iteration, Run

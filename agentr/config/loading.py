@@ -4,6 +4,7 @@ import difflib
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -18,17 +19,9 @@ from agentr.files import read_text
 QUICKSTART = "quickstart"
 MAX_CONFIG_BYTES = 1_000_000
 MAX_CONFIG_DEPTH = 32
+_MAX_KEY_WORK = 10_000_000  # about a second
 
 KeyPath = tuple[str, ...]
-
-# TOML's four kinds of string, and a comment. Closing quotes are optional, so that no text is scanned twice.
-_STRING_OR_COMMENT = "|".join((
-    r'"""(?:\\.|[^"]|"(?!""))*+"{0,5}',
-    r"'''(?:[^']|'(?!''))*+'{0,5}",
-    r'"(?:\\.|[^"\n])*+"?',
-    r"'[^'\n]*+'?",
-    r"#[^\n]*+",
-))  # fmt: skip
 
 
 def load_settings(
@@ -45,7 +38,9 @@ def load_settings(
             _assign(values, path, value)
     for key, value in (overrides or {}).items():
         *tables, name = key.split(".")
-        for path, leaf in flatten({name: str(value) if isinstance(value, Path) else value}, tuple(tables)):
+        if isinstance(value, Path):
+            value = str(value)
+        for path, leaf in flatten({name: value}, tuple(tables)):
             _assign(values, path, leaf)
     try:
         return Settings.model_validate(values)
@@ -54,7 +49,7 @@ def load_settings(
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` strings to overrides. A value is TOML where it parses as such, `none` unsets, the rest is text."""
+    """Read `KEY=VALUE` strings. A value is TOML where it parses as such, `none` unsets, and the rest is text."""
     overrides: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -88,13 +83,15 @@ def _assign(values: dict[str, Any], path: KeyPath, value: Any) -> None:
 
 
 def _require_storable(path: KeyPath, value: Any, depth: int) -> None:
-    """A run keeps its settings as JSON, whose writer takes neither deep lists nor long integers."""
+    """Refuse deep lists and long integers, which a run could not store as JSON."""
     if depth > MAX_CONFIG_DEPTH:
         raise _too_deep(path)
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise UsageError(f"Bad setting {_brief('.'.join(path))}: a whole number must fit in 64 bits.")
-    if isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
             _require_storable(path, item, depth + 1)
 
 
@@ -113,15 +110,15 @@ def _parse_value(text: str) -> Any:
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
-    """Raises `ValueError`. Keys are measured first, since tomllib's time and memory grow with their parts squared."""
-    structure = re.sub(_STRING_OR_COMMENT, lambda found: "\n" * found[0].count("\n"), text, flags=re.DOTALL)
-    for number, line in enumerate(structure.split("\n"), 1):
-        if any(piece.count(".") > MAX_CONFIG_DEPTH for piece in re.split("[=,]", line)):
-            raise ValueError(f"a key nests more than {MAX_CONFIG_DEPTH} levels deep (at line {number})")
-    # Text that is copied from a web page has no-break spaces. Those in strings are the user's own.
-    text = re.sub(f"({_STRING_OR_COMMENT})|\N{NO-BREAK SPACE}", lambda found: found[1] or " ", text, flags=re.DOTALL)
+    """Parse TOML, or raise `ValueError`."""
+    dots = [line.count(".") for line in text.split("\n")]
+    if max(dots) * (sum(dots) + len(dots)) > _MAX_KEY_WORK:  # tomllib walks a key's parts again for each part and line
+        raise ValueError(f"a line has {max(dots):,} dots, and keys nest at most {MAX_CONFIG_DEPTH} levels deep")
     try:
-        return tomllib.loads(text)
+        with suppress(tomllib.TOMLDecodeError):
+            return tomllib.loads(text)
+        # Text that is copied from a web page has no-break spaces. Those in quotes are the user's own.
+        return tomllib.loads(re.sub("(\"[^\"\n]*\"|'[^'\n]*')|\xa0", lambda found: found[1] or " ", text))
     except RecursionError:
         raise ValueError(f"a value nests more than {MAX_CONFIG_DEPTH} levels deep") from None
 
@@ -145,7 +142,7 @@ def _read_config(config: str | Path) -> dict[KeyPath, Any]:
 
 
 def _as_declared(path: KeyPath, section: type[Section] = Settings) -> KeyPath:
-    """A file's key with Agent-R's own names in lower case. The keys of a table such as `envs` keep their case."""
+    """Put Agent-R's own names in a key into lower case. The keys of a table such as `envs` keep their case."""
     name, rest = path[0].lower(), path[1:]
     if name not in section.model_fields:
         return path
@@ -166,7 +163,7 @@ def _setting_names() -> list[str]:
 
 
 def _brief(text: str, length: int = 80) -> str:
-    """The start of the user's text, with line breaks and control characters written as escapes."""
+    """Return the start of the user's text, with line breaks and control characters written as escapes."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:length])
 
 

@@ -20,11 +20,11 @@ from agentr.config import flatten
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
 from agentr.errors import EnvironmentFault, RewardFault, UsageError
+from agentr.files import exists, file_part
 from agentr.runtime.environments import Pools
 from agentr.search.tree import Node, Tree
 from agentr.seeds import digest
 from agentr.store.digests import content_digest
-from agentr.store.moves import exists, file_part
 from agentr.store.record import read_record
 from agentr.store.run import Run
 from agentr.store.trees import whole_tree

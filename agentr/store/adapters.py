@@ -24,12 +24,12 @@ def weights_digest(folder: Path) -> str:
 
 @lru_cache(maxsize=64)
 def _digest_of(path: Path, size: int, changed: int) -> str:
-    """A whole model takes seconds to read, and a command asks several times."""
+    """Hash a file once while it is unchanged: a whole model takes seconds to read."""
     return content_digest(path)
 
 
 def adapter_damage(folder: Path) -> str | None:
-    """What is wrong with an adapter's folder. One that a run trained is also compared with its train.json."""
+    """Say what is wrong with an adapter's folder. One that a run trained is also compared with its train.json."""
     if not _weights(folder):
         return f"{folder} is damaged: it holds no weights."
     for path in _weights(folder):
@@ -44,14 +44,17 @@ def adapter_damage(folder: Path) -> str | None:
         except UsageError:
             return f"{path} is damaged: it is not valid JSON."
     iteration = Iteration(0, folder.parent, Run(folder.parent.parent))
+    if folder != iteration.adapter:
+        return None
     with suppress(UsageError):  # RL's train.json has no digest, and a damaged one is named by those who need it
-        recorded = read_train_result(iteration).weights_digest if folder == iteration.adapter else ""
+        recorded = read_train_result(iteration).weights_digest
         if recorded and recorded != weights_digest(folder):
             return f"{folder} is damaged: its weights are not those that were trained."
     return None
 
 
 def whole_adapter(folder: Path) -> Path:
-    if damage := adapter_damage(folder):
+    damage = adapter_damage(folder)
+    if damage:
         raise UsageError(f"{damage} Restore it, or run the command that trained it, which trains it again.")
     return folder

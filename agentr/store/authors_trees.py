@@ -17,9 +17,11 @@ import json
 import math
 import re
 from collections import Counter, deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictInt, StrictStr, ValidationError
 
 from agentr.chat.messages import Conversation, Message
 from agentr.chat.turns import Turn
@@ -36,21 +38,29 @@ MAX_TREE_BYTES = 1_000_000_000
 MAX_DEPTH = 400  # steps; the paper's searches stop at 20
 FULL_PERCENT = 100  # ScienceWorld's full score
 _MAX_NUMBER = 1e15
+_NO_TEXT = {"llm_response": "", "action": "", "obs": ""}  # the root is no step, whatever it holds
+_Text = Annotated[StrictStr, AfterValidator(sanitize)]
 
 
-class _Step(NamedTuple):
+class _Step(BaseModel):
     """One of their nodes, checked, and still on the file's own scale."""
 
     parent: int  # its place in `AuthorsTree.steps`
     depth: int
-    reply: str
-    action: str | None
-    observation: str
-    score: float
-    visits: int
-    total: float  # they call this sum `value`
-    ended: bool
-    disaster: bool
+    reply: _Text = Field(alias="llm_response")
+    action: _Text = ""
+    observation: _Text = Field(alias="obs")
+    score: float = Field(alias="env_score", ge=-_MAX_NUMBER, le=FULL_PERCENT)
+    visits: float = Field(ge=0, le=_MAX_NUMBER)
+    total: float = Field(alias="value", ge=-_MAX_NUMBER, le=_MAX_NUMBER)
+    is_terminal: StrictBool | StrictInt
+    disaster: StrictBool | StrictInt = False
+    children: list[Any]
+
+    @property
+    def ended(self) -> bool:
+        """They also mark a node as terminal once all its children are, so the mark ends an episode only on a leaf."""
+        return bool(self.is_terminal) and not self.children and self.depth > 0
 
 
 @dataclass(frozen=True)
@@ -86,10 +96,10 @@ def read_authors_tree(path: Path, counts: Counter[str]) -> AuthorsTree:
             value, parent, depth, place = waiting.popleft()
             if depth > MAX_DEPTH:
                 raise UsageError(too_deep)
-            node = fields_of(value, "a node")
-            children = _field(node, "children", list)
-            waiting += ((child, len(steps), depth + 1, f"{place}.{index}") for index, child in enumerate(children))
-            steps.append(_step(node, parent, depth))
+            step = _step(fields_of(value, "a node"), parent, depth)
+            for index, child in enumerate(step.children):
+                waiting.append((child, len(steps), depth + 1, f"{place}.{index}"))
+            steps.append(step)
     except (BadRow, SkippedRow) as problem:
         raise UsageError(
             f"{path}, node {place}: {problem}. Give the search_results files that the authors' search writes."
@@ -98,43 +108,29 @@ def read_authors_tree(path: Path, counts: Counter[str]) -> AuthorsTree:
 
 
 def _opening(root: dict[str, Any], counts: Counter[str]) -> tuple[Message, ...]:
-    state = untrained(read_messages(_field(root, "state", list), "state", counts))
+    if not isinstance(root.get("state"), list):
+        raise BadRow("state is missing, or is no list")
+    state = untrained(read_messages(root["state"], "state", counts))
     messages = alternating(state, counts, tools=False)
     if not messages or messages[-1].role != "user":
         raise BadRow("state must end with the task, as a user message")
     return tuple(messages)
 
 
-def _field(node: dict[str, Any], key: str, kind: Any) -> Any:
-    if key not in node:
-        raise BadRow(f"{key} is missing")
-    if not isinstance(node[key], kind):
-        raise BadRow(f"{key} cannot be {shown(node[key])}")
-    return node[key]
-
-
-def _number(node: dict[str, Any], key: str, low: float = -_MAX_NUMBER, high: float = _MAX_NUMBER) -> float:
-    number = _field(node, key, int | float)
-    if not low <= number <= high:
-        raise BadRow(f"{key} cannot be {shown(number)}")
-    return float(number)
-
-
 def _step(node: dict[str, Any], parent: int, depth: int) -> _Step:
-    node = {"action": "", "disaster": False} | node
-    reply, action, observation = (
-        sanitize(_field(node, key, str)) if depth else "" for key in ("llm_response", "action", "obs")
-    )
-    # They also mark a node as terminal once all its children are, so the mark ends an episode only on a leaf.
-    ended = bool(_field(node, "is_terminal", int)) and not node["children"] and depth > 0
-    score = _number(node, "env_score", high=FULL_PERCENT)
-    visits, total = int(_number(node, "visits", low=0)), _number(node, "value")
-    disaster = bool(_field(node, "disaster", int))
-    return _Step(parent, depth, reply, action.strip() or None, observation, score, visits, total, ended, disaster)
+    if depth == 0:
+        node = node | _NO_TEXT
+    try:
+        return _Step.model_validate(node | {"parent": parent, "depth": depth})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        if problem["type"] == "missing":
+            raise BadRow(f"{problem['loc'][0]} is missing") from None
+        raise BadRow(f"{problem['loc'][0]} cannot be {shown(problem['input'])}") from None
 
 
 def converted(source: AuthorsTree, env: str, full_score: float, reflection_action: str, counts: Counter[str]) -> Tree:
-    """Our tree, with outcomes from 0 to 1. `full_score` is 1 or 100, and the same for all trees of a search."""
+    """Build our tree, with outcomes from 0 to 1. `full_score` is 1 or 100, and the same for all trees of a search."""
     tree = Tree(env, source.task, 0, Conversation(source.opening), reflection_action)
     deepest = max(step.depth for step in source.steps)
     placed: list[Node] = []
@@ -144,7 +140,7 @@ def converted(source: AuthorsTree, env: str, full_score: float, reflection_actio
         if step.depth:
             parent = placed[step.parent]
             # Siblings that did the same with the same result are one state. Apart, one could be "revised" to the other.
-            state = (parent.id, step.action or step.reply, step.observation, step.score, step.ended)
+            state = (parent.id, step.action.strip() or step.reply, step.observation, step.score, step.ended)
             if state in known:
                 counts["changed: duplicate sibling merged"] += 1
             else:
@@ -152,29 +148,31 @@ def converted(source: AuthorsTree, env: str, full_score: float, reflection_actio
             node = known[state]
         if step.score < 0:
             counts["changed: negative score taken as 0"] += 1
-        total = min(max(step.total / full_score, 0.0), float(step.visits))
+        total = min(max(step.total / full_score, 0.0), step.visits)
         if not math.isclose(total, step.total / full_score):
             counts["changed: mean value brought into 0 to 1"] += 1
-        node.visits += step.visits
+        node.visits += int(step.visits)
         node.total += total
         placed.append(node)
     return tree
 
 
 def _add(tree: Tree, parent: Node, step: _Step, full_score: float, deepest: int) -> Node:
-    outcome = max(step.score, 0.0) / full_score
+    outcome, action = max(step.score, 0.0) / full_score, step.action.strip()
+    # The file does not say why an episode ended. Only the deepest level can be the turn cap.
+    done = step.ended and (bool(step.disaster) or outcome == 1 or step.depth < deepest)
     turn = Turn(
         step.reply,
-        step.action,
+        action or None,
         step.observation,
         reward=outcome - parent.turn.outcome,
-        valid=step.action is not None,
-        reflection=(step.action or "").rstrip(".").lower() == tree.reflection_action,
+        done=done,
+        valid=bool(action),
+        reflection=action.rstrip(".").lower() == tree.reflection_action,
         outcome=outcome,
     )
-    # The file does not say why an episode ended. Only the deepest level can be the turn cap.
-    done = step.ended and (step.disaster or outcome == 1 or step.depth < deepest)
-    node = tree.add(parent, replace(turn, done=done))
-    node.ending = Ending.DONE if done else Ending.TURNS if step.ended else None
+    node = tree.add(parent, turn)
+    if step.ended:
+        node.ending = Ending.DONE if done else Ending.TURNS
     parent.expanded = True
     return node

@@ -8,7 +8,7 @@ from agentr.seeds import digest
 
 
 def content_digest(source: str | Path) -> str:
-    """Of a file's bytes; for a folder or a Hub id, of its name."""
+    """Hash a file's bytes, or the name of a folder or a Hub id."""
     if not Path(source).is_file():
         return digest(str(source))
     with Path(source).open("rb") as stream:
@@ -16,7 +16,7 @@ def content_digest(source: str | Path) -> str:
 
 
 def data_digest(source: str) -> str:
-    """As `content_digest`, but a folder is known by the files in it."""
+    """Hash as `content_digest` does, but a folder by the files in it."""
     folder = Path(source)
     if not folder.is_dir():
         return content_digest(source)
@@ -25,11 +25,10 @@ def data_digest(source: str) -> str:
 
 
 def lines_of(path: Path) -> tuple[int, str]:
-    """How many rows a JSON Lines file has, and their digest. Neither changes when an editor saves the file anew."""
+    """Count and hash the rows of a JSON Lines file. Neither changes when an editor saves the file anew."""
     count, hashed = 0, blake2b(digest_size=8)
     with open_text(path) as stream:
-        for line in stream:
-            if line := line.lstrip("\ufeff").strip():
-                count += 1
-                hashed.update(f"{line}\n".encode())
+        for row in filter(None, (line.lstrip("\ufeff").strip() for line in stream)):
+            count += 1
+            hashed.update(f"{row}\n".encode())
     return count, hashed.hexdigest()

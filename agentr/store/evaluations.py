@@ -3,14 +3,14 @@
 import logging
 from pathlib import Path
 
-from agentr.config import Settings
+from agentr.config import Settings, flatten
 from agentr.errors import UsageError
 from agentr.seeds import digest
 from agentr.store.adapters import weights_digest
 from agentr.store.damage import reading
 from agentr.store.failures import FAILURES
-from agentr.store.migrations import read_stored
-from agentr.store.record import acting_settings, read_record
+from agentr.store.migrations import ACTOR_DIGEST_PREFIX, read_stored
+from agentr.store.record import PLACEMENT_OPTIONS, public_settings, read_record
 from agentr.store.results import EvalResult
 from agentr.store.run import Run
 
@@ -19,8 +19,11 @@ EVALUATION = "eval.json"
 
 
 def actor_digest(settings: Settings, adapter: Path | None) -> str:
-    """Of who played, and in which world."""
-    return digest(adapter and weights_digest(adapter), acting_settings(settings), settings.env, settings.eval.split)
+    """Hash who played, and in which world."""
+    public = public_settings(settings)
+    options = sorted(item for item in flatten(public["envs"]) if item[0][-1] not in PLACEMENT_OPTIONS)
+    actor = [adapter and weights_digest(adapter), settings.model, public["sampling"], settings.engine.int8]
+    return ACTOR_DIGEST_PREFIX + digest(actor, settings.env, options, settings.seed, settings.eval.split)
 
 
 def read_evaluation(path: Path) -> EvalResult:
@@ -33,14 +36,17 @@ def require_room(out: Run, settings: Settings, adapter: Path | None) -> None:
     path, remedy = out.folder / EVALUATION, "Choose another --out. To compare two actors, use --against."
     if Run(out.folder.resolve().parent).config.exists() and out.folder.resolve().name.startswith("iter-"):
         raise UsageError(f"--out {out.folder} is an iteration of a run, which has its own evaluation. {remedy}")
-    if out.config.exists() and (model := read_record(out).settings.model) != settings.model:
+    model = read_record(out).settings.model if out.config.exists() else settings.model
+    if model != settings.model:
         raise UsageError(f"--out {out.folder} is a run of the model {model}, not of {settings.model}. {remedy}")
     if not path.exists():
         return
     stored = read_evaluation(path).actor
-    if not stored:  # the first release did not record it
-        stale = [path, *([] if out.config.exists() else out.folder.glob(FAILURES))]
+    if not stored.startswith(ACTOR_DIGEST_PREFIX):  # an older release's, which cannot be compared
+        stale = [path]
+        if not out.config.exists():
+            stale += out.folder.glob(FAILURES)
         kept = [each.replace(each.with_stem(f"{each.stem}-earlier")).name for each in stale]
-        log.warning("%s does not say whose result it is, so it is kept as %s.", path, kept[0])
+        log.warning("%s is from an older release and may be another actor's, so it is kept as %s.", path, kept[0])
     elif stored != actor_digest(settings, adapter):
         raise UsageError(f"{path} holds the result of another model, adapter, environment or seed. {remedy}")

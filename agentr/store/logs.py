@@ -76,9 +76,13 @@ class RlStepLine(MetricsLine):
 L = TypeVar("L", bound=LogLine)
 
 
+def _written_lines(path: Path) -> list[bytes]:
+    return path.read_bytes().splitlines() if path.exists() else []
+
+
 def whole_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each with its number. A line that a kill tore holds nothing that resuming needs, and is passed over."""
-    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else (), 1):
+    """Yield each line with its number. One that a kill tore holds nothing that resuming needs, and is passed over."""
+    for number, line in enumerate(_written_lines(path), 1):
         try:
             stored = current(orjson.loads(line.removeprefix(codecs.BOM_UTF8)), path)
         except NewerFormat:
@@ -90,7 +94,7 @@ def whole_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def read_log(path: Path, kind: type[L], stage: str | None = None) -> list[L]:
-    """The lines of one stage, or of all."""
+    """Read the lines of one stage, or of all."""
     lines = []
     for number, stored in whole_lines(path):
         if stage in (None, stored["stage"]):
@@ -100,8 +104,8 @@ def read_log(path: Path, kind: type[L], stage: str | None = None) -> list[L]:
 
 
 def torn_lines(path: Path) -> int:
-    written = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines() if path.exists() else ()
-    return sum(bool(line.strip()) for line in written) - sum(1 for _ in whole_lines(path))
+    written = [line for line in _written_lines(path) if line.removeprefix(codecs.BOM_UTF8).strip()]
+    return len(written) - len(list(whole_lines(path)))
 
 
 def write_log(path: Path, lines: list[dict[str, Any]]) -> None:
@@ -111,9 +115,8 @@ def write_log(path: Path, lines: list[dict[str, Any]]) -> None:
 
 def repair_log(path: Path, kind: type[LogLine]) -> None:
     """Remove torn lines. A whole line with a wrong value was edited by hand, so it is refused and kept."""
-    if not path.exists():
-        return
     read_log(path, kind)
-    if torn := torn_lines(path):
+    torn = torn_lines(path)
+    if torn:
         log.warning("Removed torn lines from %s (%d). No tree, sample or adapter needs them.", path, torn)
         write_log(path, [stored for _, stored in whole_lines(path)])

@@ -14,8 +14,10 @@ TRAINING_DATA = "training data"
 
 
 def origin_of(run: Run, record: Record) -> Origin:
+    if IMPORTED_LOGS in record.inputs:
+        return "logs"
     if record.imported:
-        return "logs" if IMPORTED_LOGS in record.inputs else "trees"
+        return "trees"
     if TRAINING_DATA in record.inputs:
         return "file"
     return "rl" if RlFolder(run).steps() else "search"

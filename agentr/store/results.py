@@ -13,7 +13,7 @@ from agentr.config import Splice
 from agentr.errors import UsageError
 from agentr.files import write_json
 from agentr.store.damage import reading
-from agentr.store.migrations import read_stored
+from agentr.store.migrations import read_stored, retire_settings
 from agentr.store.run import Iteration
 from agentr.trajectory import Start
 from agentr.types import FORMAT, Task
@@ -211,14 +211,21 @@ def _splice_remedy(iteration: Iteration) -> str:
     return f"Restore it, or run agentr splice again{where}."
 
 
+def _stored_splice(iteration: Iteration) -> dict[str, Any]:
+    stored = read_stored(iteration.splice_report)
+    retire_settings("splice", stored.get("settings"))
+    return stored
+
+
 def read_splice_result(iteration: Iteration) -> SpliceResult:
-    return _read(SpliceResult, iteration.splice_report, _splice_remedy(iteration))
+    with reading(iteration.splice_report, _splice_remedy(iteration)):
+        return SpliceResult.of(_stored_splice(iteration))
 
 
 def read_partial_splice_result(iteration: Iteration) -> dict[str, Any]:
-    """For those who only describe a run: a key may be missing, but one that is there has its field's type."""
+    """Read splice.json to describe a run: a key may be missing, but one that is there has its field's type."""
     with reading(iteration.splice_report, _splice_remedy(iteration)):
-        stored = read_stored(iteration.splice_report)
+        stored = _stored_splice(iteration)
         try:
             SpliceResult.of(stored)
         except ValidationError as error:

@@ -57,14 +57,14 @@ class RlFolder:
         return sorted(int(name[1]) for name in names if name)
 
     def steps(self) -> list[int]:
-        """Those that are done: the state is written last."""
+        """Return the steps that are done: the state is written last."""
         return self._numbers("step", STATE)
 
     def newest(self) -> int:
         return max(self.steps(), default=0)
 
     def best_step(self) -> "RlStep | None":
-        """A step is kept only if it is the best so far. None if no step that is done has been validated."""
+        """Return the newest step that was kept as the best, or None if no step that is done has been validated."""
         done = [number for number in self._numbers("best", "*.json") if number <= self.newest()]
         return RlStep(1, self.best(done[-1]), self._run, done[-1]) if done else None
 
@@ -96,7 +96,7 @@ def append_metrics(run: Run, step: int, stage: str, values: Mapping[str, Any]) -
 
 
 def discard(folder: Path) -> None:
-    """Its name goes first, so that a kill never leaves half a folder under it."""
+    """Delete a folder. Its name goes first, so that a kill never leaves half a folder under it."""
     if folder.exists():
         going = folder.with_name(f".{folder.name}.old")
         shutil.rmtree(going, ignore_errors=True)

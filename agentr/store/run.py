@@ -18,6 +18,7 @@ from agentr.masking import masked
 from agentr.seeds import digest
 from agentr.store.digests import content_digest
 from agentr.store.logs import ErrorLine, MetricsLine, read_log, repair_log, whole_lines, write_log
+from agentr.store.migrations import trees_digest_by_size
 from agentr.types import FORMAT
 
 
@@ -79,7 +80,7 @@ class Iteration:
         return self.folder / "validation.json"
 
     def tree_path(self, env: str, task: str) -> Path:
-        """A task id is never a raw path: it gives a readable stem, and a digest keeps names apart."""
+        """Name a task's tree. The id is never a raw path: it gives a readable stem, and a digest keeps names apart."""
         stem = re.sub(r"[^a-z0-9]+", "-", f"{env} {task}".lower()).strip("-")[:60]
         return self.trees / f"{stem}-{digest(env, task)}.json"
 
@@ -90,9 +91,8 @@ class Iteration:
         return digest([(path.name, content_digest(path)) for path in self.tree_paths()])
 
     def has_trees(self, stored_digest: str) -> bool:
-        """Whether these are the trees that something was made from. The first release digested only their sizes."""
-        by_size = digest([(path.name, path.stat().st_size) for path in self.tree_paths()])
-        return stored_digest == by_size or stored_digest == self.trees_digest()
+        """Whether these are the trees that something was made from."""
+        return stored_digest == trees_digest_by_size(self.tree_paths()) or stored_digest == self.trees_digest()
 
     def earlier_samples(self) -> list[Path]:
         files = [each.samples for each in self.run.iterations() if each.number < self.number]
@@ -110,8 +110,8 @@ class Run:
         self._shared = False  # with other shards
 
     def as_typed(self, path: Path | None = None) -> str:
-        """The folder, or a path in it, as a result shows it: relative if the user's was."""
-        return str(self._typed / path.relative_to(self.folder) if path else self._typed)
+        """Return the folder, or a path in it, as a result shows it: relative if the user's was."""
+        return str(self._typed / (path or self.folder).relative_to(self.folder))
 
     def iteration(self, number: int) -> Iteration:
         return Iteration(number, self.folder / f"iter-{number:02d}", self)
@@ -121,14 +121,15 @@ class Run:
         return [self.iteration(number) for number in sorted(int(name[1]) for name in names if name)]
 
     def lock(self, name: str) -> FileLock:
-        """One of the folder's locks. The system frees it when its holder ends, however that happens."""
-        return FileLock(self.folder / f".{name}.lock" if name else self.folder / ".lock")
+        """Return one of the folder's locks. The system frees it when its holder ends, however that happens."""
+        return FileLock(self.folder / f".{name}.lock")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Be the only writer, and clear up after one that was killed."""
         with self._entered():
-            if shards := self.working_shards():
+            shards = self.working_shards()
+            if shards:
                 raise AgentRError(f"Shard {shards[0]} is writing to {self.folder}. Wait for all shards to end.")
             remove_partials(self.folder)
             for iteration in self.iterations():
@@ -155,7 +156,7 @@ class Run:
             own.release()
 
     def working_shards(self) -> list[str]:
-        """Those that hold their lock now, each as I/N."""
+        """Return the shards that hold their lock now, each as I/N."""
         working = []
         for path in sorted(self.folder.glob(".shard-*-of-*.lock")):
             try:
@@ -175,7 +176,7 @@ class Run:
     @contextmanager
     def _entered(self) -> Iterator[None]:
         self.create()
-        lock = self.lock("")
+        lock = FileLock(self.folder / ".lock")
         try:
             with needing_room(self.folder):
                 lock.acquire(timeout=0)
@@ -219,5 +220,6 @@ class Run:
         line = ErrorLine(iteration=iteration, stage=stage, env=env, task=task, kind=kind, error=message)
         with self._logging(), needing_room(self.errors), self.errors.open("ab+") as stream:
             stream.seek(max(0, stream.tell() - 1))
-            torn = stream.read(1) not in (b"", b"\n")
-            stream.write(b"\n" * torn + json_line({"format": FORMAT, **line.model_dump()}))
+            if stream.read(1) not in (b"", b"\n"):  # a kill tore the last line
+                stream.write(b"\n")
+            stream.write(json_line({"format": FORMAT, **line.model_dump()}))

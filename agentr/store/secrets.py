@@ -26,7 +26,10 @@ _VARIABLE = re.compile(r"env:([A-Za-z_]\w*)", re.ASCII)
 
 
 def _is_secret(key: str, value: Any, in_headers: bool) -> bool:
-    """A list is hidden whole: one with a hole in it would reach the environment as if it were complete."""
+    """Decide by the name, then by the value. A list is hidden whole.
+
+    One with a hole in it would reach the environment as if it were complete.
+    """
     is_count = isinstance(value, int | float) and abs(value) < _SMALLEST_PIN  # as in max_pass = 3
     if is_count or value is None or (isinstance(value, str) and _VARIABLE.fullmatch(value)):
         return False
@@ -49,7 +52,7 @@ def _is_secret(key: str, value: Any, in_headers: bool) -> bool:
 
 
 def without_secrets(values: Mapping[str, Any], in_headers: bool = False) -> dict[str, Any]:
-    """A secret is replaced whole, and a URL loses just its credentials."""
+    """Hide the secrets among options. A secret is replaced whole, and a URL loses just its credentials."""
 
     def public(key: str, value: Any) -> Any:
         if _is_secret(key, value, in_headers):
@@ -83,7 +86,8 @@ def _secrets_in(value: Any, public: Any) -> Iterator[str]:
             yield from _secrets_in(item, public if public == HIDDEN else public[key])
     elif isinstance(value, list):
         texts = [item for item in value if isinstance(item, str)]
-        if found := list(credentials_in(" ".join(texts))):  # a command's other words are no secrets
+        found = list(credentials_in(" ".join(texts)))
+        if found:  # a command's other words are no secrets
             yield from found
         elif public == HIDDEN:
             for item in value:
@@ -95,12 +99,13 @@ def _secrets_in(value: Any, public: Any) -> Iterator[str]:
 
 
 def with_variables(value: Any, setting: str) -> Any:
-    """`value` with each `env:NAME` replaced by that environment variable, which is a secret from then on."""
+    """Replace each `env:NAME` in `value` by that environment variable, which is a secret from then on."""
     if isinstance(value, Mapping):
         return {key: with_variables(item, f"{setting}.{key}") for key, item in value.items()}
     if isinstance(value, list):
         return [with_variables(item, setting) for item in value]
-    if not (isinstance(value, str) and (named := _VARIABLE.fullmatch(value))) or setting.endswith(".use"):
+    named = isinstance(value, str) and _VARIABLE.fullmatch(value)
+    if not named or setting.endswith(".use"):
         return value
     if named[1] not in os.environ:
         if not named[1].isupper():  # such as env:run, a function in a module called env

@@ -7,7 +7,7 @@ environment with its own reply grammar, and the `tool_protocol` in which its too
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, TypeAdapter
 
 from agentr.chat.turns import REFLECTION_ANSWER, Turn
 from agentr.search.tree import Node, Tree
@@ -36,6 +36,9 @@ _STATISTICS = tuple(_Statistics.model_fields)
 
 class _Step(_Statistics, StoredTurn):
     parent: NonNegativeInt
+
+
+_STEPS = TypeAdapter(list[_Step])
 
 
 class _ReflectionForm(Stored):
@@ -70,7 +73,7 @@ class _Tree(_Header):
                 action=self.reflection_action, observation=REFLECTION_ANSWER, reflection=True, **form
             )
         _Statistics.model_validate(self.nodes[0]).restore(tree.root)
-        for step in map(_Step.model_validate, self.nodes[1:]):
+        for step in _STEPS.validate_python(self.nodes[1:]):
             if step.parent >= len(tree.nodes):
                 raise ValueError("a node comes before its parent")
             turn = step.turn(tree.opening, ended=step.ending is Ending.DONE)

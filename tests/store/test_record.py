@@ -1,7 +1,8 @@
 import pytest
 
 from agentr.config import load_settings
-from agentr.store.record import HIDDEN, public_settings
+from agentr.masking import HIDDEN
+from agentr.store.record import public_settings
 
 KEY = "sk-4f9a8b7c6d5e4f3a2b1c"
 

@@ -94,7 +94,8 @@ def test_another_model_trains_in_a_new_folder_without_the_first_ones_choices(run
 
 
 @pytest.mark.parametrize("edited", ["paid.py", "pay.txt"])
-def test_a_changed_reward_is_noticed_before_trees_or_rows_are_used_again(edited, tmp_path, scripted):
+def test_a_changed_reward_is_noticed_before_trees_or_rows_are_used_again(edited, tmp_path, scripted, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # or the import itself would change the folder
     (tmp_path / "paid.py").write_text(PAID)
     (tmp_path / "pay.txt").write_text("1.0")
     run, env, scripted.policy = tmp_path / "run", f"{tmp_path}/paid.py:Paid", choosing("take", "strike", "look")
