@@ -65,7 +65,9 @@ def tasks_of(category: str) -> dict[str, dict[str, Any]]:
 def split_of(task: str) -> str:
     """By the id's last number, because the four categories are variants of the same scenarios."""
     number = int(task.rpartition("_")[2])
-    return "test" if number % 5 == 0 else "validation" if number % 10 == 1 else "train"
+    if number % 5 == 0:
+        return "test"
+    return "validation" if number % 10 == 1 else "train"
 
 
 def backend() -> Any:

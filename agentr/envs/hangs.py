@@ -31,7 +31,7 @@ def _ring(number: int, frame: object) -> None:
 
 
 def with_alarm(call: Callable[[], T], seconds: float) -> T:
-    """Only the main thread can be interrupted. SIGALRM is borrowed for the call, and only while nobody else uses it."""
+    """Run `call`, and raise `Overdue` in it after `seconds`, if this is the main thread and nobody uses SIGALRM."""
     if (
         threading.current_thread() is not threading.main_thread()
         or not hasattr(signal, "setitimer")
@@ -60,7 +60,7 @@ class CancellableCall:
         self.task = asyncio.ensure_future(self._contained())
 
     def cancel(self) -> bool:
-        """It hears this cancellation, and has a moment to clear up. At the next one it is left behind."""
+        """Cancel it, and leave it behind if it has not cleared up after a moment. Returns whether it was running."""
         if late := self.task.cancel():
             self.task.add_done_callback(lambda task: task.cancelled() or task.exception())  # nobody else will ask
             self.task.get_loop().call_later(_GRACE_SECONDS, self.task.cancel)
@@ -82,8 +82,9 @@ class CancellableCall:
         steps = self._awaitable.__await__()
         thrown: BaseException | None = None
         while True:
+            resume = partial(steps.throw, thrown) if thrown else steps.__next__
             try:
-                waits_for = with_alarm(partial(steps.throw, thrown) if thrown else steps.__next__, self._seconds)
+                waits_for = with_alarm(resume, self._seconds)
             except StopIteration as end:
                 return end.value
             try:
@@ -115,5 +116,6 @@ def settle(future: Future[T], call: Callable[[], T]) -> None:
         future.set_result(call())
     except BaseException as error:
         # A future cannot carry the others, or would pass them off as the end of the whole command.
-        ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration | CancelledError)
-        future.set_exception(error if ordinary else RuntimeError(repr(error)))
+        if not isinstance(error, Exception) or isinstance(error, StopIteration | CancelledError):
+            error = RuntimeError(repr(error))
+        future.set_exception(error)

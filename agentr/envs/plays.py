@@ -94,7 +94,9 @@ class LivePlay:
         return _renamed_reply(reply, self.names) if self.names else reply
 
     def as_stored(self, text: str) -> str:
-        return _renamed(text, {new: old for old, new in self.names.items()}) if self.names else text
+        if not self.names:
+            return text
+        return _renamed(text, {new: old for old, new in self.names.items()})
 
     def to_store(self, turn: Turn, reply: Reply) -> Turn:
         """Give the stored ids back to `turn`, which was played for `reply`."""

@@ -49,16 +49,22 @@ def has_rubric(settings: Settings) -> bool:
 
 
 def parse_score(answer: Answer) -> float | None:
-    """The number after the last `Score:`, if it lies from 0 to 1. A fraction or a percentage is converted."""
+    """Read the number after the last `Score:`, if it lies from 0 to 1. A fraction or a percentage is converted."""
     start = answer_start(answer.text)
-    text = "" if start is None or answer.cut_short else answer.text[start:]
+    if start is None or answer.cut_short:
+        return None
+    text = answer.text[start:]
     labels = list(_LABEL.finditer(text))
-    found = _SCORE.match(text, labels[-1].end()) if labels else None
+    if not labels:
+        return None
+    found = _SCORE.match(text, labels[-1].end())
     if found is None or _UNDECIDED.match(text, found.end()):
         return None
     number, percent, out_of = found.groups()
     scale = 100.0 if percent else float(out_of or 1)
-    return float(number) / scale if scale and float(number) <= scale else None
+    if not scale or float(number) > scale:
+        return None
+    return float(number) / scale
 
 
 class Rubric:
@@ -71,7 +77,7 @@ class Rubric:
         self._grades: OrderedDict[str, float] = OrderedDict()
 
     async def grade(self, episode: Conversation, task: Mapping[str, Any] | None = None) -> float:
-        """A score from 0 to 1, or `RewardFault`. It may be awaited in any event loop.
+        """Return a score from 0 to 1, or raise `RewardFault`. It may be awaited in any event loop.
 
         `task` is the task's line, which may hold a reference answer that the actor never saw.
         """
@@ -110,9 +116,9 @@ class Rubric:
             again = await self._ask(request.followed_by(Message("assistant", answer.text), Message("user", REMINDER)))
             score = parse_score(again) if again else None
         if score is None:
-            remedy = (
-                "Raise splice.judge_max_tokens" if answer.cut_short else "Set splice.judge_model to a stronger model"
-            )
+            remedy = "Set splice.judge_model to a stronger model"
+            if answer.cut_short:
+                remedy = "Raise splice.judge_max_tokens"
             raise RewardFault(
                 f"The judge was asked twice and gave no score from 0 to 1. It said {answer.text.strip()[-200:]!r}. "
                 f"{remedy}, and check that the rubric names no other scale."

@@ -4,13 +4,13 @@ Its methods are declared in contract.py.
 """
 
 import logging
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, read_reply, write_reply
 from agentr.envs.contract import Hooks
+from agentr.envs.options import flag, number_range
 from agentr.errors import UsageError
 from agentr.files import sanitize
 
@@ -66,23 +66,22 @@ class Traits:
     def of(cls, name: str, env: object) -> Self:
         """Read and check the traits of the environment called `name`. Raises `UsageError` for a bad one."""
 
-        def read(attribute: str, accepts: Callable[[Any], bool], wanted: str) -> Any:
-            value = getattr(env, attribute, getattr(cls, attribute))
-            if not accepts(value):
-                raise UsageError(f"{name}.{attribute} must be {wanted}, not {value!r}.")
-            return value
+        def read(attribute: str, check: Callable[[str, Any], Any]) -> Any:
+            try:
+                return check(f"{name}.{attribute}", getattr(env, attribute, getattr(cls, attribute)))
+            except ValueError as error:
+                raise UsageError(str(error)) from error
 
-        low, high = read("reward_range", _is_range, "two finite numbers, low then high")
         return cls(
             hooks=_hooks_of(name, env),
-            reward_range=(low, high),
-            repeatable=read("repeatable", lambda value: isinstance(value, bool), "True or False"),
-            reflection_action=read("reflection_action", _is_text, "a string") or cls.reflection_action,
-            format_demonstrations=bool(getattr(env, "format_demonstrations", cls.format_demonstrations)),
-            max_turns=read("max_turns", _is_count, "a whole number above 0"),
-            max_instances=read("max_instances", _is_count, "a whole number above 0"),
-            default_instances=read("default_instances", _is_count, "a whole number above 0"),
-            credit=read("credit", _is_text, "a string") or cls.credit,
+            reward_range=read("reward_range", number_range),
+            repeatable=read("repeatable", flag),
+            reflection_action=read("reflection_action", _text) or cls.reflection_action,
+            format_demonstrations=read("format_demonstrations", lambda _, value: bool(value)),
+            max_turns=read("max_turns", _count),
+            max_instances=read("max_instances", _count),
+            default_instances=read("default_instances", _count),
+            credit=read("credit", _text),
         )
 
 
@@ -134,16 +133,13 @@ def _hooks_of(name: str, env: object) -> frozenset[Hook]:
     return hooks - {Hooks.snapshot, Hooks.restore}
 
 
-def _is_range(value: Any) -> bool:
-    match value:
-        case (int() | float() as low, int() | float() as high):
-            return 0 < high - low < math.inf
-    return False
+def _count(name: str, value: object) -> int | None:
+    if value is None or (isinstance(value, int) and value >= 1):
+        return value
+    raise ValueError(f"{name} must be a whole number above 0, not {value!r}.")
 
 
-def _is_count(value: Any) -> bool:
-    return value is None or (isinstance(value, int) and value >= 1)
-
-
-def _is_text(value: Any) -> bool:
-    return value is None or isinstance(value, str)
+def _text(name: str, value: object) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    raise ValueError(f"{name} must be a string, not {value!r}.")

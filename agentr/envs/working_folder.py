@@ -22,8 +22,9 @@ class _WorkingFolder:
         self._calls -= 1
         if self._calls == 0:
             now = _current()
-            self._theirs = None if now == self._ours else now
+            self._theirs = None
             if now != self._ours:
+                self._theirs = now
                 _go_to(self._ours)
 
     def forget(self) -> None:

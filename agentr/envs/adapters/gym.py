@@ -39,13 +39,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from agentr.envs.adapters.options import MAX_REPLY_BYTES, Ids, Splits, checked_count, checked_range, seed_task
+from agentr.envs.adapters.options import INSTRUCTIONS, MAX_INSTANCES, MAX_REPLY_BYTES, Ids, Splits, seed_task
 from agentr.envs.contract import checked_step, scaled_outcome
+from agentr.envs.options import number_range, whole
 from agentr.errors import EnvironmentFault, UsageError
 from agentr.processes import supervised
 from agentr.types import Step
 
-INSTRUCTIONS = "Do the task, one action a turn. Reply in this form:\nThought: <your reasoning>\nAction: <one action>"
 _GEM = "gem:make"
 _GEM_FORMAT_PENALTY = -0.1
 _WORKER = Path(__file__).with_name("gym_worker.py")
@@ -78,17 +78,19 @@ class GymText:
             raise ValueError("set id to a GEM game, such as game:Sokoban-v0-easy, or make to your own class.")
         if not isinstance(arguments, Mapping | None):
             raise ValueError("arguments must be a table, such as arguments.max_turns=10.")
-        interpreter = sys.executable if python is None else shutil.which(Path(str(python)).expanduser())
-        if interpreter is None:
-            raise ValueError(f"python: there is no program {python}. Name a virtual environment's bin/python.")
-        self._python = str(interpreter)
-        search_path = sys.path if python is None else []
-        self._recipe = (search_path, f"{source}:{name}", [] if id is None else [id], dict(arguments or {}))
+        self._python, search_path = sys.executable, sys.path
+        if python is not None:
+            interpreter = shutil.which(Path(str(python)).expanduser())
+            if interpreter is None:
+                raise ValueError(f"python: there is no program {python}. Name a virtual environment's bin/python.")
+            self._python, search_path = str(interpreter), []
+        positional = [] if id is None else [id]
+        self._recipe = (search_path, f"{source}:{name}", positional, dict(arguments or {}))
         self._label = str(id or make)
-        self._range = None if reward_range is None else checked_range(reward_range)
+        self._range = None if reward_range is None else number_range("reward_range", reward_range)
         self._splits = Splits(train, test)
         self.instructions = instructions
-        self.max_instances = checked_count("processes", processes)
+        self.max_instances = whole("processes", processes, 1, MAX_INSTANCES)
         self.credit = f"{id} from GEM (Liu et al., 2025), Apache-2.0." if self._is_gem else ""
         self._process: asyncio.subprocess.Process | None = None
         self._awaiting_reply = False

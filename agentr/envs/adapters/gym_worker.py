@@ -32,8 +32,10 @@ def make(factory: str, positional: list[str], named: dict[str, Any]) -> Any:
 def text_of(observation: Any, info: Any) -> str:
     if not isinstance(observation, str):
         raise TypeError(f"the observation is of type {type(observation).__name__}. Wrap the environment to give text.")
-    suffix = info.get("suffix") if isinstance(info, dict) else None  # where GEM's games put the board
-    return f"{observation.rstrip()}\n{suffix}" if isinstance(suffix, str) and suffix else observation
+    suffix = isinstance(info, dict) and info.get("suffix")  # where GEM's games put the board
+    if suffix and isinstance(suffix, str):
+        return f"{observation.rstrip()}\n{suffix}"
+    return observation
 
 
 def unpacked(result: Any, method: str, names: str) -> tuple[Any, ...]:

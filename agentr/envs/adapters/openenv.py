@@ -23,19 +23,18 @@ import aiohttp
 import orjson
 
 from agentr.envs.adapters.options import (
+    INSTRUCTIONS,
+    MAX_INSTANCES,
     MAX_REPLY_BYTES,
     Ids,
     Splits,
-    checked_count,
-    checked_range,
     checked_url,
     seed_task,
 )
+from agentr.envs.options import number_range, whole
 from agentr.errors import EnvironmentFault, UsageError
 from agentr.types import Step
 
-_REPLY_FORM = "Do the task, one action a turn. Reply in this form:\nThought: <your reasoning>\nAction: "
-INSTRUCTIONS = f"{_REPLY_FORM}<one action>"
 _CLOSE_SECONDS = 5
 _BOOKKEEPING = ("metadata", "reward", "done")  # on every action or observation; metadata often holds ids and times
 
@@ -56,7 +55,9 @@ class _Socket:
         """The reply, or None if the server hung up."""
         with suppress(aiohttp.ClientError, ConnectionError):  # a server that hung up may have said why
             await self._socket.send_str(json.dumps(message))
-        return None if self.ended and self._replies.empty() else await self._replies.get()
+        if self.ended and self._replies.empty():
+            return None
+        return await self._replies.get()
 
     async def close(self) -> None:
         try:
@@ -96,8 +97,8 @@ class OpenEnv:
         self._action_field = action_field
         self._observation_field = observation_field
         self._splits = Splits(train, test)
-        self.max_instances = checked_count("sessions", sessions)
-        self.reward_range = checked_range(reward_range)
+        self.max_instances = whole("sessions", sessions, 1, MAX_INSTANCES)
+        self.reward_range = number_range("reward_range", reward_range)
         self.instructions = instructions
         self._fields: dict[str, Any] | None = None  # the JSON schema of each field of an action
         self._client: aiohttp.ClientSession | None = None
@@ -170,7 +171,8 @@ class OpenEnv:
                 )
         if self._action_field is None:
             candidates = schema.get("required") or list(fields)
-            self._action_field = candidates[0] if len(candidates) == 1 else None
+            if len(candidates) == 1:
+                self._action_field = candidates[0]
         elif self._action_field not in fields:
             raise UsageError(f"action_field is {self._action_field!r}. Choose from the server's: {', '.join(fields)}.")
         self._fields = fields
@@ -182,7 +184,9 @@ class OpenEnv:
             return value if isinstance(value, dict) else None
         kind = (self._fields or {}).get(self._action_field, {})
         is_text = any(choice.get("type") == "string" for choice in kind.get("anyOf", [kind]))
-        return {self._action_field: action if is_text or value is None else value}
+        if is_text or value is None:
+            value = action
+        return {self._action_field: value}
 
     async def _exchange(self, kind: str, data: dict[str, Any]) -> Any:
         if self._socket is None:
@@ -225,7 +229,7 @@ class OpenEnv:
 
 def _blames_action(errors: list[Any], action_fields: list[str]) -> bool:
     """The server gives the same code when the environment builds a bad observation, and that is a fault."""
-    places = [error.get("loc") if isinstance(error, dict) else None for error in errors]
+    places = [isinstance(error, dict) and error.get("loc") for error in errors]
     return bool(places) and all(place and place[0] in action_fields for place in places)
 
 

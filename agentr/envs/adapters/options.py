@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 
+from agentr.envs.options import check_split
 from agentr.importers.tasks import read_task_ids
 
 log = logging.getLogger(__name__)
@@ -29,27 +30,19 @@ log = logging.getLogger(__name__)
 Ids = str | int | Sequence[str | int]
 MAX_IDS = 1_000_000
 MAX_REPLY_BYTES = 32_000_000
+MAX_INSTANCES = 4096
+REPLY_FORM = "Reply in this form:\nThought: <your reasoning>\nAction: <one action>"
+INSTRUCTIONS = f"Do the task, one action a turn. {REPLY_FORM}"
 _LIST_FILES = (".json", ".jsonl", ".txt", ".csv", ".tsv")
 
 
-def checked_count(name: str, value: object, most: int = 4096) -> int:
-    if type(value) is not int or not 1 <= value <= most:
-        raise ValueError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}.")
-    return value
-
-
-def checked_range(value: object) -> tuple[float, float]:
-    match value:
-        case (int() | float() as low, int() | float() as high) if 0 < high - low < float("inf"):
-            return low, high
-    raise ValueError(f"reward_range must be two finite numbers, low then high, not {value!r}.")
-
-
 def checked_url(url: object, schemes: Sequence[str]) -> SplitResult:
-    """The messages never repeat the address, since it may hold a key."""
+    """Check a server's address. The messages never repeat the address, since it may hold a key."""
     text = str(url).strip()
+    if "://" not in text:
+        text = f"http://{text}"
     try:
-        parts = urlsplit(text if "://" in text else f"http://{text}")
+        parts = urlsplit(text)
         usable = parts.scheme in schemes and parts.hostname and parts.port != 0 and not re.search(r"\s", text)
     except ValueError:
         usable = False
@@ -61,7 +54,7 @@ def checked_url(url: object, schemes: Sequence[str]) -> SplitResult:
 
 
 def seed_task(task: str) -> str:
-    """Where a task is the seed that it is reset with."""
+    """Resolve a task that is the seed that it is reset with."""
     if not re.fullmatch(r"[0-9]{1,10}", task.strip()) or int(task) >= 2**32:
         raise ValueError(f"{task[:80]!r} is not a task id. A task is a seed: a whole number below {2**32:,}.")
     return str(int(task))
@@ -95,8 +88,7 @@ class Splits:
 
 def default_ranges(**ranges: str) -> Callable[[str], list[str]]:
     def default(split: str) -> list[str]:
-        if split not in ranges:
-            raise ValueError(f"there is no split {split!r}. Choose from {', '.join(ranges)}.")
+        check_split(split, ranges)
         return expand_ids(ranges[split], split)
 
     return default
@@ -106,7 +98,7 @@ _default_seeds = default_ranges(train="1000-1999", validation="200-399", test="0
 
 
 def expand_ids(ids: Ids, name: str) -> list[str]:
-    """From `"0-99,120"`, a list of such pieces, or the name of a file of ids."""
+    """List the ids of `"0-99,120"`, a list of such pieces, or the name of a file of ids."""
     if isinstance(ids, str) and ids.lower().endswith(_LIST_FILES):
         skipped: Counter[str] = Counter()
         listed = read_task_ids(Path(ids).expanduser(), skipped)
@@ -114,7 +106,9 @@ def expand_ids(ids: Ids, name: str) -> list[str]:
             log.warning("%s: %s", ids, ", ".join(f"{reason} ({count})" for reason, count in skipped.items()))
         return listed
     found: list[str] = []
-    for piece in ids if isinstance(ids, list | tuple) else str(ids).split(","):
+    if not isinstance(ids, list | tuple):
+        ids = str(ids).split(",")
+    for piece in ids:
         text = str(piece).strip()
         if bounds := re.fullmatch(r"([0-9]{1,10}) ?- ?([0-9]{1,10})", text):
             numbers = range(int(bounds[1]), int(bounds[2]) + 1)

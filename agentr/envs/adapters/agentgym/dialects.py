@@ -10,16 +10,15 @@
 
 import re
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from typing import Any
 
 from agentr.envs.adapters.agentgym.server import Server
-from agentr.envs.adapters.options import default_ranges
+from agentr.envs.adapters.options import REPLY_FORM, default_ranges
 from agentr.envs.builtin.sciworld import rules
 from agentr.envs.builtin.sciworld.tasks import NUMBERINGS, index_of, parse_task, split_tasks, task_at
 from agentr.errors import EnvironmentFault
 from agentr.types import Step
-
-_REPLY_FORM = "Reply in this form:\nThought: <your reasoning>\nAction: <one action>"
 
 
 class Dialect(ABC):
@@ -76,7 +75,7 @@ class TextCraft(Dialect):
         "Craft the goal item with the crafting commands given, one action a turn.\n"
         "Actions: get N ITEM (only for items that have no recipe), craft N ITEM using N ITEM, N ITEM (with exactly "
         "a command's ingredients and counts), inventory.\n"
-        f"For a general ingredient such as planks, name one kind, such as oak planks.\n{_REPLY_FORM}"
+        f"For a general ingredient such as planks, name one kind, such as oak planks.\n{REPLY_FORM}"
     )
     max_turns = 20
     credit = "TextCraft (Prasad et al., 2024), served by AgentGym (MIT). Its recipes are Mojang's."
@@ -157,7 +156,7 @@ class WebShop(Dialect):
     instructions = (
         "Buy the product that fits the instruction best, one action a turn.\n"
         "Actions: search[words], and click[label] for a button, product code or option on the page. "
-        f"Choose the options before you click[Buy Now], which ends the episode.\n{_REPLY_FORM}"
+        f"Choose the options before you click[Buy Now], which ends the episode.\n{REPLY_FORM}"
     )
     max_turns = 10
     credit = "WebShop (Yao et al., 2022), served by AgentGym (MIT). Its product text comes from Amazon listings."
@@ -183,8 +182,9 @@ class WebShop(Dialect):
         page, done = field(reply, "state", str), field(reply, "done", bool)
         valid = page != self._page or self._works_unseen(handle, action)
         self._page = page
-        # The rest of the last page shows the score, which must stay out of training text.
-        return Step(page.partition(" [SEP] ")[0] if done else page, self._scored(reply), done, valid)
+        if done:  # the rest of the last page shows the score, which must stay out of training text
+            page = page.partition(" [SEP] ")[0]
+        return Step(page, self._scored(reply), done, valid)
 
     def _works_unseen(self, handle: int, action: str) -> bool:
         """A refusal leaves the page as it was, but so do choosing an option and repeating a search."""
@@ -200,10 +200,10 @@ DIALECTS: dict[str, type[Dialect]] = {dialect.name: dialect for dialect in (Text
 
 
 def field(reply: Any, key: str | int, *kinds: type) -> Any:
-    try:
-        value = None if isinstance(reply, str) else reply[key]
-    except (LookupError, TypeError):
-        value = None
+    value = None
+    if not isinstance(reply, str):
+        with suppress(LookupError, TypeError):
+            value = reply[key]
     if type(value) not in kinds:
         raise EnvironmentFault(
             f"The AgentGym server's reply has no {kinds[-1].__name__} at {key!r}: {str(reply)[:200]}. "

@@ -22,7 +22,8 @@ from contextlib import contextmanager
 
 from agentr.envs.adapters.agentgym.dialects import DIALECTS, Dialect
 from agentr.envs.adapters.agentgym.server import NoAnswer, Server, ServerError
-from agentr.envs.adapters.options import Ids, Splits, checked_count
+from agentr.envs.adapters.options import MAX_INSTANCES, Ids, Splits
+from agentr.envs.options import whole
 from agentr.errors import EnvironmentFault
 from agentr.types import Step
 
@@ -44,7 +45,7 @@ class AgentGym:
         if type(timeout) not in (int, float) or not 0 < timeout <= MAX_TIMEOUT:
             raise ValueError(f"timeout must be a number of seconds, above 0 and at most {MAX_TIMEOUT:,}.")
         if handles is not None:
-            checked_count("handles", handles)
+            whole("handles", handles, 1, MAX_INSTANCES)
         self._server = Server(url, timeout)
         self._dialect = _choose_dialect(self._server, dialect)(self._server)
         self._splits = Splits(train, test, self._dialect.resolve, self._dialect.default_tasks)

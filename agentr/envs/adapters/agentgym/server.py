@@ -77,15 +77,17 @@ class Server:
         return self._request("GET", path, None)
 
     def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        return self._request("POST", path, None if body is None else orjson.dumps(body))
+        return self._request("POST", path, body)
 
-    def _request(self, method: str, path: str, body: bytes | None) -> Any:
+    def _request(self, method: str, path: str, body: dict[str, Any] | None) -> Any:
         place = f"{method} {self.url}{path}"
         connect = http.client.HTTPSConnection if self._address.scheme == "https" else http.client.HTTPConnection
-        headers = {"Content-Type": "application/json"} if body else {}
+        payload, headers = None, {}
+        if body is not None:
+            payload, headers = orjson.dumps(body), {"Content-Type": "application/json"}
         try:
             with closing(connect(self._address.netloc, timeout=self._timeout)) as connection:
-                connection.request(method, self._address.path + path, body, headers)
+                connection.request(method, self._address.path + path, payload, headers)
                 with connection.getresponse() as response:
                     status, content = response.status, response.read(MAX_REPLY_BYTES + 1)
         except TimeoutError:

@@ -16,6 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from agentr.chat.calls import to_json
 from agentr.envs.adapters.options import checked_url
+from agentr.envs.options import as_list
 from agentr.errors import EnvironmentFault
 from agentr.processes import supervised
 
@@ -35,7 +36,7 @@ class Server:
 
 
 def server_of(command: Any, url: Any, variables: Any, api_key_env: Any) -> Server:
-    """From the environment's settings. Raises `ValueError` for bad ones."""
+    """Read the environment's settings. Raises `ValueError` for bad ones."""
     if (command is None) == (url is None):
         raise ValueError('set either command, such as "python server.py", or url, such as http://127.0.0.1:8000/mcp.')
     if url is not None:
@@ -43,7 +44,8 @@ def server_of(command: Any, url: Any, variables: Any, api_key_env: Any) -> Serve
             raise ValueError("variables are for a command. For a url, name the key's variable in api_key_env.")
         address = checked_url(url, ("http", "https")).geturl()
         # A server that is mounted at a path with a last slash would redirect every request without it.
-        address += "/" * url.strip().endswith("/")
+        if url.strip().endswith("/"):
+            address += "/"
         return Server(url=address, key=_value_of(api_key_env) if api_key_env else "")
     if api_key_env:
         raise ValueError("api_key_env is for a url. For a command, list the names that it may read in variables.")
@@ -53,8 +55,7 @@ def server_of(command: Any, url: Any, variables: Any, api_key_env: Any) -> Serve
     program = shutil.which(os.path.expanduser(str(words[0])))  # noqa: PTH111  (a Path would drop ./)
     if program is None:
         raise ValueError(f"command: there is no program {words[0]!r}. It is run without a shell.")
-    names = variables if isinstance(variables, list | tuple) else [variables]
-    return Server((program, *map(str, words[1:])), variables={name: _value_of(name) for name in names})
+    return Server((program, *map(str, words[1:])), variables={name: _value_of(name) for name in as_list(variables)})
 
 
 def _value_of(name: Any) -> str:
@@ -64,7 +65,7 @@ def _value_of(name: Any) -> str:
     return os.environ[name]
 
 
-class Result(NamedTuple):
+class ToolResult(NamedTuple):
     text: str
     failed: bool = False
     not_text: int = 0  # parts, such as images, that a note stands in for
@@ -91,14 +92,14 @@ class Connection:
             raise self._fault("could not be reached", self._failure)
         return self._client
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> Result:
+    async def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         """A tool's failure is a result. That of the server or the connection is a fault, and never the model's."""
         client = await self.ready()
         try:
             result = await client.call_tool(name, arguments)
         except Exception as error:
             if isinstance(error, MCPError) and error.code == types.INVALID_PARAMS:
-                return Result(error.message, failed=True)
+                return ToolResult(error.message, failed=True)
             raise self._fault(f"failed in a call of {name}", error) from error
         return _result(result)
 
@@ -149,8 +150,9 @@ class Connection:
         return EnvironmentFault(f"The MCP server {what} ({reason}). {self.stderr_tail}".strip())
 
     def _without_secrets(self, text: str) -> str:
-        for secret in filter(None, (self._server.key, *self._server.variables.values())):
-            text = text.replace(secret, "<hidden>") if len(secret) >= _SECRET_CHARACTERS else text
+        for secret in (self._server.key, *self._server.variables.values()):
+            if len(secret) >= _SECRET_CHARACTERS:
+                text = text.replace(secret, "<hidden>")
         return text
 
 
@@ -166,14 +168,14 @@ async def _all_tools(client: Client) -> list[types.Tool]:
     raise ValueError(f"its list of tools has over {_MAX_TOOL_PAGES:,} pages")
 
 
-def _result(result: types.CallToolResult) -> Result:
+def _result(result: types.CallToolResult) -> ToolResult:
     texts = [_text_of(part) for part in result.content]
     shown = [
         f"[{part.type} left out]" if text is None else text for part, text in zip(result.content, texts, strict=True)
     ]
     if not shown and result.structured_content is not None:
         shown = [to_json(result.structured_content)]
-    return Result("\n".join(shown), bool(result.is_error), texts.count(None))
+    return ToolResult("\n".join(shown), bool(result.is_error), texts.count(None))
 
 
 def _text_of(part: types.ContentBlock) -> str | None:

@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Call, Conversation, Message, call_id
 from agentr.envs.adapters.mcp.reward import Reward
-from agentr.envs.adapters.options import checked_count
 from agentr.envs.agent.tasks import Tasks
 from agentr.envs.contract import MAX_OBSERVATION_CHARACTERS, Played
+from agentr.envs.options import as_list, whole
 from agentr.envs.rubric import Rubric
 from agentr.envs.tools import Tool, ToolCall, ToolEnv
 from agentr.errors import EnvironmentFault, UsageError
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 _PROMPT_KEYS = ("prompt", "question", "instruction", "input", "query", "task")
 _INSTRUCTIONS = "Use the tools to do what the user asks. Then reply with your answer."
 _SESSIONS = 16
+_MAX_RESULT_CHARACTERS = MAX_OBSERVATION_CHARACTERS // 4
 _MAX_TASK_BYTES = 100_000  # Linux allows an environment variable 128 KiB
 
 
@@ -74,17 +75,16 @@ class Mcp(ToolEnv):
         self._server = server_of(command, url, variables, api_key_env)
         path = Path(str(tasks)).expanduser().resolve()
         self._tasks = _read_tasks(path, path.stat().st_mtime_ns if path.is_file() else 0)
-        self._rubric, self._reward = rubric, None if reward is None else Reward(reward)
+        self._rubric = rubric
+        self._reward = None if reward is None else Reward(reward)
         self._own_instructions = instructions
-        self._wanted = [tools] if isinstance(tools, str) else tools
+        self._wanted = as_list(tools or [])
         self._reset_tool, self._keeps_session = reset, bool(reset) or stateless
         self._connection: Connection | None = None
         self._untouched_for: tuple[str, int] | None = None  # the task and seed of a session that has had no call
         self._events: list[str] = []
         self.instructions = instructions or _INSTRUCTIONS
-        self.max_result_characters = checked_count(
-            "max_result_characters", max_result_characters, MAX_OBSERVATION_CHARACTERS // 4
-        )
+        self.max_result_characters = whole("max_result_characters", max_result_characters, 1, _MAX_RESULT_CHARACTERS)
         self.default_instances = 1 if url and reset else _SESSIONS  # all sessions may share the state that it resets
 
     async def tasks(self, split: str) -> list[str]:  # type: ignore[override]
@@ -115,15 +115,18 @@ class Mcp(ToolEnv):
         from agentr.envs.adapters.mcp.connection import Connection
 
         await self.close()
-        given = {} if self._keeps_session or self._server.url else _task_variables(self._tasks.rows[task], seed)
+        given = {}
+        if self._server.command and not self._keeps_session:
+            given = _task_variables(self._tasks.rows[task], seed)
         self._connection = connection = Connection(self._server, given)
         await connection.ready()
         self._untouched_for = (task, seed)
         listed = {tool.name: tool for tool in connection.tools}
-        for name in (*(self._wanted or ()), *filter(None, [self._reset_tool])):
+        for name in (*self._wanted, *filter(None, [self._reset_tool])):
             if name not in listed:
                 raise UsageError(f"The MCP server has no tool {name!r}. Its tools are {', '.join(listed) or 'none'}.")
-        self._reset_keys = listed[self._reset_tool].input_schema.get("properties", {}) if self._reset_tool else {}
+        if self._reset_tool:
+            self._reset_keys = listed[self._reset_tool].input_schema.get("properties", {})
         shown = [listed[name] for name in self._wanted or sorted(listed) if name != self._reset_tool]
         if not shown:
             raise UsageError("The MCP server offers the model no tools.")

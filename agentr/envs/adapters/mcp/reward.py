@@ -58,7 +58,10 @@ class Reward:
         }
         given = {name: offered[name] for name in self._wanted}
         try:
-            value = await (self._function(**given) if is_async else asyncio.to_thread(self._function, **given))
+            if is_async:
+                value = await self._function(**given)
+            else:
+                value = await asyncio.to_thread(self._function, **given)
         except AgentRError:
             raise
         except Exception as error:  # a second try would only repeat the tools' side effects

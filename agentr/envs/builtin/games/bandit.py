@@ -23,7 +23,7 @@ import re
 from collections.abc import Sequence
 
 from agentr.envs.builtin.games.game import RAGEN, Effect, Game, spelling
-from agentr.envs.builtin.games.options import flag, number, one_of
+from agentr.envs.options import flag, number, one_of
 
 _NAME = re.compile(r"\w(?:[\w -]{0,38}\w)?")
 _MAX_PAYOFF = 1000
@@ -75,7 +75,7 @@ class Bandit(Game):
         return super().measures() | {"payoff": self._payoff, "first_arm": float(self._pulled == self._actions()[0])}
 
     def demonstration(self) -> list[str]:
-        """An arm chosen without regard to its payoff."""
+        """Choose an arm without regard to its payoff."""
         return [self._actions()[self._task.number % 2]]
 
     def demonstration_tasks(self) -> list[str]:
@@ -95,8 +95,9 @@ class Bandit(Game):
         return self._risky if self._risky_is_better else self._safe
 
     def _start(self) -> None:
-        names = self._test_names if self._task.split == "test" else self._names
-        self._safe, self._risky = names[::-1] if self._reverse else names
+        self._safe, self._risky = self._test_names if self._task.split == "test" else self._names
+        if self._reverse:
+            self._safe, self._risky = self._risky, self._safe
         self._pulled, self._payoff = None, 0.0
 
     def _actions(self) -> Sequence[str]:

@@ -51,7 +51,9 @@ def square(low: int, high: int) -> list[Cell]:
 
 
 def shortest_solution(board: Board, limit: int) -> list[str] | None:
-    """None if it takes more than `limit` moves."""
+    """Search breadth first. Returns None if the board is lost, or takes more than `limit` moves."""
+    if board.lost:
+        return None
     if board.solved:
         return []
     seen = {board}
@@ -69,7 +71,7 @@ def shortest_solution(board: Board, limit: int) -> list[str] | None:
 
 
 def offsets(cells: Iterable[Cell], origin: Cell) -> str:
-    """Such as `1 up, 2 left; 3 down`."""
+    """Describe the cells as seen from `origin`, such as `1 up, 2 left; 3 down`."""
     described = []
     for row, column in sorted(cells):
         down, right = row - origin[0], column - origin[1]

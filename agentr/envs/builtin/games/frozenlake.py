@@ -18,12 +18,14 @@ turns allow. They never foresee a slip, so some fail; the warm start drops and c
 """
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from agentr.envs.builtin.games.game import RAGEN, SEPARATOR, Effect
-from agentr.envs.builtin.games.grid import GridGame, settled
+from agentr.envs.builtin.games.grid import GridGame
 from agentr.envs.builtin.games.lakes import Lake, Lakes, best_moves, slips
-from agentr.envs.builtin.games.options import number, symbol_set, whole
+from agentr.envs.options import number, whole
 
 LEVELS: dict[str, dict[str, Any]] = {
     "standard": {"intended_chance": 1 / 3},
@@ -34,39 +36,24 @@ _MEANINGS = ("ice", "hole", "goal", "you", "you in a hole", "you on the goal")
 _SEEN_IN_PLAY = 4
 
 
+@dataclass(eq=False, kw_only=True)
 class FrozenLake(GridGame[Lake]):
     credit = f"FrozenLake is a task of OpenAI Gym and Gymnasium. {RAGEN}"
+    levels = LEVELS
+    size: int = 4
+    ice: float = 0.8
+    intended_chance: float | None = None
 
-    def __init__(
-        self,
-        level: str = "standard",
-        size: int = 4,
-        ice: float = 0.8,
-        intended_chance: float | None = None,
-        min_solution: int | None = None,
-        max_solution: int | None = None,
-        view: str | list[str] | None = None,
-        symbols: str = "standard",
-        actions_per_turn: int | None = None,
-        max_actions: int | None = None,
-        max_turns: int | None = None,
-        format_penalty: float = 0.1,
-        demonstrate: str = "solution",
-    ) -> None:
-        caps = {"actions_per_turn": actions_per_turn, "max_actions": max_actions, "max_turns": max_turns}
-        lengths = {"min_solution": min_solution, "max_solution": max_solution}
-        settings = settled(level, LEVELS, intended_chance=intended_chance, view=view, **caps, **lengths)
-        super().__init__(settings, demonstrate, format_penalty)
+    def _configure(self, settings: Mapping[str, Any]) -> None:
+        size, ice = whole("size", self.size, 3, 10), number("ice", self.ice, 0.3, 1)
         self._intended_chance = number("intended_chance", settings["intended_chance"], 0.1, 1)
         self._slippery = self._intended_chance < 1
-        self._symbols = symbol_set(symbols, SYMBOLS, _MEANINGS)
-        legend = [f"{self._symbols[kind]} {_MEANINGS[kind]}" for kind in range(_SEEN_IN_PLAY)]
-        self._set_up(
-            Lakes(whole("size", size, 3, 10), number("ice", ice, 0.3, 1), self._min_solution, self._max_solution),
-            aim="Walk to the goal and avoid the holes." + " A move may slip sideways." * self._slippery,
-            legend=f"Map: {', '.join(legend)}.",
-            coordinates=f"The lake is {size} by {size}.",
-        )
+        aim = "Walk to the goal and avoid the holes."
+        if self._slippery:
+            aim += " A move may slip sideways."
+        legend = self._read_symbols(SYMBOLS, _MEANINGS)[:_SEEN_IN_PLAY]
+        lakes = Lakes(size, ice, self._min_solution, self._max_solution)
+        self._set_up(lakes, aim, legend, coordinates=f"The lake is {size} by {size}.")
 
     def measures(self) -> dict[str, float]:
         return super().measures() | {"slips": float(self._counts["slips"]), "fell": float(self._board.lost)}
@@ -76,7 +63,7 @@ class FrozenLake(GridGame[Lake]):
         plan = super().expert()
         if not (plan and self._slippery):
             return plan
-        pace = math.ceil(self._horizon / self.max_turns)  # the moves of a turn, if all turns were used
+        pace = math.ceil(self._horizon / self._turns)  # the moves of a turn, if all turns were used
         return [f" {SEPARATOR} ".join(self._best_turn(math.ceil(self._moves_left() / pace)))]
 
     def _play(self, action: str) -> Effect:
@@ -88,13 +75,17 @@ class FrozenLake(GridGame[Lake]):
         return Effect(float(self._board.solved), self._slippery or self._board != before)
 
     def _ending(self) -> str | None:
-        return "You reached the goal." if self._board.solved else "You fell into a hole." if self._board.lost else None
+        if self._board.solved:
+            return "You reached the goal."
+        return "You fell into a hole." if self._board.lost else None
 
     def _best_turn(self, turns_left: int) -> list[str]:
         left = min(self._moves_left(), turns_left * self._actions_per_turn)
-        # Where moves slip, look again as often as the turns allow.
-        count = math.ceil(left / turns_left) if self._slippery else min(left, self._actions_per_turn)
+        count = min(left, self._actions_per_turn)
+        if self._slippery:  # look again as often as the turns allow
+            count = math.ceil(left / turns_left)
         return best_moves(self._board, self._intended_chance, count, left)
 
     def _risk(self, board: Lake, move: str) -> bool:
-        return any((after := board.moved(slip)).lost or after.solved for slip in slips(move, self._intended_chance))
+        landings = map(board.moved, slips(move, self._intended_chance))
+        return any(after.lost or after.solved for after in landings)

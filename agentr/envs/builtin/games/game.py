@@ -25,7 +25,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agentr.envs.builtin.games.options import number
+from agentr.envs.options import check_split, number
 from agentr.seeds import rng_for
 from agentr.types import Step
 
@@ -50,7 +50,7 @@ class Effect(NamedTuple):
 
 
 def parse_task(task: str) -> TaskId:
-    """`test-3` in any spelling. A bare number is a training task."""
+    """Read `test-3` in any spelling. A bare number is a training task."""
     found = _TASK.fullmatch(task.strip().lower())
     if not found or int(found[2]) >= SPLIT_SIZES[found[1] or "train"]:
         ranges = ", ".join(f"{split}-0 to {split}-{size - 1}" for split, size in SPLIT_SIZES.items())
@@ -59,7 +59,7 @@ def parse_task(task: str) -> TaskId:
 
 
 def spelling(action: str) -> str:
-    """What is left of an action without its case, spacing, quotes and full stop."""
+    """Strip an action of its case, spacing, quotes and full stop."""
     return " ".join(action.split()).strip(" .!'\"`*").casefold()
 
 
@@ -93,7 +93,7 @@ class Game(ABC):
 
     @abstractmethod
     def _ending(self) -> str | None:
-        """How the game ended, if it has."""
+        """Say how the game ended, if it has."""
 
     @abstractmethod
     def _view(self) -> str: ...
@@ -102,8 +102,7 @@ class Game(ABC):
     def outcome(self) -> float: ...
 
     def tasks(self, split: str) -> list[str]:
-        if split not in SPLIT_SIZES:
-            raise ValueError(f"there is no split {split!r}. Choose from {', '.join(SPLIT_SIZES)}.")
+        check_split(split, SPLIT_SIZES)
         return [str(TaskId(split, index)) for index in range(SPLIT_SIZES[split])]
 
     def resolve_task(self, task: str) -> str:

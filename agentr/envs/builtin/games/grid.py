@@ -26,12 +26,13 @@ import functools
 import itertools
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar, cast
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from agentr.envs.builtin.games.boards import MOVES, Board, shortest_solution
-from agentr.envs.builtin.games.game import SEPARATOR, Game, either
+from agentr.envs.builtin.games.game import SEPARATOR, SPLIT_SIZES, Game, either
 from agentr.envs.builtin.games.layouts import Generator, Layouts, board_of, distinct_tasks, fills_every_split
-from agentr.envs.builtin.games.options import one_of, whole
+from agentr.envs.options import as_list, check_split, one_of, whole
 from agentr.seeds import rng_for, shuffled
 
 B = TypeVar("B", bound=Board)
@@ -41,26 +42,33 @@ _PAPER = {"view": "grid", "actions_per_turn": 5, "max_actions": 10, "max_turns":
 _MAX_ACTIONS = 200
 
 
-def settled(level: str, levels: Mapping[str, Mapping[str, Any]], **given: Any) -> dict[str, Any]:
-    """The paper's settings, then the level's, then those that the user gave."""
-    own = {name: value for name, value in given.items() if value is not None}
-    return {**_PAPER, **levels[one_of("level", level, levels)], **own}
-
-
+@dataclass(eq=False, kw_only=True)
 class GridGame(Game, Generic[B]):
-    _board: B
-    _symbols: str
-    _layouts: Layouts
+    """The fields are the options. One that is left at None takes the level's value, or else the paper's."""
 
-    def __init__(self, settings: Mapping[str, Any], demonstrate: str, format_penalty: float) -> None:
-        per_turn, per_episode, self.max_turns = (
-            whole(name, settings[name], 1, _MAX_ACTIONS) for name in ("actions_per_turn", "max_actions", "max_turns")
-        )
-        super().__init__(per_turn, per_episode, format_penalty)
-        self.format_demonstrations = one_of("demonstrate", demonstrate, ("solution", "format")) == "format"
-        views = settings["view"] if isinstance(settings["view"], list | tuple) else [settings["view"]]
-        self._views = list(dict.fromkeys(one_of("view", view, VIEWS) for view in views or [views]))
-        self._horizon = min(per_episode, per_turn * self.max_turns)
+    levels: ClassVar[Mapping[str, Mapping[str, Any]]]
+    level: str = "standard"
+    min_solution: int | None = None
+    max_solution: int | None = None
+    view: str | list[str] | None = None
+    symbols: str = "standard"
+    actions_per_turn: int | None = None
+    max_actions: int | None = None
+    max_turns: int | None = None
+    format_penalty: float = 0.1
+    demonstrate: str = "solution"
+
+    def __post_init__(self) -> None:
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        settings = {**_PAPER, **self.levels[one_of("level", self.level, self.levels)], **given}
+        per_turn = whole("actions_per_turn", settings["actions_per_turn"], 1, _MAX_ACTIONS)
+        per_episode = whole("max_actions", settings["max_actions"], 1, _MAX_ACTIONS)
+        self.max_turns = self._turns = whole("max_turns", settings["max_turns"], 1, _MAX_ACTIONS)
+        Game.__init__(self, per_turn, per_episode, self.format_penalty)
+        self.format_demonstrations = one_of("demonstrate", self.demonstrate, ("solution", "format")) == "format"
+        views = as_list(settings["view"] or [settings["view"]])  # an empty list is refused as a view
+        self._views = list(dict.fromkeys(one_of("view", view, VIEWS) for view in views))
+        self._horizon = min(per_episode, per_turn * self._turns)
         longest = settings.get("max_solution", min(self._horizon, LONGEST_SOLUTION))
         self._max_solution = whole("max_solution", longest, 1, LONGEST_SOLUTION)
         if self._max_solution > self._horizon:
@@ -69,16 +77,33 @@ class GridGame(Game, Generic[B]):
                 f"{self._horizon} moves. Lower it, or raise those."
             )
         self._min_solution = whole("min_solution", settings["min_solution"], 1, self._max_solution)
+        self._configure(settings)
+
+    @abstractmethod
+    def _configure(self, settings: Mapping[str, Any]) -> None:
+        """Check the game's own options, and call `_read_symbols` and `_set_up`."""
 
     @abstractmethod
     def _best_turn(self, turns_left: int) -> list[str]:
-        """The moves that a demonstration makes from here."""
+        """Choose the moves that a demonstration makes from here."""
 
     def _risk(self, board: B, move: str) -> bool:
         """Whether chance could make this move end the game."""
         return False
 
-    def _set_up(self, generator: Generator, aim: str, legend: str, coordinates: str) -> None:
+    def _read_symbols(self, named: Mapping[str, str], meanings: Sequence[str]) -> list[str]:
+        """Read `symbols`, which is a set's name or a character for each meaning. Returns the entries of a legend."""
+        symbols = named.get(str(self.symbols).strip().lower(), self.symbols)
+        visible = isinstance(symbols, str) and symbols.isprintable() and " " not in symbols
+        if not visible or not len(symbols) == len(set(symbols)) == len(meanings):
+            raise ValueError(
+                f"symbols must be {' or '.join(named)}, or {len(meanings)} different visible characters for "
+                f"{', '.join(meanings)}; not {symbols!r}."
+            )
+        self._symbols = symbols
+        return [f"{symbol} {meaning}" for symbol, meaning in zip(symbols, meanings, strict=True)]
+
+    def _set_up(self, generator: Generator, aim: str, legend: Sequence[str], coordinates: str) -> None:
         self._layouts = Layouts(generator, by_words=self._views == ["words"])
         if not fills_every_split(self._layouts):
             raise ValueError(
@@ -87,7 +112,7 @@ class GridGame(Game, Generic[B]):
             )
         parts = [aim]
         if {"grid", "compact"} & set(self._views):
-            parts.append(legend)
+            parts.append(f"Map: {', '.join(legend)}.")
         if "coordinates" in self._views:
             parts.append(f"Places are (row,column), from (0,0) at the top left. {coordinates}")
         parts.append(f"Reply with Action: {either(list(MOVES))}.")
@@ -96,19 +121,21 @@ class GridGame(Game, Generic[B]):
         self.instructions = " ".join(parts)
 
     def tasks(self, split: str) -> list[str]:
-        listed = super().tasks(split)
-        return listed if split == "train" else list(distinct_tasks(self._layouts, split))
+        check_split(split, SPLIT_SIZES)
+        if split == "train":
+            return super().tasks(split)
+        return list(distinct_tasks(self._layouts, split))
 
     def outcome(self) -> float:
         return float(self._board.solved)
 
     def demonstration(self) -> list[str]:
-        """Played out on a copy, which meets the same noise. Each turn is chosen before its noise is drawn."""
+        """Play the task out on a copy, which meets the same noise. Each turn is chosen before its noise is drawn."""
         game = copy.copy(self)
         game._noise, game._counts = copy.copy(self._noise), self._counts.copy()
         rng = rng_for("format", str(self._task))
         turns = []
-        for turns_left in range(self.max_turns, 0, -1):
+        for turns_left in range(self._turns, 0, -1):
             if self.format_demonstrations:
                 moves = rng.choices(list(MOVES), k=rng.randint(1, min(self._actions_per_turn, game._moves_left())))
             else:
@@ -119,15 +146,15 @@ class GridGame(Game, Generic[B]):
         return turns
 
     def expert(self) -> list[str] | None:
-        """A shortest solution within the moves that are left. The turn cap is the caller's to keep."""
-        moves = None if self._board.lost else shortest_solution(self._board, self._moves_left())
+        """Give a shortest solution within the moves that are left. The turn cap is the caller's to keep."""
+        moves = shortest_solution(self._board, self._moves_left())
         if moves is None:
             return None
         size = self._actions_per_turn
         return [f" {SEPARATOR} ".join(moves[start : start + size]) for start in range(0, len(moves), size)]
 
     def wrong_actions(self) -> list[str]:
-        """Two moves that bring a solution no nearer, and leave one within the moves that remain. Or none."""
+        """Find two moves that bring a solution no nearer, and leave one within the moves that remain. Or none."""
         start = self._board
         nearest = len(shortest_solution(start, self._max_solution) or [])
         limit = min(self._horizon, self._max_actions - 2, nearest + 2)
@@ -138,7 +165,7 @@ class GridGame(Game, Generic[B]):
             for move in pair:
                 risks += self._risk(board, move)
                 board = board.moved(move)
-                solution = None if board.lost else solve(board, limit)
+                solution = solve(board, limit)
                 if solution is None or len(solution) < distance:
                     break
                 distance = len(solution)
@@ -152,7 +179,7 @@ class GridGame(Game, Generic[B]):
         return self._max_actions - self._counts["actions"]
 
     def _start(self) -> None:
-        self._board = cast(B, board_of(self._layouts, self._task))
+        self._board: B = cast(B, board_of(self._layouts, self._task))
 
     def _actions(self) -> Sequence[str]:
         return list(MOVES)

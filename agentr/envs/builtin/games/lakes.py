@@ -53,8 +53,9 @@ class Lake(NamedTuple):
         return Lake(self.size, frozenset(holes), goal, player)
 
     def kind(self, cell: Cell) -> int:
-        """Ice, hole, goal, and the player on each of those."""
-        return (1 if cell in self.holes else 2 if cell == self.goal else 0) + 3 * (cell == self.player)
+        """Number the cell: ice, hole, goal, and then the player on each of those."""
+        ground = (cell in self.holes) + 2 * (cell == self.goal)  # the goal is never a hole
+        return ground + 3 * (cell == self.player)
 
     def coordinates(self) -> str:
         return sentences(You=places([self.player]), Goal=places([self.goal]), Holes=places(self.holes))
@@ -79,17 +80,19 @@ class Lakes:
         player, goal = rng.sample(cells, 2)
         holes = frozenset(cell for cell in cells if rng.random() >= self.ice) - {player, goal}
         lake = Lake(self.size, holes, goal, player)
-        return lake if len(shortest_solution(lake, self.max_solution) or []) >= self.min_solution else None
+        solution = shortest_solution(lake, self.max_solution) or []
+        return lake if len(solution) >= self.min_solution else None
 
 
 def slips(move: str, intended_chance: float) -> dict[str, float]:
-    """The moves that may really happen, and their chances."""
-    sideways = dict.fromkeys(_SIDEWAYS[move], (1 - intended_chance) / 2) if intended_chance < 1 else {}
-    return {move: intended_chance} | sideways
+    """Give the moves that may really happen, and their chances."""
+    if intended_chance == 1:
+        return {move: intended_chance}
+    return {move: intended_chance} | dict.fromkeys(_SIDEWAYS[move], (1 - intended_chance) / 2)
 
 
 def best_moves(lake: Lake, intended_chance: float, count: int, moves_left: int) -> list[str]:
-    """Up to `count` moves to send at once. Each is the best on average over where the earlier ones may have led."""
+    """Choose up to `count` moves to send at once, each the best on average over where the earlier ones may lead."""
     values = _move_values(lake.at(lake.goal), intended_chance, moves_left)
     whereabouts = {lake.player: 1.0}
     moves: list[str] = []
@@ -100,7 +103,8 @@ def best_moves(lake: Lake, intended_chance: float, count: int, moves_left: int) 
         onward: dict[Cell, float] = defaultdict(float)
         for cell, chance in whereabouts.items():
             for slip, share in slips(moves[-1], intended_chance).items():
-                if not (after := lake.at(cell).moved(slip)).solved and not after.lost:
+                after = lake.at(cell).moved(slip)
+                if not (after.solved or after.lost):
                     onward[after.player] += chance * share
         whereabouts = onward
     return moves
@@ -108,7 +112,7 @@ def best_moves(lake: Lake, intended_chance: float, count: int, moves_left: int) 
 
 @lru_cache(maxsize=32)
 def _move_values(lake: Lake, intended_chance: float, horizon: int) -> list[dict[Cell, dict[str, float]]]:
-    """By the number of moves that remain after it, each move's chance of leading to the goal from each cell."""
+    """Compute each move's chance of leading to the goal from each cell, by the number of moves left after it."""
     landings = {
         cell: {
             move: [(lake.at(cell).moved(slip).player, chance) for slip, chance in slips(move, intended_chance).items()]

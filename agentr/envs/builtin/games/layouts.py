@@ -30,7 +30,7 @@ class Generator(Protocol):
     """Hashable, since what it draws is cached."""
 
     def draw(self, rng: random.Random) -> Board | None:
-        """None for an attempt that fails."""
+        """Draw a board, or return None for an attempt that fails."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def board_of(layouts: Layouts, task: TaskId) -> Board:
 
 @lru_cache(maxsize=64)
 def distinct_tasks(layouts: Layouts, split: str) -> tuple[str, ...]:
-    """The first id of each board. A repeat would make a score's interval look narrower than it is."""
+    """List the first id of each board. A repeat would make a score's interval look narrower than it is."""
     first: dict[Board, str] = {}
     for index in range(SPLIT_SIZES[split]):
         task = TaskId(split, index)

@@ -57,10 +57,15 @@ class Room(NamedTuple):
         return Room(self.size, floor, targets, boxes, quarter_turn(self.player, self.size))
 
     def kind(self, cell: Cell) -> int:
-        """Wall, floor, target, box, box on a target, player, player on a target."""
+        """Number the cell: wall, floor, target, box, box on a target, player, player on a target."""
         if cell not in self.floor:
             return 0
-        return (5 if cell == self.player else 3 if cell in self.boxes else 1) + (cell in self.targets)
+        on_target = cell in self.targets
+        if cell == self.player:
+            return 5 + on_target
+        if cell in self.boxes:
+            return 3 + on_target
+        return 1 + on_target
 
     def coordinates(self) -> str:
         walls = places(set(square(1, self.size - 1)) - self.floor)
@@ -111,7 +116,7 @@ class Rooms:
     def _play_backwards(
         self, floor: frozenset[Cell], targets: frozenset[Cell]
     ) -> tuple[dict[_Position, int], list[_Position]]:
-        """The exact distance of each position within `max_solution` moves, and those first reached by a pull."""
+        """Find the exact distance of each position within `max_solution` moves, and those first reached by a pull."""
         exits = {
             cell: [(beside(cell, move), beside(cell, move, -1)) for move in MOVES if beside(cell, move) in floor]
             for cell in floor
@@ -136,7 +141,7 @@ class Rooms:
 
 @lru_cache(maxsize=256)
 def _live_cells(floor: frozenset[Cell], targets: frozenset[Cell]) -> frozenset[Cell]:
-    """Those from which a lone box could be pushed onto a target."""
+    """Find the cells from which a lone box could be pushed onto a target."""
     live, waiting = set(targets), list(targets)
     while waiting:
         cell = waiting.pop()

@@ -17,13 +17,15 @@ Demonstrations are shortest solutions, with as many moves in a turn as are allow
 solutions of up to 20 moves, finding a demonstration or two mistakes can take seconds.
 """
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from agentr.envs.builtin.games.boards import shortest_solution
 from agentr.envs.builtin.games.game import RAGEN, Effect
-from agentr.envs.builtin.games.grid import GridGame, settled
-from agentr.envs.builtin.games.options import symbol_set, whole
+from agentr.envs.builtin.games.grid import GridGame
 from agentr.envs.builtin.games.rooms import Room, Rooms
+from agentr.envs.options import whole
 
 LEVELS: dict[str, dict[str, Any]] = {
     "standard": {"size": 6, "boxes": 1},
@@ -36,39 +38,21 @@ _MOVE_REWARD = -0.1
 _SOLVED_REWARD = 10
 
 
+@dataclass(eq=False, kw_only=True)
 class Sokoban(GridGame[Room]):
     credit = f"Sokoban is Hiroyuki Imabayashi's puzzle. {RAGEN}"
+    levels = LEVELS
+    size: int | None = None
+    boxes: int | None = None
 
-    def __init__(
-        self,
-        level: str = "standard",
-        size: int | None = None,
-        boxes: int | None = None,
-        min_solution: int | None = None,
-        max_solution: int | None = None,
-        view: str | list[str] | None = None,
-        symbols: str = "standard",
-        actions_per_turn: int | None = None,
-        max_actions: int | None = None,
-        max_turns: int | None = None,
-        format_penalty: float = 0.1,
-        demonstrate: str = "solution",
-    ) -> None:
-        caps = {"actions_per_turn": actions_per_turn, "max_actions": max_actions, "max_turns": max_turns}
-        lengths = {"min_solution": min_solution, "max_solution": max_solution}
-        settings = settled(level, LEVELS, size=size, boxes=boxes, view=view, **caps, **lengths)
-        super().__init__(settings, demonstrate, format_penalty)
+    def _configure(self, settings: Mapping[str, Any]) -> None:
         size, boxes = whole("size", settings["size"], 5, 10), whole("boxes", settings["boxes"], 1, 3)
-        self._symbols = symbol_set(symbols, SYMBOLS, _MEANINGS)
-        legend = [f"{symbol} {meaning}" for symbol, meaning in zip(self._symbols, _MEANINGS, strict=True)]
+        aim, legend = "Push each box onto a target.", self._read_symbols(SYMBOLS, _MEANINGS)
         if boxes == 1:
+            aim = "Push the box onto the target."
             legend.pop(_MEANINGS.index("box on target"))  # the game is over by the time it shows
-        self._set_up(
-            Rooms(size, boxes, self._min_solution, self._max_solution),
-            aim="Push the box onto the target." if boxes == 1 else "Push each box onto a target.",
-            legend=f"Map: {', '.join(legend)}.",
-            coordinates=f"Rows and columns 0 and {size - 1} are walls.",
-        )
+        rooms = Rooms(size, boxes, self._min_solution, self._max_solution)
+        self._set_up(rooms, aim, legend, coordinates=f"Rows and columns 0 and {size - 1} are walls.")
 
     def measures(self) -> dict[str, float]:
         return super().measures() | {"boxes_placed": self._placed() / len(self._board.boxes)}

@@ -76,7 +76,8 @@ def _load(data: Sources, test: Sources, stamps: object) -> Dataset:
         if is_generated(source):
             own, tested = generate(source)
             train += own
-            held_out += [] if test else tested
+            if not test:
+                held_out += tested
             continue
         files, others = _training_files(source, notes, tested=not test)
         questions = _read(files, notes)
@@ -109,7 +110,9 @@ def _training_files(source: str, notes: Counter[str], *, tested: bool) -> tuple[
     except UsageError:
         if not (files := _held_out_files(source)):
             raise
-    others = [file for file in _held_out_files(source) if file not in files] if tested else []
+    others = []
+    if tested:
+        others = [file for file in _held_out_files(source) if file not in files]
     skipped[OTHER_FILES] -= len(others)
     notes += skipped
     return files, others
@@ -148,8 +151,10 @@ def _pooled(train: list[Question], test: list[Question], notes: Counter[str]) ->
     for split, members in (("test", test), ("train", train)):  # test first, so that it keeps what both have
         for question in members:
             key = " ".join(words(question.text))
-            if key in asked:
-                notes["skipped: a repeat" if asked[key] == split else "skipped: training question also in test"] += 1
+            if asked.get(key) == split:
+                notes["skipped: a repeat"] += 1
+            elif key in asked:
+                notes["skipped: training question also in test"] += 1
             elif question.id in questions:
                 raise UsageError(f"envs.qa: two different questions have the id {question.id!r}. Change one.")
             else:

@@ -40,6 +40,7 @@ from agentr.types import Step
 
 Sources = str | Sequence[str]
 _PLANTED = 2
+_BRIEFLY = "Give the final answer as briefly as you can, in tags: <answer>Lisbon</answer>."
 _NOTHING_FOUND = "Nothing found."
 
 
@@ -108,16 +109,18 @@ class MultiHopQA(ToolEnv):
         options, count = self.options, self._searches
         how = " with <search>words</search>" if options.protocol == "tags" else ""
         times = "once" if count == 1 else f"up to {count} times"
-        if options.terse:
-            lines = [f"Search {times}{how}. Then reply" if count else "Reply", "<answer>a few words</answer>."]
+        if options.terse and count:
+            task = f"Search {times}{how}. Then reply <answer>a few words</answer>."
+        elif options.terse:
+            task = "Reply <answer>a few words</answer>."
+        elif count:
+            search = f"Search for the facts that you need{how}, one query a turn, {times}."
+            task = f"Answer the question. {search} {_BRIEFLY}"
         else:
-            lines = [
-                f"Answer the question. Search for the facts that you need{how}, one query a turn, {times}."
-                if count
-                else "Answer the question from the passages.",
-                "Give the final answer as briefly as you can, in tags: <answer>Lisbon</answer>.",
-            ]
-        return " ".join(lines + ["Begin every reply with your reasoning, in <think></think>."] * options.reasoning)
+            task = f"Answer the question from the passages. {_BRIEFLY}"
+        if options.reasoning:
+            return f"{task} Begin every reply with your reasoning, in <think></think>."
+        return task
 
     def tasks(self, split: str) -> list[str]:
         return list(self._dataset.splits.get(split, []))
@@ -145,13 +148,14 @@ class MultiHopQA(ToolEnv):
 
     def on_call(self, call: ToolCall) -> Step:
         progress = self._progress
-        self._note_form(self._call_tag() if call.name else None)
+        self._note_form(self._call_tag(call))
         if len(progress.searches) >= self._searches:
             return self._end("No searches were left, and no answer was given.", valid=False)
         found = call.ok and call.result != _NOTHING_FOUND
         progress.searches.append(Search(call.ok, found and holds_answer(call.result, progress.accepted)))
-        warn = len(progress.searches) == self._searches and not self.options.terse
-        observation = call.result + "\nNo searches are left: answer now." * warn
+        observation = call.result
+        if len(progress.searches) == self._searches and not self.options.terse:
+            observation += "\nNo searches are left: answer now."
         return Step(observation, round(self._reward.turn(progress), 9), False, call.ok)
 
     def on_answer(self, answer: str) -> Step:
@@ -170,11 +174,14 @@ class MultiHopQA(ToolEnv):
         self._progress.forms.append(form_of("", None, reasoning=self.options.reasoning))
         return round(self._reward.outcome(self._progress), 9)
 
-    def _call_tag(self) -> str:
+    def _call_tag(self, call: ToolCall) -> str | None:
+        if not call.name:
+            return None
         return "search" if "<search>" in self.reply else "tool_call"
 
     def _note_form(self, tag: str | None) -> bool:
-        self._progress.forms.append(form := form_of(self.reply, tag, reasoning=self.options.reasoning))
+        form = form_of(self.reply, tag, reasoning=self.options.reasoning)
+        self._progress.forms.append(form)
         return form.right
 
     def _end(self, observation: str, *, valid: bool = True) -> Step:
@@ -189,7 +196,7 @@ class MultiHopQA(ToolEnv):
             "tool_execution": tool_execution(progress.searches),
             "answer_retrieved": float(any(search.retrieved for search in progress.searches)),
             "exact_match": progress.exact_match,
-            "f1": 0.0 if progress.answer is None else f1(progress.answer, progress.accepted),
+            "f1": f1(progress.answer or "", progress.accepted),
         }
 
     async def demonstration(self) -> list[str]:
@@ -198,8 +205,7 @@ class MultiHopQA(ToolEnv):
             queries, answer = [question.guess[0]][: self._searches], question.guess[1]
         else:
             queries, answer = await plan_queries(question, self._find, self._searches), question.answers[0]
-        actions = [self._thinking(f"I need to look up: {query}") + self._tool.action(query=query) for query in queries]
-        return [*actions, self._thinking("I can answer now.") + answer_action(answer)]
+        return [*map(self._searching, queries), self._thinking("I can answer now.") + answer_action(answer)]
 
     def wrong_actions(self) -> list[str]:
         """Searches for other questions' subjects. None if they would leave no search to recover with."""
@@ -208,8 +214,10 @@ class MultiHopQA(ToolEnv):
         ids = self._dataset.splits["train"] or self._dataset.splits["test"]
         drawn = rng_for("qa", self._question.id).sample(ids, min(len(ids), _PLANTED + 1))
         others = [self._dataset.questions[id] for id in drawn if id != self._question.id]
-        queries = [other.hops[0].title if other.hops else other.text for other in others]
-        return [self._thinking(f"I need to look up: {query}") + self._tool.action(query=query) for query in queries]
+        return [self._searching(other.hops[0].title if other.hops else other.text) for other in others]
+
+    def _searching(self, query: str) -> str:
+        return self._thinking(f"I need to look up: {query}") + self._tool.action(query=query)
 
     def _thinking(self, thought: str) -> str:
         return f"<think>{thought.replace('</think>', '')}</think>" if self.options.reasoning else ""
@@ -220,7 +228,10 @@ def _shown(passages: Sequence[Passage]) -> str:
 
 
 def _cut(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[: limit + 1].rpartition(' ')[0] or text[:limit]} ..."
+    if len(text) <= limit:
+        return text
+    whole_words = text[: limit + 1].rpartition(" ")[0]
+    return f"{whole_words or text[:limit]} ..."
 
 
 def _checked(values: dict[str, Any]) -> Options:

@@ -36,10 +36,9 @@ async def plan_queries(
     while len(queries) < limit:
         text = " ".join([question.text, *(f"{title} {body}" for title, body in seen)])
         titles = {passage.title for passage in seen}
-        # A title may have several paragraphs, so the last hop stays open until the answer has been seen.
-        missing = [hop for hop in question.hops if hop.title not in titles] or (
-            [] if holds_answer(text, question.answers) else list(question.hops[-1:])
-        )
+        missing = [hop for hop in question.hops if hop.title not in titles]
+        if not missing and not holds_answer(text, question.answers):
+            missing = list(question.hops[-1:])  # a title may have several paragraphs, so the last hop stays open
         for hop, query in _candidates(question, missing, set(words(text))):
             found = await search(query)
             if any(passage.title == hop.title and passage not in seen for passage in found):

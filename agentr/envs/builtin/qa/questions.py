@@ -60,8 +60,10 @@ def _answers(value: Any, key: str) -> list[Any]:
 
 def _with_flashrag_context(row: dict[str, Any]) -> dict[str, Any]:
     """FlashRAG keeps a dataset's other columns under `metadata`. Its 2WikiMultihopQA calls the sentences `content`."""
-    metadata = row["metadata"] if isinstance(row.get("metadata"), dict) else {}
-    context = metadata["context"] if isinstance(metadata.get("context"), dict) else {}
+    metadata = row.get("metadata")
+    if not isinstance(metadata, dict) or not isinstance(metadata.get("context"), dict):
+        return row
+    context = metadata["context"]
     sentences = context.get("sentences") or context.get("content")
     if not sentences:
         return row

@@ -20,11 +20,11 @@ from functools import lru_cache
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
-import numpy as np
 import orjson
 
 from agentr.envs.builtin.qa.metrics import words
 from agentr.envs.builtin.qa.questions import Passage
+from agentr.envs.builtin.ranking import best_hits
 from agentr.errors import EnvironmentFault
 
 MAX_REPLY_BYTES = 16_000_000
@@ -60,11 +60,7 @@ class Bm25:
         if not (known := [self._numbers[term] for term in self._terms(query) if term in self._numbers]):
             return ()
         scores = self._index.get_scores_from_ids(known)
-        hits = np.flatnonzero(scores)
-        if len(hits) > count:
-            hits = hits[scores[hits] >= np.partition(scores[hits], -count)[-count]]
-        # Not the library's own top-k, which leaves the order of ties open.
-        return tuple(self._passages[hit] for hit in hits[np.argsort(-scores[hits], kind="stable")[:count]])
+        return tuple(self._passages[hit] for hit in best_hits(scores, count))
 
 
 class Server:
@@ -113,8 +109,8 @@ class Server:
 def _passage(document: Any) -> Passage:
     if "text" in document:
         title, text = document.get("title") or "", document["text"]
-    else:  # the title in quotes, then the text
-        title, text = (
-            document["contents"].split("\n", 1) if "\n" in document["contents"] else ("", document["contents"])
-        )
+    elif "\n" in document["contents"]:  # the title in quotes, then the text
+        title, text = document["contents"].split("\n", 1)
+    else:
+        title, text = "", document["contents"]
     return Passage(title.strip().strip('"'), " ".join(text.split()))

@@ -54,15 +54,19 @@ class Progress:
 def form_of(reply: str, tag: str | None, *, reasoning: bool) -> Form:
     """`tag` encloses the reply's action, and is None if it has none. With `reasoning`, a think block is due first."""
     reply = reply.strip()
-    start = answer_start(reply) if reply.startswith("<think>") else 0  # a `</think>` alone closes no block
-    thought, rest = (reply, "") if start is None else (reply[:start], reply[start:].strip())
+    thought, rest = "", reply
+    if reply.startswith("<think>"):  # a `</think>` alone closes no block
+        start = answer_start(reply) or len(reply)
+        thought, rest = reply[:start], reply[start:].strip()
     if tag and f"<{tag}>" not in rest:  # the model's own syntax has no tags to get wrong
         rest = f"<{tag}>{rest}</{tag}>"
     used = [(tag, rest)] if tag else []
     if reasoning and thought.endswith("</think>"):
         used.append(("think", thought + rest))
     present = len(used) / (1 + reasoning)
-    starts = thought.startswith("<think>") if reasoning else bool(tag) and rest.startswith(f"<{tag}>")
+    starts = bool(tag) and rest.startswith(f"<{tag}>")
+    if reasoning:
+        starts = thought.startswith("<think>")
     ends = bool(tag) and rest.endswith(f"</{tag}>")
     counts = [text.count(mark) for name, text in used for mark in (f"<{name}>", f"</{name}>")]
     tags = fmean(1 - abs(count - 1) for count in counts) if counts else 0.0
@@ -98,7 +102,8 @@ def _mt_grpo_outcome(progress: Progress) -> float:
 def _mt_ppo_turn(progress: Progress) -> float:
     search = progress.searches[-1]
     right = search.ok and progress.forms[-1].right
-    return 0.3 * search.retrieved + (0.1 if right else -0.2) - 0.1 * len(progress.searches)
+    form = 0.1 if right else -0.2
+    return 0.3 * search.retrieved + form - 0.1 * len(progress.searches)
 
 
 def _mt_ppo_outcome(progress: Progress) -> float:
@@ -107,14 +112,14 @@ def _mt_ppo_outcome(progress: Progress) -> float:
     return 1.0 if progress.exact_match else 0.2
 
 
-class Reward(NamedTuple):
+class RewardScheme(NamedTuple):
     turn: Callable[[Progress], float]
     outcome: Callable[[Progress], float]
 
 
 REWARDS = {
-    "agent-r1": Reward(lambda progress: 0.0, _agent_r1_outcome),
-    "mt-grpo": Reward(_mt_grpo_turn, _mt_grpo_outcome),
-    "mt-ppo": Reward(_mt_ppo_turn, _mt_ppo_outcome),
-    "exact-match": Reward(lambda progress: 0.0, lambda progress: progress.exact_match),
+    "agent-r1": RewardScheme(lambda progress: 0.0, _agent_r1_outcome),
+    "mt-grpo": RewardScheme(_mt_grpo_turn, _mt_grpo_outcome),
+    "mt-ppo": RewardScheme(_mt_ppo_turn, _mt_ppo_outcome),
+    "exact-match": RewardScheme(lambda progress: 0.0, lambda progress: progress.exact_match),
 }

@@ -29,8 +29,9 @@ from collections.abc import Sequence
 
 from agentr.envs.builtin.sciworld import rules
 from agentr.envs.builtin.sciworld.jvm import Jvm, find_jar, find_java
-from agentr.envs.builtin.sciworld.plans import Played, ways_on
+from agentr.envs.builtin.sciworld.plans import History, ways_on
 from agentr.envs.builtin.sciworld.tasks import NUMBERINGS, Task, choose_types, parse_task, split_tasks
+from agentr.envs.options import one_of, whole
 from agentr.errors import EnvironmentFault
 from agentr.seeds import rng_for
 from agentr.types import Step
@@ -47,19 +48,15 @@ class ScienceWorld:
     credit = rules.CREDIT
 
     def __init__(self, jvms: int = 4, types: str | Sequence[str] | None = None, numbering: str = "agent-r") -> None:
-        if type(jvms) is not int or not 1 <= jvms <= MAX_JVMS:
-            raise ValueError(f"jvms must be a whole number from 1 to {MAX_JVMS:,}, not {jvms!r}.")
-        self._numbering = str(numbering).lower()
-        if self._numbering not in NUMBERINGS:
-            raise ValueError(f"numbering must be {' or '.join(NUMBERINGS)}, not {numbering!r}.")
+        self.max_instances = whole("jvms", jvms, 1, MAX_JVMS)
+        self._numbering = one_of("numbering", numbering, NUMBERINGS)
         self._types = NUMBERINGS[self._numbering] if types is None else choose_types(types)
         find_jar()
         find_java()
-        self.max_instances = jvms
         self._jvm: Jvm | None = None
         self._task: Task | None = None
         self._outcome = 0.0
-        self._played: Played = []  # since the start
+        self._played: History = []  # since the start
         self._solution: list[str] = []  # the last that the expert checked, from the start
 
     def tasks(self, split: str) -> list[str]:
@@ -94,14 +91,14 @@ class ScienceWorld:
         return self._outcome
 
     def demonstration(self) -> list[str]:
-        """The gold path up to the step that ends the task, without its refused actions if it can spare them."""
+        """Give the gold path up to the step that ends the task, without its refused actions if it can spare them."""
         jvm, task = self._playing()
         played = self._without_refusals([], jvm.gold_path(task))
         self._restart()
         return [action for action, _ in played]
 
     def expert(self) -> list[str] | None:
-        """The rest of the gold path, after a walk back to it. None if that no longer scores as the gold path does.
+        """Give the rest of the gold path, after a walk back to it. None if that no longer scores as much.
 
         The simulator cannot be copied, so each plan is tried in it, and then the episode is replayed.
         """
@@ -120,7 +117,7 @@ class ScienceWorld:
         return self._solution[len(actions) :]
 
     def wrong_actions(self) -> list[str]:
-        """Two refused actions. A walk into a wrong room would not do: most tasks give points for any first move."""
+        """Give two refused actions. A wrong room would not do, since most tasks give points for any first move."""
         _, task = self._playing()
         rooms = sorted(_DOOR.findall(self._restart()))
         rng = rng_for("sciworld", str(task))
@@ -137,7 +134,7 @@ class ScienceWorld:
             raise EnvironmentFault("ScienceWorld has no episode. Call reset() first.")
         return self._jvm, self._task
 
-    def _checked_plan(self, history: Played) -> list[str] | None:
+    def _checked_plan(self, history: History) -> list[str] | None:
         jvm, task = self._playing()
         gold = self._without_refusals([], jvm.gold_path(task))
         wanted = sum(step.reward for _, step in gold)
@@ -147,7 +144,7 @@ class ScienceWorld:
                 return [action for action, _ in played]
         return None
 
-    def _without_refusals(self, before: Sequence[str], actions: Sequence[str]) -> Played:
+    def _without_refusals(self, before: Sequence[str], actions: Sequence[str]) -> History:
         """Play `actions` after `before`, until the episode ends. Refused ones are left out if the rest earn as much."""
         played = self._try([*before, *actions])[len(before) :]
         reached = self._outcome
@@ -165,7 +162,7 @@ class ScienceWorld:
         self._played = []
         return rules.opening(description, room)
 
-    def _try(self, actions: Sequence[str]) -> Played:
+    def _try(self, actions: Sequence[str]) -> History:
         """Play actions from the start until the episode ends."""
         self._restart()
         played = []

@@ -25,6 +25,8 @@ from fnmatch import fnmatchcase
 from itertools import zip_longest
 from typing import NamedTuple
 
+from agentr.envs.options import check_split
+
 
 class TaskType(NamedTuple):
     number: str
@@ -91,7 +93,7 @@ class Task(NamedTuple):
 
 
 def choose_types(patterns: str | Sequence[str]) -> tuple[TaskType, ...]:
-    """The types that match names, numbers (`4-1`) or wildcards (`find-*`), in ScienceWorld's order."""
+    """Choose the types that match names, numbers (`4-1`) or wildcards (`find-*`), in ScienceWorld's order."""
     if isinstance(patterns, str):
         patterns = patterns.split(",")
     if not isinstance(patterns, list | tuple) or not patterns:
@@ -106,9 +108,8 @@ def choose_types(patterns: str | Sequence[str]) -> tuple[TaskType, ...]:
 
 
 def split_tasks(kinds: Iterable[TaskType], split: str) -> list[str]:
-    """An official split. The types take turns, so that its first few tasks are not all of one type."""
-    if split not in SPLITS:
-        raise ValueError(f"there is no split {split!r}. Choose from {', '.join(SPLITS)}.")
+    """List an official split. The types take turns, so that its first few tasks are not all of one type."""
+    check_split(split, SPLITS)
     columns = ([str(Task(kind.name, variation)) for variation in kind.split(split)] for kind in kinds)
     return [task for row in zip_longest(*columns) for task in row if task]
 

@@ -28,14 +28,16 @@ class Craft(NamedTuple):
 
 @lru_cache(maxsize=16384)  # search replays the same few actions over and over
 def parse(rules: Rules, action: str) -> Get | Craft | Step | None:
-    """A `Step` is a refusal, and None asks for the inventory."""
+    """Read an action. A `Step` is a refusal, and None asks for the inventory."""
     if found := _GET.match(action):
         count, typed = int(found[1]), found[2]
         got = Step(f"Got {count} {typed}", 0.0, False)
         return Get(typed.replace("_", " "), count, got, _refusal(f"Could not find {typed}"))
     if found := _CRAFT.match(action):
         return _craft(rules, found[1], found[2])
-    return None if action.startswith("inventory") else _refusal(f"Could not execute {action}")
+    if action.startswith("inventory"):
+        return None
+    return _refusal(f"Could not execute {action}")
 
 
 def _craft(rules: Rules, target: str, ingredients: str) -> Craft | Step:

@@ -34,6 +34,7 @@ from collections.abc import Mapping, Sequence
 
 from agentr.envs.builtin.textcraft.commands import Craft, Get, parse
 from agentr.envs.builtin.textcraft.levels import LEVELS, VARIANT, Puzzle, load_level
+from agentr.envs.options import as_list, check_split, one_of, whole
 from agentr.errors import ReplayMismatch
 from agentr.types import Step
 
@@ -54,18 +55,14 @@ class TextCraft:
     def __init__(
         self, level: str = "standard", depth: int | list[int] | None = None, variants: int = 1, thoughts: bool = False
     ) -> None:
-        name = str(level).strip().lower()
-        if name not in LEVELS:
-            raise ValueError(f"level must be {' or '.join(LEVELS)}, not {level!r}.")
-        depths = _DEPTHS if depth is None else depth if isinstance(depth, list | tuple) else [depth]
+        name = one_of("level", level, LEVELS)
+        depths = _DEPTHS if depth is None else as_list(depth)
         if not depths or not all(type(each) is int and each in _DEPTHS for each in depths):
             raise ValueError(f"depth must be a number from 1 to 4, or a list such as [1, 2], not {depth!r}.")
-        if type(variants) is not int or not 1 <= variants <= _MAX_VARIANTS:
-            raise ValueError(f"variants must be a number from 1 to {_MAX_VARIANTS}, not {variants!r}.")
         if not isinstance(thoughts, bool) or (thoughts and name == "easy"):
             raise ValueError("thoughts must be true or false, and the easy level asks for none.")
         self._depths = depths
-        self._variants = variants
+        self._variants = whole("variants", variants, 1, _MAX_VARIANTS)
         self._thoughts = thoughts
         self._level = load_level(name)
         self._rules = self._level.rules
@@ -75,11 +72,11 @@ class TextCraft:
         self.max_turns = self._level.max_turns
 
     def tasks(self, split: str) -> list[str]:
-        if split not in self._level.splits:
-            raise ValueError(f"there is no split {split!r}. Choose from {', '.join(self._level.splits)}.")
+        check_split(split, self._level.splits)
         goals = [goal for goal in self._level.splits[split] if self._rules.depth[goal] in self._depths]
-        variants = range(2, self._variants + 1) if split == "train" else ()
-        return goals + [f"{goal}{VARIANT}{number}" for number in variants for goal in goals]
+        if split != "train":
+            return goals
+        return goals + [f"{goal}{VARIANT}{number}" for number in range(2, self._variants + 1) for goal in goals]
 
     def resolve_task(self, task: str) -> str:
         if self._level.has(task):
@@ -122,11 +119,13 @@ class TextCraft:
         return self._level.solution(self._puzzle.goal)
 
     def expert(self) -> list[str]:
-        """No step loses a goal, since whatever was used up can be fetched again."""
-        return [] if self._solved else self._level.expert(self._puzzle.goal, self._inventory, thoughts=self._thoughts)
+        """Finish from this inventory. No step loses a goal, since whatever was used up can be fetched again."""
+        if self._solved:
+            return []
+        return self._level.expert(self._puzzle.goal, self._inventory, thoughts=self._thoughts)
 
     def wrong_actions(self) -> list[str]:
-        """Crafting each distractor, then the goal. An empty inventory refuses them all."""
+        """Craft each distractor, then the goal. An empty inventory refuses them all."""
         return list(self._puzzle.mistakes)
 
     def label_steps(self, task: str, steps: Sequence[tuple[str, str]]) -> list[str]:
@@ -159,7 +158,7 @@ class TextCraft:
         return dict(self._inventory)
 
     def lacking(self, inventory: Mapping[str, int]) -> frozenset[str]:
-        """The items that would bring the goal closer, for one who holds `inventory`."""
+        """Find the items that would bring the goal closer, for one who holds `inventory`."""
         return self._puzzle.needs.lacking(inventory)
 
     def _get(self, command: Get) -> Step:

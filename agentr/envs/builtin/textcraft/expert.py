@@ -38,7 +38,10 @@ def expert_steps(rules: Rules, goal: str, inventory: Mapping[str, int], *, thoug
             action = recipe.command
             held.subtract(dict(recipe.ingredients))
             held[recipe.output] += recipe.amount
-            said.append(_tally(recipe.output, held[recipe.output], wanted) if len(chain) > 1 else f"Now {goal}.")
+            if len(chain) > 1:
+                said.append(_tally(recipe.output, held[recipe.output], wanted))
+            else:
+                said.append(f"Now {goal}.")
         yield format_reply(action, " ".join(said)) if thoughts else action
         if not short and len(chain) == 1:
             return

@@ -25,7 +25,7 @@ class Needs:
         self._lacking = lru_cache(maxsize=256)(self._work_out)
 
     def lacking(self, inventory: Stock) -> frozenset[str]:
-        """The items of which one more would help, on a shortest route or on the one that is furthest along."""
+        """Find the items of which one more would help, on a shortest route or on the one that is furthest along."""
         return self._lacking(frozenset(inventory.items()))
 
     def _work_out(self, held: frozenset[Stack]) -> frozenset[str]:
@@ -35,8 +35,10 @@ class Needs:
         kinds = self._rules.members.get(name, [])
         if name in self._fetchable:  # the easy level hands out `planks`, so no kind of them is worth making
             held = next((item for item in (name, *kinds) if stock.get(item, 0) >= count), None)
-            route = self._item(held or name, count, stock)
-            return route if held else route._replace(lacking=route.lacking.union(kinds))
+            if held:
+                return self._item(held, count, stock)
+            route = self._item(name, count, stock)
+            return route._replace(lacking=route.lacking.union(kinds))
         return self._choose([name, *kinds] if name in self._rules.recipes else list(kinds), count, stock)
 
     def _item(self, item: str, count: int, stock: Stock) -> _Route:
@@ -58,10 +60,12 @@ class Needs:
         return _Route(actions, lacking, {**stock, recipe.output: batches * recipe.amount - count})
 
     def _follow(self, way: str | Recipe, count: int, stock: Stock) -> _Route:
-        return self._item(way, count, stock) if isinstance(way, str) else self._craft(way, count, stock)
+        if isinstance(way, str):
+            return self._item(way, count, stock)
+        return self._craft(way, count, stock)
 
     def _choose(self, ways: list[str | Recipe], count: int, stock: Stock) -> _Route:
-        """Among the kinds of an ingredient, or the recipes of an item. Before any is begun, all are open."""
+        """Choose among the kinds of an ingredient, or the recipes of an item. Before any is begun, all are open."""
         routes = [self._follow(way, count, stock) for way in ways]
         best = min(routes, key=lambda route: route.actions)
         if len(routes) == 1 or not best.actions:

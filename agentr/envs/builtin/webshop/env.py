@@ -40,12 +40,12 @@ from agentr.envs.builtin.webshop.goals import Goal
 from agentr.envs.builtin.webshop.pages import Page, Receipt, Results, Start
 from agentr.envs.builtin.webshop.plans import choices, detour, purchase, purchase_from
 from agentr.envs.builtin.webshop.products import WHERE
+from agentr.envs.options import check_split, one_of
 from agentr.errors import UsageError
 from agentr.types import Step
 
 _ACTION = re.compile(r"(search|click)\[([^\[\n]+)\]")
 _TASK = re.compile(r"(?:webshop_)?([0-9]{1,12})")
-_SPLIT_KINDS = ("goal", "product")
 
 
 class WebShop:
@@ -67,9 +67,7 @@ class WebShop:
     _goal: Goal
 
     def __init__(self, data: str | Path | None = None, split: str = "goal") -> None:
-        self._split_by = str(split).strip().lower()
-        if self._split_by not in _SPLIT_KINDS:
-            raise ValueError(f"split must be {' or '.join(_SPLIT_KINDS)}, not {split!r}.")
+        self._split_by = one_of("split", split, ("goal", "product"))
         if not (find_spec("Stemmer") and find_spec("rapidfuzz")):
             raise UsageError(
                 'WebShop needs the extra `webshop`. In a checkout of Agent-R, run: pip install ".[webshop]" '
@@ -84,8 +82,7 @@ class WebShop:
 
     def tasks(self, split: str) -> list[str]:
         splits = self._catalogue.splits(self._split_by)
-        if split not in splits:
-            raise ValueError(f"there is no split {split!r}. Choose from {', '.join(splits)}.")
+        check_split(split, splits)
         return list(map(str, splits[split]))
 
     def resolve_task(self, task: str) -> str:
@@ -127,4 +124,6 @@ class WebShop:
         if not found or isinstance(self._page, Receipt):
             return None
         verb, argument = found[1], found[2].lower()
-        return Results(self._catalogue.index.search(argument)) if verb == "search" else self._page.click(argument)
+        if verb == "search":
+            return Results(self._catalogue.index.search(argument))
+        return self._page.click(argument)

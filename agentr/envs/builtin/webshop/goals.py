@@ -48,7 +48,9 @@ class Goal(NamedTuple):
 
     @property
     def text(self) -> str:
-        return self.wish if self.cap == NO_CAP else f"{self.wish}, and price lower than {self.cap:.2f} dollars"
+        if self.cap == NO_CAP:
+            return self.wish
+        return f"{self.wish}, and price lower than {self.cap:.2f} dollars"
 
 
 def _cap(price: float, rng: random.Random) -> float:

@@ -13,6 +13,7 @@ from itertools import chain
 import numpy as np
 import Stemmer
 
+from agentr.envs.builtin.ranking import best_hits
 from agentr.envs.builtin.webshop.products import Product
 
 MAX_HITS = 50
@@ -39,12 +40,14 @@ _WORD = re.compile(f"{_RUN}(?:(?:{_JOIN}){_RUN})*|[{_IDEOGRAPH}{_EMOJI}]")
 
 
 def _term(word: str) -> str:
-    """A word's stem, or nothing for a stop word."""
-    word = word[:-2] if word.endswith(("'s", "\u2019s")) else word
+    """Give a word's stem, or nothing for a stop word."""
+    if word.endswith(("'s", "\u2019s")):
+        word = word[:-2]
     if word in _STOP_WORDS or not word.strip("_"):
         return ""
-    # Lucene leaves short words alone. A stemmer is cheap to make, and cannot be shared between threads.
-    return word if len(word) <= 2 else str(Stemmer.Stemmer("porter", 0).stemWord(word))
+    if len(word) <= 2:  # Lucene leaves short words alone
+        return word
+    return str(Stemmer.Stemmer("porter", 0).stemWord(word))  # cheap to make, and not to be shared between threads
 
 
 @lru_cache(maxsize=2**18)
@@ -65,8 +68,10 @@ def _document(product: Product) -> str:
 def _stored_length(length: int) -> int:
     """Lucene keeps a length in one byte: four significant bits of what exceeds 24."""
     excess = length - _EXACT_LENGTHS
+    if excess < 0:
+        return length
     lost_bits = max(0, excess.bit_length() - 4)
-    return length if excess < 0 else _EXACT_LENGTHS + (excess >> lost_bits << lost_bits)
+    return _EXACT_LENGTHS + (excess >> lost_bits << lost_bits)
 
 
 class SearchIndex:
@@ -102,8 +107,4 @@ class SearchIndex:
             if (number := self._terms.get(term)) is not None:
                 span = slice(self._starts[number], self._starts[number + 1])
                 scores[self._holders[span]] += repeats * self._scores[span]
-        hits = np.flatnonzero(scores)
-        if len(hits) > MAX_HITS:
-            hits = hits[scores[hits] >= np.partition(scores[hits], -MAX_HITS)[-MAX_HITS]]
-        best = hits[np.argsort(-scores[hits], kind="stable")[:MAX_HITS]]
-        return tuple(self._products[hit] for hit in best)
+        return tuple(self._products[hit] for hit in best_hits(scores, MAX_HITS))

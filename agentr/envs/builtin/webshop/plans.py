@@ -40,11 +40,13 @@ def _clicks_from(page: Page, goal: Goal) -> list[str] | None:
     if isinstance(page, Item) and page.product is goal.product:
         return [*(value for name, value in choices(goal).items() if page.chosen.get(name) != value), BUY]
     if isinstance(page, Item | Details):
-        onward = _clicks_from(page.results if isinstance(page, Item) else page.item, goal)
+        previous = page.results if isinstance(page, Item) else page.item
+        onward = _clicks_from(previous, goal)
         return onward and [PREVIOUS, *onward]
-    if isinstance(page, Results) and goal.product.asin in (asins := [hit.asin for hit in page.hits]):
-        ahead = asins.index(goal.product.asin) // PAGE_SIZE + 1 - page.number
-        return [*[NEXT if ahead > 0 else PREVIOUS] * abs(ahead), goal.product.asin, *choices(goal).values(), BUY]
+    if isinstance(page, Results) and goal.product in page.hits:
+        ahead = page.hits.index(goal.product) // PAGE_SIZE + 1 - page.number
+        paging = [NEXT] * max(0, ahead) + [PREVIOUS] * max(0, -ahead)
+        return [*paging, goal.product.asin, *choices(goal).values(), BUY]
     return None
 
 

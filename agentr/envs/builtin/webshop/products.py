@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentr.envs.options import as_list
 from agentr.errors import UsageError
 from agentr.files import read_json
 from agentr.seeds import rng_for
@@ -50,8 +51,10 @@ def files_named(folder: Path, stem: str) -> list[Path]:
 
 def find_files(data: Path) -> tuple[Path, Path]:
     """The product file and the attribute file. `data` is their folder, or the product file itself."""
-    folder = data.parent if data.is_file() else data
-    products = [data] if data.is_file() else files_named(folder, _PRODUCTS)
+    if data.is_file():
+        folder, products = data.parent, [data]
+    else:
+        folder, products = data, files_named(data, _PRODUCTS)
     attributes = files_named(folder, _ATTRIBUTES)
     for stem, found in ((_PRODUCTS, products), (_ATTRIBUTES, attributes)):
         if not found:
@@ -143,12 +146,13 @@ def _text(row: dict[str, Any], key: str, *, required: bool = False) -> str:
     value = row.get(key)
     if isinstance(value, str) or (value is None and not required):
         return value or ""
-    raise ValueError(f"{key} is missing" if value is None else f"{key} must be a string")
+    if value is None:
+        raise ValueError(f"{key} is missing")
+    raise ValueError(f"{key} must be a string")
 
 
 def _texts(row: dict[str, Any], key: str) -> tuple[str, ...]:
-    value = row.get(key) or []
-    values = value if isinstance(value, list) else [value]
+    values = as_list(row.get(key) or [])
     if not all(isinstance(each, str) for each in values):
         raise ValueError(f"{key} must be a string or a list of strings")
     return tuple(values)

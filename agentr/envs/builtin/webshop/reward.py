@@ -60,7 +60,9 @@ class Scorer:
         """How far the purchase is the right kind of thing."""
         nouns = self.nouns(wanted.title)
         overlap = len(set(nouns).intersection(self.nouns(bought.title))) / len(nouns) if nouns else 0.2
+        if not overlap:
+            return 0.0
         if overlap < 0.1:
-            return 0.1 if overlap else 0.0
+            return 0.1
         same_shelf = wanted.query == bought.query or len(set(wanted.categories).intersection(bought.categories)) >= 2
         return 1.0 if same_shelf or overlap > 0.2 else 0.5

@@ -43,10 +43,11 @@ def approximate_nouns(title: str) -> tuple[str, ...]:
 @cache
 def load_nouns() -> Nouns:
     """spaCy's nouns where it and an English model are installed, else the approximation."""
-    model = next(filter(find_spec, _SPACY_MODELS), None) if find_spec("spacy") else None
-    log.info("WebShop compares titles by %s.", f"the nouns of spaCy's {model}" if model else "approximate nouns")
-    if model is None:
+    model = next(filter(find_spec, _SPACY_MODELS), None)
+    if model is None or not find_spec("spacy"):
+        log.info("WebShop compares titles by approximate nouns.")
         return approximate_nouns
+    log.info("WebShop compares titles by the nouns of spaCy's %s.", model)
     try:
         import spacy
 
