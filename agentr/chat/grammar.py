@@ -71,14 +71,15 @@ def read_reply(
     grammar: Grammar, reply: str | Message, cut_short: bool = False, syntax: CallSyntax | None = None
 ) -> Reply:
     """Parse a reply, and turn a failure of a user's grammar into a fault."""
-    message = Message("assistant", reply) if isinstance(reply, str) else reply
+    if isinstance(reply, str):
+        reply = Message("assistant", reply)
     try:
-        return grammar.parse_message(message, cut_short, syntax)
+        return grammar.parse_message(reply, cut_short, syntax)
     except EnvironmentFault:
         raise
     except Exception as error:
         name = f"{type(grammar).__name__}.parse()"
-        raise EnvironmentFault(f"{name} raised {type(error).__name__} on {message.content[:80]!r}: {error}") from error
+        raise EnvironmentFault(f"{name} raised {type(error).__name__} on {reply.content[:80]!r}: {error}") from error
 
 
 def write_reply(grammar: Grammar, action: str, thought: str = "") -> Reply:

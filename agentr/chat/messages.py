@@ -67,7 +67,7 @@ class Conversation:
 
     @property
     def calls_are_text(self) -> bool:
-        """Whether some result answers no structured call. Format 1 kept a call as the text that was sampled."""
+        """Whether some result answers no structured call. Its call is then in the text of a reply, as in some logs."""
         return any(message.role == "tool" and not message.tool_call_id for message in self.messages)
 
     def before(self, index: int) -> Self:

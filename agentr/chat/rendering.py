@@ -111,7 +111,9 @@ class Renderer:
     def _apply(self, turns: list[dict[str, Any]], tools: Sequence[Schema], *, generate: bool) -> str:
         if self.markup is HARMONY:  # its template fails on a tool that has no description
             tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
-        options = self._tool_options | {"tools": list(tools)} if tools else self._options
+        options = self._options
+        if tools:
+            options = self._tool_options | {"tools": list(tools)}
         try:
             return str(
                 self._tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=generate, **options)

@@ -67,7 +67,9 @@ def answer_start(text: str) -> int | None:
 
 def parse_reply(text: str, *, cut_short: bool = False) -> Reply:
     """Take the first action outside the reasoning block. `cut_short` says that the length limit ended the text."""
-    text = text.strip(" \t").lstrip() if cut_short else text.strip()
+    text = text.lstrip().rstrip(" \t")
+    if not cut_short:  # otherwise a last line break shows that the action is whole
+        text = text.rstrip()
     start = answer_start(text)
     if start is None:
         return Reply(text.strip(), None, truncated=True)
@@ -89,8 +91,10 @@ def parse_reply(text: str, *, cut_short: bool = False) -> Reply:
 def _action_after(answer: str, label: re.Match[str]) -> tuple[str, int]:
     """Find the action that follows a label, and where it ends."""
     position = label.end()
-    emphasis = "" if label["close"] else label["open"] or label["inline"] or ""
-    if emphasis and answer.startswith(emphasis, position):
+    emphasis = label["open"] or label["inline"] or ""
+    if label["close"]:
+        emphasis = ""
+    elif answer.startswith(emphasis, position):
         position, emphasis = position + len(emphasis), ""
     fenced = False
     for line in answer[position:].split("\n"):

@@ -138,7 +138,9 @@ class ChatTemplate:
     def decode(self, ids: Sequence[int], prompt: Sequence[int] | None = None) -> str:
         """Decode a sampled reply. In every family, its reasoning is in a `<think>` block, even if `prompt` began it."""
         text = self.spelled(ids)
-        opened = self.opens_reasoning if prompt is None else self._opens_reasoning(self.spelled(prompt[-_PROMPT_END:]))
+        opened = self.opens_reasoning
+        if prompt is not None:
+            opened = self._opens_reasoning(self.spelled(prompt[-_PROMPT_END:]))
         if opened and not text.lstrip().startswith(self._marks.opening.strip()):
             text = self._marks.opening + text
         if self._markup:  # before its marks are removed
@@ -151,7 +153,8 @@ class ChatTemplate:
         Turns share a row while each prompt extends the last. A template that rewrites history gives several.
         `notes` gains whatever was changed or left out. Raises `TemplateRefusal`.
         """
-        notes = Counter() if notes is None else notes
+        if notes is None:
+            notes = Counter()
         prepared = self._prepared(conversation, notes)
         rows: list[Row] = []
         for index, message in enumerate(prepared.messages):
@@ -184,7 +187,7 @@ class ChatTemplate:
                 pieces = _PROTOCOL_TAGS.split(message.content)
                 pieces[::2] = map(defuse, pieces[::2])
                 return message._replace(content="".join(pieces))
-            if message.role == "tool":
+            if message.role == "tool" and "tool_response>" in message.content:
                 message = message._replace(content=defuse(message.content, escaped_result))
             if message.role == "assistant" and takes_reasoning and not message.reasoning:
                 reasoning, content = split_reasoning(message.content)  # newer templates read only the field

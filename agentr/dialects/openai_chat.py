@@ -36,7 +36,9 @@ class OpenAIChat(OpenAIDialect):
         refuse_unsupported(body, _UNSUPPORTED)
         tools = read_tools(body.get("tools"))
         messages = map(read_message, objects_in(body.get("messages"), "messages"))
-        limit = "max_tokens" if body.get("max_completion_tokens") is None else "max_completion_tokens"
+        limit = "max_completion_tokens"
+        if body.get(limit) is None:
+            limit = "max_tokens"
         return ModelRequest(prompt_of(messages, tools, "messages"), read_rules(body, tools, limit))
 
     def write_reply(self, body: Json, reply: ModelReply, number: int) -> Json:
@@ -99,9 +101,9 @@ def write_message(message: Message) -> Json:
 
 
 def write_request(request: ModelRequest) -> Json:
-    """Write the prompt, its tools and the choice among them. The caller adds the model and how to sample."""
+    """Write the prompt, its limit, its tools and the choice among them. The caller adds the model and sampling."""
     prompt, rules = request
-    body: Json = {"messages": list(map(write_message, prompt.messages))}
+    body: Json = {"messages": list(map(write_message, prompt.messages)), "max_tokens": rules.max_tokens}
     if not prompt.tools:
         return body
     body["tools"] = list(prompt.tools)

@@ -131,12 +131,13 @@ def _events(whole: Json) -> Iterator[Event]:
     yield "in_progress", {"response": begun}
     for index, item in enumerate(whole["output"]):
         place = {"item_id": item["id"], "output_index": index}
-        empty: Json = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
-        yield "output_item.added", {"output_index": index, "item": item | empty | {"status": "in_progress"}}
+        started = item | {"status": "in_progress"}
         if item["type"] == "function_call":
+            yield "output_item.added", {"output_index": index, "item": started | {"arguments": ""}}
             yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
             yield "function_call_arguments.done", place | {"arguments": item["arguments"], "name": item["name"]}
         else:
+            yield "output_item.added", {"output_index": index, "item": started | {"content": []}}
             yield from _text_events(place | {"content_index": 0}, item["content"][0])
         yield "output_item.done", {"output_index": index, "item": item}
     yield whole["status"], {"response": whole}

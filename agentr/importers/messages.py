@@ -57,6 +57,7 @@ _CONTENT_KEYS = ("content", "value", "text", "parts", "output", "refusal")
 _REASONING_PARTS = ("reasoning", "thinking", "reasoning_text", "summary_text", "redacted_thinking")
 _CALL_PARTS = ("tool_call", "tool_use", "function_call", "functioncall")
 _RESULT_PARTS = ("tool_result", "tool_response", "function_response", "functionresponse")
+_MEDIA_KEYS = ("source", "data", "image_url", "value", "file_id")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "input_file")
 
 
@@ -233,7 +234,9 @@ def _parts(content: Any, what: str) -> list[tuple[str, Fields]]:
         content = [{"text": content}]
     parts = []
     for item in content:
-        part = {"text": item} if isinstance(item, str) else fields_of(item, f"a part of {what}")
+        if isinstance(item, str):
+            item = {"text": item}
+        part = fields_of(item, f"a part of {what}")
         if flags_of(part):
             raise BadRow(f"{what} flags a part of its content. Flag whole turns with loss")
         # Gemini names a part by its key, and marks reasoning with `thought`.
@@ -269,11 +272,11 @@ def _result_text(content: Any, what: str) -> str:
     """Return a result's text. One that is not text, or parts of text, is shown as JSON."""
     if content is None or isinstance(content, str):
         return sanitize(content or "")
-    kinds = list(map(_part_type, content)) if isinstance(content, list) else []
-    if any(kind in _MEDIA_PARTS for kind in kinds):
-        raise SkippedRow(NOT_TEXT)
-    if kinds and all(kind in TEXT_PARTS for kind in kinds):
-        return "".join(_text(_content(part), what) for _, part in _parts(content, what))
+    if content and isinstance(content, list):
+        if any(map(_is_media, content)):
+            raise SkippedRow(NOT_TEXT)
+        if all(map(_is_text_part, content)):
+            return "".join(_text(_content(part), what) for _, part in _parts(content, what))
     return to_json(json_value(content))
 
 
@@ -282,13 +285,10 @@ def _failed(result: Fields) -> bool:
     return number_of(first_value(result, "is_error", "iserror")) == 1 or str(result.get("status")).lower() == "error"
 
 
-def _part_type(item: Any) -> str:
-    """Return a part's type, or nothing for a tool's own data, which may have a `type` too."""
-    if not isinstance(item, dict):
-        return ""
-    kind = str(item.get("type"))
-    if kind in TEXT_PARTS:
-        is_part = isinstance(_content(item), str)
-    else:
-        is_part = bool(first_key(item, ("source", "data", "image_url", "value", "file_id")))
-    return kind if is_part else ""
+def _is_text_part(item: Any) -> bool:
+    """Tell a part from a tool's own data, which may have a `type` too."""
+    return isinstance(item, dict) and str(item.get("type")) in TEXT_PARTS and isinstance(_content(item), str)
+
+
+def _is_media(item: Any) -> bool:
+    return isinstance(item, dict) and item.get("type") in _MEDIA_PARTS and bool(first_key(item, _MEDIA_KEYS))

@@ -194,9 +194,12 @@ class Servers:
         if wait < NOTABLE_WAIT or time.monotonic() < self._quiet_until:  # once for all the requests that wait
             return
         self._quiet_until = time.monotonic() + wait
-        asked = f" (it asks for {failure.retry_after:.0f} s)" if failure.retry_after > 0 else ""
-        remedy = " A lower --concurrency may stay within its limit." if failure.status == 429 else ""
-        log.warning("%s. Waiting %.0f s before trying again%s.%s", failure, wait, asked, remedy)
+        notice = f"{failure}. Waiting {wait:.0f} s before trying again"
+        if failure.retry_after > 0:
+            notice += f" (it asks for {failure.retry_after:.0f} s)"
+        if failure.status == 429:
+            notice += ". A lower --concurrency may stay within its limit"
+        log.warning("%s.", notice)
 
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:

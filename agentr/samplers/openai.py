@@ -161,8 +161,8 @@ class OpenAISampler:
         # `stop` is not sent: a server would cut the string off, and not say whether it had been written.
         body = write_request(ModelRequest(self._prompt(request.conversation), _rules(request)))
         body |= {"model": self._model, "temperature": request.temperature, "top_p": request.top_p, "seed": request.seed}
-        limit = "max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"
-        body[limit] = request.max_tokens
+        if "max_tokens" in self._refused:
+            body["max_completion_tokens"] = body.pop("max_tokens")
         if self._template_options:
             body["chat_template_kwargs"] = self._template_options
         return body
@@ -196,13 +196,12 @@ def _unsupported_field(refusal: str, body: dict[str, Any]) -> str | None:
 
 
 def _rules(request: Request) -> Rules:
+    rules = Rules(max_tokens=request.max_tokens)
     if not request.may_call:
-        return Rules(tool_choice="none")
-    if request.must_call == ANY_TOOL:
-        return Rules(tool_choice="required")
+        return rules._replace(tool_choice="none")
     if request.must_call:
-        return Rules(tool_choice="required", tool=request.must_call)
-    return Rules()
+        return rules._replace(tool_choice="required", tool=request.must_call.removeprefix(ANY_TOOL))
+    return rules
 
 
 def _escaped(message: Message) -> Message:

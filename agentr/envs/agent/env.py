@@ -5,6 +5,7 @@ import json
 import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from agentr.chat.calls import to_json
@@ -16,7 +17,7 @@ from agentr.envs.agent.grammar import REFLECTION_ACTION, AgentGrammar, TurnRecor
 from agentr.envs.agent.others import RecordedAnswer, read_others
 from agentr.envs.agent.processes import program_variables
 from agentr.envs.agent.programs import MAX_TASK_BYTES, Command, End, Function, Program, Running
-from agentr.envs.agent.steps import feedback_on, with_reply
+from agentr.envs.agent.steps import feedback_on, results_for, with_reply
 from agentr.envs.agent.tasks import Tasks
 from agentr.envs.contract import Played
 from agentr.envs.rubric import Rubric
@@ -150,7 +151,7 @@ class Agent:
         calls.counts.update(tool_calls=len(reply.calls), replies_against_the_rules=int(not sound))
         if isinstance(following, End):
             step = Step(_ENDED, await self._reward(following), True, sound)
-            results = (_ENDED,) * len(reply.calls) if len(reply.calls) > 1 else ()
+            results = results_for([_ENDED] * len(reply.calls), len(reply.calls))
             played = Played(step, record.as_text(), _counted(calls), results)
             self.abandon()
             return played
@@ -159,8 +160,8 @@ class Agent:
         after = feedback_on(said, prompt)
         self._transcript = self._transcript.followed_by(*after.messages)
         calls.counts.update(tool_errors=int(after.failed), prompts_rewritten=int(after.prompt is not None))
-        step = Step(after.observation, 0.0, False, sound and not after.failed)
-        results = after.results(len(reply.calls))
+        step = Step("\n".join(after.texts), 0.0, False, sound and not after.failed)
+        results = results_for(after.texts, len(reply.calls))
         return Played(step, record._replace(rules=rules).as_text(), _counted(calls), results, after.prompt)
 
     def outcome(self) -> float:
@@ -231,10 +232,12 @@ class Agent:
         return reward
 
     def _fault(self, end: End, unless_crashed: str) -> EnvironmentFault:
-        refusal = self._calls.last_refusal if self._calls else ""
-        refused = f" Its last call was refused: {refusal}" if refusal else ""
-        words = "" if end.crash.startswith("raised") else f" {self.stderr_tail}"
-        return EnvironmentFault(f"The agent {(end.crash or unless_crashed).removesuffix('.')}.{refused}{words}")
+        sentences = [f"The agent {(end.crash or unless_crashed).removesuffix('.')}."]
+        if self._calls and self._calls.last_refusal:
+            sentences.append(f"Its last call was refused: {self._calls.last_refusal}")
+        if not end.crash.startswith("raised"):  # a traceback is in the first sentence already
+            sentences.append(self.stderr_tail)
+        return EnvironmentFault(" ".join(sentences))
 
 
 def _counted(calls: ModelCalls) -> tuple[str, ...]:
@@ -248,10 +251,10 @@ def _texts(prompt: Conversation) -> list[str]:
 
 
 def _read_reward(said: str) -> float | None:
-    try:
-        reward = json.loads(said) if said.startswith("{") or said in ("true", "false") else float(said)
-        if isinstance(reward, dict):
-            reward = reward.get("reward")
-        return float(reward) if isinstance(reward, int | float) and math.isfinite(reward) else None
-    except (ValueError, OverflowError, RecursionError):
-        return None
+    """Read a finite number, a truth value, or an object with either as its `reward`."""
+    is_json = said.startswith("{") or said in ("true", "false")
+    with suppress(ValueError, OverflowError, RecursionError):
+        match json.loads(said) if is_json else float(said):
+            case {"reward": int(reward) | float(reward)} | int(reward) | float(reward) if math.isfinite(reward):
+                return float(reward)
+    return None

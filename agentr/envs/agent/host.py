@@ -24,8 +24,9 @@ def _load(source: str, name: str) -> Callable[..., Any]:
     if source.endswith(".py"):
         path = Path(source)
         sys.path.insert(0, str(path.parent))
-        # Under its own name, so that a process that it spawns can import it, unless that name is taken.
-        module_name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "agentr_user_agent"
+        module_name = path.stem  # so that a process that it spawns can import it
+        if not module_name.isidentifier() or module_name in sys.modules:
+            module_name = "agentr_user_agent"
         spec = importlib.util.spec_from_file_location(module_name, path)
         assert spec is not None and spec.loader is not None
         sys.modules[module_name] = module = importlib.util.module_from_spec(spec)

@@ -19,16 +19,17 @@ class StepFeedback(NamedTuple):
     failed: bool
 
     @property
-    def observation(self) -> str:
-        return "\n".join(message.content for message in self.messages)
+    def texts(self) -> list[str]:
+        return [message.content for message in self.messages]
 
-    def results(self, calls: int) -> tuple[str, ...]:
-        """Return a result for each call, if there are several. Where they cannot be told apart, the first has all."""
-        if calls < 2:
-            return ()
-        if len(self.messages) == calls:
-            return tuple(message.content for message in self.messages)
-        return (self.observation, *[""] * (calls - 1))
+
+def results_for(texts: Sequence[str], calls: int) -> tuple[str, ...]:
+    """Return a result for each call, if there are several. Where they cannot be told apart, the first has all."""
+    if calls < 2:
+        return ()
+    if len(texts) == calls:
+        return tuple(texts)
+    return ("\n".join(texts), *[""] * (calls - 1))
 
 
 def with_reply(prompt: Conversation, reply: Reply) -> Conversation:

@@ -177,7 +177,9 @@ def _then(value: Any, function: Callable[[Any], T | Awaitable[T]]) -> T | Awaita
 
     async def later() -> Any:
         result = function(await value)
-        return await result if inspect.isawaitable(result) else result
+        if inspect.isawaitable(result):
+            return await result
+        return result
 
     return later() if inspect.isawaitable(value) else function(value)
 

@@ -106,9 +106,10 @@ class Tool:
     @property
     def schema(self) -> dict[str, Any]:
         """In the OpenAI function format. Raises `ValueError` if the tool cannot have one."""
-        own = inspect.cleandoc(type(self).__doc__ or "") if type(self) is not Tool else ""
         signature = self._signature
-        description = self.description or signature.description or own
+        description = self.description or signature.description
+        if not description and type(self) is not Tool:
+            description = inspect.cleandoc(type(self).__doc__ or "")
         return tool_schema(self.name, description, signature.parameters)
 
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
