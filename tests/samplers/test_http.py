@@ -33,7 +33,7 @@ def run(steps, *servers, **engine):
     async def main():
         async with AsyncExitStack() as stack:
             urls = [(await stack.enter_async_context(server)).url for server in servers]
-            async with closing(Servers(load_settings(overrides={"server": urls, "engine": engine}))) as client:
+            async with closing(Servers(load_settings(overrides={"server": urls, "engine": engine}).actor)) as client:
                 return await steps(client)
 
     return asyncio.run(main())

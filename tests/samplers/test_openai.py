@@ -15,7 +15,7 @@ from tests.samplers.fake_server import FakeServer, chat, closing, refuse
 def sample(server, overrides=None, adapter=None, **changes):
     async def main():
         async with server:
-            settings = load_settings(overrides={"model": "m", "server": server.url, **(overrides or {})})
+            settings = load_settings(overrides={"model": "m", "server": server.url, **(overrides or {})}).actor
             async with closing(OpenAISampler(settings)) as sampler:
                 await sampler.use(adapter)
                 await sampler.release()
@@ -89,7 +89,7 @@ def test_what_it_cannot_do_is_refused(tmp_path):
         with pytest.raises(UsageError, match="vllm-server"):
             sample(FakeServer(), **changes)
     with pytest.raises(UsageError, match="--server"):
-        OpenAISampler(load_settings(overrides={"model": "m"}))
+        OpenAISampler(load_settings(overrides={"model": "m"}).actor)
 
 
 def test_it_imports_no_model_library():
@@ -99,7 +99,10 @@ def test_it_imports_no_model_library():
 
 def two_requests(server, max_tokens=9):
     async def main():
-        async with server, closing(OpenAISampler(load_settings(overrides={"model": "m", "server": server.url}))) as one:
+        async with (
+            server,
+            closing(OpenAISampler(load_settings(overrides={"model": "m", "server": server.url}).actor)) as one,
+        ):
             return [await one.sample(Request([Message("user", "Go")], 5, max_tokens, 0.0)) for _ in range(2)]
 
     return asyncio.run(main())
@@ -126,7 +129,10 @@ def test_a_field_that_a_refusal_only_quotes_is_sent_again(caplog):
     server = FakeServer(quoting, quoting, chat("ok"))
 
     async def main():
-        async with server, closing(OpenAISampler(load_settings(overrides={"model": "m", "server": server.url}))) as one:
+        async with (
+            server,
+            closing(OpenAISampler(load_settings(overrides={"model": "m", "server": server.url}).actor)) as one,
+        ):
             with pytest.raises(RequestFault):
                 await one.sample(Request([Message("user", "Go")], 5, 9))
             await one.sample(Request([Message("user", "Go")], 5, 9))

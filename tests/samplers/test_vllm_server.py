@@ -26,7 +26,7 @@ def run(model, monkeypatch):
             async with AsyncExitStack() as stack:
                 urls = [(await stack.enter_async_context(server)).url for server in servers]
                 async with closing(
-                    VllmServerSampler(load_settings(None, {"model": model, "server": urls}), TODAY)
+                    VllmServerSampler(load_settings(None, {"model": model, "server": urls}).actor, TODAY)
                 ) as s:
                     return await steps(s)
 
@@ -130,7 +130,7 @@ def test_a_shard_leaves_the_adapter_to_its_fellows(run, model, tmp_path):
     server = FakeVllmServer(model)
 
     async def steps(sampler):
-        settings = load_settings(overrides={"model": model, "server": server.url, "cluster.shard": "0/2"})
+        settings = load_settings(overrides={"model": model, "server": server.url, "cluster.shard": "0/2"}).actor
         async with closing(VllmServerSampler(settings, TODAY)) as shard:
             await shard.use(make_adapter(tmp_path, "one"))
             assert await replies(shard) == {"one"}
