@@ -28,7 +28,7 @@ _PROMPT_END = 48  # tokens, which hold any opening of a reasoning block
 
 
 @dataclass(slots=True)
-class Row:
+class TokenRow:
     """One token sequence. `trained[i]` says whether predicting `ids[i]` carries loss."""
 
     ids: list[int]
@@ -147,7 +147,7 @@ class ChatTemplate:
             text = self._markup.translate(text)
         return self._controls.sub("", text)
 
-    def rows(self, conversation: Conversation, notes: Counter[str] | None = None) -> list[Row]:
+    def rows(self, conversation: Conversation, notes: Counter[str] | None = None) -> list[TokenRow]:
         """Encode sequences in which each trained turn follows exactly the prompt that a sampler would get.
 
         Turns share a row while each prompt extends the last. A template that rewrites history gives several.
@@ -156,13 +156,13 @@ class ChatTemplate:
         if notes is None:
             notes = Counter()
         prepared = self._prepared(conversation, notes)
-        rows: list[Row] = []
+        rows: list[TokenRow] = []
         for index, message in enumerate(prepared.messages):
             if not message.loss:
                 continue
             prompt, reply = self._turn(prepared.before(index), message, notes)
             if not rows or prompt[: len(rows[-1].ids)] != rows[-1].ids:
-                rows.append(Row([], []))
+                rows.append(TokenRow([], []))
             row = rows[-1]
             row.trained += [False] * (len(prompt) - len(row.ids)) + [True] * len(reply)
             row.ids = prompt + reply

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agentr.chat.messages import Conversation, PreferencePair
-from agentr.chat.template import ChatTemplate, Row
+from agentr.chat.template import ChatTemplate, TokenRow
 from agentr.errors import TemplateRefusal
 from agentr.seeds import shuffled
 
@@ -40,11 +40,11 @@ class Example:
         return sum(len(sequence.trained) for sequence in self.sequences)
 
 
-def tokens_of(row: Row) -> Tokens:
+def tokens_of(row: TokenRow) -> Tokens:
     return Tokens(np.array(row.ids, dtype=np.int32), np.flatnonzero(row.trained))
 
 
-def _rows(item: Conversation | PreferencePair, template: ChatTemplate, notes: Counter[str]) -> list[Row]:
+def _rows(item: Conversation | PreferencePair, template: ChatTemplate, notes: Counter[str]) -> list[TokenRow]:
     if isinstance(item, Conversation):
         return template.rows(item, notes)
     prompt = replace(item.prompt, messages=tuple(message._replace(loss=False) for message in item.prompt.messages))
@@ -52,7 +52,7 @@ def _rows(item: Conversation | PreferencePair, template: ChatTemplate, notes: Co
     return [row for side in sides for row in template.rows(side, notes)]
 
 
-def _weighted(row: Row, weight: float) -> Tokens:
+def _weighted(row: TokenRow, weight: float) -> Tokens:
     """Each unbroken run of trained tokens is one trained turn."""
     sequence = tokens_of(row)
     runs = np.split(sequence.trained, np.flatnonzero(np.diff(sequence.trained) > 1) + 1)
