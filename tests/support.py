@@ -19,7 +19,7 @@ from agentr.envs.pool import EnvPool
 from agentr.envs.registry import EnvSpec
 from agentr.rollout import Actor
 from agentr.samplers.base import Completion
-from agentr.search.mcts import back_up, grow_tree
+from agentr.search.mcts import grow_tree
 from agentr.search.tree import Tree
 from agentr.types import Ending
 
@@ -104,7 +104,7 @@ async def tree_of(pool, *episodes, visits=1):
             turn = await episode.act(action)
             node = next((child for child in node.children if child.turn == turn), None) or tree.add(node, turn)
         node.ending = Ending.DONE if episode.done else Ending.TURNS
-        back_up(node, visits)
+        node.record(visits)
     return tree, start
 
 

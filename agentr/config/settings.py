@@ -184,6 +184,21 @@ class WarmStartSpec(Section):
     alpha: float  # the outcome that a teacher's episode must reach
 
 
+class SpliceSpec(Section):
+    """The `splice` section, with the models and the searches that it may call on."""
+
+    splice: Splice
+    judge: ModelSpec | None  # set where another model than the actor gives the verdicts
+    guide: Guide
+    teacher: ModelSpec | None
+    repair: Search
+    eval: Eval  # a teacher has the turn limit of evaluation
+
+    @property
+    def asks_actor(self) -> bool:
+        return (self.splice.judge == "actor" and self.judge is None) or self.splice.replay == "repair"
+
+
 class Settings(Section):
     """These keys belong to no section, so in a file they come before the first `[section]` line."""
 
@@ -266,6 +281,15 @@ class Settings(Section):
     def teacher_spec(self) -> ModelSpec | None:
         """The model that `teacher.model` names."""
         return self._other_model(self.teacher.model, self.teacher)
+
+    @property
+    def splice_spec(self) -> SpliceSpec:
+        judge = self.judge_spec if self.splice.judge == "actor" else None
+        repair = self.search.model_copy(update={"simulations": self.splice.repair_simulations})
+        teacher = self.teacher_spec
+        return SpliceSpec(
+            splice=self.splice, judge=judge, guide=self.guide, teacher=teacher, repair=repair, eval=self.eval
+        )
 
     def _other_model(self, model: str | None, where: JudgeEngine | Teacher) -> ModelSpec | None:
         """Run `model` as the actor runs, without the settings that describe the actor's own model."""

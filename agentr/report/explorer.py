@@ -18,7 +18,7 @@ from agentr.chat.calls import to_json
 from agentr.chat.messages import Call, Conversation, Message
 from agentr.config import Splice
 from agentr.revise.audit import Solver, StoredCut, solver_labels, value_class
-from agentr.revise.evidence import Evidence
+from agentr.revise.evidence import ValueJudge
 from agentr.revise.samples import Sample
 from agentr.search.tree import Node, Tree
 from agentr.store.run import Iteration
@@ -103,7 +103,7 @@ def pack_trees(
 def _pack(
     tree: Tree, rows: _Rows, verdicts: Mapping[int, tuple[str, str]], settings: Splice, solver: Solver | None
 ) -> str:
-    labels, evidence = solver_labels(tree, solver), Evidence(settings)
+    labels, evidence = solver_labels(tree, solver), ValueJudge(tree, settings)
     packed = {
         "opening": rows.messages(tree.opening),
         "nodes": [_node(node, rows, evidence, verdicts.get(node.id), labels.get(node)) for node in tree.nodes],
@@ -121,7 +121,7 @@ def _fits(tree: Tree, good_node: int | None, cut: StoredCut | None) -> bool:
 
 
 def _node(
-    node: Node, rows: _Rows, evidence: Evidence, verdict: tuple[str, str] | None, label: str | None
+    node: Node, rows: _Rows, evidence: ValueJudge, verdict: tuple[str, str] | None, label: str | None
 ) -> dict[str, Any]:
     turn = node.turn
     fields: dict[str, Any] = {"visits": node.visits, "value": round(node.value, 4)}

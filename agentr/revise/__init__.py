@@ -1,1 +1,1 @@
-"""From a tree to training samples: pairs, judges, splicing and the replay check."""
+"""From a tree to training samples: find a path's first error, splice a recovery onto it, and replay the result."""

@@ -31,9 +31,9 @@ from agentr.chat.messages import Conversation
 from agentr.chat.turns import Turn, conversation
 from agentr.config import Splice
 from agentr.errors import ReplayMismatch
-from agentr.revise.evidence import STRAY, Evidence
+from agentr.revise.evidence import STRAY, ValueJudge
+from agentr.revise.rows import without_thoughts
 from agentr.revise.samples import Sample, identity
-from agentr.revise.splice import without_thoughts
 from agentr.search.tree import Node, Tree
 from agentr.seeds import digest
 
@@ -79,10 +79,12 @@ def _replies_digest(row: Conversation, count: int) -> str:
     return digest(identity(Conversation(tuple(replies[:count]))))
 
 
-def value_class(node: Node, evidence: Evidence) -> str:
-    """A step that never led to any reward is not known to be sound, even if its siblings did no better."""
+def value_class(node: Node, evidence: ValueJudge) -> str:
+    """Class a step by the values. One that never led to a reward is not known to be sound."""
+    if not node.turn.valid:
+        return "refused"
     if verdict := evidence.against(node):
-        return "stray" if verdict is STRAY else "setback" if node.turn.valid else "refused"
+        return "stray" if verdict is STRAY else "setback"
     return "sound" if evidence.is_known(node) and node.value > 0 else "unknown"
 
 
@@ -96,6 +98,14 @@ def solver_labels(tree: Tree, solver: Solver | None) -> dict[Node, str]:
     except (ReplayMismatch, ValueError):
         return {}
     return labels
+
+
+def _place(cut: int, first_error: int | None) -> str:
+    if first_error is None:
+        return "none"
+    if cut == first_error:
+        return "at"
+    return "before" if cut < first_error else "after"
 
 
 class _Reference:
@@ -134,7 +144,7 @@ class Audit:
 
     def add(self, tree: Tree, verdicts: Mapping[int, str], cuts: Iterable[StoredCut], solver: Solver | None) -> None:
         self._trees += 1
-        evidence = Evidence(self._settings)
+        evidence = ValueJudge(tree, self._settings)
         steps = {node.id: node for node in tree.nodes[1:] if not node.turn.reflection}
         usable = {id: label for id, label in verdicts.items() if id in steps and label in LABELS}
         self.skipped["verdicts that fit no step of their tree"] += len(verdicts) - len(usable)
@@ -153,7 +163,7 @@ class Audit:
             else:
                 self._add_cut(cut, path, truth, evidence)
 
-    def _add_cut(self, cut: StoredCut, path: list[Node], truth: Mapping[Node, str], evidence: Evidence) -> None:
+    def _add_cut(self, cut: StoredCut, path: list[Node], truth: Mapping[Node, str], evidence: ValueJudge) -> None:
         node = path[cut.cut - 1]
         last = all(later.turn.reflection for later in path[cut.cut :])
         self._cuts.update(total=1, found=int(cut.found), on_last_step=int(last))
@@ -163,8 +173,7 @@ class Audit:
         if truth:
             self._solver.classes[truth[node]]["cuts"] += 1
             first = next((step.depth for step in path[cut.fork :] if BY_SOLVER.get(truth[step])), None)
-            place = "none" if first is None else "at" if cut.cut == first else "before" if cut.cut < first else "after"
-            self._first_error[place] += 1
+            self._first_error[_place(cut.cut, first)] += 1
 
     def figures(self) -> dict[str, Any]:
         verdicts = self._verdicts.total()

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from agentr.concurrency import gather
 from agentr.config import Splice
+from agentr.revise.blame import Cut
+from agentr.revise.drops import Drop, Dropped
 from agentr.revise.pairs import Pair, interleave
-from agentr.revise.splice import Cut
 from agentr.search.tree import Node
 
 
@@ -39,7 +40,7 @@ class CutQueue:
     def __init__(
         self,
         pairs: Sequence[Pair],
-        choose: Callable[[Pair], Coroutine[Any, Any, Cut | str]],
+        choose: Callable[[Pair], Coroutine[Any, Any, Cut]],
         settings: Splice,
         dropped: Counter[str],
     ) -> None:
@@ -59,7 +60,7 @@ class CutQueue:
         return self._never_judged + len(self._unjudged) + len(self._waiting)
 
     async def take(self, kept: list[Cut]) -> list[PairCut]:
-        """As many cuts as would fill the cap, given those `kept` so far."""
+        """Take as many cuts as would fill the cap, given those `kept` so far."""
         room = min(self._cap - len(kept), self._replays - len(self._taken))
         while self._unjudged and (missing := room - self._new_errors(kept)) > 0:
             await self._judge(missing if self._costly else len(self._unjudged))
@@ -78,12 +79,19 @@ class CutQueue:
 
     async def _judge(self, count: int) -> None:
         wave, self._unjudged = self._unjudged[:count], self._unjudged[count:]
-        cuts = await gather(map(self._choose, wave)) if self._costly else [await self._choose(pair) for pair in wave]
-        for pair, cut in zip(wave, cuts, strict=True):
-            if isinstance(cut, str):
-                self._dropped[cut] += 1
-                continue
-            step, candidate = cut.errors[0], PairCut(pair, cut)
-            self._dropped["same_cut"] += step in self._taken or step in self._waiting
+        if self._costly:
+            judged = await gather(map(self._cut, wave))
+        else:
+            judged = [await self._cut(pair) for pair in wave]
+        for candidate in filter(None, judged):
+            step = candidate.cut.errors[0]
+            self._dropped[Drop.SAME_CUT] += step in self._taken or step in self._waiting
             if step not in self._taken:
                 self._waiting[step] = max(self._waiting.get(step, candidate), candidate, key=_merit)
+
+    async def _cut(self, pair: Pair) -> PairCut | None:
+        try:
+            return PairCut(pair, await self._choose(pair))
+        except Dropped as dropped:
+            self._dropped[dropped.reason] += 1
+            return None

@@ -1,41 +1,45 @@
-"""What a tree itself holds against a step. No model and no expert is asked."""
+"""The `value` judge: what a tree itself holds against a step. No model and no expert is asked."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from functools import cached_property
 
 from agentr.chat.verdicts import Verdict
 from agentr.config import Splice
-from agentr.search.tree import Node
+from agentr.revise.judges import NO_OPINION, REFUSED
+from agentr.revise.pairs import ROUNDING
+from agentr.search.tree import Node, Tree
 
-REFUSED = Verdict("bad", "It was refused.")
 SETBACK = Verdict("bad", "It led away from the goal.")
 STRAY = Verdict("bad", "It was of no use.")
 _NUMBER = re.compile(r"\d+")
-_ROUNDING = 1e-9
 
 
-class Evidence:
-    """For finished trees: what their best paths do is worked out once."""
+class ValueJudge:
+    """For a finished tree: what its best paths do is worked out once."""
 
-    def __init__(self, settings: Splice) -> None:
+    def __init__(self, tree: Tree, settings: Splice) -> None:
+        self._tree = tree
         self._settings = settings
-        self._best_paths: dict[Node, _BestPaths] = {}  # by the tree's root
+
+    async def verdict(self, node: Node) -> Verdict:
+        return self.against(node) or NO_OPINION
 
     def against(self, node: Node) -> Verdict | None:
-        """A refusal, a well-supported drop below the best sibling, or a step that no best path takes."""
+        """Blame a refusal, a well-supported drop below the best sibling, or a step that no best path takes."""
         if not node.turn.valid:
             return REFUSED
         if node.parent is None or node.turn.reflection:
             return None
         if self.is_known(node):
             best = max(sibling.value for sibling in node.parent.children if self.is_known(sibling))
-            if best - node.value >= self._settings.margin - _ROUNDING:
+            if best - node.value >= self._settings.margin - ROUNDING:
                 return SETBACK
-        *_, root = node.lineage()
-        if root not in self._best_paths:
-            self._best_paths[root] = _BestPaths(root, self._settings.margin)
-        return STRAY if self._best_paths[root].do_without(node) else None
+        return STRAY if self._best_paths.do_without(node) else None
+
+    @cached_property
+    def _best_paths(self) -> "_BestPaths":
+        return _BestPaths(self._tree, self._settings.margin)
 
     def is_known(self, node: Node) -> bool:
         """Whether its value can be trusted. The outcome of a step that ended the episode needs no rollouts."""
@@ -48,13 +52,12 @@ class _BestPaths:
     A legal step that wastes a turn costs no reward until the turns run out, so values rarely show it.
     """
 
-    def __init__(self, root: Node, margin: float) -> None:
-        leaves = list(_finished(root))
-        best = max((leaf.turn.outcome for leaf in leaves), default=0.0)
+    def __init__(self, tree: Tree, margin: float) -> None:
+        best = tree.best_outcome
         self._times: Counter[str | None] = Counter()  # the most times that one of them takes each action
         self._texts: set[str] = set()
-        for leaf in leaves:
-            if best >= margin and best - leaf.turn.outcome < margin:
+        for leaf in tree.nodes:
+            if leaf.finished and best >= margin and best - leaf.turn.outcome < margin:
                 turns = [turn for turn in leaf.turns() if turn.valid and not turn.reflection]
                 self._times |= Counter(turn.action for turn in turns)
                 self._texts.update(_blurred(text) for turn in turns for text in (turn.action, turn.observation))
@@ -71,12 +74,3 @@ class _BestPaths:
 def _blurred(text: str | None) -> str:
     """Another amount of the right thing is no stray step."""
     return _NUMBER.sub("0", text or "")
-
-
-def _finished(root: Node) -> Iterator[Node]:
-    waiting = [root]
-    while waiting:
-        node = waiting.pop()
-        waiting += node.children
-        if node.finished:
-            yield node

@@ -8,8 +8,8 @@ from agentr.chat.replies import Reply
 from agentr.chat.turns import Turn
 from agentr.chat.verdicts import Verdict
 from agentr.envs.episode import Episode
-from agentr.revise.evidence import REFUSED, SETBACK, STRAY
-from agentr.revise.judges import NO_OPINION, Judge
+from agentr.revise.evidence import SETBACK, STRAY
+from agentr.revise.judges import NO_OPINION, REFUSED, Judge
 from agentr.rollout import Actor, play_out
 from agentr.search.tree import Node
 from agentr.seeds import derive_seed
@@ -23,7 +23,7 @@ class Guide(Protocol):
     judge: Judge  # it finds the error from which the guide plays on
 
     async def play_on(self, episode: Episode, goal: float, seed: int) -> list[Turn] | None:
-        """The turns that lead from `episode` to an outcome of `goal`, if it finds any."""
+        """Return the turns that lead from `episode` to an outcome of `goal`, if it finds any."""
 
 
 class ExpertJudge:
@@ -62,7 +62,7 @@ class Expert:
         self.judge: Judge = ExpertJudge(start)
 
     async def play_on(self, episode: Episode, goal: float, seed: int) -> list[Turn] | None:
-        """The expert is asked again after every step, since chance may spoil a plan."""
+        """Ask the expert again after every step, since chance may spoil a plan."""
         given = len(episode.turns)
         plan: list[Reply] = []
         try:

@@ -1,36 +1,19 @@
-"""The three judges, and the first error that they find on a path.
-
-The cut falls on the first step after the fork that a judge blames:
-
-- `actor` blames a step that the current actor calls bad. It sees its own conversation through that step, plus one
-  question. Each node is asked about once, and the verdict is stored.
-- `value` blames a step that was refused; or whose value lies `splice.margin` below its best sibling's, each having
-  `splice.min_visits` or ending the episode; or that strays, since no best path of the tree takes such an action, gets
-  such a result or repeats it so often.
-
-Where none is found, the cut falls back on the last step, and the row says so in `cut_found`. `splice.fallback` can ask
-the tree's values first (counted in `cuts_by_value`), or drop the pair. A cut never falls on a reflection. Nothing can
-follow a step that ended the episode, so unless replay is `off`, such a cut moves back to the latest step that `value`
-blames. If there is none, the pair gives no revision. With `splice.max_errors`, a cut may also keep the errors that
-directly follow the first.
-"""
+"""Judges: each gives a verdict on one step of a tree."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Protocol
 
 from agentr.chat.turns import conversation
 from agentr.chat.verdicts import Verdict, judge_request, parse_verdict
 from agentr.config import Splice
 from agentr.files import sanitize
-from agentr.revise.evidence import Evidence
 from agentr.rollout import Actor
 from agentr.search.tree import Node, Tree
 from agentr.seeds import derive_seed
 
 NO_OPINION = Verdict("uncertain")
-
+REFUSED = Verdict("bad", "It was refused.")
 OVERFLOWED = Verdict("unparsed", "The request does not fit the context.")
 
 
@@ -45,16 +28,18 @@ class EndJudge:
         return NO_OPINION
 
 
-class ValueJudge:
-    def __init__(self, evidence: Evidence) -> None:
-        self._evidence = evidence
+class RefusalJudge:
+    """Blames only a step that visibly failed."""
 
     async def verdict(self, node: Node) -> Verdict:
-        return self._evidence.against(node) or NO_OPINION
+        return NO_OPINION if node.turn.valid else REFUSED
 
 
 class ActorJudge:
-    """Asks the actor, once for each node. `verdicts` starts with those stored, and gains the new ones."""
+    """Asks a model, once for each step. It sees its own conversation through that step, and one question.
+
+    `verdicts` starts with those stored, and gains the new ones.
+    """
 
     def __init__(self, actor: Actor, tree: Tree, settings: Splice, verdicts: dict[int, Verdict]) -> None:
         self._actor = actor
@@ -78,10 +63,3 @@ class ActorJudge:
         if answer is None:
             return OVERFLOWED
         return parse_verdict(sanitize(answer.text), cut_short=answer.cut_short)
-
-
-async def first_error(judge: Judge, steps: Sequence[Node]) -> tuple[Node, Verdict] | None:
-    for node in steps:
-        if (verdict := await judge.verdict(node)).label == "bad":
-            return node, verdict
-    return None

@@ -11,7 +11,7 @@ from agentr.search.tree import Node, Tree
 from agentr.seeds import shuffled
 
 T = TypeVar("T")
-_ROUNDING = 1e-9
+ROUNDING = 1e-9
 
 
 class Pair(NamedTuple):
@@ -27,17 +27,17 @@ class Pair(NamedTuple):
 
 
 def good_leaves(tree: Tree, alpha: float) -> list[Node]:
-    """Finished episodes that reach alpha, best first: by outcome, then fewest refused steps, then fewest steps."""
+    """Return the finished episodes that reach alpha, best first: by outcome, fewest refusals, fewest steps."""
     refused = [0] * len(tree.nodes)
     for node in tree.nodes:
         if node.parent is not None:
             refused[node.id] = refused[node.parent.id] + (not node.turn.valid)
-    leaves = [node for node in tree.nodes if node.finished and node.turn.outcome >= alpha - _ROUNDING]
+    leaves = [node for node in tree.nodes if node.finished and node.turn.outcome >= alpha - ROUNDING]
     return sorted(leaves, key=lambda leaf: (-leaf.turn.outcome, refused[leaf.id], leaf.depth))
 
 
 def find_pairs(tree: Tree, alpha: float, beta: float, seed: int) -> list[Pair]:
-    """Pairs whose gap exceeds beta, ordered so that any first few of them leave the good path in different ways."""
+    """Find the pairs whose gap exceeds beta, ordered so that any first few leave the good path in different ways."""
     # For each node, its children that lead to a good leaf, the best first, each with that leaf.
     routes: dict[Node, dict[Node, Node]] = defaultdict(dict)
     for leaf in good_leaves(tree, alpha):
@@ -51,7 +51,7 @@ def find_pairs(tree: Tree, alpha: float, beta: float, seed: int) -> list[Pair]:
             if start.parent is None or start.parent not in routes:
                 continue
             route = next((route for route in routes[start.parent].items() if route[0] is not start), None)
-            if route and route[1].turn.outcome - bad.turn.outcome > beta + _ROUNDING:
+            if route and route[1].turn.outcome - bad.turn.outcome > beta + ROUNDING:
                 pairs.append(Pair(bad, route[1], start, route[0]))
     # A branch that can still succeed has its error further down, where a nearer fork serves it better.
     # Otherwise early and late forks take turns, so that a small cap still covers both.
@@ -62,7 +62,7 @@ def find_pairs(tree: Tree, alpha: float, beta: float, seed: int) -> list[Pair]:
 
 
 def interleave(items: Iterable[T], key: Callable[[T], Hashable]) -> list[T]:
-    """One item of each key, then a second of each, and so on."""
+    """Take one item of each key, then a second of each, and so on."""
     groups: dict[Hashable, list[T]] = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

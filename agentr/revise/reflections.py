@@ -4,9 +4,8 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, read_reply
-from agentr.chat.messages import Message
-from agentr.chat.replies import Reply, answer_start, format_reply
+from agentr.chat.grammar import THOUGHT
+from agentr.chat.replies import answer_start, format_reply
 from agentr.chat.turns import REFLECTION_ANSWER, Turn
 from agentr.config import Splice
 from agentr.search.tree import Tree
@@ -27,6 +26,7 @@ SENTENCES = (
     "Carrying on like this would fail, so I am switching plans.",
 )
 _TAG = re.compile(r"</?\w+>")
+_THINK_TAG = re.compile(r"</?think>")
 
 
 class Reflection(NamedTuple):
@@ -34,27 +34,30 @@ class Reflection(NamedTuple):
     turn: Turn  # the thought as a turn of its own
     inline: bool = False  # it opens the next reply instead
 
-    def opening(self, reply: Reply, grammar: Grammar) -> Reply:
-        """`reply` with the thought in front, read as if the actor had written it so."""
-        if grammar is DEFAULT_GRAMMAR:
-            start = answer_start(reply.text) or 0
-            reasoning, answer = reply.text[:start], reply.text[start:].lstrip()
-            rest = answer.removeprefix("Thought:") if answer.startswith("Thought:") else f"\n{answer}"
-            text = f"{reasoning}\nThought: {self.thought}{rest}".lstrip()
+    def before(self, reply: str) -> str:
+        """Put the thought in front of a reply's text, after any reasoning block."""
+        start = answer_start(reply) or 0
+        reasoning, answer = reply[:start], reply[start:].lstrip()
+        if answer.startswith("Thought:"):
+            opened = f"Thought: {self.thought}{answer.removeprefix('Thought:')}"
+        elif answer.startswith("Action"):
+            opened = f"Thought: {self.thought}\n{answer}"
         else:
-            text = f"{self.thought}\n{reply.text}".strip()
-        return read_reply(grammar, Message("assistant", text, reasoning=reply.reasoning, tool_calls=reply.calls))
+            opened = f"{self.thought}\n{answer}"
+        return f"{reasoning}\n{opened}".strip()
 
 
 def reflection_for(tree: Tree, settings: Splice, reason: str, *place: object) -> Reflection:
-    """The judge's `reason` where that is wanted and given, else a sentence drawn by `place`."""
-    choices, form, action = settings.reflections or SENTENCES, tree.reflection_form, tree.reflection_action
-    reason = reason if settings.reflection == "judge" else ""
+    """Use the judge's `reason` where that is wanted and given, or else a sentence drawn by `place`."""
+    form, action = tree.reflection_form, tree.reflection_action
     # A tag that the judge quotes must not become the reflection's own action.
-    reason = _TAG.sub("", reason) if form else reason.replace("<think>", "").replace("</think>", "")
-    thought = reason or choices[derive_seed(*place) % len(choices)]
+    thought = (_TAG if form else _THINK_TAG).sub("", reason)
+    if settings.reflection != "judge" or not thought:
+        choices = settings.reflections or SENTENCES
+        thought = choices[derive_seed(*place) % len(choices)]
     if form:
         turn = replace(form, reply=form.reply.replace(THOUGHT, thought))
     else:
         turn = Turn(format_reply(action, thought), action, REFLECTION_ANSWER, reflection=True)
-    return Reflection(thought, turn, settings.style == "inline")
+    inline = settings.style == "inline" or (settings.style == "auto" and tree.inline_reflections)
+    return Reflection(thought, turn, inline)

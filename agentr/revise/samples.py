@@ -9,6 +9,8 @@ from agentr.chat.messages import Conversation, Message, PreferencePair
 from agentr.seeds import digest
 from agentr.types import FORMAT
 
+Kind = Literal["revision", "good", "verdict"]
+
 
 def identity(conversation: Conversation) -> list[tuple[Any, ...]]:
     """What a row's id is made from. A row of format 1 keeps the id that it was stored with."""
@@ -33,7 +35,7 @@ def _row(sample: "Sample | Preference", structured: str, conversation: Conversat
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    kind: Literal["revision", "good", "verdict"]
+    kind: Kind
     env: str
     task: str
     seed: int

@@ -3,14 +3,14 @@
 from collections.abc import Collection
 
 from agentr.chat.messages import Conversation, Message
-from agentr.chat.turns import Turn, conversation
+from agentr.chat.turns import conversation
 from agentr.chat.verdicts import Verdict, format_verdict, judge_request
 from agentr.config import Splice
-from agentr.revise.evidence import Evidence
+from agentr.revise.evidence import ValueJudge
 from agentr.revise.pairs import good_leaves, interleave
-from agentr.revise.samples import Sample
 from agentr.search.tree import Node, Tree
 from agentr.seeds import shuffled
+from agentr.trajectory import Trajectory
 
 PROGRESS = Verdict("good", "It brought the goal closer.")
 
@@ -18,12 +18,12 @@ PROGRESS = Verdict("good", "It brought the goal closer.")
 def labelled_steps(
     tree: Tree, settings: Splice, alpha: float, iteration: int, blamed: Collection[Node]
 ) -> list[tuple[Node, Verdict]]:
-    """As many good steps as bad ones. A good step lies on the best path, with no evidence against it."""
+    """Pick as many good steps as bad ones. A good step lies on the best path, with no evidence against it."""
     best = good_leaves(tree, alpha)[:1] if settings.verdict_rows else []
     if not best:
         return []
     path = best[0].path()
-    evidence = Evidence(settings)
+    evidence = ValueJudge(tree, settings)
     good = [node for node in path if not (node.turn.reflection or node in blamed or evidence.against(node))]
     # Bad steps come from beside that path first: they differ from the good ones in the action alone.
     beside = {tree.root, *path}
@@ -38,7 +38,6 @@ def labelled_steps(
     return labelled[: settings.verdict_rows]
 
 
-def verdict_row(tree: Tree, opening: Conversation, turns: list[Turn], verdict: Verdict, iteration: int) -> Sample:
-    request = judge_request(conversation(opening, turns))
-    row = request.followed_by(Message("assistant", format_verdict(verdict), True))
-    return Sample("verdict", tree.env, tree.task, tree.seed, iteration, row)
+def verdict_row(path: Trajectory, verdict: Verdict) -> Conversation:
+    request = judge_request(conversation(path.opening, path.turns))
+    return request.followed_by(Message("assistant", format_verdict(verdict), True))

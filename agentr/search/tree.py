@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from agentr.chat.messages import Conversation
 from agentr.chat.turns import Turn
-from agentr.types import Ending
+from agentr.trajectory import Trajectory
+from agentr.types import Ending, Task
 
 _NO_TURN = Turn("", None, "")
 
@@ -31,6 +32,12 @@ class Node:
     def finished(self) -> bool:
         """Whether an episode ended here with an outcome that can be compared with others."""
         return self.ending in (Ending.DONE, Ending.TURNS)
+
+    def record(self, rollouts: int) -> None:
+        """Count rollouts that ended here, in this node and in all above it."""
+        for node in self.lineage():
+            node.visits += rollouts
+            node.total += rollouts * self.turn.outcome
 
     def lineage(self) -> Iterator["Node"]:
         """This node, then its ancestors up to the root."""
@@ -65,8 +72,21 @@ class Tree:
         return self.nodes[0]
 
     @property
+    def simulations(self) -> int:
+        return self.counts.get("simulations", 0)
+
+    @property
     def best_outcome(self) -> float:
         return max((node.turn.outcome for node in self.nodes if node.finished), default=0.0)
+
+    def leaves(self) -> list[Node]:
+        """The last step of each path."""
+        return [node for node in self.nodes[1:] if not node.children]
+
+    def trajectory(self, node: Node) -> Trajectory:
+        """The path from the start to `node`."""
+        turns = tuple(node.turns())
+        return Trajectory(Task(self.env, self.task), self.seed, self.opening, turns, node.turn.outcome, node.ending)
 
     def add(self, parent: Node, turn: Turn) -> Node:
         node = Node(turn, parent, len(self.nodes), parent.depth + 1)

@@ -24,8 +24,8 @@ from agentr.files import json_line, staged
 from agentr.revise.guidance import Teacher
 from agentr.revise.judges import EndJudge
 from agentr.revise.replay import play_again
+from agentr.revise.rows import losses, training_rows
 from agentr.revise.samples import Sample
-from agentr.revise.splice import losses, training_rows
 from agentr.runtime.environments import Environments, turn_limit
 from agentr.runtime.policy import Model, Policy, open_beside
 from agentr.runtime.roles import checked_teacher

@@ -23,9 +23,8 @@ from agentr.config import load_settings
 from agentr.files import json_line
 from agentr.revise.pairs import find_pairs
 from agentr.revise.reflections import reflection_for
+from agentr.revise.rows import Revision, revision_rows
 from agentr.revise.samples import Sample
-from agentr.revise.splice import revision_row, splice
-from agentr.search.mcts import back_up
 from agentr.search.tree import Tree
 from agentr.store.record import Record, write_record
 from agentr.store.run import Run
@@ -58,7 +57,7 @@ def grow(task: str, nodes: int, rng: random.Random, words: list[str]) -> Tree:
             reply, reached = f"Thought: {text(18)}\nAction: {action}", float(outcome and step == steps)
             node = tree.add(node, Turn(reply, action, text(30), valid=rng.random() > 0.2, outcome=reached))
         node.ending = Ending.TURNS
-        back_up(node, 1)
+        node.record(1)
     return tree
 
 
@@ -75,9 +74,8 @@ def write_run(run: Run, trees: int, nodes: int) -> None:
             save_tree(tree, iteration.tree_path(tree.env, tree.task))
             for pair in find_pairs(tree, 0.5, 0.2, 0)[:REVISIONS]:
                 reflection = reflection_for(tree, settings.splice, "", pair.bad.id)
-                revision = splice(pair.bad_start.turns(), reflection, pair.good.path()[pair.fork :])
-                messages = revision_row(tree.opening, revision)
-                assert messages is not None
+                recovery = pair.good.turns()[pair.fork :]
+                (messages,) = revision_rows(Revision(tree.opening, pair.bad_start.turns(), reflection, recovery))
                 cut = (pair.fork, pair.fork + 1, True, 1.0, 0.0, "value", "off", pair.good.id, pair.bad.id)
                 sample = Sample("revision", tree.env, tree.task, 0, 1, messages, *cut)
                 samples.write(json_line(sample.as_row()))

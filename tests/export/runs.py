@@ -12,8 +12,8 @@ from agentr.envs.tools.grammar import call_action
 from agentr.export.request import Request
 from agentr.files import json_line, write_json
 from agentr.revise.reflections import Reflection
+from agentr.revise.rows import Revision, revision_rows, training_rows
 from agentr.revise.samples import Preference, Sample
-from agentr.revise.splice import Revision, revision_row, training_row
 from agentr.search.tree import Tree
 from agentr.store.record import Record, write_record
 from agentr.store.run import Run
@@ -42,10 +42,10 @@ def roof(task, env="roof", iteration=1, cellar="A cellar."):
     top = tree.add(up, Turn("Action: climb", "climb", "The roof.", 1.0, True, outcome=1.0))
     stuck.ending = top.ending = Ending.DONE
 
-    row = training_row(opening, top.turns(), [True] * 3)
+    (row,) = training_rows(opening, top.turns(), [True] * 3)
     good = Sample("good", env, task, 7, iteration, row, good_reward=1.0, good_node=top.id)
     reflection = Reflection("Wrong way.", Turn(REFLECTION, "wait", "ok.", reflection=True))
-    row = revision_row(opening, Revision(down.turns(), reflection, [up.turn, top.turn]))
+    (row,) = revision_rows(Revision(opening, down.turns(), reflection, [up.turn, top.turn]))
     revision = replace(good, kind="revision", conversation=row, fork=1, cut=2, cut_found=True, bad_reward=0.0)
     revision = replace(revision, judge="actor", replay="verified", bad_node=stuck.id)
     replies = (Message("assistant", node.turn.reply) for node in (up, down))
@@ -71,10 +71,10 @@ def shop(task, env="shop", iteration=1, note="Nothing.", amount=2):
     done = tree.add(bought, Turn("Done.", "<answer>Done.</answer>", "Answer received.", 1.0, True, outcome=1.0))
     lost.ending = done.ending = Ending.DONE
 
-    row = training_row(opening, done.turns(), [True] * 3)
+    (row,) = training_rows(opening, done.turns(), [True] * 3)
     good = Sample("good", env, task, 7, iteration, row, good_reward=1.0, good_node=done.id)
     reflection = Reflection("Wrong way.", Turn(REFLECTION, "wait", "ok.", reflection=True))
-    row = revision_row(opening, Revision(wrong.turns(), reflection, done.turns()))
+    (row,) = revision_rows(Revision(opening, wrong.turns(), reflection, done.turns()))
     revision = replace(good, kind="revision", conversation=row, fork=0, cut=1, cut_found=True, bad_reward=0.0)
     revision = replace(revision, judge="actor", replay="verified", bad_node=lost.id)
     replies = (conversation(opening, node.turns()).messages[2] for node in (asked, wrong))

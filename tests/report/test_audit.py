@@ -7,7 +7,6 @@ from agentr.chat.verdicts import QUESTION
 from agentr.config import load_settings
 from agentr.envs.builtin.textcraft.env import TextCraft
 from agentr.envs.episode import Episode
-from agentr.search.mcts import back_up
 from agentr.search.tree import Tree
 from agentr.stages.audit import current_audit
 from agentr.store.record import Record, write_record
@@ -34,7 +33,7 @@ def run(tmp_path):
                 for action in actions:
                     node = tree.add(node, await episode.act(action))
                 node.ending = Ending.DONE if episode.done else Ending.TURNS
-                back_up(node, 4)
+                node.record(4)
             return tree
 
     run, tree = Run(tmp_path / "run"), asyncio.run(grow())

@@ -8,7 +8,8 @@ from agentr.config import load_settings
 from agentr.envs.tools.grammar import ToolGrammar
 from agentr.revise.guidance import Expert, Teacher
 from agentr.revise.judges import EndJudge
-from agentr.revise.tree_rows import TreeSplicer
+from agentr.revise.splicer import Splicer
+from agentr.revise.tree_rows import tree_rows
 from tests.revise.test_tree_rows import steps, thinking, thoughts
 from tests.support import Scripted, actor_of, choosing, pool_of, tree_of
 from tests.worlds import GuidedLamp
@@ -33,7 +34,7 @@ def guided(*episodes, env=GuidedLamp, teacher=None, edit=None, **splice):
             if edit:
                 edit(tree)
             guide = Teacher(lambda: actor_of(teacher), EndJudge(), 30, Counter()) if teacher else Expert(start)
-            return await TreeSplicer(tree, settings, 1, EndJudge(), start, None, guide).run()
+            return await tree_rows(Splicer(tree, settings.splice, 1, 0, start), EndJudge(), guide=guide)
 
     return asyncio.run(run())
 

@@ -3,15 +3,18 @@ from dataclasses import replace
 
 import pytest
 
+from agentr import Step
 from agentr.chat.verdicts import QUESTION
 from agentr.config import load_settings
 from agentr.errors import ContextOverflow
 from agentr.revise.audit import StoredCut
-from agentr.revise.evidence import Evidence
-from agentr.revise.judges import ActorJudge, EndJudge, ValueJudge
+from agentr.revise.evidence import ValueJudge
+from agentr.revise.judges import ActorJudge, EndJudge
 from agentr.revise.pairs import find_pairs
 from agentr.revise.reflections import SENTENCES
-from agentr.revise.tree_rows import TreeSplicer
+from agentr.revise.replay import Repair
+from agentr.revise.splicer import Splicer
+from agentr.revise.tree_rows import tree_rows
 from agentr.types import Ending
 from tests.support import Scripted, actor_of, choosing, pool_of, search, tree_of
 from tests.worlds import Lamp
@@ -39,13 +42,13 @@ def spliced(*episodes, sampler=None, visits=1, env=Lamp, edit=None, **splice):
                 edit(tree)
             judges = {
                 "actor": ActorJudge(actor_of(sampler), tree, settings.splice, {}),
-                "value": ValueJudge(Evidence(settings.splice)),
+                "value": ValueJudge(tree, settings.splice),
                 "end": EndJudge(),
             }
             start = None if settings.splice.replay == "off" else start
-            return await TreeSplicer(
-                tree, settings, 1, judges[settings.splice.judge], start, lambda: actor_of(sampler)
-            ).run()
+            repair = Repair(lambda: actor_of(sampler), settings.splice_spec.repair)
+            splicer, judge = Splicer(tree, settings.splice, 1, 0, start), judges[settings.splice.judge]
+            return await tree_rows(splicer, judge, repair=repair if settings.splice.replay == "repair" else None)
 
     result = asyncio.run(run())
     result.revisions = [row for row in result.samples if row.kind == "revision"]
@@ -230,6 +233,60 @@ def test_a_revision_without_thoughts_is_found_in_its_tree_and_in_no_other():
 def test_a_share_of_the_revisions_drops_thoughts(share, seen):
     rows = spliced(GOOD, *"abcdefghijkl", edit=thinking, drop_thoughts=share).revisions
     assert {thoughts(row)[0] for row in rows} == seen
+
+
+def test_a_step_that_one_revision_blames_has_no_loss_in_the_recovery_of_another():
+    class Slow(Lamp):
+        def step(self, action):
+            return ("A yawn.", 0.0, False) if action == "yawn" else super().step(action)
+
+    good = ["take", "yawn", "strike"]
+    result = spliced(
+        good, ["look"], ["take", "yawn", "burn"], ["take", "dance", "strike"], env=Slow, sampler=blaming("look", "yawn")
+    )
+    assert sorted(map(steps, result.revisions)) == ["look WAIT TAKE yawn STRIKE", "take yawn WAIT dance STRIKE"]
+
+
+class Fading(Lamp):
+    """Each look costs a twentieth of the reward."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return Step(observation, reward * (1 - self.looks / 20), *rest)
+
+
+@pytest.mark.parametrize(("tolerance", "alpha", "kept"), [(0.01, 0.5, 0), (0.06, 0.5, 1), (0.06, 1.0, 0)])
+def test_a_replay_may_fall_short_by_the_tolerance_but_not_below_alpha(tolerance, alpha, kept):
+    assert len(spliced(GOOD, ["look"], env=Fading, tolerance=tolerance, alpha=alpha).revisions) == kept
+
+
+@pytest.mark.parametrize(("margin", "cut"), [(0.3, 1), (0.6, 2)])
+def test_a_drop_in_value_must_reach_the_margin(margin, cut):
+    episodes = (["take", "look", "strike"], ["look", *GOOD], ["look", "burn"])
+    rows = spliced(*episodes, judge="value", visits=4, margin=margin, replay="off").revisions
+    assert [row.cut for row in rows if row.fork == 0] == ([cut] if cut == 1 else [])
+    assert any(steps(row).startswith("look burn WAIT") for row in rows)
+
+
+def test_no_more_pairs_are_judged_than_max_candidates():
+    sampler = blaming(*"abcdef")
+    result = spliced(GOOD, *"abcdef", sampler=sampler, max_candidates=2)
+    assert len(sampler.requests) == len(result.revisions) == 2 and result.dropped["over_cap"] == 4
+
+
+def test_a_repair_searches_for_repair_simulations():
+    def calls(simulations):
+        sampler = Scripted(choosing("look", "buy"))
+        spliced(GOOD, ["burn"], sampler=sampler, judge="end", replay="repair", repair_simulations=simulations)
+        return len(sampler.requests)
+
+    assert 0 < 2 * calls(1) < calls(4)
+
+
+def test_good_rows_keep_to_their_cap_and_the_cleanest_come_first():
+    result = spliced(["dance", *GOOD], ["look", *GOOD], GOOD, max_good=2)
+    assert list(map(steps, result.samples)) == ["TAKE STRIKE", "LOOK TAKE STRIKE"]
+    assert result.dropped["good_over_cap"] == 1
 
 
 def test_a_small_cap_takes_both_early_and_late_errors():

@@ -2,8 +2,12 @@ import math
 
 import pytest
 
+from agentr.chat.messages import Conversation
+from agentr.chat.turns import Turn
+from agentr.config import Search
 from agentr.errors import ContextOverflow
-from agentr.search.mcts import uct
+from agentr.search.mcts import select, uct
+from agentr.search.tree import Tree
 from agentr.store.trees import load_tree, save_tree
 from agentr.types import Ending
 from tests.support import Scripted, choosing, search
@@ -39,6 +43,29 @@ def test_rollouts_stay_in_the_tree_and_are_backed_up():
 def test_selection_follows_value():
     tree = search(Lamp, Scripted(choosing("take", "strike", "burn")), simulations=2, width=12, depth=4, exploration=0)
     assert [node.turn.action for node in tree.root.children if node.expanded] == ["take"]
+
+
+def two_branches(*, visits, totals):
+    """A root with the expanded steps a and b, each with two steps that are not."""
+    tree = Tree("env", "t", 0, Conversation(()))
+    tree.root.expanded, tree.root.visits = True, sum(visits)
+    for name, count, total in zip("ab", visits, totals, strict=True):
+        step = tree.add(tree.root, Turn(name, name, ""))
+        step.expanded, step.visits, step.total = True, count, total
+        for _ in range(2):
+            tree.add(step, Turn(name, name, ""))
+    return tree
+
+
+@pytest.mark.parametrize(("exploration", "chosen"), [(0, "a"), (0.25, "b")])
+def test_exploration_favours_the_branch_with_few_visits(exploration, chosen):
+    (node,) = select(two_branches(visits=(100, 2), totals=(60, 1)), Search(exploration=exploration))
+    assert node.turn.action == chosen
+
+
+def test_rollouts_under_way_send_the_next_simulation_elsewhere():
+    nodes = select(two_branches(visits=(4, 4), totals=(2.1, 2)), Search(in_flight=2))
+    assert [node.turn.action for node in nodes] == ["a", "b"]
 
 
 @pytest.mark.parametrize("in_flight", [1, 4])

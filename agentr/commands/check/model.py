@@ -17,9 +17,9 @@ from agentr.config import Search, Settings, scheduled
 from agentr.envs.tools.grammar import ToolGrammar
 from agentr.errors import EnvironmentFault, RequestFault, UsageError
 from agentr.model.source import load_text
-from agentr.revise.evidence import Evidence
-from agentr.revise.judges import ValueJudge
-from agentr.revise.tree_rows import TreeSplicer
+from agentr.revise.evidence import ValueJudge
+from agentr.revise.splicer import Splicer
+from agentr.revise.tree_rows import tree_rows
 from agentr.runtime.adapters import given_adapter
 from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Policy
@@ -209,9 +209,7 @@ async def forecast(policy: Policy, settings: Settings, pilot: Pilot, tasks: int,
         per_tree = min(per_tree, search.max_calls / pilot.counts["model_calls"])
     samples = 0.0
     for tree in pilot.trees:
-        rows = await TreeSplicer(
-            tree, settings, 1, ValueJudge(Evidence(settings.splice)), None, lambda: policy.actor(Task("", ""))
-        ).run()
+        rows = await tree_rows(Splicer(tree, settings.splice, 1, settings.seed), ValueJudge(tree, settings.splice))
         kinds = Counter[str](row.kind for row in rows.samples)
         for kind, cap in (("revision", settings.splice.max_pairs), ("good", settings.splice.max_good)):
             samples += min(cap, kinds[kind] * _scale(pilot.search, search)) / len(pilot.trees)

@@ -1,0 +1,68 @@
+"""Turn a logged conversation into a `Trajectory`, and tell which of its steps failed.
+
+A step has failed if the log marks its result as an error, or if the result reads like one.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from agentr.chat.failures import is_error
+from agentr.chat.messages import Conversation, Message
+from agentr.chat.replies import parse_reply
+from agentr.chat.turns import Turn
+from agentr.importers.fields import SkippedRow
+from agentr.trajectory import Trajectory
+from agentr.types import Task
+
+_LABEL = re.compile(r"\s*[*#]{0,4} ?observation(?: ?\d{1,4})?\**[:\uff1a]\**", re.IGNORECASE)
+_TAGGED = re.compile(r"<(tool_response|tool_result|information|interpreter|observation)>")
+
+
+def trajectory_of(task: Task, log: Conversation, outcome: float | None, errors: re.Pattern[str] | None) -> Trajectory:
+    """Split a conversation, whose results are matched with their calls, at each reply."""
+    messages = log.messages
+    starts = [index for index, message in enumerate(messages) if message.role == "assistant"]
+    if not starts:
+        raise SkippedRow("episode without a reply")
+    bounds = pairwise([*starts, len(messages)])
+    turns = tuple(_turn(messages[start], messages[start + 1 : end], errors) for start, end in bounds)
+    return Trajectory(task, None, log.before(starts[0]), turns, outcome)
+
+
+def _turn(reply: Message, answers: tuple[Message, ...], errors: re.Pattern[str] | None) -> Turn:
+    marked = any(answer.failed for answer in answers)
+    failed = marked or any(is_error(text, errors) for text in _results(reply, answers))
+    return Turn(
+        reply.content,
+        _action(reply),
+        "\n".join(answer.content for answer in answers),
+        valid=not failed,
+        reasoning=reply.reasoning,
+        calls=tuple(replace(call, id="") for call in reply.tool_calls),
+        answers=answers,
+        masked=not reply.loss,
+    )
+
+
+def _action(reply: Message) -> str:
+    """Name what the agent chose. Replies with the same calls or action are one choice, whatever their thoughts."""
+    if reply.tool_calls:
+        return json.dumps([(call.name, call.arguments) for call in reply.tool_calls], sort_keys=True)
+    if "Action Input" in reply.content:
+        return reply.content.strip()
+    return parse_reply(reply.content).action or reply.content.strip()
+
+
+def _results(reply: Message, answers: Sequence[Message]) -> Iterator[str]:
+    """Yield what tools or an environment said. A person who quotes an error does not make the reply a failed call."""
+    for answer in answers:
+        text = answer.content
+        if label := _LABEL.match(text):
+            yield text[label.end() :]
+        elif tag := _TAGGED.match(text.lstrip()):
+            yield from (block.partition(f"</{tag[1]}>")[0] for block in text.split(tag[0])[1:])
+        elif answer.role == "tool" or parse_reply(reply.content).action is not None:
+            yield text

@@ -1,0 +1,28 @@
+"""Why a path gave no row. Each is counted, and docs/method.md explains them."""
+
+from enum import StrEnum, auto
+
+
+class Drop(StrEnum):
+    SAME_CUT = auto()
+    DUPLICATE = auto()
+    OVER_CAP = auto()
+    TERMINAL_ERROR = auto()
+    NO_ERROR_FOUND = auto()
+    ONLY_REFLECTIONS = auto()
+    REPLAY_FAILED = auto()
+    REPEATS_THE_ERROR = auto()
+    NO_ROOM_TO_REFLECT = auto()
+    WITHOUT_LOSS = auto()  # none of its steps may be trained
+    UNCLEAR = auto()  # of a preference pair: the better reply may not be trained, or did no better on average
+    NOT_SOLVED = auto()  # by a guide
+    # Only a logged failure has these.
+    NO_SUCCESS = auto()
+    OPENS_DIFFERENTLY = auto()
+    NO_CHOICE = auto()
+    WITHIN_BETA = auto()
+
+
+class Dropped(Exception):
+    def __init__(self, reason: Drop) -> None:
+        self.reason = reason
