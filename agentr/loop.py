@@ -11,7 +11,8 @@ from agentr.runtime.tasks import limit_failures
 from agentr.stages.audit import audit_iteration
 from agentr.stages.evaluate import evaluate_iteration
 from agentr.stages.search import search
-from agentr.stages.splice import require_samples, splice
+from agentr.stages.splice import splice
+from agentr.stages.splice_advice import require_samples
 from agentr.stages.train import train
 from agentr.stages.validate import validate_iteration
 from agentr.stages.values import Samples, Trees
@@ -61,7 +62,7 @@ async def revise(actor: Model, trees: Trees, envs: Environments, settings: Setti
     """Splice the trees into samples and audit the judge. Samples that were trained on stay as they are."""
     folder = trees.folder
     if not folder.adapter.exists():
-        spliced = await splice(actor.policy, envs, settings, folder)
+        spliced = await splice(actor, folder, envs, settings.splice_spec)
         limit_failures(spliced.as_json(), spliced.trees, settings.max_failed, folder.run)
         audit_iteration(folder.run, folder)
         if not (settings.train.objective == "dpo" and spliced.preference):

@@ -33,7 +33,7 @@ from agentr.runtime.roles import check_guide
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate_iteration
 from agentr.stages.search import search
-from agentr.stages.splice import judge_settings
+from agentr.runtime.roles import check_judge
 from agentr.stages.train import rows_for_tokens, train
 from agentr.stages.values import Samples, Trees
 from agentr.stages.warm_start import more_demonstrations, require_demonstrator, warm_start
@@ -58,7 +58,7 @@ async def run_compare(config: Config, overrides: Overrides) -> Json:
         raise UsageError("The arm imitation trains on as many tokens as another arm. Add agent-r to compare.arms.")
     for own in arms.values():
         check_backend(own.actor, adapters=True)
-        judge_settings(own)
+        check_judge(own.splice_spec)
     stem = run_for(settings.model_copy(update={"out": None}), QUICKSTART if config == QUICKSTART else None).as_typed()
     home = Run(settings.out or f"{stem}-compare")
     if home.config.exists():

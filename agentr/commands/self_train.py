@@ -8,7 +8,7 @@ from agentr.errors import AgentRError, UsageError
 from agentr.loop import Scored, self_train
 from agentr.runtime.adapters import iteration_before
 from agentr.samplers.backends import check_backend
-from agentr.stages.splice import judge_settings
+from agentr.runtime.roles import check_judge
 from agentr.store.best import standings
 from agentr.store.rl import RlFolder
 from agentr.store.run import Run
@@ -35,7 +35,7 @@ async def run_self_train(config: Config, overrides: Overrides) -> Json:
     if config == QUICKSTART:
         settings = settings.model_copy(update={"out": run_for(settings, QUICKSTART).as_typed()})
     check_backend(settings.actor, adapters=True)
-    judge_settings(settings)
+    check_judge(settings.splice_spec)
     run = run_for(settings)
     if RlFolder(run).folder.exists():
         raise UsageError(f"--out {run.folder} holds an RL run. Choose a new folder, and pass this one as --adapter.")

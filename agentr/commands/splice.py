@@ -16,7 +16,11 @@ from agentr.runtime.roles import check_guide
 from agentr.runtime.tasks import require_no_failures
 from agentr.runtime.tracking import check_trackers, tracking
 from agentr.samplers.backends import check_backend
-from agentr.stages.splice import judge_settings, require_samples, splice
+from agentr.stages.splice import splice
+from agentr.stages.splice_advice import require_samples
+from agentr.runtime.roles import check_judge
+from agentr.runtime.policy import Model
+from agentr.runtime.adapters import adapter_before
 from agentr.store.record import read_record
 from agentr.store.repair import repair_samples
 from agentr.store.results import SpliceResult, read_splice_result
@@ -54,7 +58,9 @@ async def run_splice(source: str | Path, number: int | None, config: Config, ove
                 repair_samples(iteration)
                 with metering(settings.budget, run):
                     async with open_policy(settings.actor, read_record(run).today) as policy:
-                        spliced = await splice(policy, pools, settings, iteration)
+                        spec = settings.splice_spec
+                        actor = Model(policy, adapter_before(iteration, settings) if spec.asks_actor else None)
+                        spliced = await splice(actor, iteration, pools, spec)
     warn_if_incomplete(iteration)
     place = {"run": run.as_typed(), "samples": iteration.run.as_typed(iteration.samples)}
     require_samples(spliced, **place)
@@ -64,8 +70,8 @@ async def run_splice(source: str | Path, number: int | None, config: Config, ove
 
 
 def _check_model(settings: Settings, iteration: Iteration) -> None:
-    actor_judges = judge_settings(settings) is None and settings.splice.judge == "actor"
-    needs_model = actor_judges or settings.splice.replay == "repair"
+    check_judge(settings.splice_spec)
+    needs_model = settings.splice_spec.asks_actor
     if needs_model and not settings.model:
         raise UsageError("--judge actor needs a model. Pass --model, or use --judge value or end, which need none.")
     if needs_model:

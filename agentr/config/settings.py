@@ -284,7 +284,8 @@ class Settings(Section):
 
     @property
     def splice_spec(self) -> SpliceSpec:
-        judge = self.judge_spec if self.splice.judge == "actor" else None
+        has_rubric = any(options.get("rubric") for options in self.envs.values())
+        judge = None if has_rubric and self.splice.judge != "actor" else self.judge_spec  # or else it only grades
         repair = self.search.model_copy(update={"simulations": self.splice.repair_simulations})
         teacher = self.teacher_spec
         return SpliceSpec(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from agentr.config import ModelSpec, Splice
 from agentr.config.method import Guide
 from agentr.envs.contract import Hooks
+from agentr.config.settings import SpliceSpec
 from agentr.envs.pool import EnvPool
 from agentr.errors import UsageError
 from agentr.samplers.backends import check_backend
@@ -12,6 +13,14 @@ from agentr.samplers.backends import check_backend
 
 def checked_judge(judge: ModelSpec) -> ModelSpec:
     return _checked(judge, "splice.judge_model, with judge.backend and judge.server")
+
+
+def check_judge(spec: SpliceSpec) -> None:
+    if spec.judge is None:
+        return
+    if spec.splice.judge != "actor":
+        raise UsageError(f"splice.judge_model is asked only with --judge actor, not {spec.splice.judge}.")
+    checked_judge(spec.judge)
 
 
 def checked_teacher(teacher: ModelSpec | None) -> ModelSpec:

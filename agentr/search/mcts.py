@@ -56,9 +56,9 @@ async def grow_tree(
 
 
 def new_tree(start: Episode) -> Tree:
-    tree = Tree(start.pool.name, start.task, start.seed, start.opening, start.pool.reflection_action)
+    tree = Tree(start.pool.name, start.task, start.seed, start.opening, start.pool.traits.reflection_action)
     tree.reflection_form = start.reflection_form
-    tree.inline_reflections = bool(getattr(start.pool.spec.cls, "inline_reflections", False))
+    tree.inline_reflections = start.pool.spec.traits.inline_reflections
     return tree
 
 

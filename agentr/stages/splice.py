@@ -13,6 +13,7 @@ from typing import Any
 from agentr.chat.verdicts import QUESTION
 from agentr.config import scheduled
 from agentr.config.settings import SpliceSpec
+from agentr.envs.contract import Hooks
 from agentr.envs.episode import Episode
 from agentr.errors import ReplayMismatch, UsageError
 from agentr.files import json_line, staged
@@ -204,7 +205,7 @@ class _SpliceJob:
             return Teacher(partial(self._teacher.actor, task), judge, max_turns, self.tally.counts)
         if self._spec.guide.source != "expert":
             return None
-        has_expert = start.pool.offers("expert")
+        has_expert = start.pool.offers(Hooks.expert)
         self.tally.counts["trees_without_expert"] += not has_expert
         return Expert(start) if has_expert else None
 

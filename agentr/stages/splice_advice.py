@@ -2,6 +2,7 @@
 
 import logging
 
+from agentr.envs.contract import Hooks
 from agentr.envs.pool import EnvPool
 from agentr.errors import NothingToTrain
 from agentr.store.results import SpliceResult
@@ -13,8 +14,8 @@ _UNPARSED_SHARE = 0.2
 
 
 def warn_of_idle_wins(pool: EnvPool, alpha: float) -> None:
-    low, high = pool.reward_range
-    if not pool.offers("outcome") and low < 0 and -low / (high - low) >= alpha:
+    low, high = pool.traits.reward_range
+    if not pool.offers(Hooks.outcome) and low < 0 and -low / (high - low) >= alpha:
         log.warning(
             "In %s, earning nothing is an outcome of %.2f, which reaches alpha %s: failures would count as good paths. "
             "Raise --alpha, or define outcome().",

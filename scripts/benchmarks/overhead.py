@@ -83,7 +83,7 @@ def stage(folder: Path, name: str, tasks: int, search: dict[str, int]) -> dict[s
                 builder = TreeBuilder(await pools.train_tasks(1), own.search_spec, run.iteration(1))
                 result = await builder.build_all(actor, pools)
             else:
-                result = await splice(actor.policy, pools, own, run.iteration(1))
+                result = await splice(actor, run.iteration(1), pools, own.splice_spec)
             seconds = time.perf_counter() - started
         measured = {"seconds": seconds, "megabytes": peak_megabytes(), "nodes_judged": len(sampler.judged)}
         return result.as_json() | measured

@@ -45,7 +45,7 @@ def choose_rows(work: Path, tasks: int) -> dict[str, float]:
     async def grow() -> Iteration:
         async with searching_run(settings, evaluates=False) as (own, run, actor, pools):
             await TreeBuilder(await pools.train_tasks(1), own.search_spec, run.iteration(1)).build_all(actor, pools)
-            await splice(actor.policy, pools, own, run.iteration(1))
+            await splice(actor, run.iteration(1), pools, own.splice_spec)
             return run.iteration(1)
 
     iteration, by_task = asyncio.run(grow()), defaultdict(list)
