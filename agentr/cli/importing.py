@@ -14,8 +14,23 @@ from agentr.errors import UsageError
 @click.option("--out", required=True, metavar="RUN", help="The run folder to make.")
 @click.option("--env", metavar="NAME", help="A label for the environment, such as textcraft. None is started.")
 @click.option("--errors", metavar="REGEX", help="In logs, a result in which this is found also marks a failed call.")
+@click.option(
+    "--reward-range",
+    type=(float, float),
+    default=(0, 1),
+    metavar="LOW HIGH",
+    help="The scale of the logs' rewards. By default 0 1.",
+)
 @flags("alpha", "beta")
-def import_command(path: str, out: str, env: str | None, errors: str | None, as_json: bool, **given: Any) -> None:
+def import_command(
+    path: str,
+    out: str,
+    env: str | None,
+    errors: str | None,
+    reward_range: tuple[float, float],
+    as_json: bool,
+    **given: Any,
+) -> None:
     """Make a run from logged episodes, or from the Agent-R authors' tree files.
 
     PATH holds conversations with a reward, in any form that train reads. Or it is one search_results_N.json, or a
@@ -28,7 +43,7 @@ def import_command(path: str, out: str, env: str | None, errors: str | None, as_
 
     settings = portable(load_settings(given["config"], overrides(given)))
     if not holds_trees(path):
-        result = import_logs(path, out, settings, env, errors)
+        result = import_logs(path, out, settings, env, errors, reward_range)
         emit(result, as_json, _logs_text(result, out))
     elif errors:
         raise UsageError(f"--errors is for logged episodes, and {path} holds trees. Leave it out.")
@@ -39,7 +54,7 @@ def import_command(path: str, out: str, env: str | None, errors: str | None, as_
 
 def _logs_text(result: dict[str, Any], out: str) -> str:
     lines = [
-        f"Imported {result['episodes']:,} episodes into {out}. Rewards were read as 0 to {result['full_score']:g}.",
+        f"Imported {result['episodes']:,} episodes into {out}.",
         f"Good rows: {result['good']:,}. Steps in them that failed, and get no loss: {result['masked_steps']:,}, "
         f"in {result['masked_episodes']:,} episodes.",
         f"Pairs of a success and a failure of one task: {result['pairs']:,}. Failures that part from a success at a "

@@ -29,11 +29,10 @@ from agentr.files import copy_whole, write_json
 from agentr.loop import revise
 from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Model
-from agentr.runtime.roles import check_guide
+from agentr.runtime.roles import check_guide, check_judge
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate_iteration
 from agentr.stages.search import search
-from agentr.runtime.roles import check_judge
 from agentr.stages.train import rows_for_tokens, train
 from agentr.stages.values import Samples, Trees
 from agentr.stages.warm_start import more_demonstrations, require_demonstrator, warm_start

@@ -7,8 +7,8 @@ from agentr.config import QUICKSTART, load_settings
 from agentr.errors import AgentRError, UsageError
 from agentr.loop import Scored, self_train
 from agentr.runtime.adapters import iteration_before
-from agentr.samplers.backends import check_backend
 from agentr.runtime.roles import check_judge
+from agentr.samplers.backends import check_backend
 from agentr.store.best import standings
 from agentr.store.rl import RlFolder
 from agentr.store.run import Run

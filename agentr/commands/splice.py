@@ -8,19 +8,17 @@ from agentr.commands.forks import opened_for_stage, same_actor, target_of
 from agentr.commands.runs import Config, Json, Overrides, newest_iteration, note_withheld, settings_of, wanted_record
 from agentr.config import Settings
 from agentr.errors import UsageError
+from agentr.runtime.adapters import adapter_before
 from agentr.runtime.budget import metering
 from agentr.runtime.environments import Environments, open_environments
-from agentr.runtime.policy import open_policy
+from agentr.runtime.policy import Model, open_policy
 from agentr.runtime.recheck import recheck
-from agentr.runtime.roles import check_guide
+from agentr.runtime.roles import check_guide, check_judge
 from agentr.runtime.tasks import require_no_failures
 from agentr.runtime.tracking import check_trackers, tracking
 from agentr.samplers.backends import check_backend
 from agentr.stages.splice import splice
 from agentr.stages.splice_advice import require_samples
-from agentr.runtime.roles import check_judge
-from agentr.runtime.policy import Model
-from agentr.runtime.adapters import adapter_before
 from agentr.store.record import read_record
 from agentr.store.repair import repair_samples
 from agentr.store.results import SpliceResult, read_splice_result

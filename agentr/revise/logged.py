@@ -5,7 +5,7 @@ that reply visibly failed. Such a step changed nothing, so the success could rea
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -62,11 +62,17 @@ class _Prefix:
     children: dict[Hashable, "_Prefix"] = field(default_factory=dict)
 
 
-async def add_logged_rows(
+async def logged_rows(tasks: Iterable[Sequence[Trajectory]], least: float, settings: Splice, seed: int) -> LoggedRows:
+    """Make the rows of each task's episodes. One is a success if its outcome is above 0, and at least `least`."""
+    rows = LoggedRows()
+    for episodes in tasks:
+        await _add_task(rows, episodes, least, settings, seed)
+    return rows
+
+
+async def _add_task(
     rows: LoggedRows, episodes: Sequence[Trajectory], least: float, settings: Splice, seed: int
 ) -> None:
-    """Add the rows of one task's episodes. One is a success if its outcome is above 0, and at least `least`."""
-
     def succeeded(episode: Trajectory) -> bool:
         return bool(episode.outcome and episode.outcome >= least - ROUNDING)
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from agentr.config import ModelSpec, Splice
 from agentr.config.method import Guide
-from agentr.envs.contract import Hooks
 from agentr.config.settings import SpliceSpec
+from agentr.envs.contract import Hooks
 from agentr.envs.pool import EnvPool
 from agentr.errors import UsageError
 from agentr.samplers.backends import check_backend

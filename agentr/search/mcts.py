@@ -27,7 +27,7 @@ async def grow_tree(
     start: Episode,
     settings: Search,
     seed: int,
-    enough: float = math.inf,
+    enough: float | None = None,
     checkpoint: Checkpoint | None = None,
 ) -> Tree:
     """Search on from `start`, which may be in mid-episode. Stop early once an outcome is `enough`.
@@ -46,7 +46,7 @@ async def grow_tree(
                 back_up(await rollouts.roll_out(children))
             for node in nodes:
                 node.expanded = True
-            if enough <= 1 and tree.best_outcome >= enough:
+            if enough is not None and tree.best_outcome >= enough:
                 break
     except BaseException as cause:
         if checkpoint and tree.simulations:

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from agentr.importers.episodes import is_error
+from agentr.chat.failures import is_error
 from tests import tiny
 from tests.importers.dialects import ANSWER, DIALECTS, said
 from tests.support import ROOT, agentr, rows_of, sets
@@ -85,16 +85,16 @@ def test_an_observation_can_be_an_error_but_a_persons_message_cannot(bring):
 
 def test_a_failure_that_shares_a_prefix_is_cut_at_its_failed_call_and_spliced(bring, tmp_path):
     good = logged(1, *call("look", "rope"), *call("buy", "bought", "Buying."))
-    bad = logged(0, *call("look", "rope", "Let me look."), *call("haggle", "no"), *call("steal", "Error: caught"))
+    bad = logged(0, *call("look", "rope", "Let me look."), *call("steal", "Error: caught"), *call("haggle", "no"))
     imported = bring(bad, good, options=sets(splice__reflections='["Oops."]'))
     _, revision = imported.rows
-    assert replies(revision) == [("look", False), ("haggle", False), ("steal", False), ("buy", True), ("Done.", True)]
+    assert replies(revision) == [("look", False), ("steal", False), ("buy", True), ("Done.", True)]
     (reflection,) = [message for message in revision["messages"] if message.get("reflection")]
     assert reflection["content"] == "Oops.\nBuying."
-    assert [revision[key] for key in ("fork", "cut", "cut_found", "replay")] == [1, 3, True, "off"]
-    assert len({m["tool_call_id"] for m in revision["messages"] if m["role"] == "tool"}) == 4
+    assert [revision[key] for key in ("fork", "cut", "cut_found", "replay")] == [1, 2, True, "off"]
+    assert len({m["tool_call_id"] for m in revision["messages"] if m["role"] == "tool"}) == 3
     (pair,) = rows_of(tmp_path / "run/iter-01/preferences.jsonl")
-    assert [pair[side][0]["tool_calls"][0]["function"]["name"] for side in ("chosen", "rejected")] == ["buy", "haggle"]
+    assert [pair[side][0]["tool_calls"][0]["function"]["name"] for side in ("chosen", "rejected")] == ["buy", "steal"]
 
 
 GOOD = logged(1, said("assistant", "Which?"), said("user", "Hemp."), *call("buy", "bought"))
@@ -106,8 +106,12 @@ GOOD = logged(1, said("assistant", "Which?"), said("user", "Hemp."), *call("buy"
         (logged(0, *call("steal", "no"), task=2), "no success"),
         (logged(0, *call("steal", "no"), ask=said("user", "Rope, please.")), "opens unlike"),
         (logged(0, said("assistant", "Which?"), said("user", "Silk."), *call("steal", "no")), "did not write"),
-        (logged(0, said("assistant", "What kind?"), said("user", "Hemp."), *call("steal", "no")), "wording"),
-        (logged(0), "ended the episode"),
+        (
+            logged(0, said("assistant", "What kind?"), said("user", "Hemp."), *call("steal", "no")),
+            "did not visibly fail",
+        ),
+        (logged(0), "did not visibly fail"),
+        (logged(0, *call("delete", "Gone for good."), *call("steal", "Error: caught")), "did not visibly fail"),
         ({"messages": [ASK, DONE]}, "no reward"),
         (logged("n/a"), "not a number"),
         ({"success": False}, "without messages"),
@@ -120,12 +124,15 @@ def test_nothing_is_invented_where_no_choice_of_the_agent_parts_two_episodes(bri
     assert (figures["good"], figures["revision"]) == (1, 0) and reason in dropped
 
 
-def test_rewards_are_scaled_by_the_highest_and_a_logs_word_on_success_counts_first(bring):
-    stars = [logged(reward, task=task) for task, reward in enumerate((5, 3, 2, -1))]
+def test_rewards_keep_to_their_stated_range_and_a_logs_word_on_success_counts_first(bring):
+    stars = [logged(reward, task=task) for task, reward in enumerate((4, 3, 2, 0))]
     said_so = [logged(1, task="won") | {"success": True}, logged(5, task="lost") | {"Resolved": "false"}]
-    imported = bring(*stars, *said_so)
-    assert {row["task"]: row["good_reward"] for row in imported.rows} == {"0": 1.0, "1": 0.6, "won": 0.2}
-    assert bring(*stars, options=("--alpha", 0.9), out="strict").json["good"] == 1
+    refused = bring(*stars)
+    assert refused.exit_code == 2 and "line 1" in refused.stderr and "--reward-range" in refused.stderr
+    imported = bring(*stars, *said_so, options=("--reward-range", 0, 5))
+    assert {row["task"]: row["good_reward"] for row in imported.rows} == {"0": 0.8, "1": 0.6, "won": 1.0}
+    assert bring(*stars, options=("--reward-range", 0, 5, "--alpha", 0.7), out="strict").json["good"] == 1
+    assert "no success" in bring(*stars, options=("--reward-range", 0, 100), out="low").stderr
 
 
 def test_logs_that_give_nothing_are_refused_before_any_write(bring, tmp_path):

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from agentr.chat.failures import is_error
 from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import Reply
 from agentr.chat.turns import Turn, conversation
-from agentr.importers.episodes import is_error
 
 # How Pydantic AI and smolagents end their report of a failed tool. The others begin theirs with an error.
 _ASKS_TO_RETRY = re.compile(r"Fix the errors and try again\.\s*\Z|^Now let's retry: ", re.MULTILINE)
