@@ -110,7 +110,7 @@ class _Program:
 
     def __init__(self, command: Sequence[str]) -> None:
         ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-        self._pid = os.posix_spawnp(command[0], command, os.environ, setpgroup=0, setsigdef=ignored_by_python)
+        self._pid = os.posix_spawnp(command[0], [*command], os.environ, setpgroup=0, setsigdef=ignored_by_python)
         self.status: int | None = None
 
     def reap(self) -> bool:

@@ -1,7 +1,7 @@
 """Checks on an environment's options. Each raises `ValueError`, which is reported under the setting's table."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 
@@ -26,12 +26,8 @@ def flag(name: str, value: object) -> bool:
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     choice = str(value).strip().lower().replace("_", "-")
     if choice not in choices:
-        raise ValueError(f"{name} must be {either(list(choices))}, not {value!r}.")
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
     return choice
-
-
-def either(names: Sequence[str]) -> str:
-    return f"{', '.join(names[:-1])} or {names[-1]}"
 
 
 def as_list(value: Any) -> list[Any]:

@@ -36,19 +36,19 @@ _SCORE = re.compile(rf"[\s*_`\"'<\[(]{{0,12}}{_NUMBER}(?: ?(%)| ?(?:/|out of) ?{
 _UNDECIDED = re.compile(r"[^\W_]|[.,:]\d|[*_` ]{0,4}(?:[?/%]|(?:[-\u2013,|]|to|or) ?\.?\d)", re.IGNORECASE)
 
 
-class Answer(NamedTuple):
+class JudgeAnswer(NamedTuple):
     text: str
     cut_short: bool = False
 
 
-Ask = Callable[[Conversation], Awaitable[Answer | None]]  # None if the question does not fit the judge's context
+Ask = Callable[[Conversation], Awaitable[JudgeAnswer | None]]  # None if the question does not fit the judge's context
 
 
 def has_rubric(settings: Settings) -> bool:
     return any(options.get("rubric") for options in settings.envs.values())
 
 
-def parse_score(answer: Answer) -> float | None:
+def parse_score(answer: JudgeAnswer) -> float | None:
     """Read the number after the last `Score:`, if it lies from 0 to 1. A fraction or a percentage is converted."""
     start = answer_start(answer.text)
     if start is None or answer.cut_short:

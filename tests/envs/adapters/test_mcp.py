@@ -146,9 +146,9 @@ def test_a_servers_own_children_end_with_it():
 def test_a_busy_server_does_not_outlive_a_killed_run():
     assert not outlives_its_parent(f"""
 import asyncio, json
-from agentr.envs.adapters.mcp.connection import Connection, Server
+from agentr.envs.adapters.mcp.connection import Connection, McpServer
 async def run():
-    connection = Connection(Server({[sys.executable, str(ODD)]!r}), {{}})
+    connection = Connection(McpServer({[sys.executable, str(ODD)]!r}), {{}})
     pid = json.loads((await connection.call("task.read", {{}})).text)[0]
     asyncio.get_running_loop().call_later(0.3, lambda: print(pid, flush=True))
     await connection.call("hang", {{}})

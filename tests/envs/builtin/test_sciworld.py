@@ -8,7 +8,7 @@ import pytest
 from agentr.envs.builtin.sciworld import env as env_module
 from agentr.envs.builtin.sciworld import jvm
 from agentr.envs.builtin.sciworld.env import ScienceWorld
-from agentr.envs.builtin.sciworld.tasks import TYPES, Task
+from agentr.envs.builtin.sciworld.tasks import TYPES, Variation
 from agentr.envs.episode import Episode
 from agentr.errors import EnvironmentFault, UsageError
 from tests.envs.adapters.adapter_support import in_pool, outlives_its_parent, recorded
@@ -44,7 +44,7 @@ def test_splits_are_the_simulators_own(world):
     world.reset(STUDIO, 0)
     assert sorted(world._jvm.listed("getTaskNames")) == sorted(kind.name for kind in TYPES)
     for kind in (kind for kind in TYPES if kind.variations <= 126):  # the long lists are slow to fetch
-        world._jvm.load(Task(kind.name, 0))
+        world._jvm.load(Variation(kind.name, 0))
         for split, method in (("train", "Train"), ("validation", "Dev"), ("test", "Test")):
             assert world._jvm.listed(f"getVariations{method}") == list(kind.split(split))
 
@@ -105,7 +105,7 @@ def test_wrong_actions_earn_nothing_and_end_nothing(world, task):
 
 def test_an_error_given_as_text_is_a_fault(world):
     world.reset(STUDIO, 0)
-    world._jvm.load(Task("boil", 99))
+    world._jvm.load(Variation("boil", 99))
     with pytest.raises(EnvironmentFault, match="exceeds the total number"):
         world.step("look around")
 
@@ -122,7 +122,7 @@ def test_a_hung_jvm_is_killed_and_leaves_no_file(monkeypatch, tmp_path):
     connections = []
     monkeypatch.setattr("py4j.java_gateway.GatewayConnection.start", remembering(connections))
     hung = jvm.Jvm()
-    hung.load(Task("boil", 0))
+    hung.load(Variation("boil", 0))
     assert connections[0].socket.gettimeout() == 100
     connections[0].socket.settimeout(0.2)
     hung.process.send_signal(signal.SIGSTOP)

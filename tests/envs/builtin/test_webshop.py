@@ -289,5 +289,5 @@ def test_a_missing_extra_is_explained(folder):
 
 
 def test_an_unknown_kind_of_split_is_refused(folder):
-    with pytest.raises(ValueError, match="goal or product"):
+    with pytest.raises(ValueError, match="one of goal, product"):
         WebShop(folder, "test")

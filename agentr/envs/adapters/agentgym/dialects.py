@@ -21,7 +21,7 @@ from agentr.errors import EnvironmentFault
 from agentr.types import Step
 
 
-class Dialect(ABC):
+class ServerDialect(ABC):
     """One object follows one handle's episode."""
 
     name: str
@@ -68,7 +68,7 @@ class Dialect(ABC):
         return self.outcome
 
 
-class TextCraft(Dialect):
+class TextCraftDialect(ServerDialect):
     name = "textcraft"
     greeting = "This is environment TextCraft."
     instructions = (
@@ -111,7 +111,7 @@ class TextCraft(Dialect):
         return Step(observation, self._scored(reply), field(reply, "done", bool), not refused)
 
 
-class ScienceWorld(Dialect):
+class ScienceWorldDialect(ServerDialect):
     name = "sciworld"
     greeting = "This is environment ScienceWorld."
     instructions = rules.INSTRUCTIONS
@@ -150,7 +150,7 @@ class ScienceWorld(Dialect):
         return Step(observation, round(self.outcome - before, 2), done, not rules.is_refusal(observation))
 
 
-class WebShop(Dialect):
+class WebShopDialect(ServerDialect):
     name = "webshop"
     greeting = "ok"
     instructions = (
@@ -196,7 +196,9 @@ class WebShop(Dialect):
         return label != "search" and label in offered
 
 
-DIALECTS: dict[str, type[Dialect]] = {dialect.name: dialect for dialect in (TextCraft, ScienceWorld, WebShop)}
+DIALECTS: dict[str, type[ServerDialect]] = {
+    dialect.name: dialect for dialect in (TextCraftDialect, ScienceWorldDialect, WebShopDialect)
+}
 
 
 def field(reply: Any, key: str | int, *kinds: type) -> Any:

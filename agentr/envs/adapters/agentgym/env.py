@@ -20,10 +20,10 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from agentr.envs.adapters.agentgym.dialects import DIALECTS, Dialect
+from agentr.envs.adapters.agentgym.dialects import DIALECTS, ServerDialect
 from agentr.envs.adapters.agentgym.server import NoAnswer, Server, ServerError
 from agentr.envs.adapters.options import MAX_INSTANCES, Ids, Splits
-from agentr.envs.options import whole
+from agentr.envs.options import one_of, whole
 from agentr.errors import EnvironmentFault
 from agentr.types import Step
 
@@ -132,10 +132,9 @@ class AgentGym:
         return self._handle
 
 
-def _choose_dialect(server: Server, name: str | None) -> type[Dialect]:
-    choices = ", ".join(DIALECTS)
-    if name is not None and str(name).lower() not in DIALECTS:
-        raise ValueError(f"dialect must be one of {choices}, not {name!r}.")
+def _choose_dialect(server: Server, name: str | None) -> type[ServerDialect]:
+    if name is not None:
+        name = one_of("dialect", name, DIALECTS)
     try:
         greeting = server.get("/")
     except ServerError:
@@ -145,9 +144,10 @@ def _choose_dialect(server: Server, name: str | None) -> type[Dialect]:
     detected = next((dialect for dialect in DIALECTS.values() if dialect.greeting == greeting), None)
     if name is None:
         if detected is None:
+            choices = ", ".join(DIALECTS)
             raise ValueError(f"{server.url} greets with {str(greeting)[:80]!r}. Set dialect to one of {choices}.")
         return detected
-    chosen = DIALECTS[name.lower()]
+    chosen = DIALECTS[name]
     # WebShop's "ok" is what any server might say, so it overrules nobody.
     if detected not in (None, chosen, DIALECTS["webshop"]):
         raise ValueError(f"dialect is {name}, but {server.url} says {greeting!r} Correct it, or leave it out.")

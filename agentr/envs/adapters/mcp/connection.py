@@ -26,7 +26,7 @@ _SECRET_CHARACTERS = 8  # a shorter value, such as 1, is no key, and hiding it w
 
 
 @dataclass(frozen=True)
-class Server:
+class McpServer:
     """Where a server is. Its secrets come from environment variables, so that no run stores them."""
 
     command: Sequence[str] = ()
@@ -35,7 +35,7 @@ class Server:
     key: str = field(default="", repr=False)
 
 
-def server_of(command: Any, url: Any, variables: Any, api_key_env: Any) -> Server:
+def server_of(command: Any, url: Any, variables: Any, api_key_env: Any) -> McpServer:
     """Read the environment's settings. Raises `ValueError` for bad ones."""
     if (command is None) == (url is None):
         raise ValueError('set either command, such as "python server.py", or url, such as http://127.0.0.1:8000/mcp.')
@@ -46,7 +46,7 @@ def server_of(command: Any, url: Any, variables: Any, api_key_env: Any) -> Serve
         # A server that is mounted at a path with a last slash would redirect every request without it.
         if url.strip().endswith("/"):
             address += "/"
-        return Server(url=address, key=_value_of(api_key_env) if api_key_env else "")
+        return McpServer(url=address, key=_value_of(api_key_env) if api_key_env else "")
     if api_key_env:
         raise ValueError("api_key_env is for a url. For a command, list the names that it may read in variables.")
     words = shlex.split(command) if isinstance(command, str) else command
@@ -55,7 +55,7 @@ def server_of(command: Any, url: Any, variables: Any, api_key_env: Any) -> Serve
     program = shutil.which(os.path.expanduser(str(words[0])))  # noqa: PTH111  (a Path would drop ./)
     if program is None:
         raise ValueError(f"command: there is no program {words[0]!r}. It is run without a shell.")
-    return Server((program, *map(str, words[1:])), variables={name: _value_of(name) for name in as_list(variables)})
+    return McpServer((program, *map(str, words[1:])), variables={name: _value_of(name) for name in as_list(variables)})
 
 
 def _value_of(name: Any) -> str:
@@ -74,7 +74,7 @@ class ToolResult(NamedTuple):
 class Connection:
     """The client must be entered and left by one task, so a task of its own holds it. `close()` ends the server."""
 
-    def __init__(self, server: Server, variables: Mapping[str, str]) -> None:
+    def __init__(self, server: McpServer, variables: Mapping[str, str]) -> None:
         """A command also gets `variables`."""
         self.tools: list[types.Tool] = []
         self.instructions = ""

@@ -25,7 +25,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agentr.envs.options import check_split, either, number
+from agentr.envs.options import check_split, number
 from agentr.seeds import rng_for
 from agentr.types import Step
 
@@ -61,6 +61,10 @@ def parse_task(task: str) -> TaskId:
 def spelling(action: str) -> str:
     """Strip an action of its case, spacing, quotes and full stop."""
     return " ".join(action.split()).strip(" .!'\"`*").casefold()
+
+
+def either(names: Sequence[str]) -> str:
+    return f"{', '.join(names[:-1])} or {names[-1]}"
 
 
 class Game(ABC):

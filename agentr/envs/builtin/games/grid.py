@@ -30,9 +30,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from agentr.envs.builtin.games.boards import MOVES, Board, shortest_solution
-from agentr.envs.builtin.games.game import SEPARATOR, SPLIT_SIZES, Game
+from agentr.envs.builtin.games.game import SEPARATOR, SPLIT_SIZES, Game, either
 from agentr.envs.builtin.games.layouts import Generator, Layouts, board_of, distinct_tasks, fills_every_split
-from agentr.envs.options import as_list, check_split, either, one_of, whole
+from agentr.envs.options import as_list, check_split, one_of, whole
 from agentr.seeds import rng_for, shuffled
 
 B = TypeVar("B", bound=Board)

@@ -31,8 +31,8 @@ from agentr.envs.builtin.qa.generated import is_generated
 from agentr.envs.builtin.qa.metrics import f1, holds_answer
 from agentr.envs.builtin.qa.plans import plan_queries
 from agentr.envs.builtin.qa.questions import Passage
-from agentr.envs.builtin.qa.retrieval import Retriever, Server
-from agentr.envs.builtin.qa.rewards import REWARDS, Progress, Search, form_of, tool_execution
+from agentr.envs.builtin.qa.retrieval import RetrievalServer, Retriever
+from agentr.envs.builtin.qa.rewards import REWARDS, Progress, SearchCall, form_of, tool_execution
 from agentr.envs.tools import Tool, ToolCall, ToolEnv
 from agentr.envs.tools.grammar import ToolGrammar, answer_action
 from agentr.seeds import rng_for
@@ -83,7 +83,7 @@ class MultiHopQA(ToolEnv):
         terse: bool = False,
     ) -> None:
         self.options = options = _checked({name: value for name, value in locals().items() if name != "self"})
-        server = Server(options.url, options.api_key) if options.url else None
+        server = RetrievalServer(options.url, options.api_key) if options.url else None
         self._dataset = load_dataset(options.data, options.test)
         self._retriever: Retriever = server or self._dataset.index
         self.format_demonstrations = any(question.guess for question in self._dataset.questions.values())
@@ -132,7 +132,7 @@ class MultiHopQA(ToolEnv):
             return f"Question: {question.text}"
         found = await self._find(question.text)
         shown = _shown(found)
-        self._progress.searches.append(Search(True, bool(found) and holds_answer(shown, question.answers)))
+        self._progress.searches.append(SearchCall(True, bool(found) and holds_answer(shown, question.answers)))
         return f"{shown}\n\nQuestion: {question.text}"
 
     async def search(self, query: str) -> str:
@@ -152,7 +152,7 @@ class MultiHopQA(ToolEnv):
         if len(progress.searches) >= self._searches:
             return self._end("No searches were left, and no answer was given.", valid=False)
         found = call.ok and call.result != _NOTHING_FOUND
-        progress.searches.append(Search(call.ok, found and holds_answer(call.result, progress.accepted)))
+        progress.searches.append(SearchCall(call.ok, found and holds_answer(call.result, progress.accepted)))
         observation = call.result
         if len(progress.searches) == self._searches and not self.options.terse:
             observation += "\nNo searches are left: answer now."

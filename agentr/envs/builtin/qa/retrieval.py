@@ -63,7 +63,7 @@ class Bm25:
         return tuple(self._passages[hit] for hit in best_hits(scores, count))
 
 
-class Server:
+class RetrievalServer:
     """Speaks Search-R1's `/retrieve`. Its failures are faults, never an observation that the model is blamed for."""
 
     def __init__(self, url: str, api_key: str | None) -> None:

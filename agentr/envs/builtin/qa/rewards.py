@@ -33,7 +33,7 @@ class Form(NamedTuple):
     tags: float
 
 
-class Search(NamedTuple):
+class SearchCall(NamedTuple):
     ok: bool
     retrieved: bool  # its result held the answer
 
@@ -41,7 +41,7 @@ class Search(NamedTuple):
 @dataclass
 class Progress:
     accepted: Sequence[str]
-    searches: list[Search] = field(default_factory=list)
+    searches: list[SearchCall] = field(default_factory=list)
     forms: list[Form] = field(default_factory=list)  # one for each turn
     answer: str | None = None
     answer_form: bool = False  # the answer came in a well-formed reply
@@ -73,7 +73,7 @@ def form_of(reply: str, tag: str | None, *, reasoning: bool) -> Form:
     return Form(present == 1 and tags == 1, 0.4 * present + 0.2 * (bool(used) + starts + ends), tags)
 
 
-def tool_execution(searches: Sequence[Search]) -> float:
+def tool_execution(searches: Sequence[SearchCall]) -> float:
     return fmean(search.ok for search in searches) if searches else 0.0
 
 
@@ -87,7 +87,7 @@ def _agent_r1_outcome(progress: Progress) -> float:
 def _mt_grpo_turn(progress: Progress) -> float:
     """The paper has one search. With more, each earns the change in the paper's sum, so the total stays in range."""
 
-    def earned(searches: Sequence[Search]) -> float:
+    def earned(searches: Sequence[SearchCall]) -> float:
         return 0.2 * tool_execution(searches) + 0.5 * any(search.retrieved for search in searches)
 
     return earned(progress.searches) - earned(progress.searches[:-1])

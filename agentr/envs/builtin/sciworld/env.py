@@ -30,7 +30,7 @@ from collections.abc import Sequence
 from agentr.envs.builtin.sciworld import rules
 from agentr.envs.builtin.sciworld.jvm import Jvm, find_jar, find_java
 from agentr.envs.builtin.sciworld.plans import History, ways_on
-from agentr.envs.builtin.sciworld.tasks import NUMBERINGS, Task, choose_types, parse_task, split_tasks
+from agentr.envs.builtin.sciworld.tasks import NUMBERINGS, Variation, choose_types, parse_task, split_tasks
 from agentr.envs.options import one_of, whole
 from agentr.errors import EnvironmentFault
 from agentr.seeds import rng_for
@@ -54,7 +54,7 @@ class ScienceWorld:
         find_jar()
         find_java()
         self._jvm: Jvm | None = None
-        self._task: Task | None = None
+        self._task: Variation | None = None
         self._outcome = 0.0
         self._played: History = []  # since the start
         self._solution: list[str] = []  # the last that the expert checked, from the start
@@ -129,7 +129,7 @@ class ScienceWorld:
             self._jvm.close()
             self._jvm = None
 
-    def _playing(self) -> tuple[Jvm, Task]:
+    def _playing(self) -> tuple[Jvm, Variation]:
         if self._jvm is None or self._task is None:
             raise EnvironmentFault("ScienceWorld has no episode. Call reset() first.")
         return self._jvm, self._task

@@ -24,7 +24,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from agentr.envs.builtin.sciworld.tasks import Task
+from agentr.envs.builtin.sciworld.tasks import Variation
 from agentr.errors import EnvironmentFault, UsageError
 from agentr.processes import Watchdog
 
@@ -92,7 +92,7 @@ class Jvm:
     def alive(self) -> bool:
         return self.process.poll() is None
 
-    def load(self, task: Task) -> str:
+    def load(self, task: Variation) -> str:
         """Build the task's world, and return the task's description."""
         with self._guarded():
             self._simulator.load(task.name, task.variation, "", False)
@@ -104,7 +104,7 @@ class Jvm:
             observation = self._simulator.step(action)
             return observation, round(100 * self._simulator.getScore()), self._simulator.getCompleted()
 
-    def gold_path(self, task: Task) -> list[str]:
+    def gold_path(self, task: Variation) -> list[str]:
         """Return the simulator's own solution. Call `load` before stepping again."""
         with self._guarded():
             self._simulator.load(task.name, task.variation, "", True)

@@ -84,7 +84,7 @@ NUMBERINGS = {"agent-r": tuple(kind for kind in _SERVED if kind.number != "2-3")
 _BY_NAME = {kind.name: kind for kind in TYPES} | {kind.number: kind for kind in TYPES}
 
 
-class Task(NamedTuple):
+class Variation(NamedTuple):
     name: str
     variation: int
 
@@ -110,11 +110,11 @@ def choose_types(patterns: str | Sequence[str]) -> tuple[TaskType, ...]:
 def split_tasks(kinds: Iterable[TaskType], split: str) -> list[str]:
     """List an official split. The types take turns, so that its first few tasks are not all of one type."""
     check_split(split, SPLITS)
-    columns = ([str(Task(kind.name, variation)) for variation in kind.split(split)] for kind in kinds)
+    columns = ([str(Variation(kind.name, variation)) for variation in kind.split(split)] for kind in kinds)
     return [task for row in zip_longest(*columns) for task in row if task]
 
 
-def parse_task(text: str, numbering: str = "agent-r") -> Task:
+def parse_task(text: str, numbering: str = "agent-r") -> Variation:
     spelling = text.strip().lower()
     if numbered := re.fullmatch(r"sciworld_([0-9]{1,9})", spelling):
         return task_at(int(numbered[1]), numbering)
@@ -127,7 +127,7 @@ def parse_task(text: str, numbering: str = "agent-r") -> Task:
     kind, variation = _BY_NAME[name], int(named[2])
     if variation >= kind.variations:
         raise ValueError(f"{kind.name} has no variation {variation}. Choose from 0 to {kind.variations - 1}.")
-    return Task(kind.name, variation)
+    return Variation(kind.name, variation)
 
 
 def _current_name(name: str) -> str:
@@ -135,16 +135,16 @@ def _current_name(name: str) -> str:
     return re.sub(r"^task-[0-9]+[ab]?-|[()]", "", name).replace("mendellian", "mendelian")
 
 
-def task_at(index: int, numbering: str) -> Task:
+def task_at(index: int, numbering: str) -> Variation:
     first = 0
     for kind in NUMBERINGS[numbering]:
         if index < first + kind.variations:
-            return Task(kind.name, index - first)
+            return Variation(kind.name, index - first)
         first += kind.variations
     raise ValueError(f"there is no task {index}: the {numbering} numbering runs from 0 to {first - 1}.")
 
 
-def index_of(task: Task, numbering: str) -> int:
+def index_of(task: Variation, numbering: str) -> int:
     first = 0
     for kind in NUMBERINGS[numbering]:
         if kind.name == task.name:

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from agentr.envs.builtin.textcraft.recipes import Recipe, Rules, Stack
+from agentr.envs.builtin.textcraft.recipes import Recipe, RecipeBook, Stack
 from agentr.types import Step
 
 _COUNTED = re.compile(r"([0-9]{1,1000}) (.*)")  # int() refuses much longer numbers
@@ -27,7 +27,7 @@ class Craft(NamedTuple):
 
 
 @lru_cache(maxsize=16384)  # search replays the same few actions over and over
-def parse(rules: Rules, action: str) -> Get | Craft | Step | None:
+def parse(rules: RecipeBook, action: str) -> Get | Craft | Step | None:
     """Read an action. A `Step` is a refusal, and None asks for the inventory."""
     if found := _GET.match(action):
         count, typed = int(found[1]), found[2]
@@ -40,7 +40,7 @@ def parse(rules: Rules, action: str) -> Get | Craft | Step | None:
     return _refusal(f"Could not execute {action}")
 
 
-def _craft(rules: Rules, target: str, ingredients: str) -> Craft | Step:
+def _craft(rules: RecipeBook, target: str, ingredients: str) -> Craft | Step:
     pieces = []
     for piece in map(str.strip, ingredients.split(",")):
         if (stack := _stack(piece)) is None:

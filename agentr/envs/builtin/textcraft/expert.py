@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from agentr.chat.replies import format_reply
-from agentr.envs.builtin.textcraft.recipes import Recipe, Rules
+from agentr.envs.builtin.textcraft.recipes import Recipe, RecipeBook
 from agentr.envs.builtin.textcraft.solver import simplest
 
 STACK = 64  # fetching is free, so a whole stack spares the counting of raw items
@@ -20,7 +20,7 @@ class _Link(NamedTuple):
     wanted: int  # of its output
 
 
-def expert_steps(rules: Rules, goal: str, inventory: Mapping[str, int], *, thoughts: bool) -> Iterator[str]:
+def expert_steps(rules: RecipeBook, goal: str, inventory: Mapping[str, int], *, thoughts: bool) -> Iterator[str]:
     held = Counter(inventory)
     known: list[Recipe] = []  # the recipes that the thoughts have looked up and are still working on
     while True:

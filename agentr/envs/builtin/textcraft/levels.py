@@ -26,7 +26,7 @@ from typing import NamedTuple
 
 from agentr.envs.builtin.textcraft.expert import expert_steps
 from agentr.envs.builtin.textcraft.needs import Needs
-from agentr.envs.builtin.textcraft.recipes import Recipe, Rules, load_rules
+from agentr.envs.builtin.textcraft.recipes import Recipe, RecipeBook, load_rules
 from agentr.envs.builtin.textcraft.solver import direct_plan, plan
 from agentr.seeds import digest, rng_for, shuffled
 
@@ -48,7 +48,7 @@ class Level(ABC):
     instructions: str
     max_turns: int
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: RecipeBook) -> None:
         self.rules = rules
         self._puzzles: dict[str, Puzzle] = {}
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
-from agentr.envs.builtin.textcraft.recipes import Recipe, Rules, Stack
+from agentr.envs.builtin.textcraft.recipes import Recipe, RecipeBook, Stack
 
 Stock = Mapping[str, int]
 
@@ -17,7 +17,7 @@ class _Route(NamedTuple):
 
 
 class Needs:
-    def __init__(self, rules: Rules, goal: str, fetchable: frozenset[str]) -> None:
+    def __init__(self, rules: RecipeBook, goal: str, fetchable: frozenset[str]) -> None:
         self._rules = rules
         self._goal = goal
         self._fetchable = fetchable

@@ -33,7 +33,7 @@ class Recipe(NamedTuple):
         return f"craft {self.amount} {self.output} using {self.pieces}"
 
 
-class Rules:
+class RecipeBook:
     """Built once and never changed. The order of `files` decides the goals' numbers and breaks two-way recipes."""
 
     def __init__(self, files: Iterable[dict[str, Any]]) -> None:
@@ -142,5 +142,5 @@ def read_recipe_files(folder: Path) -> list[dict[str, Any]]:
 
 
 @cache
-def load_rules() -> Rules:
-    return Rules(read_recipe_files(recipe_folder()))
+def load_rules() -> RecipeBook:
+    return RecipeBook(read_recipe_files(recipe_folder()))

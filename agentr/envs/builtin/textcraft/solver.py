@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from math import ceil
 
-from agentr.envs.builtin.textcraft.recipes import Recipe, Rules
+from agentr.envs.builtin.textcraft.recipes import Recipe, RecipeBook
 
 
 def direct_plan(recipe: Recipe, held: Mapping[str, int]) -> list[str]:
@@ -13,7 +13,7 @@ def direct_plan(recipe: Recipe, held: Mapping[str, int]) -> list[str]:
     return [*gets, recipe.command]
 
 
-def plan(rules: Rules, goal: str) -> list[str]:
+def plan(rules: RecipeBook, goal: str) -> list[str]:
     """Fetch each raw item once, in its full amount, then craft from the bottom up."""
     needed = Counter({goal: 1})
     gets: list[str] = []
@@ -33,7 +33,7 @@ def plan(rules: Rules, goal: str) -> list[str]:
     return gets[::-1] + crafts[::-1]
 
 
-def simplest(rules: Rules, item: str, held: Mapping[str, int] = {}) -> Recipe:
+def simplest(rules: RecipeBook, item: str, held: Mapping[str, int] = {}) -> Recipe:
     """The item's shallowest recipe, or the one of those that yields most, with an item in place of each tag.
 
     A recipe whose ingredients are all `held` comes before any other, and so does a kind of which enough is held.

@@ -7,7 +7,7 @@ from pathlib import Path
 from agentr.envs.builtin.webshop.goals import Goals
 from agentr.envs.builtin.webshop.index import SearchIndex
 from agentr.envs.builtin.webshop.products import WHERE, find_files, read_products
-from agentr.envs.builtin.webshop.reward import Scorer
+from agentr.envs.builtin.webshop.reward import PurchaseScorer
 from agentr.envs.builtin.webshop.words import load_colours, load_nouns
 from agentr.errors import UsageError
 
@@ -21,7 +21,7 @@ class Catalogue:
         if not self.goals:
             raise UsageError(f"No product in {product_file} has an instruction in {attribute_file.name}. {WHERE}")
         self.index = SearchIndex(self.products)
-        self.scorer = Scorer(load_nouns(), colours)
+        self.scorer = PurchaseScorer(load_nouns(), colours)
         self.splits = cache(self.goals.splits)
 
 

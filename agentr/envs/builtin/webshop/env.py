@@ -37,7 +37,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from agentr.envs.builtin.webshop.goals import Goal
-from agentr.envs.builtin.webshop.pages import Page, Receipt, Results, Start
+from agentr.envs.builtin.webshop.pages import Page, Receipt, Results, StartPage
 from agentr.envs.builtin.webshop.plans import choices, detour, purchase, purchase_from
 from agentr.envs.builtin.webshop.products import WHERE
 from agentr.envs.options import check_split, one_of
@@ -78,7 +78,7 @@ class WebShop:
         from agentr.envs.builtin.webshop.catalogue import load_catalogue  # imports the extra
 
         self._catalogue = load_catalogue(Path(str(data)))
-        self._page: Page = Start()
+        self._page: Page = StartPage()
 
     def tasks(self, split: str) -> list[str]:
         splits = self._catalogue.splits(self._split_by)
@@ -93,7 +93,7 @@ class WebShop:
 
     def reset(self, task: str, seed: int) -> str:
         self._goal = self._catalogue.goals[int(self.resolve_task(task))]
-        self._page = Start()
+        self._page = StartPage()
         return self._page.text(self._goal.text)
 
     def step(self, action: str) -> Step:

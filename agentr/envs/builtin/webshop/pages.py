@@ -24,7 +24,7 @@ def _joined(*pieces: str) -> str:
 
 
 @dataclass(frozen=True)
-class Start:
+class StartPage:
     def text(self, instruction: str) -> str:
         return _joined("WebShop", "Instruction:", instruction, "Search")
 
@@ -48,7 +48,7 @@ class Results:
 
     def click(self, label: str) -> "Page | None":
         if label == BACK.lower():
-            return Start()
+            return StartPage()
         if label == NEXT.lower():
             return replace(self, number=self.number + 1)
         if label == PREVIOUS.lower() and self.number > 1:
@@ -69,7 +69,7 @@ class Item:
 
     def click(self, label: str) -> "Page | None":
         if label == BACK.lower():
-            return Start()
+            return StartPage()
         if label == PREVIOUS.lower():
             return self.results
         if label == BUY.lower():
@@ -95,7 +95,7 @@ class Details:
 
     def click(self, label: str) -> "Page | None":
         if label == BACK.lower():
-            return Start()
+            return StartPage()
         return self.item if label == PREVIOUS.lower() else None
 
 
@@ -114,4 +114,4 @@ class Receipt:
         return None
 
 
-Page = Start | Results | Item | Details | Receipt
+Page = StartPage | Results | Item | Details | Receipt

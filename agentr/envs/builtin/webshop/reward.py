@@ -44,7 +44,7 @@ def _has(product: Product, attribute: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Scorer:
+class PurchaseScorer:
     nouns: Nouns
     colours: Sequence[str]
 
