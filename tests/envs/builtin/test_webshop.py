@@ -17,7 +17,7 @@ from agentr.envs.builtin.webshop.catalogue import load_catalogue
 from agentr.envs.builtin.webshop.env import WebShop
 from agentr.envs.builtin.webshop.goals import Goal
 from agentr.envs.builtin.webshop.index import analyse
-from agentr.envs.builtin.webshop.reward import Scorer
+from agentr.envs.builtin.webshop.reward import PurchaseScorer
 from agentr.envs.builtin.webshop.words import COLOURS, approximate_nouns, load_nouns
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
@@ -141,7 +141,10 @@ def test_rewards_for_purchases(env, query, labels, reward):
 )
 def test_each_part_of_the_reward(folder, changes, reward):
     wanted = replace(load_catalogue(folder).products[0], title="aa bb cc dd ee ff gg hh ii jj kk")
-    assert Scorer(approximate_nouns, COLOURS).reward(Goal(wanted, {}, 20), replace(wanted, **changes), []) == reward
+    assert (
+        PurchaseScorer(approximate_nouns, COLOURS).reward(Goal(wanted, {}, 20), replace(wanted, **changes), [])
+        == reward
+    )
 
 
 def test_the_folder_s_colour_words_replace_ours(tmp_path):
