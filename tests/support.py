@@ -97,7 +97,7 @@ def search(cls, sampler, *, task="t", seed=0, concurrency=64, max_instances=None
 async def tree_of(pool, *episodes, visits=1):
     """A tree of really played episodes, each given as its actions and ended by the environment or the turn cap."""
     start = await Episode.start(pool, "t", 0)
-    tree = Tree(pool.name, "t", 0, start.opening, pool.reflection_action)
+    tree = Tree(pool.name, "t", 0, start.opening, pool.traits.reflection_action)
     for actions in episodes:
         episode, node = start.at([]), tree.root
         for action in actions:

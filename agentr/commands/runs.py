@@ -131,7 +131,7 @@ def wanted_record(settings: Settings, pools: Pools, inputs: dict[str, str]) -> R
     inputs = inputs | {f"instructions of {name}": digest(pool.instructions) for name, pool in pools.items()}
     if has_rubric(settings):  # another judge would give other rewards
         inputs["model that grades by the rubric"] = digest(settings.splice.judge_model)
-    credits = {name: pool.credit for name, pool in pools.items() if pool.credit}
+    credits = {name: pool.traits.credit for name, pool in pools.items() if pool.traits.credit}
     sources = {name: source_digest(pool) for name, pool in pools.items()}
     return Record(settings.model_copy(update={"cluster": Cluster()}), inputs=inputs, credits=credits, sources=sources)
 

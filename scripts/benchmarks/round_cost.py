@@ -63,7 +63,7 @@ async def measure(settings: Settings, env: str) -> Measured:
         for task in await pools.train_tasks(1):
             episode = await Episode.start(pools[env], task.id, 0)
             openings.append(size := len(template.prompt(episode.opening)))
-            for action in (await episode.ask("demonstration"))[: settings.search.depth]:
+            for action in (await episode.solution())[: settings.search.depth]:
                 turn = await episode.act(action)
                 actions.append(len(template.tokenizer.encode(turn.reply, add_special_tokens=False)) + 1)
                 if turn.done:

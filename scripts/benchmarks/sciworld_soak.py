@@ -63,7 +63,7 @@ def measure() -> Usage:
 
 async def record(pool: EnvPool, task: str) -> Episode:
     episode = await Episode.start(pool, task, 0)
-    for action in (await episode.ask("demonstration"))[:LONGEST_PREFIX]:
+    for action in (await episode.solution())[:LONGEST_PREFIX]:
         await episode.act(action)
     episode.close()
     return episode

@@ -33,7 +33,7 @@ def test_all_800_gold_answers_pass():
             solved = 0
             for task in (task for tasks in splits for task in tasks):
                 episode = await Episode.start(pool, task, 0)
-                turns = [await episode.act(action) for action in await episode.ask("demonstration")]
+                turns = [await episode.act(action) for action in await episode.solution()]
                 solved += episode.outcome == 1 and episode.done and all(turn.valid for turn in turns)
                 episode.close()
             return splits, solved

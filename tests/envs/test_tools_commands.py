@@ -120,7 +120,7 @@ def test_real_templates_give_their_own_syntax_or_get_the_protocol(name, syntax):
     async def demonstrate():
         async with pool_of(Ledger) as pool:
             episode = await Episode.start(pool, "Ada", 0)
-            for action in await episode.ask("demonstration"):
+            for action in await episode.solution():
                 await episode.act(action)
             return episode
 

@@ -35,6 +35,7 @@ from agentr.commands.check.transcripts import (
     record_elsewhere,
 )
 from agentr.config import Settings
+from agentr.envs.contract import Hooks
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
 from agentr.envs.tools.grammar import ToolGrammar, answer_action, call_action
@@ -115,8 +116,8 @@ class EnvironmentCheck:
     async def _scripts_for(self, task: str) -> list[Script]:
         episode = await Episode.start(self.pool, task, derive_seed("check", task))
         episode.close()
-        solution = await episode.ask("demonstration") if self.pool.offers("demonstration") else []
-        wrong = await episode.ask("wrong_actions") if self.pool.offers("wrong_actions") else []
+        solution = await episode.solution() if self.pool.offers(Hooks.demonstration) else []
+        wrong = await episode.wrong_actions() if self.pool.offers(Hooks.wrong_actions) else []
         # Real tools have real effects, so they get no arguments that we made up.
         spares_tools = not self.pool.repeatable and isinstance(episode.grammar, ToolGrammar)
         known = solution + wrong or ([answer_action("Done.")] if spares_tools else _guessed_calls(episode.grammar))
@@ -153,7 +154,7 @@ class EnvironmentCheck:
             findings.pass_unless_failed(check, f"{len(self.scripts)} episodes were played, and then gone back into")
             return
         self.scripts = [script._replace(recorded=[]) for script in self.scripts]
-        if self.pool.offers("step_reply"):  # an unrepeatable tool runs here, and may draw on what it likes
+        if self.pool.offers(Hooks.step_reply):  # an unrepeatable tool runs here, and may draw on what it likes
             for script in self.scripts:
                 await record(self.pool, script)
         before = _global_generators()
@@ -233,7 +234,7 @@ class EnvironmentCheck:
         deadline = time.monotonic() + _SECONDS_FOR_A_CHECK
         for opening in (opening for opening in held_out if opening in known):
             twin, task = known[opening][0], held_out[opening][0]
-            if len(known[opening]) > max(2, compared[0] / 2) and not self.pool.offers("demonstration"):
+            if len(known[opening]) > max(2, compared[0] / 2) and not self.pool.offers(Hooks.demonstration):
                 findings.notes.append(f"Most {self.name} tasks open alike, so their content was not compared.")
                 return
             if time.monotonic() > deadline:

@@ -7,6 +7,7 @@ from agentr.chat.turns import Turn
 from agentr.commands.check.findings import Findings
 from agentr.commands.check.transcripts import Script
 from agentr.config import Settings
+from agentr.envs.contract import Hooks
 from agentr.envs.episode import Episode
 from agentr.envs.plays import Diverged
 from agentr.envs.pool import EnvPool
@@ -32,11 +33,11 @@ async def check_restoring(pool: EnvPool, scripts: Sequence[Script], findings: Fi
             whole.close()
         tools = _tools_not_run(pool, whole.turns)
         marked, earned, ended = marked | tools, earned or whole.outcome > 0, ended or whole.done
-        if not (whole.turns and (tools or pool.offers("snapshot") or not pool.repeatable)):
+        if not (whole.turns and (tools or pool.offers(Hooks.snapshot) or not pool.repeatable)):
             continue
         if not (found := await _difference(whole)):
             continue
-        if pool.offers("snapshot"):
+        if pool.offers(Hooks.snapshot):
             remedy = "Let snapshot() return all that step() changes, and let restore() set all of it."
             findings.problem(check, f"After restore(), {found}.", remedy)
         elif tools:
@@ -45,7 +46,7 @@ async def check_restoring(pool: EnvPool, scripts: Sequence[Script], findings: Fi
         else:
             findings.notes.append(f"After a replay of {pool.name}, {found}. Such noise blurs the search's values.")
         return
-    if marked and not earned and not pool.offers("snapshot"):
+    if marked and not earned and not pool.offers(Hooks.snapshot):
         findings.notes.append(
             f"No episode that was tried earned a reward, so it is unknown whether the reward needs {_listed(marked)} "
             "to run, which a replay does not do. Add demonstration(), or pass --model."
@@ -57,7 +58,7 @@ async def check_restoring(pool: EnvPool, scripts: Sequence[Script], findings: Fi
 def note_side_effects(pool: EnvPool, settings: Settings, findings: Findings) -> None:
     search = settings.search
     episodes = search.simulations * search.width * search.rollouts
-    how = "from a snapshot" if pool.offers("snapshot") else "from the start"
+    how = "from a snapshot" if pool.offers(Hooks.snapshot) else "from the start"
     findings.notes.append(
         f"Search repeats the side effects of {pool.name}'s tools. For each task it plays up to {episodes:,} episodes "
         f"{how}, each of up to {search.depth} turns, and splicing plays one more for each row that it tries. Use test "

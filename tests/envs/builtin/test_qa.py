@@ -46,7 +46,7 @@ def demonstrations(split, **options):
         async with pool_of(MultiHopQA, timeout=60, **options) as pool:
             episodes = [await Episode.start(pool, task, 0) for task in await pool.tasks(split)]
             for episode in episodes:
-                for action in await episode.ask("demonstration"):
+                for action in await episode.solution():
                     await episode.act(action)
             return episodes
 

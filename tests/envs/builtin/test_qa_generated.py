@@ -30,7 +30,7 @@ def played(script, **options):
 
 
 def demonstration(episode):
-    return episode.ask("demonstration")
+    return episode.solution()
 
 
 def test_two_searches_find_every_answer_and_one_finds_none():

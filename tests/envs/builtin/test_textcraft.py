@@ -212,7 +212,7 @@ def test_it_plays_and_replays_through_the_pool():
     async def play():
         async with EnvPool(load_env("textcraft", {"level": "easy"})) as pool:
             episode = await Episode.start(pool, await pool.resolve("Crafting_Table"), 0)
-            for action in await episode.ask("demonstration"):
+            for action in await episode.solution():
                 episode = episode.at(episode.turns)
                 await episode.act(action)
             return [turn.action for turn in episode.turns], episode.outcome

@@ -223,7 +223,7 @@ def test_it_plays_and_replays_through_the_pool(folder):
     async def play():
         async with EnvPool(load_env("webshop", {"data": str(folder)})) as pool:
             episode = await Episode.start(pool, await pool.resolve("webshop_3"), 0)
-            for action in await episode.ask("demonstration"):
+            for action in await episode.solution():
                 episode = episode.at(episode.turns)
                 await episode.act(action)
             return episode.done, episode.outcome
