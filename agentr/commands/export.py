@@ -13,17 +13,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from agentr.config import Settings, load_settings
+from agentr.config import ModelSpec, Settings, load_settings
 from agentr.errors import AgentRError, NothingToTrain, UsageError
 from agentr.export import advice, cards, hub, weights
-from agentr.export.dataset import DatasetWriter
+from agentr.export.dataset import DatasetWriter, HubConfig
 from agentr.export.folder import CARD, replacing_export
 from agentr.export.graphml import write_trees
 from agentr.export.model_card import model_card
 from agentr.export.older_keys import add_older_keys
 from agentr.export.provenance import public_name
 from agentr.export.request import CHAT_FORMATS, WEIGHT_FORMATS, Request
-from agentr.export.selection import Source, open_sources, selected_rows, split_by_task
+from agentr.export.selection import Source, Stored, open_sources, selected_rows, split_by_task
 from agentr.export.tally import Tally, listing
 from agentr.export.trainee import Trainee
 from agentr.files import write_json
@@ -44,7 +44,8 @@ class Exported:
 
 def export(request: Request) -> Exported:
     sources = open_sources(request)
-    job = _Job(request, sources, _settings(request, sources))
+    settings = _settings(request, sources)
+    job = _Job(request, sources, settings.actor, settings.seed)
     if request.push is not None:
         hub.check_repo_name(request.push)
     if request.to is not None:
@@ -55,7 +56,7 @@ def export(request: Request) -> Exported:
 
 
 def _settings(request: Request, sources: Sequence[Source]) -> Settings:
-    """The first run's settings under the user's. A run may be a stranger's, so it cannot ask for remote code."""
+    """Lay the user's settings over the first run's. A run may be a stranger's, so it cannot ask for remote code."""
 
     def of(source: Source) -> Settings:
         base = source.record.settings.model_dump()
@@ -81,37 +82,47 @@ def _settings(request: Request, sources: Sequence[Source]) -> Settings:
 
 
 class _Job:
-    def __init__(self, request: Request, sources: Sequence[Source], settings: Settings) -> None:
-        self.request, self.sources, self.settings = request, sources, settings
+    def __init__(self, request: Request, sources: Sequence[Source], spec: ModelSpec, seed: int) -> None:
+        self.request, self.sources, self.spec, self.seed = request, sources, spec, seed
+        self.trainee = Trainee(spec, sources)
         self.tally = Tally()
         self.iteration: int | None = None  # of an exported adapter
         self.train_files: list[str] = []
 
     def run(self, folder: Path) -> Exported:
-        request = self.request
-        is_model = request.format in WEIGHT_FORMATS
-        write = self._weights if is_model else self._trees if request.format == "graphml" else self._rows
         with replacing_export(folder) as staging:
-            (staging / CARD).write_text(write(staging), encoding="utf-8", newline="\n")
+            (staging / CARD).write_text(self._write(staging), encoding="utf-8", newline="\n")
         url = None
-        if request.push is not None:
-            try:
-                url = hub.push_folder(folder, request.push, "model" if is_model else "dataset", public=request.public)
-            except AgentRError as error:
-                if request.to is None:
-                    raise
-                raise type(error)(f"{error} The export in {folder} is whole.") from None
-        return self._summary(folder if request.to is not None else None, url)
+        if self.request.push is not None:
+            url = self._push(folder, self.request.push)
+        return self._summary(self.request.to and folder, url)
+
+    def _write(self, folder: Path) -> str:
+        """Write the export's files, and return its card."""
+        if self.request.format in WEIGHT_FORMATS:
+            return self._weights(folder)
+        if self.request.format == "graphml":
+            return self._trees(folder)
+        return self._rows(folder)
+
+    def _push(self, folder: Path, repo: str) -> str:
+        repo_type = "model" if self.request.format in WEIGHT_FORMATS else "dataset"
+        try:
+            return hub.push_folder(folder, repo, repo_type, public=self.request.public)
+        except AgentRError as error:
+            if self.request.to is None:
+                raise
+            raise type(error)(f"{error} The export in {folder} is whole.") from None
 
     def _rows(self, folder: Path) -> str:
         for source in self.sources:
             for iteration in source.iterations:
                 warn_if_incomplete(iteration)
-        request, settings, tally = self.request, self.settings, self.tally
-        if general := settings.train.general_data:
-            _check_general_data(general, settings.train.min_reward)
-        split_of = split_by_task(self.sources, request, settings.seed)
-        with closing(DatasetWriter(folder, request.format, Trainee(settings, self.sources), tally)) as writer:
+        request, tally, general = self.request, self.tally, self.spec.train.general_data
+        if general:
+            _check_general_data(general, self.spec.train.min_reward)
+        split_of = split_by_task(self.sources, request, self.seed)
+        with closing(DatasetWriter(folder, request.format, self.trainee, tally)) as writer:
             for iteration, row in selected_rows(self.sources, request, tally):
                 writer.add(iteration, row, split_of(row))
             self._require_rows("agentr splice")
@@ -123,31 +134,39 @@ class _Job:
         if request.format == "sharegpt":
             write_json(folder / advice.LLAMA_FACTORY_INDEX, advice.llama_factory_index(self._splits), indent=True)
         self.train_files = configs["default"].files.get("train", [])
-        return cards.dataset_card(request, self.sources, settings, tally, configs, writer.example, self._advice(None))
+        return self._dataset_card(configs, writer.example)
 
     def _mix(self, writer: DatasetWriter, source: str) -> None:
-        needed = general_rows_needed(self.tally.agent_train, self.settings.train.eta)
-        conversations = read_conversations(source, self.tally.general_reader, self.settings.train.min_reward)
-        drawn = draw(conversations, needed, derive_seed(self.settings.seed, "export", "general"))
+        needed = general_rows_needed(self.tally.agent_train, self.spec.train.eta)
+        conversations = read_conversations(source, self.tally.general_reader, self.spec.train.min_reward)
+        drawn = draw(conversations, needed, derive_seed(self.seed, "export", "general"))
         for conversation in drawn:
             writer.add_general(conversation)
         self.tally.changed["general conversations repeated"] += len(drawn) - len(set(drawn))
-        if (kept := self.tally.sources["general"]) < needed:
-            log.warning("eta %s needs %d general conversations, and got %d.", self.settings.train.eta, needed, kept)
+        kept = self.tally.sources["general"]
+        if kept < needed:
+            log.warning("eta %s needs %d general conversations, and got %d.", self.spec.train.eta, needed, kept)
 
     def _trees(self, folder: Path) -> str:
         write_trees(folder, self.sources, self.request, self.tally)
         self._require_rows("agentr build-trees")
-        return cards.dataset_card(self.request, self.sources, self.settings, self.tally, {}, None, self._advice(None))
+        return self._dataset_card({}, None)
+
+    def _dataset_card(self, configs: dict[str, HubConfig], example: Stored | None) -> str:
+        selection = cards.selection_notes(self.request, self.tally, self.spec.train, self.seed)
+        return cards.dataset_card(
+            self.request, self.sources, selection, self.tally, configs, example, self._advice(None)
+        )
 
     def _weights(self, folder: Path) -> str:
         chosen = weights.newest_with_adapter(self.sources[0])
         self.iteration = chosen.number
-        write = weights.write_adapter if self.request.format == "adapter" else weights.write_merged
-        write(folder, chosen.adapter, self.settings)
-        if self.request.format == "merged":
+        if self.request.format == "adapter":
+            weights.write_adapter(folder, chosen.adapter, self.spec)
+        else:
+            weights.write_merged(folder, chosen.adapter, self.spec)
             add_older_keys(folder)
-        return model_card(self.request, Trainee(self.settings, self.sources), chosen, self._advice(None))
+        return model_card(self.request, self.trainee, chosen, self._advice(None))
 
     @property
     def _splits(self) -> list[str]:
@@ -158,20 +177,21 @@ class _Job:
             return
         if self._splits:
             raise NothingToTrain("Nothing to train on: every row is of a held-out task. Lower --validation.")
-        if left_out := self.tally.left_out():
+        left_out = self.tally.left_out()
+        if left_out:
             raise NothingToTrain(f"Nothing to export ({left_out}). Loosen the filter or limit that left them out.")
         raise NothingToTrain(f"Nothing to export: no run given holds {self.request.format} rows. Run {maker} first.")
 
     def _advice(self, folder: Path | None) -> str:
-        """For a card there is no `folder`, and the text names no local path."""
-        local = str(folder or cards.STAND_IN_PLACE)
-        place = local if folder else self.request.push or local
-        model = self.settings.model
+        """Write the trainer's settings. For a card there is no `folder`, and the text names no local path."""
+        model = self.spec.model
         if self.request.format == "trl":
-            model = self.settings.engine.tokenizer or model
-        target = advice.Target(
-            place, local, model if folder and model else public_name(model), self.train_files, self._splits
-        )
+            model = self.spec.engine.tokenizer or model
+        if folder:
+            places = str(folder), str(folder), model or public_name(model)
+        else:
+            places = self.request.push or cards.STAND_IN_PLACE, cards.STAND_IN_PLACE, public_name(model)
+        target = advice.Target(*places, self.train_files, self._splits)
         return advice.trainer_settings(self.request.format, target, self.tally.token_bound)
 
     def _summary(self, folder: Path | None, url: str | None) -> Exported:
@@ -181,9 +201,10 @@ class _Job:
         what = f"{tally.rows:,} {'trees' if request.format == 'graphml' else 'rows'}"
         if self.iteration is not None:
             what, result["iteration"] = f"iteration {self.iteration}", self.iteration
-        places = [str(folder)] * bool(folder) + [f"{url} ({'public' if request.public else 'private'})"] * bool(url)
+        visibility = "public" if request.public else "private"
+        places = filter(None, [result["path"], url and f"{url} ({visibility})"])
         notes = {"Rows": ", ".join(f"{kind} {split}: {n:,}" for (kind, split), n in sorted(tally.written.items()))}
-        if self.settings.train.general_data:
+        if self.spec.train.general_data:
             agent, general = tally.agent_train, tally.sources["general"]
             result["agent_share"] = share = agent / max(agent + general, 1)
             notes["Conversations for training"] = f"agent: {agent:,}, general: {general:,} (agent share {share:.3f})"

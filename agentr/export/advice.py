@@ -20,7 +20,7 @@ class Target(NamedTuple):
 
 
 def quoted(text: object) -> str:
-    """A string literal in Python and YAML alike."""
+    """Write a string literal that Python and YAML read alike."""
     return orjson.dumps(str(text)).decode()
 
 
@@ -30,7 +30,7 @@ def llama_factory_index(splits: Collection[str]) -> dict[str, Any]:
 
 
 def trainer_settings(format_name: str, target: Target, length: int) -> str:
-    """No row has more than `length` tokens."""
+    """Write the settings for a format's trainer. No row has more than `length` tokens."""
     place, folder, model, train_files, splits = target
     files = shlex.join(f"{folder}/{name}" for name in train_files)
     load = f'data = datasets.load_dataset({quoted(place)}, split="train")'

@@ -30,7 +30,10 @@ class AuthorsRows:
         if not path.exists():
             raise Unfit("tree is missing")
         tree = self._tree(path)
-        for node in (sample.good_node, sample.bad_node) if sample.kind == "revision" else (sample.good_node,):
+        named = [sample.good_node]
+        if sample.kind == "revision":
+            named.append(sample.bad_node)
+        for node in named:
             if node is None or not 0 < node < len(tree.nodes):
                 raise UsageError(f"{iteration.samples} names a node that {path} lacks. Run agentr splice again.")
         good = tree.nodes[sample.good_node or 0]
@@ -66,11 +69,12 @@ def _training_log(sample: Sample, good: Node, changed: Counter[str]) -> list[Row
         whole = whole.followed_by(*observations)
     else:
         changed["no last observation, as the row does not end where the good path does"] += 1
-    return [
-        {"role": message.role, "content": message.content}
-        | ({"loss": message.loss} if message.role == "assistant" else {})
-        for message in _as_text(whole, changed)
-    ]
+    messages = _as_text(whole, changed)
+    log = plain(messages)
+    for entry, message in zip(log, messages, strict=True):
+        if message.role == "assistant":
+            entry["loss"] = message.loss
+    return log
 
 
 def _feedback(steps: list[Node], verdicts: dict[int, tuple[str, str]], changed: Counter[str]) -> list[Row]:

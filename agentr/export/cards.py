@@ -9,10 +9,10 @@ from typing import Any
 import orjson
 
 from agentr.chat.messages import rewrite_json
-from agentr.config import Settings
+from agentr.config import Train
 from agentr.export import markdown
 from agentr.export.advice import quoted
-from agentr.export.dataset import DEFAULT_CONFIG, Config
+from agentr.export.dataset import DEFAULT_CONFIG, HubConfig
 from agentr.export.provenance import how_made, public_name, replay_results, terms
 from agentr.export.request import Request
 from agentr.export.schemas import card_features
@@ -46,39 +46,38 @@ _KINDS = {
 def dataset_card(
     request: Request,
     sources: Sequence[Source],
-    settings: Settings,
+    selection: str,
     tally: Tally,
-    configs: dict[str, Config],
+    configs: dict[str, HubConfig],
     example: Stored | None,
     advice: str,
 ) -> str:
+    """Write the card. `selection` is what `selection_notes` gave."""
     title = "Agent-R search trees" if request.format == "graphml" else "Agent-R self-correction data"
-    logged = any(origin_of(source.run, source.record) == "logs" for source in sources)
-    tags = ["agent-r"] if logged else _TAGS
+    tags, authorship = _TAGS, _GENERATED
+    if any(origin_of(source.run, source.record) == "logs" for source in sources):
+        tags, authorship = ["agent-r"], _LOGGED
     metadata = {"pretty_name": title, "license": request.license, "task_categories": ["text-generation"], "tags": tags}
-    place = quoted(request.push or STAND_IN_PLACE)
-    loading = [f"data = datasets.load_dataset({place}, {quoted(name)})" for name in configs]
     counts = [(kind, split, rows, _KINDS[kind]) for (kind, split), rows in sorted(tally.written.items())]
-    return markdown.page(
-        metadata | _declarations(configs),
-        [
-            f"# {title}",
-            f"{tally.rows:,} rows in the `{request.format}` format of Agent-R. {_LOGGED if logged else _GENERATED}",
-            "## Counts",
-            markdown.table(("Kind", "Split", "Rows", "What a row is"), counts),
-            *_selection(request, settings, tally),
-            "## Loading",
-            markdown.code("\n".join(["import datasets", "", *loading]), "python") if configs else "",
-            markdown.code(advice, "text"),
-            *(_example(example) if example else []),
-            *(replay_results(sources, tally.envs) if configs else []),
-            *how_made(sources),
-            *terms(sources, tally.envs),
-        ],
-    )
+    blocks = [
+        f"# {title}",
+        f"{tally.rows:,} rows in the `{request.format}` format of Agent-R. {authorship}",
+        "## Counts",
+        markdown.table(("Kind", "Split", "Rows", "What a row is"), counts),
+        selection,
+        "## Loading",
+    ]
+    if configs:
+        place = quoted(request.push or STAND_IN_PLACE)
+        loading = [f"data = datasets.load_dataset({place}, {quoted(name)})" for name in configs]
+        blocks.append(markdown.code("\n".join(["import datasets", "", *loading]), "python"))
+    blocks.append(markdown.code(advice, "text"))
+    if example:
+        blocks += _example(example) + replay_results(sources, tally.envs)
+    return markdown.page(metadata | _declarations(configs), blocks + how_made(sources) + terms(sources, tally.envs))
 
 
-def _declarations(configs: dict[str, Config]) -> dict[str, Any]:
+def _declarations(configs: dict[str, HubConfig]) -> dict[str, Any]:
     if not configs:
         return {"viewer": False}
     return {
@@ -96,26 +95,28 @@ def _declarations(configs: dict[str, Config]) -> dict[str, Any]:
     }
 
 
-def _selection(request: Request, settings: Settings, tally: Tally) -> list[str]:
+def selection_notes(request: Request, tally: Tally, train: Train, seed: int) -> str:
+    """List how the rows were chosen, changed and mixed."""
     filters: dict[str, list[Any]] = {
         "iterations": list(request.iterations),
         "environments": [public_name(env) for env in request.envs],
         "kinds": list(request.kinds),
         "replay": list(request.replay),
-        "least reward": [] if request.min_reward is None else [request.min_reward],
     }
+    if request.min_reward is not None:
+        filters["least reward"] = [request.min_reward]
     notes = {
         "Filters": "; ".join(f"{name} {', '.join(map(str, kept))}" for name, kept in filters.items() if kept),
-        "Validation": f"{request.validation:.0%} of tasks, drawn with seed {settings.seed}" * bool(request.validation),
+        "Validation": request.validation and f"{request.validation:.0%} of tasks, drawn with seed {seed}",
         "Left out": tally.left_out(),
         "Changed": listing(tally.changed),
     }
     if tally.sources["general"]:
         notes["General data"] = (
-            f"{tally.sources['general']:,} conversations from {public_name(settings.train.general_data)}, under its "
-            f"own terms, beside {tally.agent_train:,} of the agent's (eta {settings.train.eta})"
+            f"{tally.sources['general']:,} conversations from {public_name(train.general_data)}, under its "
+            f"own terms, beside {tally.agent_train:,} of the agent's (eta {train.eta})"
         )
-    return ["\n".join(f"- {name}: {markdown.text(note)}" for name, note in notes.items() if note)]
+    return "\n".join(f"- {name}: {markdown.text(note)}" for name, note in notes.items() if note)
 
 
 def _example(example: Stored) -> list[str]:
@@ -125,7 +126,8 @@ def _example(example: Stored) -> list[str]:
     else:
         messages = row["messages"]
     lines = [orjson.dumps(rewrite_json(one, _shortened)).decode() for one in messages]
-    if (extra := len(lines) - _EXAMPLE_MESSAGES) > 0:
+    extra = len(lines) - _EXAMPLE_MESSAGES
+    if extra > 0:
         lines[2 : 2 + extra] = [f"... {extra} more messages"]
     lead = f"A {row['kind']} row's conversation, a message on each line. Long messages are shortened here."
     return ["## Example", lead, markdown.code("\n".join(lines), "text")]

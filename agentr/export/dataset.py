@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,6 @@ from agentr.export.trainee import Trainee
 from agentr.revise.samples import Preference, Sample, identity
 from agentr.seeds import digest
 from agentr.store.run import Iteration
-from agentr.types import FORMAT
 
 DEFAULT_CONFIG = "default"
 _TEMPLATE_FORMATS = ("messages", "turns", "preference")  # their trainers hand each field to a chat template
@@ -30,7 +29,9 @@ _JSON_GROWTH = 3  # a template may indent schemas and arguments, and explain the
 
 
 @dataclass
-class Config:
+class HubConfig:
+    """One config of a dataset, as its card declares it."""
+
     schema: Any
     files: dict[str, list[str]] = field(default_factory=dict)  # by split
 
@@ -41,7 +42,7 @@ class DatasetWriter:
         self._folder, self._format, self._trainee, self._tally = folder, format_name, trainee, tally
         self._layouts = dict(TEXT_LAYOUTS)
         if format_name == "trl":
-            self._layouts["trl"] = token_layout(trainee.template, trainee.settings.train.max_length)
+            self._layouts["trl"] = token_layout(trainee.template, trainee.spec.train.max_length)
         self._authors = AuthorsRows()
         self._writers: dict[tuple[str, str], ParquetShards | JsonLines] = {}
         self._used: dict[str, set[str]] = defaultdict(set)  # by layout: the columns and message fields seen
@@ -57,20 +58,22 @@ class DatasetWriter:
 
     def add_general(self, conversation: Conversation) -> None:
         origin = {"id": digest("general", identity(conversation)), "kind": "general"}
-        if self._write(partial(self._rows, conversation, origin, FORMAT), "general", "train"):
+        if self._write(partial(self._rows, conversation, origin), "general", "train"):
             self._tally.sources["general"] += 1
 
-    def finish(self) -> dict[str, Config]:
+    def finish(self) -> dict[str, HubConfig]:
         """Complete the files. `default` holds every conversation, and each kind has a config over the same files."""
-        configs: dict[str, Config] = {}
+        configs: dict[str, HubConfig] = {}
         only_pairs = all(group == "preference" for group, _ in self._writers)
         for (group, split), writer in sorted(self._writers.items()):
             layout = self._layout_of(group)
             schema = schema_of(layout, self._constants(layout), self._used[layout])
             files = writer.finish(schema)
-            names = [DEFAULT_CONFIG] if only_pairs or group != "preference" else []
-            for name in names + ([group] if group else []):
-                configs.setdefault(name, Config(schema)).files.setdefault(split, []).extend(files)
+            names = [group]
+            if only_pairs or group != "preference":
+                names = [DEFAULT_CONFIG, group]
+            for name in filter(None, names):
+                configs.setdefault(name, HubConfig(schema)).files.setdefault(split, []).extend(files)
         return configs
 
     def close(self) -> None:
@@ -82,45 +85,44 @@ class DatasetWriter:
             return [self._pair(stored, changed)]
         if self._format == "agent-r":
             return [self._authors.row(iteration, stored, changed)]
-        return self._rows(stored.conversation, _origin(stored), stored.format, changed)
+        return self._rows(stored.conversation, _origin(stored), changed)
 
     def _pair(self, stored: Preference, changed: Counter[str]) -> Row:
         pair = stored.pair
-        both = self._fitted(pair.prompt.followed_by(pair.chosen, pair.rejected), stored.format, changed)
+        both = self._fitted(pair.prompt.followed_by(pair.chosen, pair.rejected), changed)
         return _origin(stored) | pair_row(PreferencePair(both.before(-2), *both.messages[-2:]))
 
-    def _rows(self, conversation: Conversation, origin: Row, version: int, changed: Counter[str]) -> Iterator[Row]:
+    def _rows(self, conversation: Conversation, origin: Row, changed: Counter[str]) -> Iterator[Row]:
         if not any(message.loss for message in conversation.messages):
             raise Unfit("no trained turn")
         if self._format != "trl":  # where the template itself defuses exactly its own tokens, and writes the tools
-            conversation = self._fitted(conversation, version, changed)
+            conversation = self._fitted(conversation, changed)
         return (origin | row for row in self._layouts[self._format](conversation, changed))
 
-    def _fitted(self, conversation: Conversation, version: int, changed: Counter[str]) -> Conversation:
-        """With only the fields that this format's trainer reads. `version` is the format that it was stored in."""
+    def _fitted(self, conversation: Conversation, changed: Counter[str]) -> Conversation:
+        """Rewrite a conversation with only the fields that this format's trainer reads."""
         conversation = defused(conversation, changed)
-        if version == 1:  # its reflections were marked as it was read, and its exports never had that field
-            messages = tuple(message._replace(reflection=False) for message in conversation.messages)
-            conversation = replace(conversation, messages=messages)
-        if conversation.uses_tools and not self._holds_tools(conversation, version):
+        if conversation.uses_tools and not self._holds_tools(conversation):
             conversation = tools_as_text(conversation, changed)
         if self._format not in _TEMPLATE_FORMATS:
             conversation = reasoning_as_text(conversation, changed)
         self._tally.token_bound = max(self._tally.token_bound, _token_bound(conversation))
         return conversation
 
-    def _holds_tools(self, conversation: Conversation, version: int) -> bool:
+    def _holds_tools(self, conversation: Conversation) -> bool:
         if self._format in _TEMPLATE_FORMATS:
-            return version == 1 or self._trainee.takes_tools
-        return self._format == "openai" and version > 1 and not conversation.calls_are_text
+            return self._trainee.takes_tools
+        return self._format == "openai" and not conversation.calls_are_text
 
     def _layout_of(self, kind: str) -> str:
         return "preference" if kind == "preference" else self._format
 
     def _constants(self, layout: str) -> Row:
-        """TRL hands this column to the template."""
-        options = self._trainee.settings.sampling.template
-        return {"chat_template_kwargs": options} if options and layout in ("turns", "preference") else {}
+        """Return the columns that every row shares. TRL hands them to the template."""
+        options = self._trainee.spec.sampling.template
+        if options and layout in ("turns", "preference"):
+            return {"chat_template_kwargs": options}
+        return {}
 
     def _write(self, make_rows: Callable[[Counter[str]], Iterable[Row]], kind: str, split: str) -> bool:
         """Write all the rows of one conversation, or else count why none is written. Says which it did."""
@@ -132,16 +134,23 @@ class DatasetWriter:
             return False
         self._tally.changed.update(changed)
         self._tally.written[kind, split] += len(rows)
-        layout, group = self._layout_of(kind), kind if self._format in PARQUET_FORMATS else ""
-        if (group, split) not in self._writers:
-            container, stem = (ParquetShards, f"{group}/{split}") if group else (JsonLines, split)
-            self._writers[group, split] = container(self._folder, stem)
+        layout, writer = self._layout_of(kind), self._writer(kind, split)
         for row in rows:
             kept = {name: row[name] for name in column_names(layout) if name in row}
             messages = (message for column in MESSAGE_COLUMNS for message in kept.get(column, ()))
             self._used[layout].update(kept, *messages)
-            self._writers[group, split].write(kept | self._constants(layout))
+            writer.write(kept | self._constants(layout))
         return True
+
+    def _writer(self, kind: str, split: str) -> ParquetShards | JsonLines:
+        """Open a split's writer on first use. Parquet has a folder for each kind, and JSON Lines one file for all."""
+        group = kind if self._format in PARQUET_FORMATS else ""
+        if (group, split) not in self._writers:
+            if group:
+                self._writers[group, split] = ParquetShards(self._folder, f"{group}/{split}")
+            else:
+                self._writers[group, split] = JsonLines(self._folder, split)
+        return self._writers[group, split]
 
 
 def _origin(stored: Stored) -> Row:
@@ -150,7 +159,7 @@ def _origin(stored: Stored) -> Row:
 
 
 def _token_bound(conversation: Conversation) -> int:
-    """No tokenizer makes more tokens than there are bytes."""
+    """Bound a conversation's tokens by its bytes, which no tokenizer exceeds."""
     messages = conversation.messages
     text = "".join(message.content + message.reasoning for message in messages)
     objects = [*conversation.tools, *(call.as_dict() for message in messages for call in message.tool_calls)]

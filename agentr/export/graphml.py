@@ -9,7 +9,7 @@ from typing import Any
 import networkx as nx
 
 from agentr.chat.calls import to_json
-from agentr.export.manifest import file_digest
+from agentr.export.folder import file_digest
 from agentr.export.request import Request
 from agentr.export.selection import Source, refuse_unknown_envs
 from agentr.export.sorted_set import SortedSet
@@ -40,7 +40,9 @@ def write_trees(folder: Path, sources: Sequence[Source], request: Request, tally
             elif not seen.add(f"{iteration.number} {file_digest(path)}"):
                 tally.dropped["duplicate"] += 1
             else:
-                parent = folder / (f"run-{number}" if len(sources) > 1 else "") / iteration.folder.name
+                parent = folder / iteration.folder.name
+                if len(sources) > 1:
+                    parent = folder / f"run-{number}" / iteration.folder.name
                 parent.mkdir(parents=True, exist_ok=True)
                 graph = _graph(tree, read_verdict_texts(iteration, path), tally)
                 nx.write_graphml(graph, parent / f"{path.stem}.graphml")
@@ -51,7 +53,7 @@ def write_trees(folder: Path, sources: Sequence[Source], request: Request, tally
 
 def _graph(tree: Tree, verdicts: dict[int, tuple[str, str]], tally: Tally) -> "nx.DiGraph[int]":
     def attributes(**values: Any) -> dict[str, Any]:
-        """GraphML has no null, and XML cannot hold control characters, even escaped."""
+        """Leave out nulls, which GraphML lacks, and replace control characters, which XML cannot hold."""
         kept = {name: value for name, value in values.items() if value is not None}
         for name, value in kept.items():
             if isinstance(value, str):
@@ -60,20 +62,18 @@ def _graph(tree: Tree, verdicts: dict[int, tuple[str, str]], tally: Tally) -> "n
         return kept
 
     graph: nx.DiGraph[int] = nx.DiGraph(**attributes(env=tree.env, task=tree.task, seed=tree.seed))
-    tools = [to_json(tree.opening.tools)] if tree.opening.tools else []
-    opening = "\n\n".join([*tools, *(message.content for message in tree.opening.messages)])
+    opening = "\n\n".join(message.content for message in tree.opening.messages)
+    if tree.opening.tools:
+        opening = f"{to_json(tree.opening.tools)}\n\n{opening}"
     for node in tree.nodes:
         turn = node.turn
         verdict, reason = verdicts.get(node.id, (None, None))
-        calls = [{"name": call.name, "arguments": call.arguments} for call in turn.calls]
-        values = attributes(
-            label=(turn.action or "(no action)") if node.parent else tree.task,
+        values = dict[str, Any](
+            label=turn.action or "(no action)",
             action=turn.action,
             reply=turn.as_reply().whole,
             reasoning=turn.reasoning or None,
-            calls=to_json(calls) if calls else None,
-            results=to_json(turn.results or [turn.observation]) if calls else None,
-            observation=turn.observation if node.parent else opening,
+            observation=turn.observation,
             depth=node.depth,
             visits=node.visits,
             value=node.value,
@@ -85,7 +85,12 @@ def _graph(tree: Tree, verdicts: dict[int, tuple[str, str]], tally: Tally) -> "n
             verdict=verdict,
             verdict_reason=reason,
         )
-        graph.add_node(node.id, **values)
+        if turn.calls:
+            values["calls"] = to_json([{"name": call.name, "arguments": call.arguments} for call in turn.calls])
+            values["results"] = to_json(turn.results or [turn.observation])
+        if node.parent is None:
+            values |= {"label": tree.task, "observation": opening}
+        graph.add_node(node.id, **attributes(**values))
         if node.parent:
             graph.add_edge(node.parent.id, node.id)
     return graph

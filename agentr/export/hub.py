@@ -15,8 +15,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from agentr.errors import AgentRError, UsageError
-from agentr.export.folder import exported_files
-from agentr.export.manifest import MANIFEST, read_manifest
+from agentr.export.folder import MANIFEST, exported_files, read_manifest
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +35,8 @@ def check_repo_name(repo: str) -> None:
 
 
 def require_token() -> str:
-    if not (token := get_token()):
+    token = get_token()
+    if not token:
         raise UsageError("No Hugging Face token is set. Run `hf auth login`, or set HF_TOKEN to one with write access.")
     return token
 
@@ -67,14 +67,17 @@ def _push(api: HfApi, folder: Path, repo: str, repo_type: str, public: bool) -> 
     if not private and not public:
         raise UsageError(f"{repo} exists and is public. Pass --public to push there, or choose another name.")
     remote = set(api.list_repo_files(repo, repo_type=repo_type))
-    pushed = _last_push(api, repo, repo_type) | {MANIFEST} if MANIFEST in remote else set()
+    pushed: set[str] = set()
+    if MANIFEST in remote:
+        pushed = {MANIFEST, *_last_push(api, repo, repo_type)}
     names = {*exported_files(folder), MANIFEST}
     operations: list[CommitOperationAdd | CommitOperationDelete] = [
         *(CommitOperationAdd(name, folder / name) for name in sorted(names)),
         *(CommitOperationDelete(name) for name in sorted((pushed & remote) - names)),
     ]
     api.create_commit(repo, operations, commit_message="Export from Agent-R", repo_type=repo_type)
-    if replaced := sorted((remote & names) - pushed):
+    replaced = sorted((remote & names) - pushed)
+    if replaced:
         log.warning("Replaced in %s, and still in its history: %s", repo, ", ".join(replaced))
     if private and public:
         api.update_repo_settings(repo, private=False, repo_type=repo_type)

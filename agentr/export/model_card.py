@@ -35,26 +35,32 @@ _AS_TEXT = (
 
 
 def model_card(request: Request, trainee: Trainee, chosen: Iteration, advice: str) -> str:
-    (source,), model = trainee.sources, trainee.settings.model
-    is_adapter, whole = request.format == "adapter", holds_all_weights(chosen.adapter)
+    (source,), model = trainee.sources, trainee.spec.model
     base, origin = hub_id(model), origin_of(source.run, source.record)
-    reflects = origin in ("search", "trees") and chosen.number > 0
+    tags = ["agent-r"]
+    if origin in ("search", "trees") and chosen.number > 0:
+        tags.append("self-reflection")
+    title, library, relation, what = "model", "transformers", "finetune", "A full fine-tune of"
+    if not holds_all_weights(chosen.adapter):
+        tags.append("lora")
+        what = "A LoRA adapter merged into"
+    if request.format == "adapter":
+        title, library, relation, what = "adapter", "peft", "adapter", "A LoRA adapter for"
     metadata = {
-        "library_name": "peft" if is_adapter else "transformers",
+        "library_name": library,
         "base_model": base,
-        "base_model_relation": base and ("adapter" if is_adapter else "finetune"),
+        "base_model_relation": base and relation,
         "pipeline_tag": "text-generation",
         "license": request.license,
-        "tags": ["agent-r", *["self-reflection"] * reflects, *["lora"] * (not whole)],
+        "tags": tags,
     }
     earlier = [one for one in source.run.iterations() if one.number < chosen.number]
     history = replace(source, iterations=[*earlier, chosen])
     stage = f"RL step {chosen.step}" if isinstance(chosen, RlStep) else f"iteration {chosen.number}"
-    what = "A LoRA adapter for" if is_adapter else "A full fine-tune of" if whole else "A LoRA adapter merged into"
     return markdown.page(
         metadata,
         [
-            f"# Agent-R {'adapter' if is_adapter else 'model'}",
+            f"# Agent-R {title}",
             f"{what} {markdown.text(public_name(model))}, from {stage} of an Agent-R run. "
             f"{_TRAINED_ON[origin] if chosen.number else _WARM_START} The base model's terms apply.",
             "## Loading",
@@ -79,7 +85,9 @@ def _prompts(chosen: Iteration, trainee: Trainee) -> list[str]:
     if stored.distinct > 1:
         blocks[0] += f" They have {stored.distinct:,} different prompts, and the {len(shown)} most common follow."
     for number, prompt in enumerate(shown, 1):
-        blocks += [f"### Prompt {number}, of {prompt.rows:,} rows"] * (stored.distinct > 1) + _prompt(prompt, trainee)
+        if stored.distinct > 1:
+            blocks.append(f"### Prompt {number}, of {prompt.rows:,} rows")
+        blocks += _prompt(prompt, trainee)
     # A text argument could be a path or a key, so only its name is given.
     arguments = trainee.sources[0].record.settings.sampling.template
     if arguments:
@@ -105,9 +113,10 @@ def _prompt(prompt: Prompt, trainee: Trainee) -> list[str]:
 
 
 def _block(text: str, language: str) -> str:
-    cut = len(text) - _BLOCK_CHARACTERS
-    note = f"\n\n{cut:,} more characters are left out here." if cut > 0 else ""
-    return markdown.code(text[:_BLOCK_CHARACTERS], language) + note
+    block = markdown.code(text[:_BLOCK_CHARACTERS], language)
+    if len(text) > _BLOCK_CHARACTERS:
+        block += f"\n\n{len(text) - _BLOCK_CHARACTERS:,} more characters are left out here."
+    return block
 
 
 def _scores(source: Source) -> list[str]:

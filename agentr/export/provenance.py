@@ -22,17 +22,24 @@ _ORIGINS = {
     "logs": "logged episodes imported",
     "file": "rows read from a file or a dataset",
     "rl": "online reinforcement learning",
+    "warm_start": "demonstrations",
 }
-_SECTIONS_USED = {"search": ("sampling", "search", "warm_start"), "rl": ("sampling", "rl", "warm_start")}
+_SECTIONS_USED = {
+    "search": ("sampling", "search", "warm_start"),
+    "rl": ("sampling", "rl", "warm_start"),
+    "warm_start": ("warm_start",),
+}
 
 
 def hub_id(name: str | None) -> str | None:
-    """The name, if it can be a Hub repository's and is no folder here."""
-    return name if name and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not Path(name).exists() else None
+    """Return the name if it can be a Hub repository's and is no folder here."""
+    if name and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not Path(name).exists():
+        return name
+    return None
 
 
 def public_name(name: str | None) -> str:
-    """A Hub id as it is; of a path, only the last part."""
+    """Shorten a path to its last part. A Hub id stays as it is."""
     if not name or "://" in name:
         return "unknown"
     return hub_id(name) or re.split(r"[/\\]", name.rstrip("/\\"))[-1]
@@ -42,7 +49,7 @@ def how_made(sources: Sequence[Source], *, training: bool = False) -> list[str]:
     blocks = ["## How it was made"]
     for number, source in enumerate(sources, 1):
         record = source.record
-        origin = _ORIGINS[origin_of(source.run, record)] if _past_warm_start(source) else "demonstrations"
+        origin = _ORIGINS[_origin(source)]
         model = markdown.text(public_name(record.settings.model))
         if record.searched_by:
             origin += f" by {markdown.text(public_name(record.searched_by))}"
@@ -56,13 +63,12 @@ def how_made(sources: Sequence[Source], *, training: bool = False) -> list[str]:
 def _settings(source: Source, training: bool) -> dict[str, Any]:
     settings = public_settings(source.record.settings)
     shown = {"seed": settings["seed"], "starting adapter": bool(settings["adapter"])}
-    used = _SECTIONS_USED.get(origin_of(source.run, source.record), ()) if _past_warm_start(source) else ["warm_start"]
-    shown |= {name: _numbers(settings[name], "algorithm") for name in used}
-    for name, options in settings["envs"].items():
-        if kept := _numbers(options, "level"):
-            shown[f"envs.{public_name(name)}"] = kept
+    shown |= {name: _numbers(settings[name], "algorithm") for name in _SECTIONS_USED.get(_origin(source), ())}
+    options = {name: _numbers(values, "level") for name, values in settings["envs"].items()}
+    shown |= {f"envs.{public_name(name)}": kept for name, kept in options.items() if kept}
     for iteration in source.iterations:
-        if spliced := read_splice_report(iteration).get("settings"):
+        spliced = read_splice_report(iteration).get("settings")
+        if spliced:
             kept = {name: value for name, value in spliced.items() if name in Splice.model_fields}
             if kept.get("judge_model"):  # it may be a local folder
                 kept["judge_model"] = public_name(kept["judge_model"])
@@ -74,8 +80,10 @@ def _settings(source: Source, training: bool) -> dict[str, Any]:
     return shown
 
 
-def _past_warm_start(source: Source) -> bool:
-    return [iteration.number for iteration in source.iterations] != [0]
+def _origin(source: Source) -> str:
+    if [iteration.number for iteration in source.iterations] == [0]:
+        return "warm_start"
+    return origin_of(source.run, source.record)
 
 
 def _numbers(section: dict[str, Any], *others: str) -> dict[str, Any]:
@@ -88,7 +96,8 @@ def replay_results(sources: Sequence[Source], envs: Iterable[str]) -> list[str]:
     rows = []
     for env in sorted(envs):
         passed, repaired, dropped = (sum(found.get(env, (0, 0, 0))[column] for found in counts) for column in range(3))
-        if total := passed + repaired + dropped:
+        total = passed + repaired + dropped
+        if total:
             rows.append((public_name(env), total, f"{passed} ({passed / total:.1%})", repaired, dropped))
     caution = "A revision whose `replay` is `off` is spliced text, and may describe an episode that cannot happen."
     if not rows:

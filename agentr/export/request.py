@@ -19,7 +19,7 @@ REPLAY_STATES = ("verified", "repaired", "off")
 
 @dataclass(frozen=True)
 class Request:
-    """An empty filter keeps everything."""
+    """What `agentr export` was asked for. An empty filter keeps everything."""
 
     runs: tuple[Path, ...]
     format: str = "messages"
@@ -71,4 +71,6 @@ class Request:
 
     @property
     def wanted_kinds(self) -> tuple[str, ...]:
-        return self.kinds or (("preference",) if self.format == "preference" else SAMPLE_KINDS)
+        if self.format == "preference":
+            return ("preference",)
+        return self.kinds or SAMPLE_KINDS

@@ -45,11 +45,14 @@ PARQUET_FORMATS = ("messages", "trl", "turns", "preference")  # the readers of t
 
 
 def column_names(layout: str) -> list[str]:
-    return [*_COLUMNS[layout], "tools", *["guide"] * (layout == "messages")]
+    names = [*_COLUMNS[layout], "tools"]
+    if layout == "messages":
+        names.append("guide")
+    return names
 
 
 def schema_of(layout: str, constants: dict[str, Any], used: Collection[str]) -> Any:
-    """`constants` are columns that every row shares. `used` names the columns and message fields that occur."""
+    """Build a layout's schema. Every row shares `constants`; `used` names the columns and fields that occur."""
     columns = dict(_COLUMNS[layout])
     optional = [pa.field(name, kind) for name, kind in _OPTIONAL.items() if name in used]
     if "messages" in columns:
@@ -87,4 +90,4 @@ def _feature(column: Any) -> dict[str, Any]:
         return {"list": item.get("struct") or item.get("dtype") or item}
     if isinstance(column, pa.JsonType):
         return {"dtype": "json"}
-    return {"dtype": "float64" if column == _FLOAT else str(column)}
+    return {"dtype": str(column).replace("double", "float64")}

@@ -37,7 +37,8 @@ def open_sources(request: Request) -> list[Source]:
     records = [read_record(run) for run in runs]
     present = {iteration.number for run in runs for iteration in run.iterations()}
     numbers = {each for each in request.iterations if isinstance(each, int)}
-    if absent := numbers - present:
+    absent = numbers - present
+    if absent:
         known = ", ".join(map(str, sorted(present))) or "none"
         raise UsageError(f"--iteration {min(absent)} is in no run given. Iterations present: {known}.")
     sources = []
@@ -75,7 +76,8 @@ def kind_of(row: Stored) -> str:
 
 
 def refuse_unknown_envs(request: Request, present: set[str]) -> None:
-    if present and (absent := set(request.envs) - present):
+    absent = set(request.envs) - present
+    if present and absent:
         raise UsageError(f"--env {min(absent)} is in no run given. Present: {', '.join(sorted(present))}.")
 
 
@@ -85,7 +87,8 @@ def selected_rows(sources: Sequence[Source], request: Request, tally: Tally) -> 
     with closing(SortedSet()) as seen:
         for iteration, row in _stored(sources, samples=kinds != {"preference"}, pairs="preference" in kinds):
             envs.add(row.env)
-            if option := _excluded_by(row, request):
+            option = _excluded_by(row, request)
+            if option:
                 tally.filtered[option] += 1
             elif not seen.add(row.id):
                 tally.dropped["duplicate"] += 1
@@ -105,7 +108,7 @@ def _stored(sources: Sequence[Source], *, samples: bool, pairs: bool) -> Iterato
 
 
 def _excluded_by(row: Stored, request: Request) -> str | None:
-    """A row that has no replay status or no reward passes that filter."""
+    """Name the option that filters a row out. A row with no replay status or no reward passes that filter."""
     if request.envs and row.env not in request.envs:
         return "--env"
     if kind_of(row) not in request.wanted_kinds:
@@ -132,7 +135,10 @@ def split_by_task(sources: Sequence[Source], request: Request, seed: int) -> Cal
         for _, row in _stored(sources, samples=True, pairs=True):
             if not request.envs or row.env in request.envs:
                 tasks.add(key(row))
-        if (count := len(tasks)) == 1:
+        count = len(tasks)
+        if count == 0:
+            return lambda row: "train"
+        if count == 1:
             raise UsageError("--validation holds out whole tasks, and these rows come from one task. Leave it out.")
-        first_kept = tasks.at_rank(min(max(round(request.validation * count), 1), count - 1)) if count else ""
+        first_kept = tasks.at_rank(min(max(round(request.validation * count), 1), count - 1))
     return lambda row: "validation" if key(row) < first_kept else "train"

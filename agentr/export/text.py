@@ -30,7 +30,7 @@ def defuse(text: str, changed: Counter[str]) -> str:
 
 
 def defused(conversation: Conversation, changed: Counter[str]) -> Conversation:
-    """Do this first, while the conversation holds only outside text and none of the protocol's tags."""
+    """Defuse all of a conversation's text. Do this first, while it holds none of the protocol's own tags."""
     rewrite = partial(defuse, changed=changed)
 
     def safe(message: Message) -> Message:

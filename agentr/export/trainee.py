@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from agentr.chat.template import ChatTemplate
-from agentr.config import Settings
+from agentr.config import ModelSpec
 from agentr.export.selection import Source
 from agentr.model.source import load_text
 from agentr.store.origin import origin_of
@@ -14,21 +14,21 @@ from agentr.store.tool_protocol import run_protocol
 
 @dataclass
 class Trainee:
-    settings: Settings
+    spec: ModelSpec
     sources: Sequence[Source]
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return load_text(self.settings.actor, self.sources[0].record.today).template
+        return load_text(self.spec, self.sources[0].record.today).template
 
     @cached_property
     def takes_tools(self) -> bool:
         """Whether its chat template writes tools and calls. One that does not would drop them without a word."""
-        if self.settings.sampling.tools != "auto":
-            return self.settings.sampling.tools == "native"
-        own_runs = [source for source in self.sources if source.record.settings.model == self.settings.model]
+        if self.spec.sampling.tools != "auto":
+            return self.spec.sampling.tools == "native"
+        own_runs = [source for source in self.sources if source.record.settings.model == self.spec.model]
         searched = any(origin_of(source.run, source.record) == "search" for source in own_runs)
-        if self.settings.model and not searched:
+        if self.spec.model and not searched:
             return self.template.native_syntax is not None
         # A search has asked the template already, unless the text protocol was a setting's or a chat server's choice.
         return not any(_template_chose(source) and run_protocol(source.run) == "text" for source in own_runs)

@@ -1,4 +1,5 @@
 import json
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -6,8 +7,7 @@ from huggingface_hub import DatasetCard
 from markdown_it import MarkdownIt
 
 from agentr.errors import AgentRError, UsageError
-from agentr.export.folder import replacing_export
-from agentr.export.manifest import MANIFEST
+from agentr.export.folder import MANIFEST, replacing_export
 from tests.export.runs import exported, files, make_run
 
 
@@ -27,6 +27,23 @@ def test_a_file_of_the_user_is_never_overwritten(run, out, name):
     with pytest.raises(UsageError, match="not written by an export"):
         exported(run, out, "openai")
     assert files(out) == {name: b"mine"}
+
+
+def test_an_edited_card_is_never_overwritten_even_at_the_same_size(run, out):
+    exported(run, out)
+    edited = (out / "README.md").read_bytes().swapcase()
+    (out / "README.md").write_bytes(edited)
+    with pytest.raises(UsageError, match="was changed"):
+        exported(run, out)
+    assert files(out)["README.md"] == edited
+
+
+def test_an_export_whose_manifest_lists_digests_is_replaced(run, out):
+    out.mkdir()
+    (out / "README.md").write_text("card")
+    (out / MANIFEST).write_text(json.dumps({"format": 2, "files": {"README.md": [sha256(b"card").hexdigest()]}}))
+    exported(run, out)
+    assert files(out)["README.md"] != b"card"
 
 
 def test_a_failed_export_leaves_the_last_one(run, out):

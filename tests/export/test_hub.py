@@ -1,7 +1,7 @@
 import pytest
 
 from agentr.errors import AgentRError, UsageError
-from agentr.export.manifest import MANIFEST
+from agentr.export.folder import MANIFEST
 from tests.export.runs import exported, files, load
 from tests.export.stand_in_hub import TOKEN, Repo
 

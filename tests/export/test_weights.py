@@ -8,7 +8,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from agentr.chat.messages import Conversation, Message
-from agentr.export.manifest import MANIFEST
+from agentr.export.folder import MANIFEST
 from agentr.export.older_keys import add_older_keys
 from agentr.files import write_json
 from agentr.store.run import Run
