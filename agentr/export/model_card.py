@@ -105,7 +105,9 @@ def _prompts(chosen: Iteration, trainee: Trainee) -> list[str]:
 def _prompt(prompt: Prompt, trainee: Trainee) -> list[str]:
     if prompt.tools and not trainee.takes_tools:
         return ["System prompt:", _block(with_protocol(prompt.system, prompt.tools).content, "text"), _AS_TEXT]
-    blocks = ["System prompt:", _block(prompt.system, "text")] if prompt.system else ["There was no system prompt."]
+    blocks = ["There was no system prompt."]
+    if prompt.system:
+        blocks = ["System prompt:", _block(prompt.system, "text")]
     if prompt.tools:
         listed = ",\n".join(map(to_json, prompt.tools))
         blocks += ["Tools:", _block(f"[\n{listed}\n]", "json"), _NATIVE]

@@ -43,7 +43,9 @@ def open_sources(request: Request) -> list[Source]:
         raise UsageError(f"--iteration {min(absent)} is in no run given. Iterations present: {known}.")
     sources = []
     for run, record in zip(runs, records, strict=True):
-        best = [best_iteration(run)] if BEST in request.iterations else []
+        best = []
+        if BEST in request.iterations:
+            best.append(best_iteration(run))
         wanted = (numbers | {iteration.number for iteration in best}) or present
         # The best step of an RL run takes the place of its last, even while the run has no result yet.
         known_here = {iteration.number: iteration for iteration in [*run.iterations(), *best]}

@@ -80,7 +80,9 @@ def choose_files(
     )
     if not data and not tables:
         raise UsageError(f"{dataset} holds no JSON, JSON Lines, Parquet, Arrow or CSV file.")
-    configs, defaults = _declared(fetch(CARD)) if CARD in names else ({}, [])
+    configs: dict[str, Splits] = {}
+    if CARD in names:
+        configs, defaults = _declared(fetch(CARD))
     if configs or not data:
         data, tables = data + tables, []
     if configs:

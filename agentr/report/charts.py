@@ -37,7 +37,9 @@ def number(value: float | None) -> str:
         return "\N{EN DASH}"
     if abs(value) >= 1e7 or 0 < abs(value) < 0.005:
         return f"{value:.1e}"
-    return f"{value:,.0f}" if abs(value) >= 100 or isinstance(value, int) else f"{value:.2f}"
+    if abs(value) >= 100 or isinstance(value, int):
+        return f"{value:,.0f}"
+    return f"{value:.2f}"
 
 
 def rounded(value: float | None) -> str:
@@ -50,8 +52,9 @@ def tick(value: float) -> str:
 
 
 def estimate(value: float | None, interval: Interval | None) -> str:
-    spread = f" ({interval[0]:.2f} to {interval[1]:.2f})" if interval and value is not None else ""
-    return number(value) + spread
+    if value is None or not interval:
+        return number(value)
+    return f"{number(value)} ({interval[0]:.2f} to {interval[1]:.2f})"
 
 
 def ticks(low: float, high: float, *, whole: bool = False) -> list[float]:
@@ -61,7 +64,8 @@ def ticks(low: float, high: float, *, whole: bool = False) -> list[float]:
     rough = high / 4 - low / 4
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(power * size for size in (1, 2, 5, 10) if power * size >= rough * 0.999)
-    step = max(step, 1) if whole else step
+    if whole:
+        step = max(step, 1)
     return [place * step for place in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
 
 
@@ -90,10 +94,11 @@ class Chart:
         return bool(self.lines)
 
     def x(self, place: float, line: int | None = None) -> float:
-        """Lines with intervals are moved a little apart, so that their bars do not hide each other."""
+        """Place a point across the chart. Lines with intervals move a little apart, so that no bar hides another."""
         along = (place - self._first) / (self._last - self._first) if self._last > self._first else 0.5
-        barred = line is not None and self.lines[line].points[0].interval
-        shift = (line - (len(self.lines) - 1) / 2) * min(6, 20 / len(self.lines)) if line is not None and barred else 0
+        shift = 0.0
+        if line is not None and self.lines[line].points[0].interval:
+            shift = (line - (len(self.lines) - 1) / 2) * min(6, 20 / len(self.lines))
         return round(LEFT + _INSET + along * (RIGHT - LEFT - 2 * _INSET) + shift, 1)
 
     def y(self, height: float) -> float:

@@ -12,7 +12,7 @@ from typing import Any
 from agentr.errors import UsageError
 from agentr.report.episodes import Failures, gather_failures, is_evaluation
 from agentr.report.explorer import TreeSummary, pack_trees
-from agentr.report.figures import Audited, Comparison, RevisionLength, checked, read_figures
+from agentr.report.figures import Arm, Audited, Comparison, RevisionLength, checked, read_figures
 from agentr.report.funnel import Group, funnel
 from agentr.report.references import open_run, solvers_of, splice_settings
 from agentr.store.adapters import adapter_damage
@@ -62,7 +62,7 @@ class Contents:
 
 
 def gather(folder: Path, auditor: Auditor, room: int) -> Contents:
-    """`room` is how many bytes the packed trees may take."""
+    """Read all that the page shows. `room` is how many bytes the packed trees may take."""
     contents = Contents(folder.resolve().name)
     if is_evaluation(folder):
         contents.evaluations = {0: read_evaluation(folder / EVALUATION)}
@@ -76,7 +76,8 @@ def gather(folder: Path, auditor: Auditor, room: int) -> Contents:
     contents.metrics, contents.failures = run.read_metrics(), read_log(run.errors, ErrorLine)
     contents.validation_lines = read_log(run.metrics, RlValidationLine, "validation")
     for path in (run.metrics, run.errors):
-        if torn := torn_lines(path):  # no reason to refuse a report, but the reader is told
+        torn = torn_lines(path)
+        if torn:  # no reason to refuse a report, but the reader is told
             contents.notes.append(f"Lines of {path.name} that are torn, and are left out: {torn:,}.")
     solvers = solvers_of(contents.record)
     waiting = sum(bool(iteration.tree_paths()) for iteration in run.iterations())
@@ -93,7 +94,8 @@ def gather(folder: Path, auditor: Auditor, room: int) -> Contents:
     _add_failed_episodes(contents, run.folder if contents.shown is None else run.iteration(contents.shown).folder)
     if not (contents.funnels or contents.evaluations or contents.metrics):
         contents.notes.append("This run holds no trees, evaluations or metrics yet.")
-    if left_out := len(contents.trees) - len(contents.packed):
+    left_out = len(contents.trees) - len(contents.packed)
+    if left_out:
         contents.notes.append(
             f"The explorer leaves out {left_out:,} of {len(contents.trees):,} trees, to keep this file small; the "
             "figures count them all. Raise --max-megabytes to see more."
@@ -107,14 +109,17 @@ def _add_failed_episodes(contents: Contents, folder: Path) -> None:
 
 
 def _arm_run(folder: Path, comparison: Comparison, contents: Contents) -> Run | None:
-    """The first seed's run of the method itself, or else of the last arm."""
-    name = "agent-r" if "agent-r" in comparison.arms else next(reversed(comparison.arms), None)
-    first = next(iter(comparison.arms[name].seeds), None) if name else None
+    """Find the first seed's run of the method itself, or else of the last arm."""
+    name = "agent-r"
+    if name not in comparison.arms:
+        name = next(reversed(comparison.arms), name)
+    first = next(iter(comparison.arms.get(name, Arm()).seeds), None)
     if first and first.run:
         path = PurePath(first.run)
         if path.is_absolute() or ".." in path.parts:
             raise UsageError(f"{folder / 'compare.json'} names a run outside its folder: {first.run!r}. Correct it.")
-        if (run := Run(folder / path)).config.exists():
+        run = Run(folder / path)
+        if run.config.exists():
             contents.shown_arm = f"{name}, seed {first.seed}"
             return run
     contents.notes.append("The arms' own runs are not in this folder, so only the comparison is shown.")
@@ -129,7 +134,8 @@ def _add_iteration(
         contents.evaluations[number] = evaluation = read_eval_result(iteration)
         if evaluation.failed_tasks:
             notes.append(f"Failed tasks that the evaluation of iteration {number} lacks: {evaluation.failed_tasks:,}.")
-    if growing := len(list(iteration.tree_checkpoints.glob("[!.]*"))):
+    growing = len(list(iteration.tree_checkpoints.glob("[!.]*")))
+    if growing:
         notes.append(f"Trees of iteration {number} that are still growing, and are not shown: {growing:,}.")
     by_rl = number > 0 and RlFolder(iteration.run).folder.exists()  # its train.json only names a step
     if iteration.train_report.exists() and not by_rl:
@@ -137,13 +143,15 @@ def _add_iteration(
     if iteration.adapter.exists() and (damage := adapter_damage(iteration.adapter)):
         notes.append(damage)
     if audit:
-        contents.audits.append(audited := checked(Audited, audit, iteration.folder / "audit.json"))
+        audited = checked(Audited, audit, iteration.folder / "audit.json")
+        contents.audits.append(audited)
         notes += (f"The audit of iteration {number} leaves out {n:,} {what}." for what, n in audited.skipped.items())
         if audited.cuts.total:  # older runs did not store the length
             lengths = RevisionLength(from_start=audited.cuts.mean_from_start, from_fork=audited.cuts.mean_from_fork)
             contents.lengths[number] = lengths
-    spliced = read_splice_result(iteration) if iteration.splice_report.exists() else None
-    if spliced:
+    spliced = None
+    if iteration.splice_report.exists():
+        spliced = read_splice_result(iteration)
         if spliced.revision_length:
             contents.lengths[number] = RevisionLength(**spliced.revision_length)
         if lost := lost_rows(iteration):
@@ -152,5 +160,6 @@ def _add_iteration(
             notes.append(f"The rows of iteration {number} are older than its trees. Run agentr splice again.")
     metrics = {line.stage: line for line in contents.metrics if line.iteration == number}
     failures = [failure for failure in contents.failures if failure.iteration == number]
-    if groups := funnel(trees, metrics, failures, spliced, contents.trained.get(number)):
+    groups = funnel(trees, metrics, failures, spliced, contents.trained.get(number))
+    if groups:
         contents.funnels[number] = groups

@@ -53,7 +53,8 @@ def iteration_charts(
 
     envs = sorted({env for each in evaluations.values() for env in each.envs})
     by_env = {env: {x: each.envs[env] for x, each in evaluations.items() if env in each.envs} for env in envs}
-    by_env = by_env if len(envs) > 1 else {}
+    if len(envs) == 1:
+        by_env.clear()
     searched = {x: each.search for x, each in evaluations.items() if each.search}
     looped = {x: each.loops for x, each in evaluations.items() if each.loops}
     loops = [
@@ -122,15 +123,15 @@ def iteration_charts(
 
 def validation_charts(validations: Mapping[int, EvalResult]) -> list[Chart]:
     lines = [
-        series("score", ((x, each.score, each.interval) for x, each in validations.items())),
-        series("recovery", ((x, each.recovery, each.recovery_interval) for x, each in validations.items())),
+        _line("score", validations, "score", "interval"),
+        _line("recovery", validations, "recovery", "recovery_interval"),
     ]
     chart = Chart("Validation", "The best iteration is chosen by these.", "iteration", lines, share=True)
     return [chart] if chart else []
 
 
 def audit_charts(audits: Sequence[Audited]) -> list[Chart]:
-    """Whether the judge learns. One iteration makes no curve."""
+    """Chart whether the judge learns. One iteration makes no curve."""
     if len(audits) < 2:
         return []
 
@@ -174,7 +175,7 @@ def rl_charts(metrics: Sequence[MetricsLine], validations: Sequence[RlValidation
 
 
 def rl_alarms(metrics: Sequence[MetricsLine]) -> list[Alarm]:
-    """Warnings that differ only in their numbers are one kind."""
+    """Group the warnings by kind. Those that differ only in their numbers are one."""
     kinds: dict[str, list[tuple[int, str]]] = defaultdict(list)
     for step, line in _by_step(metrics, "rl").items():
         for text in line.warnings:

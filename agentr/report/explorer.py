@@ -25,8 +25,6 @@ from agentr.store.run import Iteration
 from agentr.store.samples import read_samples, read_verdict_texts
 from agentr.store.trees import load_tree
 
-_ROW_FIELDS = ("id", "kind", "fork", "cut", "cut_found", "good_reward", "bad_reward", "judge", "replay", "guide")
-
 
 class TreeSummary(NamedTuple):
     iteration: int
@@ -50,22 +48,25 @@ class _Rows:
         return self.texts.setdefault(text, len(self.texts))
 
     def message(self, message: Message) -> dict[str, Any]:
-        optional = {
-            "loss": message.loss or None,
-            "reasoning": self.text(message.reasoning) if message.reasoning else None,
-            "calls": [self.text(_written(call)) for call in message.tool_calls] or None,
-        }
-        fields = {"role": message.role, "content": self.text(message.content)}
-        return fields | {name: value for name, value in optional.items() if value is not None}
+        fields: dict[str, Any] = {"role": message.role, "content": self.text(message.content)}
+        if message.loss:
+            fields["loss"] = True
+        if message.reasoning:
+            fields["reasoning"] = self.text(message.reasoning)
+        if message.tool_calls:
+            fields["calls"] = [self.text(_written(call)) for call in message.tool_calls]
+        return fields
 
     def messages(self, conversation: Conversation) -> list[dict[str, Any]]:
-        """The page shows a conversation's tools as its first message."""
-        tools = [Message("tools", "\n".join(map(to_json, conversation.tools)))] if conversation.tools else []
-        return [self.message(message) for message in (*tools, *conversation.messages)]
+        """Pack a conversation. The page shows its tools as its first message."""
+        messages = list(conversation.messages)
+        if conversation.tools:
+            messages.insert(0, Message("tools", "\n".join(map(to_json, conversation.tools))))
+        return list(map(self.message, messages))
 
     def add(self, sample: Sample) -> None:
-        row = {name: getattr(sample, name) for name in (*_ROW_FIELDS, "good_node", "bad_node")}
-        row["messages"] = self.messages(sample.conversation)
+        row = sample.as_row() | {"messages": self.messages(sample.conversation)}
+        row.pop("tools", None)
         self.rows.append((row, StoredCut.of(sample)))
         self.revisions += sample.kind == "revision"
 
@@ -77,12 +78,14 @@ def _written(call: Call) -> str:
 def pack_trees(
     iteration: Iteration, settings: Splice, solvers: Mapping[str, Solver | None], room: int, notes: list[str]
 ) -> list[TreeSummary]:
-    """A summary of every tree. As many as fit in `room` bytes are packed, those with revisions first."""
-    if not (paths := iteration.tree_paths()):
+    """Summarise every tree. As many as fit in `room` bytes are packed, those with revisions first."""
+    paths = iteration.tree_paths()
+    if not paths:
         return []
     tasks: dict[tuple[str, str], _Rows] = defaultdict(_Rows)
-    for sample in read_samples(iteration.samples) if iteration.samples.exists() else ():
-        tasks[sample.env, sample.task].add(sample)
+    if iteration.samples.exists():
+        for sample in read_samples(iteration.samples):
+            tasks[sample.env, sample.task].add(sample)
     revised = {iteration.tree_path(*task) for task, rows in tasks.items() if rows.revisions}
     summaries, smallest = [], 0
     for path in sorted(paths, key=lambda path: path not in revised):
@@ -91,11 +94,13 @@ def pack_trees(
         if room >= smallest:  # a full page is not worth packing for
             packed = _pack(tree, rows, read_verdict_texts(iteration, path), settings, solvers.get(tree.env))
             smallest = min(smallest or len(packed), len(packed))
-            packed = packed if len(packed) <= room else None
+            if len(packed) > room:
+                packed = None
             room -= len(packed or "")
         place = (iteration.number, tree.env, tree.task)
         summaries.append(TreeSummary(*place, len(tree.nodes), tree.best_outcome, rows.revisions, packed))
-    if orphans := sum(len(rows.rows) for rows in tasks.values()):
+    orphans = sum(len(rows.rows) for rows in tasks.values())
+    if orphans:
         notes.append(f"Rows of iteration {iteration.number} that have no tree, and are not shown: {orphans:,}.")
     return summaries
 
@@ -132,8 +137,9 @@ def _node(
         "reply": rows.message(Message("assistant", turn.reply, reasoning=turn.reasoning, tool_calls=turn.calls)),
         "results": [rows.text(result) for result in turn.results or (turn.observation,)],
     }
+    if turn.action is not None:
+        fields["action"] = rows.text(" ".join(map(_written, turn.calls)) or turn.action)
     optional = {
-        "action": None if turn.action is None else rows.text(" ".join(map(_written, turn.calls)) or turn.action),
         "kind": "reflection" if turn.reflection else value_class(node, evidence),
         "reward": turn.reward or None,
         "ending": node.ending,

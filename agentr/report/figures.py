@@ -16,7 +16,9 @@ class Figures(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_missing(cls, values: Any) -> Any:
-        return {key: each for key, each in values.items() if each is not None} if isinstance(values, dict) else values
+        if not isinstance(values, dict):
+            return values
+        return {key: each for key, each in values.items() if each is not None}
 
 
 class Recovery(Figures):

@@ -11,8 +11,6 @@ CLASSES = {
     "useless": "legal but useless",
     "useful": "useful",
 }
-_REFERENCES = {"values": "the trees' values", "solver": "the solver"}
-
 _LAST_PLACE = 8
 
 
@@ -21,7 +19,8 @@ def fraction(part: int, whole: int) -> str:
 
 
 def references(audit: Audited) -> list[tuple[str, Reference]]:
-    return [(name, reference) for key, name in _REFERENCES.items() if (reference := getattr(audit, key))]
+    named = {"the trees' values": audit.values, "the solver": audit.solver}
+    return [(name, reference) for name, reference in named.items() if reference]
 
 
 def class_table(reference: Reference) -> tuple[list[str], list[list[str]]]:
@@ -47,12 +46,15 @@ def cut_places(audit: Audited) -> list[tuple[str, int]]:
     near = range(1, min(max(cuts, default=0) + 1, _LAST_PLACE))
     places = [(f"step {place} after the fork", cuts.get(place, 0)) for place in near]
     far = sum(count for place, count in cuts.items() if place >= _LAST_PLACE)
-    return [*places, (f"step {_LAST_PLACE} or later", far)] if far else places
+    if far:
+        places.append((f"step {_LAST_PLACE} or later", far))
+    return places
 
 
 def findings(audit: Audited) -> list[str]:
     sentences, cuts = [], audit.cuts
-    if asked := sum(audit.verdicts.values()):
+    asked = sum(audit.verdicts.values())
+    if asked:
         counts = ", ".join(f"{count:,} {label}" for label, count in audit.verdicts.items() if label != "unparsed")
         sentences.append(
             f"Unparsed verdicts: {fraction(audit.verdicts.get('unparsed', 0), asked)}. The rest: {counts}."
@@ -73,7 +75,9 @@ def findings(audit: Audited) -> list[str]:
         f"A cut falls on step {cuts.mean_from_start or 0:.1f} on average, {cuts.mean_from_fork or 0:.1f} after the "
         f"fork. On the bad path's last step: {fraction(cuts.on_last_step, cuts.total)}.",
     ]
-    if audit.solver and (placed := sum((places := audit.solver.first_error).values())):
+    if audit.solver and any(audit.solver.first_error.values()):
+        places = audit.solver.first_error
+        placed = sum(places.values())
         sentences.append(
             f"On the solver's first error after the fork: {fraction(places.get('at', 0), placed)}. Earlier: "
             f"{places.get('before', 0):,}. Later: {places.get('after', 0):,}. On a branch with no error: "

@@ -86,11 +86,13 @@ def _losses(counts: Mapping[str, int]) -> list[Loss]:
 
 def _balanced(offered: int, kept: int, losses: list[Loss]) -> list[Loss]:
     missing = offered - kept - sum(loss.amount for loss in losses)
-    return [*losses, Loss(missing, "not recorded", "the run does not say why")] if missing > 0 else losses
+    if missing <= 0:
+        return losses
+    return [*losses, Loss(missing, "not recorded", "the run does not say why")]
 
 
 def _faults(failures: Iterable[ErrorLine], stage: str, done: set[tuple[str, str]]) -> list[Loss]:
-    """errors.jsonl keeps the faults of tasks that succeeded later, and one line for each attempt."""
+    """Count each task's last fault, unless it is `done`: errors.jsonl keeps a line for every attempt."""
     latest = {(each.env, each.task): each for each in failures if each.stage == stage}
     kinds = Counter(each.kind for task, each in latest.items() if task not in done)
     return [Loss(count, kind, f"the task failed in {stage}") for kind, count in kinds.most_common()]
@@ -103,7 +105,7 @@ def funnel(
     spliced: SpliceResult | None,
     trained: TrainResult | None,
 ) -> list[Group]:
-    """For one iteration. `metrics` holds its lines, by stage."""
+    """Build one iteration's funnel. `metrics` holds its lines, by stage."""
     groups = [_episodes(metrics.get("import")), _trees(trees, metrics, failures, spliced)]
     if spliced:
         groups += [_pairs(spliced), _rows(spliced)]
@@ -113,7 +115,7 @@ def funnel(
 
 
 def _episodes(imported: MetricsLine | None) -> Group | None:
-    """Of imported logs. Each episode gave one row, or was dropped."""
+    """Count the episodes of imported logs. Each gave one row, or was dropped."""
     if imported is None or not imported.number("episodes"):
         return None
     names = ("episodes", "good", "revision", "masked_steps")
@@ -143,7 +145,8 @@ def _trees(
         barren = {(tree.env, tree.task) for tree in good} - revised
         own = [each for each in failures if (each.env, each.task) in barren] if spliced.failed_tasks else []
         losses = _faults(own, "splice", set())
-        if rest := len(barren) - sum(loss.amount for loss in losses):
+        rest = len(barren) - sum(loss.amount for loss in losses)
+        if rest:
             losses.append(Loss(rest, "no pair kept", "no path fell beta below a good one, or every pair was dropped"))
         stages.append(Stage("With a good path", len(good), [short] if short.amount else []))
         stages.append(Stage("With a revision", len(revised), losses))
@@ -151,8 +154,9 @@ def _trees(
         solved = sum(tree.best == 1 for tree in trees)
         stages.append(Stage("Solved", solved, _losses({"not solved": grown - solved})))
     flaws = {name: int(search.number(name) or 0) for name in _SEARCH_FLAWS}
-    flaws["unfinished_paths"] = spliced.unfinished_paths if spliced else int(search.number("unfinished_leaves") or 0)
-    flaws["trees that failed to splice"] = spliced.failed_tasks if spliced else 0
+    flaws["unfinished_paths"] = int(search.number("unfinished_leaves") or 0)
+    if spliced:
+        flaws |= {"unfinished_paths": spliced.unfinished_paths, "trees that failed to splice": spliced.failed_tasks}
     imported = (search.model_extra or {}).get("counts")
     if isinstance(imported, dict):
         flaws |= {reason: count for reason, count in imported.items() if isinstance(count, int)}
@@ -174,32 +178,39 @@ def _pairs(spliced: SpliceResult) -> Group:
 
 def _rows(spliced: SpliceResult) -> Group:
     stages = [Stage("Revisions", spliced.revision - spliced.guided_revision)]
-    guided = {"good": spliced.good - spliced.guided_good, "guided": spliced.guided_revision + spliced.guided_good}
+    kept = {
+        "good": spliced.good - spliced.guided_good,
+        "verdict": spliced.verdict,
+        "preference": spliced.preference,
+        "guided": spliced.guided_revision + spliced.guided_good,
+    }
     for kind, name in _OTHER_ROWS.items():
         dropped = {reason: count for reason, count in spliced.dropped.items() if reason.split("_")[0] == kind}
-        if (stage := Stage(name, guided[kind] if kind in guided else getattr(spliced, kind), _losses(dropped))).offered:
+        stage = Stage(name, kept[kind], _losses(dropped))
+        if stage.offered:
             stages.append(stage)
     return Group("Rows", stages)
 
 
 def _training(spliced: SpliceResult | None, trained: TrainResult) -> Group:
-    """train.json also counts rows that were changed or cut but kept, and general rows. Those are remarks."""
+    """Follow the rows into training. Counts of rows that were changed but kept, and of general rows, are remarks."""
     used = trained.sources.get("agent", trained.rows)
     own = min(used, trained.sources.get("agent_distinct", used))
     lost = {reason: count for reason, count in trained.dropped.items() if reason in _MEANINGS}
     stages, losses = [], _losses(lost)
     if spliced:
-        offered = (
-            spliced.preference if trained.objective == "dpo" else spliced.revision + spliced.good + spliced.verdict
-        )
-        stages.append(Stage("Preference pairs" if trained.objective == "dpo" else "Rows", offered))
-        stages += [Stage("Earlier good rows added", trained.earlier_rows)] * bool(trained.earlier_rows)
+        name, offered = "Rows", spliced.revision + spliced.good + spliced.verdict
+        if trained.objective == "dpo":
+            name, offered = "Preference pairs", spliced.preference
+        stages.append(Stage(name, offered))
+        if trained.earlier_rows:
+            stages.append(Stage("Earlier good rows added", trained.earlier_rows))
         losses = _balanced(offered + trained.earlier_rows, own, losses)
     stages.append(Stage("Trained on", own, losses))
     if used > own:
         stages.append(Stage("Repeats, to fill the budget", used - own))
-    if general := trained.sources.get("general"):
-        stages.append(Stage("General rows added", general))
+    if trained.sources.get("general"):
+        stages.append(Stage("General rows added", trained.sources["general"]))
     remarks = _losses({reason: count for reason, count in trained.dropped.items() if reason not in lost})
     return Group(
         "Training", stages, [*remarks, Loss(trained.trained_tokens, "trained tokens"), Loss(trained.steps, "steps")]

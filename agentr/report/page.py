@@ -50,7 +50,8 @@ def _source(text: str) -> str:
 def _headlines(evaluations: Sequence[EvalResult]) -> list[Headline]:
     headlines = []
     for key, interval, name in _MEASURES:
-        if known := [each for each in evaluations if getattr(each, key) is not None]:
+        known = [each for each in evaluations if getattr(each, key) is not None]
+        if known:
             first = getattr(known[0], key) if len(known) > 1 else None
             headlines.append(Headline(name, first, getattr(known[-1], key), getattr(known[-1], interval)))
     return headlines
@@ -63,13 +64,13 @@ def _failure_kinds(failures: Sequence[ErrorLine]) -> list[list[ErrorLine]]:
     return list(kinds.values())
 
 
-def _compared(comparison: Comparison | None) -> list[tuple[str, str, str]]:
-    arms = comparison.arms.values() if comparison else ()
+def _compared(comparison: Comparison) -> list[tuple[str, str, str]]:
+    arms = comparison.arms.values()
     return [measure for measure in _MEASURES if any(getattr(arm, measure[0]) is not None for arm in arms)]
 
 
-def _widest_difference(comparison: Comparison | None) -> float:
-    differences = comparison.differences if comparison else ()
+def _widest_difference(comparison: Comparison) -> float:
+    differences = comparison.differences
     return max([0.05, *(abs(end) for each in differences for end in (each.difference or 0, *(each.interval or ())))])
 
 
@@ -90,6 +91,7 @@ def render(contents: Contents) -> str:
     style, script = _asset("report.css"), _asset("report.js")
     policy = f"default-src 'none'; style-src {_source(style)}; script-src {_source(script)}; "
     settings = flatten(public_settings(contents.record.settings)) if contents.record else ()
+    comparison = contents.comparison or Comparison(arms={})
     curves = iteration_charts(contents.evaluations, contents.lengths, contents.trained)
     page = report_templates().get_template("page.html")
     return page.render(
@@ -98,8 +100,8 @@ def render(contents: Contents) -> str:
         script=script,
         policy=policy + "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
         headlines=_headlines([each for at, each in contents.evaluations.items() if at <= (contents.shown or 0)]),
-        compared=_compared(contents.comparison),
-        widest=_widest_difference(contents.comparison),
+        compared=_compared(comparison),
+        widest=_widest_difference(comparison),
         curves=curves + validation_charts(contents.standings.validations),
         audit_curves=audit_charts(contents.audits),
         opening_tree=max(contents.packed, key=lambda tree: (tree.revisions > 0, tree.iteration), default=None),

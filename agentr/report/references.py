@@ -16,7 +16,8 @@ from agentr.store.samples import read_splice_report
 
 def open_run(folder: str | Path) -> Run:
     run = Run(folder)
-    if not run.config.exists() and (arms := sorted(run.folder.glob("seed-*/*/config.json"))):
+    arms = sorted(run.folder.glob("seed-*/*/config.json"))
+    if arms and not run.config.exists():
         wait = "" if (run.folder / "compare.json").exists() else " whose first seed is not done"
         raise UsageError(f"{run.folder} is a comparison{wait}. Name one arm's run, such as {arms[0].parent}.")
     read_record(run)
@@ -24,7 +25,7 @@ def open_run(folder: str | Path) -> Run:
 
 
 def splice_settings(record: Record, iteration: Iteration) -> Splice:
-    """Those that made the samples: flags given to `agentr splice` are in splice.json alone."""
+    """Read the settings that made the samples: flags given to `agentr splice` are in splice.json alone."""
     try:
         return Splice.model_validate(read_splice_report(iteration).get("settings") or record.settings.splice)
     except ValidationError as error:
@@ -32,11 +33,10 @@ def splice_settings(record: Record, iteration: Iteration) -> Splice:
 
 
 def solvers_of(record: Record) -> dict[str, Solver | None]:
-    """Imported trees get none: the authors' task numbers name other goals on other machines."""
-    all_options = {name.lower(): values for name, values in record.settings.envs.items()}
-    solvers: dict[str, Solver | None] = {}
-    for reference in () if record.imported else record.settings.env:
-        options = all_options.get(env_name(reference), {})
-        if labeller := built_in_labeller(reference, options):
-            solvers[env_name(reference)] = labeller
-    return solvers
+    """Find each environment's solver. Imported trees get none: their task numbers name other goals here."""
+    if record.imported:
+        return {}
+    options = {name.lower(): values for name, values in record.settings.envs.items()}
+    names = {reference: env_name(reference) for reference in record.settings.env}
+    solvers = {name: built_in_labeller(reference, options.get(name, {})) for reference, name in names.items()}
+    return {name: solver for name, solver in solvers.items() if solver}
