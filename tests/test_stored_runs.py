@@ -83,6 +83,12 @@ def test_format_1_exports_the_rows_that_its_release_did(name, protocol, tmp_path
     run, _ = stored_run(name, tmp_path, protocol)
     released = json.loads(gzip.decompress((FIXTURES / f"format-1-exports/{name}.json.gz").read_bytes()))
     assert released.keys() == set(ROW_FORMATS)
+    # They now mark their reflections too, as any run's do. The release answered each with "ok.".
+    for row in (row for rows in released["messages"].values() for row in rows):
+        messages = row["messages"]
+        for message, answer in zip(messages, [*messages[1:], {"content": ""}], strict=True):
+            reflects = answer["content"] in ("ok.", "<tool_response>\nok.\n</tool_response>")
+            message["reflection"] = reflects or None
     for form, rows in released.items():
         assert exported(run.folder, form) == rows, form
 

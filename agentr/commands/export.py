@@ -23,7 +23,7 @@ from agentr.export.model_card import model_card
 from agentr.export.older_keys import add_older_keys
 from agentr.export.provenance import public_name
 from agentr.export.request import CHAT_FORMATS, WEIGHT_FORMATS, Request
-from agentr.export.selection import Source, Stored, open_sources, selected_rows, split_by_task
+from agentr.export.selection import Source, StoredRow, open_sources, selected_rows, split_by_task
 from agentr.export.tally import Tally, listing
 from agentr.export.trainee import Trainee
 from agentr.files import write_json
@@ -152,7 +152,7 @@ class _Job:
         self._require_rows("agentr build-trees")
         return self._dataset_card({}, None)
 
-    def _dataset_card(self, configs: dict[str, HubConfig], example: Stored | None) -> str:
+    def _dataset_card(self, configs: dict[str, HubConfig], example: StoredRow | None) -> str:
         selection = cards.selection_notes(self.request, self.tally, self.spec.train, self.seed)
         return cards.dataset_card(
             self.request, self.sources, selection, self.tally, configs, example, self._advice(None)
@@ -202,7 +202,7 @@ class _Job:
         if self.iteration is not None:
             what, result["iteration"] = f"iteration {self.iteration}", self.iteration
         visibility = "public" if request.public else "private"
-        places = filter(None, [result["path"], url and f"{url} ({visibility})"])
+        places = [str(place) for place in (folder, url and f"{url} ({visibility})") if place]
         notes = {"Rows": ", ".join(f"{kind} {split}: {n:,}" for (kind, split), n in sorted(tally.written.items()))}
         if self.spec.train.general_data:
             agent, general = tally.agent_train, tally.sources["general"]

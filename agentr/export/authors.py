@@ -6,7 +6,7 @@ from functools import lru_cache
 from agentr.chat.messages import Conversation, Message
 from agentr.chat.turns import conversation, transcript
 from agentr.errors import UsageError
-from agentr.export.layouts import Row, Unfit, plain
+from agentr.export.layouts import ExportRow, Unfit, plain
 from agentr.export.text import DEFUSED, defuse, defused, reasoning_as_text, tools_as_text
 from agentr.revise.samples import Sample
 from agentr.search.tree import Node, Tree
@@ -21,7 +21,7 @@ class AuthorsRows:
         self._verdicts = lru_cache(maxsize=4)(read_verdict_texts)
         self._report = lru_cache(maxsize=4)(read_splice_report)
 
-    def row(self, iteration: Iteration, sample: Sample, changed: Counter[str]) -> Row:
+    def row(self, iteration: Iteration, sample: Sample, changed: Counter[str]) -> ExportRow:
         path = iteration.tree_path(sample.env, sample.task)
         if sample.kind == "verdict":
             raise Unfit("verdict rows have no place in this format")
@@ -55,14 +55,14 @@ def _as_text(whole: Conversation, changed: Counter[str]) -> tuple[Message, ...]:
     return reasoning_as_text(tools_as_text(defused(whole, changed), changed), changed).messages
 
 
-def _whole_path(tree: Tree, leaf: Node, changed: Counter[str]) -> list[Row]:
+def _whole_path(tree: Tree, leaf: Node, changed: Counter[str]) -> list[ExportRow]:
     notes: Counter[str] = Counter()
     messages = _as_text(transcript(tree.opening, leaf.turns()), notes)
     changed[DEFUSED] += notes[DEFUSED]  # the other changes count once for a row, with its training log
     return plain(messages)
 
 
-def _training_log(sample: Sample, good: Node, changed: Counter[str]) -> list[Row]:
+def _training_log(sample: Sample, good: Node, changed: Counter[str]) -> list[ExportRow]:
     whole = sample.conversation
     reply, *observations = conversation(whole.before(0), [good.turn]).messages
     if sample.replay != "repaired" and whole.messages[-1].content == reply.content:
@@ -77,7 +77,7 @@ def _training_log(sample: Sample, good: Node, changed: Counter[str]) -> list[Row
     return log
 
 
-def _feedback(steps: list[Node], verdicts: dict[int, tuple[str, str]], changed: Counter[str]) -> list[Row]:
+def _feedback(steps: list[Node], verdicts: dict[int, tuple[str, str]], changed: Counter[str]) -> list[ExportRow]:
     feedback = []
     for step in (step for step in steps if step.id in verdicts):
         label, reason = verdicts[step.id]

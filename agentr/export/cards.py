@@ -16,7 +16,7 @@ from agentr.export.dataset import DEFAULT_CONFIG, HubConfig
 from agentr.export.provenance import how_made, public_name, replay_results, terms
 from agentr.export.request import Request
 from agentr.export.schemas import card_features
-from agentr.export.selection import Source, Stored
+from agentr.export.selection import Source, StoredRow
 from agentr.export.tally import Tally, listing
 from agentr.revise.samples import Preference
 from agentr.store.origin import origin_of
@@ -49,7 +49,7 @@ def dataset_card(
     selection: str,
     tally: Tally,
     configs: dict[str, HubConfig],
-    example: Stored | None,
+    example: StoredRow | None,
     advice: str,
 ) -> str:
     """Write the card. `selection` is what `selection_notes` gave."""
@@ -119,7 +119,7 @@ def selection_notes(request: Request, tally: Tally, train: Train, seed: int) -> 
     return "\n".join(f"- {name}: {markdown.text(note)}" for name, note in notes.items() if note)
 
 
-def _example(example: Stored) -> list[str]:
+def _example(example: StoredRow) -> list[str]:
     row = example.as_row()
     if isinstance(example, Preference):
         messages = row["prompt"] + [{side: _reply(row[side][0])} for side in ("chosen", "rejected")]

@@ -10,9 +10,9 @@ from typing import Any
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Conversation, PreferencePair
 from agentr.export.authors import AuthorsRows
-from agentr.export.layouts import TEXT_LAYOUTS, Row, Unfit, pair_row, token_layout
+from agentr.export.layouts import TEXT_LAYOUTS, ExportRow, Unfit, pair_row, token_layout
 from agentr.export.schemas import MESSAGE_COLUMNS, PARQUET_FORMATS, column_names, schema_of
-from agentr.export.selection import Stored, kind_of
+from agentr.export.selection import StoredRow, kind_of
 from agentr.export.shards import JsonLines, ParquetShards
 from agentr.export.tally import Tally
 from agentr.export.text import defused, reasoning_as_text, tools_as_text
@@ -38,7 +38,7 @@ class HubConfig:
 
 class DatasetWriter:
     def __init__(self, folder: Path, format_name: str, trainee: Trainee, tally: Tally) -> None:
-        self.example: Stored | None = None
+        self.example: StoredRow | None = None
         self._folder, self._format, self._trainee, self._tally = folder, format_name, trainee, tally
         self._layouts = dict(TEXT_LAYOUTS)
         if format_name == "trl":
@@ -47,7 +47,7 @@ class DatasetWriter:
         self._writers: dict[tuple[str, str], ParquetShards | JsonLines] = {}
         self._used: dict[str, set[str]] = defaultdict(set)  # by layout: the columns and message fields seen
 
-    def add(self, iteration: Iteration, stored: Stored, split: str) -> None:
+    def add(self, iteration: Iteration, stored: StoredRow, split: str) -> None:
         if self._write(partial(self._stored_rows, iteration, stored), kind_of(stored), split):
             self._tally.sources["agent"] += 1
             self._tally.envs[stored.env] += 1
@@ -80,19 +80,19 @@ class DatasetWriter:
         for writer in self._writers.values():
             writer.close()
 
-    def _stored_rows(self, iteration: Iteration, stored: Stored, changed: Counter[str]) -> Iterable[Row]:
+    def _stored_rows(self, iteration: Iteration, stored: StoredRow, changed: Counter[str]) -> Iterable[ExportRow]:
         if isinstance(stored, Preference):
             return [self._pair(stored, changed)]
         if self._format == "agent-r":
             return [self._authors.row(iteration, stored, changed)]
         return self._rows(stored.conversation, _origin(stored), changed)
 
-    def _pair(self, stored: Preference, changed: Counter[str]) -> Row:
+    def _pair(self, stored: Preference, changed: Counter[str]) -> ExportRow:
         pair = stored.pair
         both = self._fitted(pair.prompt.followed_by(pair.chosen, pair.rejected), changed)
         return _origin(stored) | pair_row(PreferencePair(both.before(-2), *both.messages[-2:]))
 
-    def _rows(self, conversation: Conversation, origin: Row, changed: Counter[str]) -> Iterator[Row]:
+    def _rows(self, conversation: Conversation, origin: ExportRow, changed: Counter[str]) -> Iterator[ExportRow]:
         if not any(message.loss for message in conversation.messages):
             raise Unfit("no trained turn")
         if self._format != "trl":  # where the template itself defuses exactly its own tokens, and writes the tools
@@ -117,14 +117,14 @@ class DatasetWriter:
     def _layout_of(self, kind: str) -> str:
         return "preference" if kind == "preference" else self._format
 
-    def _constants(self, layout: str) -> Row:
+    def _constants(self, layout: str) -> ExportRow:
         """Return the columns that every row shares. TRL hands them to the template."""
         options = self._trainee.spec.sampling.template
         if options and layout in ("turns", "preference"):
             return {"chat_template_kwargs": options}
         return {}
 
-    def _write(self, make_rows: Callable[[Counter[str]], Iterable[Row]], kind: str, split: str) -> bool:
+    def _write(self, make_rows: Callable[[Counter[str]], Iterable[ExportRow]], kind: str, split: str) -> bool:
         """Write all the rows of one conversation, or else count why none is written. Says which it did."""
         changed: Counter[str] = Counter()
         try:
@@ -153,7 +153,7 @@ class DatasetWriter:
         return self._writers[group, split]
 
 
-def _origin(stored: Stored) -> Row:
+def _origin(stored: StoredRow) -> ExportRow:
     """All that a stored row says besides its conversation."""
     return {name: value for name, value in stored.as_row().items() if name not in ("tools", *MESSAGE_COLUMNS)}
 

@@ -47,12 +47,13 @@ from typing import Any
 
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Conversation, Message, PreferencePair
-from agentr.chat.template import ChatTemplate
+from agentr.chat.template import ESCAPED, ChatTemplate
 from agentr.dialects.openai_chat import write_message
 from agentr.errors import TemplateRefusal
+from agentr.export.text import DEFUSED
 
-Row = dict[str, Any]
-Layout = Callable[[Conversation, Counter[str]], Iterator[Row]]  # the counter gains what the layout changes
+ExportRow = dict[str, Any]
+Layout = Callable[[Conversation, Counter[str]], Iterator[ExportRow]]  # the counter gains what the layout changes
 
 IGNORED = -100
 _ENDED = "The episode ended here."
@@ -63,16 +64,16 @@ class Unfit(Exception):
     """The format cannot hold this conversation faithfully. The message is the reason under which it is counted."""
 
 
-def plain(messages: Iterable[Message]) -> list[Row]:
+def plain(messages: Iterable[Message]) -> list[ExportRow]:
     return [{"role": message.role, "content": message.content} for message in messages]
 
 
-def _tools_as_text(conversation: Conversation) -> Row:
-    """Schemas differ in shape, so a column holds them as JSON text."""
+def _tools_as_text(conversation: Conversation) -> ExportRow:
+    """Write the tools as JSON text, since schemas differ in shape."""
     return {"tools": to_json(conversation.tools)} if conversation.tools else {}
 
 
-def _for_template(messages: Iterable[Message]) -> list[Row]:
+def _for_template(messages: Iterable[Message]) -> list[ExportRow]:
     """As TRL hands them to a chat template: arguments are objects, and a field that is not set is absent."""
     rows = [message.as_chat() for message in messages]
     calls = [call for row in rows for call in row.get("tool_calls", ())]
@@ -82,7 +83,7 @@ def _for_template(messages: Iterable[Message]) -> list[Row]:
 
 
 def _loads_unchanged(value: Any) -> bool:
-    """The parser of a `Json` column rounds: it reads 0.3 as 0.30000000000000004, which would then be trained."""
+    """Whether a `Json` column gives this value back. Its parser reads 0.3 as 0.30000000000000004."""
     from datasets import Json
 
     try:
@@ -115,42 +116,45 @@ def _unanswered(messages: Iterable[Message]) -> list[str]:
     return waiting
 
 
-def _messages(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
+def _messages(conversation: Conversation, changed: Counter[str]) -> Iterator[ExportRow]:
     messages = [message.as_dict() | write_message(message) for message in conversation.messages]
     yield {"messages": messages} | _tools_as_text(conversation)
 
 
-def _turns(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
+def _turns(conversation: Conversation, changed: Counter[str]) -> Iterator[ExportRow]:
     for part in _through_each_trained_turn(conversation):
         *prompt, completion = _for_template(part)
         yield {"prompt": prompt, "completion": [completion]} | _tools_as_text(conversation)
 
 
-def pair_row(pair: PreferencePair) -> Row:
+def pair_row(pair: PreferencePair) -> ExportRow:
     *prompt, chosen, rejected = _for_template([*pair.prompt.messages, pair.chosen, pair.rejected])
     return {"prompt": prompt, "chosen": [chosen], "rejected": [rejected]} | _tools_as_text(pair.prompt)
 
 
-def _sharegpt(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
+def _sharegpt(conversation: Conversation, changed: Counter[str]) -> Iterator[ExportRow]:
     _require_alternation(conversation.messages)
     for part in _through_each_trained_turn(conversation):
         yield {"conversations": [{"from": _SHAREGPT_ROLES[each.role], "value": each.content} for each in part]}
 
 
-def _openai(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
-    if waiting := _unanswered(conversation.messages):
+def _openai(conversation: Conversation, changed: Counter[str]) -> Iterator[ExportRow]:
+    waiting = _unanswered(conversation.messages)
+    if waiting:
         # Every call needs a result, and a row must end on a reply. Nothing that is trained follows these messages.
         results = (Message("tool", _ENDED, tool_call_id=call) for call in waiting)
         conversation = conversation.followed_by(*results, Message("assistant", _ENDED))
         changed["a last call closed by a stand-in result and an untrained reply"] += 1
-    messages = []
-    for message in conversation.messages:
-        weight = {"weight": int(message.loss)} if message.role == "assistant" else {}
-        messages.append(write_message(message) | weight)
-    yield {"messages": messages} | ({"tools": list(conversation.tools)} if conversation.tools else {})
+    row: ExportRow = {"messages": list(map(write_message, conversation.messages))}
+    for written, message in zip(row["messages"], conversation.messages, strict=True):
+        if message.role == "assistant":
+            written["weight"] = int(message.loss)
+    if conversation.tools:
+        row["tools"] = list(conversation.tools)
+    yield row
 
 
-def _xtuner(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
+def _xtuner(conversation: Conversation, changed: Counter[str]) -> Iterator[ExportRow]:
     messages = conversation.messages
     _require_alternation(messages)
     start = int(messages[0].role == "system")
@@ -164,9 +168,9 @@ def _xtuner(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
 
 
 def token_layout(template: ChatTemplate, max_length: int) -> Layout:
-    """Our trainer's own tokens. A long row is dropped: what it trains comes last, so a cut would lose just that."""
+    """Lay out our trainer's own tokens. A long row is dropped, since a cut would lose just what it trains."""
 
-    def layout(conversation: Conversation, changed: Counter[str]) -> Iterator[Row]:
+    def layout(conversation: Conversation, changed: Counter[str]) -> Iterator[ExportRow]:
         notes: Counter[str] = Counter()
         try:
             rows = template.rows(conversation, notes)
@@ -174,7 +178,8 @@ def token_layout(template: ChatTemplate, max_length: int) -> Layout:
             raise Unfit(f"refused by the chat template ({refusal.reason[:120]})") from refusal
         if any(len(row.ids) > max_length for row in rows):
             raise Unfit(f"longer than train.max_length = {max_length}")
-        changed.update({note.removeprefix("changed: "): count for note, count in notes.items()})
+        changed[DEFUSED] += notes.pop(ESCAPED, 0)
+        changed.update(notes)
         for row in rows:
             labels = [token if trained else IGNORED for token, trained in zip(row.ids, row.trained, strict=True)]
             yield {"input_ids": row.ids, "labels": labels}

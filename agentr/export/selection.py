@@ -22,7 +22,7 @@ from agentr.store.record import Record, read_record
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import read_preferences, read_samples, require_all_rows
 
-Stored = Sample | Preference
+StoredRow = Sample | Preference
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _check_adapter(run: Run, chosen: Sequence[Iteration], request: Request) -> N
         warn_unless_best(run)
 
 
-def kind_of(row: Stored) -> str:
+def kind_of(row: StoredRow) -> str:
     return row.kind if isinstance(row, Sample) else "preference"
 
 
@@ -83,7 +83,7 @@ def refuse_unknown_envs(request: Request, present: set[str]) -> None:
         raise UsageError(f"--env {min(absent)} is in no run given. Present: {', '.join(sorted(present))}.")
 
 
-def selected_rows(sources: Sequence[Source], request: Request, tally: Tally) -> Iterator[tuple[Iteration, Stored]]:
+def selected_rows(sources: Sequence[Source], request: Request, tally: Tally) -> Iterator[tuple[Iteration, StoredRow]]:
     kinds = set(request.wanted_kinds)
     envs = set()
     with closing(SortedSet()) as seen:
@@ -99,7 +99,7 @@ def selected_rows(sources: Sequence[Source], request: Request, tally: Tally) -> 
     refuse_unknown_envs(request, envs)
 
 
-def _stored(sources: Sequence[Source], *, samples: bool, pairs: bool) -> Iterator[tuple[Iteration, Stored]]:
+def _stored(sources: Sequence[Source], *, samples: bool, pairs: bool) -> Iterator[tuple[Iteration, StoredRow]]:
     for source in sources:
         for iteration in source.iterations:
             # A warm start's rows are demonstrations, not the run's own work, so they go only when asked for alone.
@@ -109,7 +109,7 @@ def _stored(sources: Sequence[Source], *, samples: bool, pairs: bool) -> Iterato
                 yield from ((iteration, row) for row in read_preferences(iteration.preferences))
 
 
-def _excluded_by(row: Stored, request: Request) -> str | None:
+def _excluded_by(row: StoredRow, request: Request) -> str | None:
     """Name the option that filters a row out. A row with no replay status or no reward passes that filter."""
     if request.envs and row.env not in request.envs:
         return "--env"
@@ -122,7 +122,7 @@ def _excluded_by(row: Stored, request: Request) -> str | None:
     return None
 
 
-def split_by_task(sources: Sequence[Source], request: Request, seed: int) -> Callable[[Stored], str]:
+def split_by_task(sources: Sequence[Source], request: Request, seed: int) -> Callable[[StoredRow], str]:
     """Hold out the tasks whose digests sort first.
 
     Rows of every kind count, so that exports of the same runs for SFT and for DPO hold out the same tasks.
@@ -130,7 +130,7 @@ def split_by_task(sources: Sequence[Source], request: Request, seed: int) -> Cal
     if not request.validation:
         return lambda row: "train"
 
-    def key(row: Stored) -> str:
+    def key(row: StoredRow) -> str:
         return digest("validation", seed, row.env, row.task)
 
     with closing(SortedSet()) as tasks:

@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 import pyarrow.parquet as pq
 
-from agentr.export.layouts import Row
+from agentr.export.layouts import ExportRow
 from agentr.export.schemas import table_of
 from agentr.files import json_line
 
@@ -22,7 +22,7 @@ class ParquetShards:
         self._folder, self._stem = folder, stem
         self._waiting = TemporaryFile(dir=folder)  # noqa: SIM115
 
-    def write(self, row: Row) -> None:
+    def write(self, row: ExportRow) -> None:
         self._waiting.write(json_line(row))
 
     def finish(self, schema: Any) -> list[str]:
@@ -50,7 +50,7 @@ class JsonLines:
         self._name = f"{stem}.jsonl"
         self._stream = (folder / self._name).open("wb")
 
-    def write(self, row: Row) -> None:
+    def write(self, row: ExportRow) -> None:
         self._stream.write(json_line(row))
 
     def finish(self, schema: Any) -> list[str]:

@@ -19,19 +19,19 @@ _CONTENT = re.compile(r"[^\s\ufeff\x1a]")  # files joined with cat or copy keep 
 _PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
-class Row(NamedTuple):
+class SourceRow(NamedTuple):
     place: str
     value: Any
 
 
-def read_rows(path: Path, name: str | None = None) -> Iterator[Row]:
+def read_rows(path: Path, name: str | None = None) -> Iterator[SourceRow]:
     """Stream a file's rows. The content decides the format; only CSV is known by its suffix.
 
     `name` stands for the path in places.
     """
     name = name or str(path)
     if path.is_dir():
-        yield from starmap(Row, arrow_rows(path, name, SAVED))
+        yield from starmap(SourceRow, arrow_rows(path, name, SAVED))
         return
     try:
         with path.open("rb") as raw:
@@ -42,16 +42,16 @@ def read_rows(path: Path, name: str | None = None) -> Iterator[Row]:
         if head.startswith(mark):
             raise UsageError(f"{name} is packed with {packer}. Unpack it first.")
     if head in _ARROW_MARKS:
-        yield from starmap(Row, arrow_rows(path, name, _ARROW_MARKS[head]))
+        yield from starmap(SourceRow, arrow_rows(path, name, _ARROW_MARKS[head]))
         return
     with open_text(path) as stream:
         if path.suffix.lower() in (".csv", ".tsv") and not head.startswith((b"{", b"[")):
-            yield from starmap(Row, csv_rows(stream, name, MAX_ROW_CHARACTERS))
+            yield from starmap(SourceRow, csv_rows(stream, name, MAX_ROW_CHARACTERS))
         else:
             yield from json_rows(stream, name)
 
 
-def json_rows(stream: TextIO, name: str, decoder: json.JSONDecoder | None = None) -> Iterator[Row]:
+def json_rows(stream: TextIO, name: str, decoder: json.JSONDecoder | None = None) -> Iterator[SourceRow]:
     """Stream each top-level value, or each item where that value is a list. Only one row is held at a time."""
     scanner = _Scanner(stream, name, decoder or json.JSONDecoder())
     while mark := scanner.peek():
@@ -98,7 +98,7 @@ class _Scanner:
     def skip(self) -> None:
         self._position += 1
 
-    def row(self) -> Row:
+    def row(self) -> SourceRow:
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._position)
@@ -116,7 +116,7 @@ class _Scanner:
                 raise self.invalid("a number is too long") from None
             else:
                 if end + _MARGIN <= len(self._text) or not self._read_more():
-                    row = Row(self._place, value)
+                    row = SourceRow(self._place, value)
                     self._advance(end)
                     return row
 

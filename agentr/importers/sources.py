@@ -14,7 +14,7 @@ from pathlib import Path
 from agentr.errors import UsageError
 from agentr.importers.hub import hub_files
 from agentr.importers.layout import folder_files
-from agentr.importers.rows import Row, read_rows
+from agentr.importers.rows import SourceRow, read_rows
 
 HUB_PREFIX = "hf:"
 _SELECTION = re.compile(r"(?P<name>.+?)(?::(?P<config>[\w.-]*)(?::(?P<split>[\w.-]+))?)?", re.DOTALL)
@@ -22,7 +22,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIX = re.compile(r"\.[a-z]{2,8}$", re.IGNORECASE)  # any, so that a mistyped one is still a path
 
 
-def source_rows(source: str, counts: Counter[str]) -> Iterator[Row]:
+def source_rows(source: str, counts: Counter[str]) -> Iterator[SourceRow]:
     for name, path in source_files(source, counts):
         row = None
         for row in read_rows(path, name):

@@ -13,7 +13,7 @@ from agentr.errors import UsageError
 from agentr.report.episodes import Failures, gather_failures, is_evaluation
 from agentr.report.explorer import TreeSummary, pack_trees
 from agentr.report.figures import Arm, Audited, Comparison, RevisionLength, checked, read_figures
-from agentr.report.funnel import Group, funnel
+from agentr.report.funnel import FunnelGroup, funnel
 from agentr.report.references import open_run, solvers_of, splice_settings
 from agentr.store.adapters import adapter_damage
 from agentr.store.best import Standings, standings
@@ -50,7 +50,7 @@ class Contents:
     trained: dict[int, TrainResult] = field(default_factory=dict)
     lengths: dict[int, RevisionLength] = field(default_factory=dict)
     audits: list[Audited] = field(default_factory=list)
-    funnels: dict[int, list[Group]] = field(default_factory=dict)
+    funnels: dict[int, list[FunnelGroup]] = field(default_factory=dict)
     trees: list[TreeSummary] = field(default_factory=list)
     standings: Standings = field(default_factory=Standings)
     failed_episodes: Failures | None = None  # of the iteration `shown`, or of a lone evaluation

@@ -67,7 +67,7 @@ class Stage(NamedTuple):
         return self.kept + sum(loss.amount for loss in self.losses)
 
 
-class Group(NamedTuple):
+class FunnelGroup(NamedTuple):
     """Stages that count the same kind of thing, and so share a scale."""
 
     title: str
@@ -104,7 +104,7 @@ def funnel(
     failures: Sequence[ErrorLine],
     spliced: SpliceResult | None,
     trained: TrainResult | None,
-) -> list[Group]:
+) -> list[FunnelGroup]:
     """Build one iteration's funnel. `metrics` holds its lines, by stage."""
     groups = [_episodes(metrics.get("import")), _trees(trees, metrics, failures, spliced)]
     if spliced:
@@ -114,7 +114,7 @@ def funnel(
     return [group for group in groups if group]
 
 
-def _episodes(imported: MetricsLine | None) -> Group | None:
+def _episodes(imported: MetricsLine | None) -> FunnelGroup | None:
     """Count the episodes of imported logs. Each gave one row, or was dropped."""
     if imported is None or not imported.number("episodes"):
         return None
@@ -122,7 +122,9 @@ def _episodes(imported: MetricsLine | None) -> Group | None:
     episodes, good, revision, masked = (int(imported.number(name) or 0) for name in names)
     stages = [Stage("Episodes", episodes), Stage("Rows", good + revision, _losses(imported.dropped))]
     stages += [Stage("Good rows", good), Stage("Revisions, not replayed", revision)]
-    return Group("Logs", stages, [Loss(masked, "failed steps in good rows", "they get no loss")] if masked else [])
+    return FunnelGroup(
+        "Logs", stages, [Loss(masked, "failed steps in good rows", "they get no loss")] if masked else []
+    )
 
 
 def _trees(
@@ -130,7 +132,7 @@ def _trees(
     metrics: Mapping[str, MetricsLine],
     failures: Sequence[ErrorLine],
     spliced: SpliceResult | None,
-) -> Group | None:
+) -> FunnelGroup | None:
     search = metrics.get("search") or metrics.get("import") or MetricsLine(iteration=0, stage="search")
     faults = _faults(failures, "search", {(tree.env, tree.task) for tree in trees})
     grown = len(trees) or int(search.number("trees") or 0)
@@ -160,10 +162,10 @@ def _trees(
     imported = (search.model_extra or {}).get("counts")
     if isinstance(imported, dict):
         flaws |= {reason: count for reason, count in imported.items() if isinstance(count, int)}
-    return Group("Trees", stages, _losses(flaws))
+    return FunnelGroup("Trees", stages, _losses(flaws))
 
 
-def _pairs(spliced: SpliceResult) -> Group:
+def _pairs(spliced: SpliceResult) -> FunnelGroup:
     dropped = {reason: count for reason, count in spliced.dropped.items() if reason.split("_")[0] not in _OTHER_ROWS}
     revisions = spliced.revision - spliced.guided_revision
     losses = _balanced(spliced.pairs, revisions, _losses(dropped))
@@ -173,10 +175,10 @@ def _pairs(spliced: SpliceResult) -> Group:
         for result, count in results.items()
         if count
     ]
-    return Group("Pairs", [Stage("Pairs", spliced.pairs), Stage("Revisions", revisions, losses)], replays)
+    return FunnelGroup("Pairs", [Stage("Pairs", spliced.pairs), Stage("Revisions", revisions, losses)], replays)
 
 
-def _rows(spliced: SpliceResult) -> Group:
+def _rows(spliced: SpliceResult) -> FunnelGroup:
     stages = [Stage("Revisions", spliced.revision - spliced.guided_revision)]
     kept = {
         "good": spliced.good - spliced.guided_good,
@@ -189,10 +191,10 @@ def _rows(spliced: SpliceResult) -> Group:
         stage = Stage(name, kept[kind], _losses(dropped))
         if stage.offered:
             stages.append(stage)
-    return Group("Rows", stages)
+    return FunnelGroup("Rows", stages)
 
 
-def _training(spliced: SpliceResult | None, trained: TrainResult) -> Group:
+def _training(spliced: SpliceResult | None, trained: TrainResult) -> FunnelGroup:
     """Follow the rows into training. Counts of rows that were changed but kept, and of general rows, are remarks."""
     used = trained.sources.get("agent", trained.rows)
     own = min(used, trained.sources.get("agent_distinct", used))
@@ -212,6 +214,6 @@ def _training(spliced: SpliceResult | None, trained: TrainResult) -> Group:
     if trained.sources.get("general"):
         stages.append(Stage("General rows added", trained.sources["general"]))
     remarks = _losses({reason: count for reason, count in trained.dropped.items() if reason not in lost})
-    return Group(
+    return FunnelGroup(
         "Training", stages, [*remarks, Loss(trained.trained_tokens, "trained tokens"), Loss(trained.steps, "steps")]
     )
