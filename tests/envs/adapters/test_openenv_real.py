@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from agentr.envs.contract import Hooks
+from agentr.envs.contract import Environment
 from agentr.errors import EnvironmentFault
 from tests.envs.adapters.adapter_support import in_pool, play, played
 
@@ -84,7 +84,7 @@ def test_a_full_server_names_the_remedy(url):
     async def scenario(pool):
         instances = [(await pool.take())[0] for _ in range(3)]
         for instance in instances:
-            await instance.call(Hooks.reset, "0", 0)
+            await instance.call(Environment.reset, "0", 0)
 
     with pytest.raises(EnvironmentFault, match=r"allows 2 sessions.*Lower envs.openenv.sessions"):
         in_pool("openenv", {"url": url, "sessions": 3}, scenario)
