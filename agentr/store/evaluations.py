@@ -36,9 +36,10 @@ def require_room(out: Run, settings: Settings, adapter: Path | None) -> None:
     path, remedy = out.folder / EVALUATION, "Choose another --out. To compare two actors, use --against."
     if Run(out.folder.resolve().parent).config.exists() and out.folder.resolve().name.startswith("iter-"):
         raise UsageError(f"--out {out.folder} is an iteration of a run, which has its own evaluation. {remedy}")
-    model = read_record(out).settings.model if out.config.exists() else settings.model
-    if model != settings.model:
-        raise UsageError(f"--out {out.folder} is a run of the model {model}, not of {settings.model}. {remedy}")
+    if out.config.exists():
+        model = read_record(out).settings.model
+        if model != settings.model:
+            raise UsageError(f"--out {out.folder} is a run of the model {model}, not of {settings.model}. {remedy}")
     if not path.exists():
         return
     stored = read_evaluation(path).actor

@@ -2,6 +2,7 @@
 
 import codecs
 import logging
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,10 +11,11 @@ import orjson
 from pydantic import ConfigDict, Field
 
 from agentr.errors import NewerFormat, UsageError
-from agentr.files import json_line, staged
+from agentr.files import json_line, needing_room, staged
 from agentr.store.damage import reading
 from agentr.store.messages import Stored
 from agentr.store.migrations import current
+from agentr.types import FORMAT
 
 log = logging.getLogger(__name__)
 
@@ -111,6 +113,19 @@ def torn_lines(path: Path) -> int:
 def write_log(path: Path, lines: list[dict[str, Any]]) -> None:
     with staged(path) as temporary:
         temporary.write_bytes(b"".join(map(json_line, lines)))
+
+
+def append_line(path: Path, fields: dict[str, Any]) -> dict[str, Any]:
+    """Add a line and return it, once it has reached the disk."""
+    line = {"format": FORMAT, **fields}
+    with needing_room(path), path.open("ab+") as stream:
+        stream.seek(max(0, stream.tell() - 1))
+        if stream.read(1) not in (b"", b"\n"):  # a kill tore the last line
+            stream.write(b"\n")
+        stream.write(json_line(line))
+        stream.flush()
+        os.fsync(stream.fileno())
+    return line
 
 
 def repair_log(path: Path, kind: type[LogLine]) -> None:

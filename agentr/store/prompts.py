@@ -6,7 +6,6 @@ A training file lies outside the run, so this is the only record of them.
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from pathlib import Path
 from typing import TypeVar
 
 from agentr.chat.calls import to_json
@@ -65,19 +64,17 @@ class PromptCounter:
         return Prompts(prompts=common, distinct=len(self._rows), reflection_turn=self._reflection_turn)
 
 
-def _path(iteration: Iteration) -> Path:
-    return iteration.folder / "prompts.json"
-
-
 def write_prompts(iteration: Iteration, prompts: Prompts) -> None:
-    prompts.save(_path(iteration))
+    prompts.save(iteration.prompts)
 
 
 def read_prompts(iteration: Iteration) -> Prompts | None:
     """Read prompts.json, or the samples of a run from before that file existed. Return None if there is neither."""
-    if _path(iteration).exists():
-        return Prompts.load(_path(iteration), "Restore it, or delete it.")
-    return _counted(read_samples(iteration.samples)) if iteration.samples.exists() else None
+    if iteration.prompts.exists():
+        return Prompts.load(iteration.prompts, "Restore it, or delete it.")
+    if iteration.samples.exists():
+        return _counted(read_samples(iteration.samples))
+    return None
 
 
 def evaluated_prompts(iteration: Iteration) -> Prompts | None:

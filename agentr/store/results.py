@@ -11,12 +11,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from agentr.config import Splice
 from agentr.errors import UsageError
-from agentr.files import write_json
 from agentr.store.damage import reading
-from agentr.store.migrations import read_stored, retire_settings
+from agentr.store.migrations import read_stored, retire_settings, write_stored
 from agentr.store.run import Iteration
 from agentr.trajectory import Start
-from agentr.types import FORMAT, Task
+from agentr.types import Task
 
 Interval = tuple[float, float]  # 95%
 DIGESTS = ("rows_digest", "weights_digest")  # in train.json, and no figures
@@ -198,7 +197,7 @@ R = TypeVar("R", bound=Result)
 
 
 def write_result(path: Path, result: Result, *, indent: bool = True) -> None:
-    write_json(path, {"format": FORMAT, **result.as_json()}, indent=indent)
+    write_stored(path, result.as_json(), indent=indent)
 
 
 def _read(kind: type[R], path: Path, remedy: str) -> R:

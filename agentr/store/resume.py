@@ -3,13 +3,13 @@
 import logging
 from dataclasses import replace
 from operator import attrgetter
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from agentr.config import Settings, flatten, load_settings
 from agentr.config.loading import KeyPath
 from agentr.errors import UsageError
-from agentr.files import exists, file_part
+from agentr.files import exists
 from agentr.store.migrations import EARLIER_DEFAULTS
 from agentr.store.record import PLACEMENT_OPTIONS, Record, public_settings, read_record, write_record
 from agentr.store.rl import RlFolder
@@ -154,11 +154,14 @@ def _may_change(path: KeyPath, old: Any, new: Any) -> bool:
 
 
 def same_file(old: Any, new: Any) -> bool:
-    """Whether a setting is as it was, or names anew a file that is gone from its place. Digests compare contents."""
+    """Whether a setting is as it was, or names the same file by another path. Digests compare the contents."""
     if old == new:
         return True
-    gone = isinstance(old, str) and PurePath(old).is_absolute() and not exists(file_part(old))
-    return gone and _file_name(old) == _file_name(new) and exists(file_part(new))
+    if not (isinstance(old, str) and isinstance(new, str) and exists(new)):
+        return False
+    if exists(old):
+        return Path(old).expanduser().samefile(Path(new).expanduser())
+    return PurePath(old).is_absolute() and _file_name(old) == _file_name(new)  # it moved, and the user says where
 
 
 def _file_name(reference: Any) -> str:

@@ -4,7 +4,6 @@ The two newest `step-NNNNNN` are kept, so that a damaged one falls back on the s
 the best. Of `rl.*`, only `steps`, `max_logprob_gap`, `stop_on_collapse` and `probe_every` may change on resuming.
 """
 
-import os
 import re
 import shutil
 from collections.abc import Mapping
@@ -14,10 +13,9 @@ from typing import Any
 
 from pydantic import Field
 
-from agentr.files import json_line, needing_room, staged
-from agentr.store.logs import MetricsLine, whole_lines, write_log
-from agentr.store.run import Iteration, Run
-from agentr.types import FORMAT
+from agentr.files import staged
+from agentr.store.logs import MetricsLine, append_line, whole_lines, write_log
+from agentr.store.run import InFolder, Iteration, Run
 
 STATE = "state.safetensors"
 
@@ -33,10 +31,7 @@ class RlStep(Iteration):
     """A step's adapter in the place of the run's result. It has no scores on test tasks."""
 
     step: int
-
-    @property
-    def adapter(self) -> Path:
-        return self.folder
+    adapter = InFolder(".")
 
 
 class RlFolder:
@@ -85,11 +80,7 @@ class RlFolder:
 
 def append_metrics(run: Run, step: int, stage: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """Add a line and return it. It reaches the disk before the state that marks its step as done."""
-    line = {"format": FORMAT, "iteration": step, "stage": stage, **values}
-    with needing_room(run.metrics), run.metrics.open("ab") as stream:
-        stream.write(json_line(line))
-        stream.flush()
-        os.fsync(stream.fileno())
+    line = append_line(run.metrics, {"iteration": step, "stage": stage, **values})
     if run.on_metrics:
         run.on_metrics(step, stage, values)
     return line

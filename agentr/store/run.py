@@ -13,13 +13,23 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from agentr.errors import AgentRError, UsageError
-from agentr.files import json_line, needing_room, remove_partials, sanitize
+from agentr.files import needing_room, remove_partials, sanitize
 from agentr.masking import masked
 from agentr.seeds import digest
 from agentr.store.digests import content_digest
-from agentr.store.logs import ErrorLine, MetricsLine, read_log, repair_log, whole_lines, write_log
+from agentr.store.logs import ErrorLine, MetricsLine, append_line, read_log, repair_log, whole_lines, write_log
 from agentr.store.migrations import trees_digest_by_size
 from agentr.types import FORMAT
+
+
+class InFolder:
+    """The path of this name in an iteration's folder."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, iteration: "Iteration", owner: type) -> Path:
+        return iteration.folder / self._name
 
 
 @dataclass(frozen=True)
@@ -28,56 +38,19 @@ class Iteration:
     folder: Path
     run: "Run" = field(compare=False, repr=False)
 
-    @property
-    def trees(self) -> Path:
-        return self.folder / "trees"
-
-    @property
-    def tree_checkpoints(self) -> Path:
-        """Checkpoints of unfinished trees."""
-        return self.folder / "growing"
-
-    @property
-    def verdicts(self) -> Path:
-        return self.folder / "verdicts"
-
-    @property
-    def samples(self) -> Path:
-        return self.folder / "samples.jsonl"
-
-    @property
-    def preferences(self) -> Path:
-        return self.folder / "preferences.jsonl"
-
-    @property
-    def earlier_rows(self) -> Path:
-        """In a copy of one iteration: the good rows of those before it."""
-        return self.folder / "earlier.jsonl"
-
-    @property
-    def splice_report(self) -> Path:
-        return self.folder / "splice.json"
-
-    @property
-    def adapter(self) -> Path:
-        return self.folder / "adapter"
-
-    @property
-    def checkpoint(self) -> Path:
-        """Of unfinished training."""
-        return self.folder / "checkpoint.safetensors"
-
-    @property
-    def train_report(self) -> Path:
-        return self.folder / "train.json"
-
-    @property
-    def evaluation(self) -> Path:
-        return self.folder / "eval.json"
-
-    @property
-    def validation(self) -> Path:
-        return self.folder / "validation.json"
+    trees = InFolder("trees")
+    tree_checkpoints = InFolder("growing")  # of unfinished trees
+    verdicts = InFolder("verdicts")
+    samples = InFolder("samples.jsonl")
+    preferences = InFolder("preferences.jsonl")
+    earlier_rows = InFolder("earlier.jsonl")  # in a copy of one iteration: the good rows of those before it
+    splice_report = InFolder("splice.json")
+    adapter = InFolder("adapter")
+    checkpoint = InFolder("checkpoint.safetensors")  # of unfinished training
+    train_report = InFolder("train.json")
+    prompts = InFolder("prompts.json")
+    evaluation = InFolder("eval.json")
+    validation = InFolder("validation.json")
 
     def tree_path(self, env: str, task: str) -> Path:
         """Name a task's tree. The id is never a raw path: it gives a readable stem, and a digest keeps names apart."""
@@ -218,8 +191,5 @@ class Run:
     def record_error(self, iteration: int, stage: str, env: str, task: str, error: Exception) -> None:
         kind, message = type(error).__name__, sanitize(masked(str(error)))
         line = ErrorLine(iteration=iteration, stage=stage, env=env, task=task, kind=kind, error=message)
-        with self._logging(), needing_room(self.errors), self.errors.open("ab+") as stream:
-            stream.seek(max(0, stream.tell() - 1))
-            if stream.read(1) not in (b"", b"\n"):  # a kill tore the last line
-                stream.write(b"\n")
-            stream.write(json_line({"format": FORMAT, **line.model_dump()}))
+        with self._logging():
+            append_line(self.errors, line.model_dump())

@@ -118,7 +118,9 @@ def damaged_verdicts(iteration: Iteration) -> Iterator[Path]:
 def read_verdict_texts(iteration: Iteration, tree_file: Path) -> dict[int, tuple[str, str]]:
     """Return the label and the reason for each judged node of a tree, by node id."""
     path = iteration.verdicts / tree_file.name
-    verdicts = read_verdicts(path)[1] if path.exists() else {}
+    if not path.exists():
+        return {}
+    _, verdicts = read_verdicts(path)
     return {node: (verdict.label, verdict.reason) for node, verdict in verdicts.items()}
 
 

@@ -40,7 +40,9 @@ def load_verdicts(path: Path, judge: str) -> dict[int, Verdict]:
         log.warning("%s is damaged, so its tree is judged again.", path)
         path.unlink()
         return {}
-    return verdicts if stored_judge == judge else {}
+    if stored_judge != judge:
+        return {}
+    return verdicts
 
 
 def save_verdicts(path: Path, judge: str, verdicts: dict[int, Verdict]) -> None:

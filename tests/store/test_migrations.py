@@ -11,7 +11,7 @@ from agentr.store import migrations
 from agentr.store.evaluations import actor_digest, require_room
 from agentr.store.record import Record, read_record, write_record
 from agentr.store.results import read_splice_result
-from agentr.store.resume import checked_record, keeping_text_calls, resumed, update_record
+from agentr.store.resume import checked_record, keeping_text_calls, resumed, same_file, update_record
 from agentr.store.run import Run
 from agentr.store.trees import load_tree
 from tests.support import ROOT
@@ -106,3 +106,11 @@ def test_paths_follow_a_moved_project_and_stay_for_a_run_that_moves_alone(tmp_pa
     assert read_record(alone).settings.envs["agent"] == options(old, old / "agent.py")
     old.rename(new)
     assert read_record(Run(new / "run")).settings.envs["agent"] == options(new, f"'{new}/agent.py'")
+
+
+def test_a_file_may_be_named_by_another_path_but_not_swapped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("a/model", "b/model"):
+        (tmp_path / folder).mkdir(parents=True)
+    assert same_file("a/model", f"{tmp_path}/a/model") and same_file(f"{tmp_path}/gone/model", "b/model")
+    assert not same_file("a/model", "b/model") and not same_file("hub-owner/model", "b/model")
