@@ -132,8 +132,9 @@ def json_line(value: Any) -> bytes:
     return json_bytes(value, orjson.OPT_APPEND_NEWLINE)
 
 
-def json_bytes(value: Any, option: int | None = None) -> bytes:
+def json_bytes(value: Any, option: int = 0) -> bytes:
     """Encode as JSON. A file name that is not UTF-8 is written with question marks."""
+    option |= orjson.OPT_NON_STR_KEYS  # counts are kept by reasons, which are enums
     try:
         return orjson.dumps(value, option=option)
     except orjson.JSONEncodeError as error:

@@ -6,11 +6,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import orjson
 from pydantic import TypeAdapter, ValidationError
 
 from agentr.config import Splice
 from agentr.errors import UsageError
+from agentr.files import json_bytes
 from agentr.store.damage import reading
 from agentr.store.migrations import read_stored, retire_settings, write_stored
 from agentr.store.run import Iteration
@@ -34,7 +34,7 @@ class Result:
         values = {key: value for key, value in figures.items() if key in named}
         others = {key: value for key, value in figures.items() if key not in named and key != "format"}
         values["counts"] = {key: value for key, value in others.items() if isinstance(value, int)}
-        result: Self = _validator(cls).validate_json(orjson.dumps(values), strict=True)
+        result: Self = _validator(cls).validate_json(json_bytes(values), strict=True)
         return result
 
     def as_json(self, *left_out: str) -> dict[str, Any]:
