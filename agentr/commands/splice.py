@@ -24,14 +24,12 @@ from agentr.store.repair import repair_samples
 from agentr.store.results import SpliceResult, read_splice_result
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import require_all_rows, warn_if_incomplete
-from agentr.store.tool_protocol import in_run_protocol
 from agentr.types import FORMAT
 
 
 async def run_splice(source: str | Path, number: int | None, config: Config, overrides: Overrides) -> Json:
     run = Run(source)
-    # A judge whose model takes no tools may read native calls as text.
-    settings = in_run_protocol(settings_of(run, config, overrides), run, kept=("text", "verbatim"))
+    settings = settings_of(run, config, overrides)
     iteration = newest_iteration(run, number, Iteration.tree_paths, "trees", "build-trees")
     if read_record(run).imported and settings.splice.replay != "off":
         raise UsageError("Imported trees have no environment to replay in. Splice them with --replay off.")

@@ -9,7 +9,7 @@ from agentr.config import ModelSpec
 from agentr.export.selection import Source
 from agentr.model.source import load_text
 from agentr.store.origin import origin_of
-from agentr.store.tool_protocol import run_protocol
+from agentr.store.resume import tool_protocol
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Trainee:
         if self.spec.model and not searched:
             return self.template.native_syntax is not None
         # A search has asked the template already, unless the text protocol was a setting's or a chat server's choice.
-        return not any(_template_chose(source) and run_protocol(source.run) == "text" for source in own_runs)
+        return not any(_template_chose(source) and tool_protocol(source.run) == "text" for source in own_runs)
 
 
 def _template_chose(source: Source) -> bool:

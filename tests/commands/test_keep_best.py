@@ -176,7 +176,7 @@ def test_a_run_of_the_first_release_goes_on_without_validation(tmp_path, scripte
     given = ("--config", ROOT / "tests/fixtures/run-format-1.toml", "--model", tiny_model, "--out", run.folder)
     for _ in range(2):  # the second time, its record is of today's format
         result = agentr("self-train", *given, "--iters", 2, "--json").json
-        assert result["best"] is None and result["iterations"][2]["earlier_rows"] == 0
+        assert result["best"] is None and result["iterations"][2]["earlier_rows"] > 0  # as in a new run
     assert not any(room.startswith("validation") for room in rooms_seen(scripted.requests))
 
 

@@ -1,3 +1,0 @@
-"""About to go: import FORMAT from agentr.types."""
-
-from agentr.types import FORMAT as FORMAT
