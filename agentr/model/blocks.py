@@ -1,4 +1,4 @@
-"""Tree attention in dense blocks, for accelerators.
+"""Tree attention in dense blocks, in plain PyTorch.
 
 Neighbouring sequences form a block, which attends only to the keys on its own paths. So the cost follows the size of
 the tree, and not its square.
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from agentr.model.attention import Indices, Segment, coarse, shared_length
+from agentr.model.attention import Indices, Segment, SlotAttention, coarse, shared_length
 
 # Costs in query-key products: of starting one more block, and of fetching one key for it.
 _BLOCK_COST = {"cpu": 1_500}
@@ -31,20 +31,20 @@ class Block:
 
     @property
     def width(self) -> int:
-        return coarse(self.keys, 32)
+        return max(32, coarse(self.keys, 32))
 
     @property
     def height(self) -> int:
-        return coarse(self.queries, 4) if self.queries > 4 else self.queries
+        return coarse(self.queries, 4)
 
     def query_places(self) -> Indices:
-        """Padded with the last query."""
+        """List the places of the queries, padded with the last one."""
         places = np.arange(self.start, self.start + self.height)
         places[self.queries :] = self.start + self.queries - 1
         return places
 
     def key_places(self) -> Indices:
-        """Padded with the first key, hidden there: a place that was never written could hold NaN."""
+        """List the places of the keys, padded with the first one: a place that was never written could hold NaN."""
         places = np.concatenate([segment.keys[shared:] for segment, shared in self.segments])
         return np.concatenate([places, np.full(self.width - self.keys, places[0])])
 
@@ -66,12 +66,12 @@ def plan_blocks(segments: Sequence[Segment], device: torch.device) -> list[Block
     """Add each segment to the last block where that is cheaper than a block of its own."""
     block_cost = _BLOCK_COST.get(device.type, _ACCELERATOR_BLOCK_COST)
     blocks: list[Block] = []
+    block = Block()
     last = np.empty(0, dtype=np.int64)
     for whole in segments:
         for start in range(len(whole.keys) - whole.queries, len(whole.keys), _MAX_QUERIES):
             keys = whole.keys[: start + _MAX_QUERIES]
             queries, shared = len(keys) - start, shared_length(last, keys)
-            block = blocks[-1] if blocks else Block()
             apart = block_cost + block.keys * (_KEY_COST + block.queries) + len(keys) * (_KEY_COST + queries)
             together = (block.keys + len(keys) - shared) * (_KEY_COST + block.queries + queries)
             if not blocks or together > apart:
@@ -87,15 +87,16 @@ def plan_blocks(segments: Sequence[Segment], device: torch.device) -> list[Block
 class DenseBlocks:
     """Attention of some blocks' queries. Keys and values come as tables of shape (key heads, places, size)."""
 
-    def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
-        self._blocks = blocks
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self._blocks = plan_blocks(segments, device)
         self._device = device
-        self._queries = torch.from_numpy(np.concatenate([block.query_places() for block in blocks])).to(device)
+        queries = np.concatenate([block.query_places() for block in self._blocks])
+        self._queries = torch.from_numpy(queries).to(device)
         self._key_rows: list[Tensor] = []
         self._masks: dict[tuple[int | None, int, torch.dtype], list[Tensor]] = {}
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> list[Tensor]:
-        """From all queries, as (tokens, heads, size), to each block's (queries, key heads, group, size)."""
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+        """Attend. The queries and the output are (tokens, heads, size)."""
         key_heads, group = len(keys), query.shape[1] // len(keys)
         # Heads that share keys become extra query rows, so that no key is copied for them.
         spread = query.index_select(0, self._queries).to(values.dtype).unflatten(1, (key_heads, group)).transpose(0, 1)
@@ -106,8 +107,8 @@ class DenseBlocks:
         for block, part, key, value, mask in inputs:
             output = scaled_dot_product_attention(part[None], key.to(value.dtype)[None], value[None], mask, scale=scale)
             output = output[0].unflatten(1, (-1, group)).transpose(0, 1)
-            outputs.append(output[: block.queries] if block.queries < block.height else output)
-        return outputs
+            outputs.append(output[: block.queries])
+        return torch.cat(outputs).flatten(1, 2)
 
     def _gathered(self, table: Tensor) -> Iterable[Tensor]:
         heads, places, size = table.shape
@@ -116,10 +117,9 @@ class DenseBlocks:
             rows = ((block.key_places() + offsets).ravel() for block in self._blocks)
             self._key_rows = [torch.from_numpy(each).to(self._device) for each in rows]
         flat = table.reshape(-1, size)
+        pieces: Iterable[Tensor]
         if flat.requires_grad:  # all at once: each gather's gradient is as large as the whole table
-            pieces: Iterable[Tensor] = flat.index_select(0, torch.cat(self._key_rows)).split(
-                [*map(len, self._key_rows)]
-            )
+            pieces = flat.index_select(0, torch.cat(self._key_rows)).split([len(rows) for rows in self._key_rows])
         else:  # one at a time, so that it is used while the processor's cache still holds it
             pieces = (flat.index_select(0, rows) for rows in self._key_rows)
         return (piece.view(heads, -1, size) for piece in pieces)
@@ -139,9 +139,25 @@ class BlockLayout:
     """The flat row holds each segment's queries in turn, and all the keys. Sorted segments share the most."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._blocks = DenseBlocks(plan_blocks(segments, device), device)
+        self._blocks = DenseBlocks(segments, device)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        queries, scale = query.squeeze(0).transpose(0, 1), scale or query.shape[-1] ** -0.5
-        outputs = self._blocks.attend(queries, key.squeeze(0), value.squeeze(0), scale, window)
-        return torch.cat(outputs).flatten(1, 2)[None]
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        queries = query.squeeze(0).transpose(0, 1)
+        return self._blocks.attend(queries, key.squeeze(0), value.squeeze(0), scale, window)[None]
+
+
+class BlockAttention(SlotAttention):
+    def __init__(self, segments: Sequence[Segment], slots: Tensor) -> None:
+        self._blocks = DenseBlocks(segments, slots.device)
+        self._slots = slots
+
+    @staticmethod
+    def new_table(fresh: Tensor, capacity: int) -> Tensor:
+        _, heads, size = fresh.shape
+        return fresh.new_empty(heads, capacity, size)
+
+    def attend(self, fresh: Sequence[Tensor], keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+        query, key, value = fresh
+        keys.index_copy_(1, self._slots, key.transpose(0, 1))
+        values.index_copy_(1, self._slots, value.transpose(0, 1))
+        return self._blocks.attend(query, keys, values, scale, window)

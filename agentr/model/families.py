@@ -21,13 +21,14 @@ _ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
 def auto_class(config: Any) -> Any:
-    """A checkpoint that also takes images loads whole, so that an adapter's keys are the ones that vLLM expects."""
-    wrapped = config.get_text_config() is not config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return AutoModelForImageTextToText if wrapped else AutoModelForCausalLM
+    """Choose the class that loads a checkpoint. One that also takes images loads whole."""
+    if config.get_text_config() is not config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 def dequantised(config: Any) -> Any:
-    """The configuration, set to unpack gpt-oss's MXFP4 and FP8 weights, whose kernels can neither train nor merge."""
+    """Set the configuration to unpack gpt-oss's MXFP4 and FP8 weights, whose kernels can neither train nor merge."""
     stored = getattr(config, "quantization_config", None)
     if isinstance(stored, dict) and stored.get("quant_method") in ("mxfp4", "fp8"):
         config.quantization_config = stored | {"dequantize": True}
@@ -35,7 +36,7 @@ def dequantised(config: Any) -> Any:
 
 
 def language_prefix(model: Any) -> str:
-    """What the names of the language model's modules begin with, in a model that has other towers too."""
+    """Find what the names of the language model's modules begin with, in a model that has other towers too."""
     if model.config.get_text_config() is model.config:
         return ""
     decoder = model.get_decoder()
@@ -43,7 +44,7 @@ def language_prefix(model: Any) -> str:
 
 
 def lora_targets(model: Any, endings: Sequence[str] = ()) -> list[str]:
-    """The full names of the language model's linear layers, or of those with one of `endings`.
+    """List the full names of the language model's linear layers, or of those with one of `endings`.
 
     The output layer, routers and routed experts are left out: vLLM cannot serve adapters on them as PEFT saves them.
     """

@@ -37,7 +37,9 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_
 def choose_device(engine: Engine) -> torch.device:
     if engine.device == "auto":
         warn_of_idle_gpu()
-        return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
+        if torch.cuda.is_available():
+            return torch.device("cuda")
+        return torch.device("mps" if torch.mps.is_available() else "cpu")
     try:
         return torch.empty(0, device=engine.device).device
     except (RuntimeError, AssertionError) as error:
@@ -45,7 +47,7 @@ def choose_device(engine: Engine) -> torch.device:
 
 
 def choose_dtype(engine: Engine, device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware computes in it; emulated, it is slower than float32."""
+    """Choose bfloat16 where the hardware computes in it; emulated, it is slower than float32."""
     if engine.dtype != "auto":
         dtype: torch.dtype = getattr(torch, engine.dtype)
         return dtype
@@ -54,18 +56,15 @@ def choose_dtype(engine: Engine, device: torch.device) -> torch.dtype:
     elif device.type == "mps":
         native = torch.backends.mps.is_macos_or_newer(14, 0)
     else:
-        features = torch.cpu.get_capabilities()
-        # Without AMX, Intel's bfloat16 instructions are slower than its float32 ones. AMD's and Arm's are faster.
-        needed = ("amx_bf16",) if "Intel" in str(features.get("cpu_name")) else ("avx512_bf16", "bf16")
-        native = any(map(features.get, needed))
+        native = _cpu_has_fast_bfloat16()
     return torch.bfloat16 if native else torch.float32
 
 
-def _four_bits(dtype: torch.dtype) -> BitsAndBytesConfig:
-    """QLoRA's form: NF4 weights, whose scales are quantised too."""
-    return BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-    )
+def _cpu_has_fast_bfloat16() -> bool:
+    features = torch.cpu.get_capabilities()
+    if "Intel" in str(features.get("cpu_name")):  # without AMX, its bfloat16 instructions are slower than float32
+        return bool(features.get("amx_bf16"))
+    return bool(features.get("avx512_bf16") or features.get("bf16"))
 
 
 def load_base(name: str, engine: Engine, device: torch.device | None = None, *, in_4bit: bool = False) -> Any:
@@ -73,6 +72,11 @@ def load_base(name: str, engine: Engine, device: torch.device | None = None, *, 
     dtype = choose_dtype(engine, device)
     transformers_logging.disable_progress_bar()
     config = dequantised(load_config(name, engine))
+    options = {}
+    if in_4bit:  # QLoRA's form: NF4 weights, whose scales are quantised too
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
     try:
         return auto_class(config).from_pretrained(
             name,
@@ -81,7 +85,7 @@ def load_base(name: str, engine: Engine, device: torch.device | None = None, *, 
             device_map=device,
             use_safetensors=True,
             trust_remote_code=engine.trust_remote_code,
-            **({"quantization_config": _four_bits(dtype)} if in_4bit else {}),
+            **options,
         )
     except (OSError, ValueError, SafetensorError) as error:
         raise unloadable(name, error) from error
@@ -103,7 +107,8 @@ def attach_adapter(model: Any, folder: Path, *, trainable: bool = False) -> Any:
     except (RuntimeError, ValueError, SafetensorError) as error:
         raise UsageError(f"The adapter {folder} does not fit the model: {str(error)[:300]}") from error
     expected = set(get_peft_model_state_dict(adapted, save_embedding_layers=False))
-    if strays := sorted({name for name in stored ^ expected if "lora_" in name}):
+    strays = sorted(name for name in stored ^ expected if "lora_" in name)
+    if strays:
         raise UsageError(
             f"The adapter {folder} does not fit the model: {len(strays)} weights, such as {strays[0]}, are on one "
             "side only. Use the model that it was trained on."
@@ -112,7 +117,7 @@ def attach_adapter(model: Any, folder: Path, *, trainable: bool = False) -> Any:
 
 
 def load_merged(name: str, engine: Engine, adapter: Path | None, device: torch.device | None = None) -> Any:
-    """The model for inference, with the adapter added into its weights, or beside them where rounding would lose it."""
+    """Load a model for inference, with the adapter in its weights, or beside them where rounding would lose it."""
     if adapter is not None and holds_all_weights(adapter):
         check_same_shape(engine, name, adapter)
         name, adapter = str(adapter), None
@@ -141,11 +146,17 @@ def save_merged(name: str, engine: Engine, adapter: Path, folder: Path) -> torch
         model = merged(adapted)
     model.save_pretrained(folder)
     load_tokenizer(name, engine).save_pretrained(folder)
-    for file in _PROCESSOR_FILES if language_prefix(model) else ():  # servers need them to load such a model
+    if language_prefix(model):
+        _copy_processor_files(name, folder)
+    written: torch.dtype = model.dtype
+    return written
+
+
+def _copy_processor_files(name: str, folder: Path) -> None:
+    """Copy the files that a server needs to load a model that also takes images."""
+    for file in _PROCESSOR_FILES:
         try:
             source = cached_file(name, file)
         except OSError:  # a model has only some of them
             continue
         shutil.copyfile(str(source), folder / file)
-    written: torch.dtype = model.dtype
-    return written

@@ -10,10 +10,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from agentr.config import Engine
-from agentr.model.fused import fuse
 from agentr.model.loading import attach_adapter, load_base
 from agentr.model.merging import TOLERATED_ERROR, LowRankSum, merge_error
-from agentr.model.prepacked import PrepackedLinear
 from agentr.model.source import ADAPTER_WEIGHTS, adapter_config
 
 _PREFIX = "base_model.model."
@@ -21,7 +19,7 @@ _FACTORS = (".lora_A.weight", ".lora_B.weight")
 
 
 class AdapterSwap:
-    """From the first swap on, it keeps the base weights in host memory.
+    """Swaps adapters. From the first swap on, it keeps the base weights in host memory.
 
     Each layer is made anew from those, as a load would make it. Subtracting the old adapter would let rounding errors
     add up.
@@ -37,7 +35,7 @@ class AdapterSwap:
 
     @torch.no_grad()
     def to(self, adapter: Path | None) -> bool:
-        """False, with nothing changed, unless the adapter covers plain linear layers, and those of the last one."""
+        """Swap `adapter` in, if it covers only plain linear layers, and those of the last one. Returns whether so."""
         if adapter is None or not (adapter / ADAPTER_WEIGHTS).is_file():
             return False
         config = adapter_config(adapter)
@@ -57,19 +55,20 @@ class AdapterSwap:
         unmerged = merge_error(self._host) > TOLERATED_ERROR
         for name in names:
             self._replace(name, self._host.get_submodule(_PREFIX + name), unmerged=unmerged)
-        fuse(self._model)
         return True
 
     def _layers(self, weights: dict[str, Tensor]) -> set[str]:
-        """Empty if any weight is not a factor of a linear layer. The head may share the embeddings' weights."""
-        head, modules = self._model.get_output_embeddings(), self._model.named_modules()
-        linear = {n for n, each in modules if type(_linear(each)) in (nn.Linear, PrepackedLinear) and each is not head}
+        """Name the layers that the weights adapt, or none if any weight is not a factor of a linear layer."""
+        head = self._model.get_output_embeddings()  # it may share the embeddings' weights
+        linear = {name for name, each in self._model.named_modules() if _is_linear(_base(each)) and each is not head}
         names = {key.removeprefix(_PREFIX).rpartition(".lora_")[0] for key in weights}
-        return names if names <= linear and all(key.endswith(_FACTORS) for key in weights) else set()
+        if names <= linear and all(key.endswith(_FACTORS) for key in weights):
+            return names
+        return set()
 
     def _replace(self, name: str, source: Any, *, unmerged: bool) -> None:
         device, old = self._model.device, self._model.get_submodule(name)
-        new = linear = _linear(old)
+        new = linear = _base(old)
         if unmerged:
             new = LowRankSum(source)
             new.base = linear  # before the move, which must not take the host's weights along
@@ -81,16 +80,20 @@ class AdapterSwap:
             base = source.base_layer.weight.to(device)
             _load(linear, (up @ down).mul_(source.scaling["default"]).add_(base).to(base.dtype))
         self._model.set_submodule(name, new)
-        if type(new) is not type(old) and device.type == "cpu":  # its parent may have been fused for the old kind
-            vars(self._model.get_submodule(name.rpartition(".")[0])).pop("forward", None)
 
 
-def _linear(layer: Any) -> Any:
-    return layer.base if isinstance(layer, LowRankSum) else layer
+def _base(layer: Any) -> Any:
+    if isinstance(layer, LowRankSum):
+        return layer.base
+    return layer
 
 
-def _load(linear: nn.Linear | PrepackedLinear, weight: Tensor) -> None:
+def _is_linear(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear or hasattr(layer, "load_weight")  # as a CPU's packed layer has
+
+
+def _load(linear: Any, weight: Tensor) -> None:
     if isinstance(linear, nn.Linear):
         linear.weight.copy_(weight)
     else:
-        linear.load(weight)
+        linear.load_weight(weight)

@@ -25,7 +25,10 @@ def open_trainer(settings: ModelSpec, start: Path | None, seed: int, *, critic: 
 @contextmanager
 def _alone(settings: ModelSpec, start: Path | None, seed: int, critic: bool) -> Iterator[Trainer]:
     dtype = training_dtype(settings.engine)
-    trainer = Trainer(load_trainable(settings, start, seed), settings.train, critic=critic, dtype=dtype)
+    kernels = settings.engine.kernels
+    trainer = Trainer(
+        load_trainable(settings, start, seed), settings.train, critic=critic, dtype=dtype, kernels=kernels
+    )
     try:
         yield trainer
     finally:

@@ -32,7 +32,7 @@ class FlexLayout:
         self._ends, self._depths = (torch.from_numpy(array).to(device) for array in (ends, depths))
         self._masks: dict[int | None, BlockMask] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         if window not in self._masks:
             self._masks[window] = self._mask(window)
         query, key = query.to(value.dtype), key.to(value.dtype)
@@ -61,7 +61,7 @@ def backward_failure(model: Any, dtype: torch.dtype) -> str | None:
     shapes: set[tuple[int, int, int, int, int | None]] = set()
 
     class Shapes:
-        def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
             shapes.add((query.shape[1], key.shape[1], key.shape[-1], value.shape[-1], window))
             return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[-1])
 
@@ -75,7 +75,7 @@ def backward_failure(model: Any, dtype: torch.dtype) -> str | None:
             sizes = ((heads, size), (key_heads, size), (key_heads, value_size))
             parts = (torch.ones(1, _TRIAL_TOKENS, *each, dtype=dtype, device=device) for each in sizes)
             query, key, value = (part.requires_grad_().transpose(1, 2) for part in parts)
-            layout.attend(query, key, value, None, window).sum().backward()
+            layout.attend(query, key, value, size**-0.5, window).sum().backward()
     except Exception as error:  # the compiler's errors are of many kinds
         return f"its backward pass fails with {type(error).__name__}: {str(error)[:200]}"
     return None

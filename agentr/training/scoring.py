@@ -10,17 +10,15 @@ import torch
 from torch import Tensor
 
 from agentr.errors import UsageError
-from agentr.model.attention import Indices, tree_logits
+from agentr.model.attention import Indices, LayoutMaker, tree_logits
 from agentr.model.blocks import BlockLayout
-from agentr.model.kernels.attention_gradients import SpanLayout
-from agentr.model.probe import LayoutMaker, enable_tree_attention
+from agentr.model.probe import enable_tree_attention
 from agentr.training.examples import Tokens
 from agentr.training.logprobs import token_logprobs
 from agentr.training.packing import Batch, Unit, pack_tree, split_packed, split_padded
 
 log = logging.getLogger(__name__)
 FLEX_DEVICES = ("cuda",)  # elsewhere FlexAttention has no backward pass
-KERNEL_DEVICES = ("cpu",)
 
 
 class Scores(NamedTuple):
@@ -53,20 +51,28 @@ class ValueHead(torch.nn.Module):
 class Scorer(torch.nn.Module):
     """Packs where the model allows it. `computed_tokens` counts what passed through the model."""
 
-    def __init__(self, model: Any, packing: bool, *, critic: bool = False, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        packing: bool,
+        *,
+        critic: bool = False,
+        dtype: torch.dtype | None = None,
+        layout: LayoutMaker | None = None,
+    ) -> None:
+        """`layout` is one that the model has been switched to already."""
         super().__init__()
         self.model = model
         self.critic = ValueHead(model.get_output_embeddings().in_features).to(model.device) if critic else None
         self.computed_tokens = 0
-        self._layout = self._choose_layout(dtype or model.dtype) if packing else None
+        self.flex = False
+        self._layout = layout
+        if packing and layout is None:
+            self._layout = self._choose_layout(dtype or model.dtype)
 
     @property
     def packed(self) -> bool:
         return self._layout is not None
-
-    @property
-    def flex(self) -> bool:
-        return self._layout not in (None, BlockLayout, SpanLayout)
 
     def _choose_layout(self, dtype: torch.dtype) -> LayoutMaker | None:
         plain = self.model.config._attn_implementation
@@ -75,12 +81,13 @@ class Scorer(torch.nn.Module):
 
             reason = self._enable(FlexLayout) or backward_failure(self.model, dtype)
             if reason is None:
+                self.flex = True
                 return FlexLayout
             self.model.set_attn_implementation(plain)
             log.info("FlexAttention is not used, because %s.", reason)
-        layout = SpanLayout if self.model.device.type in KERNEL_DEVICES else BlockLayout
-        if (reason := self._enable(layout)) is None:
-            return layout
+        reason = self._enable(BlockLayout)
+        if reason is None:
+            return BlockLayout
         log.warning("Rows are trained separately, not packed into trees, because %s.", reason)
         return None
 

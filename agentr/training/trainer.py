@@ -13,7 +13,7 @@ from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 
 from agentr.config import Train
-from agentr.model.fused import fuse
+from agentr.cpu import prepare_training
 from agentr.model.memory import (
     OutOfMemory,
     activation_bytes,
@@ -47,7 +47,13 @@ def _sequences(batch: Batch) -> list[Tokens]:
 
 class Trainer:
     def __init__(
-        self, adapted: Any, settings: Train, *, critic: bool = False, dtype: torch.dtype | None = None
+        self,
+        adapted: Any,
+        settings: Train,
+        *,
+        critic: bool = False,
+        dtype: torch.dtype | None = None,
+        kernels: str = "auto",
     ) -> None:
         """`dtype` is what the passes compute in, where that is not the dtype of the model's weights."""
         self.adapted = adapted
@@ -56,6 +62,9 @@ class Trainer:
         model = without_wrapper(adapted)
         self._dtype = dtype or model.dtype
         self._autocast = self._dtype == torch.bfloat16
+        self._cpu_layout = None
+        if settings.packing:  # before the scorer, which may shard the weights that the probe needs whole
+            self._cpu_layout = prepare_training(model, kernels, self._dtype)
         self.scorer = self._make_scorer(model, critic)
         self.parameters = {name: each for name, each in self.scorer.named_parameters() if each.requires_grad}
         self._state_bytes = _STATE_BYTES * sum(self._local(each).numel() for each in self.parameters.values())
@@ -65,7 +74,6 @@ class Trainer:
         if settings.gradient_checkpointing:
             self._enable_checkpointing()
         reuse_freed_memory()
-        fuse(model)
         model.train()
         for module in model.modules():  # a shared prefix could not have a dropout mask for each row
             if isinstance(module, torch.nn.Dropout):
@@ -234,7 +242,7 @@ class Trainer:
     # Several processes override the rest, since each may hold only a slice of a tensor.
 
     def _make_scorer(self, model: Any, critic: bool) -> Scorer:
-        return Scorer(model, self.settings.packing, critic=critic, dtype=self._dtype)
+        return Scorer(model, self.settings.packing, critic=critic, dtype=self._dtype, layout=self._cpu_layout)
 
     def _module(self) -> torch.nn.Module:
         return self.scorer

@@ -10,7 +10,6 @@ from torch import nn
 
 from agentr.config import Engine
 from agentr.model.loading import load_merged
-from agentr.model.prepacked import OneDnnWeights, PrepackedLinear
 from agentr.samplers.local.drawing import Job
 from agentr.samplers.local.sampler import load_engine
 
@@ -41,7 +40,9 @@ def _products(layers: list[nn.Linear], rows: int) -> float:
 
     kinds = [layers]
     if like.is_cpu:
-        kinds += [list(map(PrepackedLinear, layers)), [OneDnnWeights(each.weight, each.bias).apply for each in layers]]
+        from agentr.cpu.packed import PackedLinear, onednn_product
+
+        kinds += [list(map(PackedLinear, layers)), [onednn_product(each.weight, each.bias) for each in layers]]
     return min(_fastest(lambda forms=forms: multiply(forms)) for forms in kinds)
 
 

@@ -7,13 +7,11 @@ import pytest
 import torch
 
 from agentr.chat.messages import Message
-from agentr.config import load_settings
+from agentr.config import Engine, load_settings
+from agentr.cpu import prepare_sampling
 from agentr.errors import BackendError, ContextOverflow, UsageError
-from agentr.model import prepacked
-from agentr.model.fused import fuse
 from agentr.model.probe import enable_tree_attention
 from agentr.samplers.base import Request
-from agentr.samplers.local.cache import Uncached
 from agentr.samplers.local.drawing import Job, draw_tokens
 from agentr.samplers.local.plain_engine import PlainEngine
 from agentr.samplers.local.sampler import TransformersSampler
@@ -36,12 +34,14 @@ def finish(engine, jobs, joining=100):
     return jobs
 
 
+def with_kernels(model, cache_bytes=1e7, **engine):
+    attention = prepare_sampling(model.requires_grad_(False), Engine(**engine))
+    assert attention is not None
+    return TreeEngine(model, cache_bytes, attention)
+
+
 def engine_for(kind, cache_bytes=1e7, **changes):
-    model = tiny.model(kind, **changes)
-    prepacked.prepack(model.requires_grad_(False))
-    fuse(model)
-    assert enable_tree_attention(model, Uncached) is None
-    return TreeEngine(model, cache_bytes)
+    return with_kernels(tiny.model(kind, **changes), cache_bytes)
 
 
 def branching_prompts(count, seed=0):
@@ -71,8 +71,9 @@ def test_output_and_logprobs_equal_the_plain_models(kind):
 
 
 @pytest.mark.parametrize("kind", tiny.MISFITS)
-def test_other_architectures_fall_back_to_plain_batches(kind):
-    model = tiny.model(kind)
+def test_other_architectures_fall_back_to_plain_batches(kind, caplog):
+    model = tiny.model(kind).requires_grad_(False)
+    assert prepare_sampling(model, Engine()) is None and "plain layers" not in caplog.text
     assert enable_tree_attention(model)
     jobs = [job(prompt, temperature=i % 2, seed=i) for i, prompt in enumerate(branching_prompts(6))]
     assert_plain(kind, finish(PlainEngine(model), jobs))
@@ -80,12 +81,10 @@ def test_other_architectures_fall_back_to_plain_batches(kind):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_stays_close_to_the_plain_model(dtype):
-    model = tiny.model(initializer_range=0.05).to(dtype).requires_grad_(False)
-    fuse(model)
-    assert enable_tree_attention(model, Uncached) is None
+    model = tiny.model(initializer_range=0.05).to(dtype)
     prompts = [*branching_prompts(6), list(range(300))]
     plain = tiny.model(initializer_range=0.05)
-    for done in finish(TreeEngine(model, 1e7), [job(prompt, temperature=1.0) for prompt in prompts]):
+    for done in finish(with_kernels(model), [job(prompt, temperature=1.0) for prompt in prompts]):
         expected = plain(torch.tensor([done.prompt + done.ids])).logits[0, len(done.prompt) - 1 : -1].log_softmax(-1)
         assert done.logprobs == pytest.approx(expected[range(6), done.ids].tolist(), abs=0.03)
 
@@ -215,13 +214,15 @@ def test_an_adapter_whose_names_do_not_fit_is_refused(tiny_model, tmp_path):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_prepacked_layers_give_the_plain_output_and_are_undone_if_they_do_not(monkeypatch):
+def test_packed_layers_give_the_plain_output_and_are_undone_if_they_do_not(monkeypatch):
+    from agentr.cpu import packed  # a test without numba imports this file
+
     ids = torch.arange(3, 40)[None]
-    plain, packed, undone = (tiny.model("llama", tie_word_embeddings=True).requires_grad_(False) for _ in range(3))
-    prepacked.prepack(packed)
-    assert not any(isinstance(layer, torch.nn.Linear) for layer in packed.modules())
-    assert torch.allclose(packed(ids).logits, plain(ids).logits, atol=1e-4)
-    right = prepacked.PrepackedLinear.forward
-    monkeypatch.setattr(prepacked.PrepackedLinear, "forward", lambda self, inputs: right(self, inputs) * 2)
-    prepacked.prepack(undone)
+    plain, done, undone = (tiny.model("llama", tie_word_embeddings=True).requires_grad_(False) for _ in range(3))
+    packed.pack_weights(done)
+    assert not any(isinstance(layer, torch.nn.Linear) for layer in done.modules())
+    assert torch.allclose(done(ids).logits, plain(ids).logits, atol=1e-4)
+    right = packed.PackedLinear.forward
+    monkeypatch.setattr(packed.PackedLinear, "forward", lambda self, inputs: right(self, inputs) * 2)
+    packed.pack_weights(undone)
     assert torch.equal(undone(ids).logits, plain(ids).logits)

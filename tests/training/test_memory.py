@@ -126,6 +126,6 @@ def test_flex_attention_never_takes_the_decoding_kernel(monkeypatch):
 def test_flex_attention_that_fails_only_backwards_gives_way_to_dense_blocks(monkeypatch, caplog):
     monkeypatch.setattr(scoring, "FLEX_DEVICES", ("cpu",))  # a CPU has its forward pass alone
     with caplog.at_level("INFO", "agentr"):
-        trainer = Trainer(adapted("gemma3_text"), Train())
+        trainer = Trainer(adapted("gemma3_text"), Train(), kernels="off")
     assert "FlexAttention is not used, because its backward pass fails" in caplog.text
     assert trainer.scorer.packed and not trainer.scorer.flex and trainer.backward(rows(), Sft())["loss"] > 0

@@ -21,7 +21,6 @@ from torch.distributed.tensor import DTensor
 
 from agentr.config import Engine, Settings, Train
 from agentr.errors import UsageError
-from agentr.model import fused
 from agentr.model.source import weights_file
 from agentr.online_rl.sampled import with_values
 from agentr.samplers import backends
@@ -156,7 +155,7 @@ def measure_together(models, folder, size, fsdp):
         trainer.backward(step := rows(), Sft())
         assert 0 < len({row.sequences[0] for row in step}.intersection(here)) < 0.8 * len(step)
         assert trainer.scorer.computed_tokens >= len(pack_tree(random_tree(0)).tokens)
-        assert trainer.adapted.base_model.model.model.layers[0].mlp.up_proj.forward.func is fused._lora
+        assert trainer.scorer._layout.__name__ == "SpanLayout"
         base = [each for each in trainer.adapted.parameters() if not each.requires_grad]
         held = sum((each.to_local() if isinstance(each, DTensor) else each).numel() for each in base)
         assert held / sum(each.numel() for each in base) == pytest.approx(1 / size if fsdp else 1, abs=0.02)

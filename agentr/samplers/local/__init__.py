@@ -6,8 +6,7 @@ draws what another drew at the same place costs nothing. In float32, greedy outp
 model's; the tests hold that for Llama, Qwen3, Mistral, Gemma 3, GPT-2 and GPT-NeoX. When the cache is full, the newest
 requests go first, so that episodes under way finish before their prefixes are evicted.
 
-On a CPU the linear layers are laid out once, unless a probe shows that the output changes, and attention runs in
-`agentr.model.kernels`.
+On a CPU, `agentr.cpu` packs the linear layers and runs attention in kernels of its own.
 
 The cache sits behind transformers' attention interface, and each model is probed as it loads. One that does not fit
 (recurrent layers, ALiBi, capped attention logits, attention sinks, positions scaled by length) is sampled in plain

@@ -1,13 +1,10 @@
 """The prefix cache: a tree of tokens, each owning one slot of every layer's keys and values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from agentr.model.attention import Layout, Segment
-from agentr.model.blocks import DenseBlocks, plan_blocks
-from agentr.model.kernels.attention import SpanAttention
+from agentr.model.attention import SlotAttention
 from agentr.samplers.local.drawing import Draw, Style
 
 
@@ -24,6 +21,12 @@ class Token:
         self.pins = 0
         self.used = 0
         self.draws: dict[Style, list[Draw]] | None = None  # what has been sampled after this token
+
+    def remember(self, style: Style, draw: Draw) -> None:
+        self.draws = self.draws or {}
+        known = self.draws.setdefault(style, [])
+        if draw not in known:
+            known.append(draw)
 
 
 class PrefixCache:
@@ -65,58 +68,22 @@ class PrefixCache:
             self._free.append(token.slot)
 
 
-class _CachedLayout:
+class CachedLayout:
     """One forward pass: each layer writes its new keys and values to their slots, then reads from the cache."""
 
-    def __init__(self, cache: PrefixCache) -> None:
+    def __init__(self, attention: SlotAttention, cache: PrefixCache) -> None:
+        self._attention = attention
         self._cache = cache
-        self._written = 0
+        self._tables_used = 0
 
-    def _next_table(self, fresh: Tensor, make: Callable[[Tensor, int], Tensor]) -> Tensor:
-        if self._written == len(self._cache.tables):
-            self._cache.tables.append(make(fresh, self._cache.capacity))
-        self._written += 1
-        return self._cache.tables[self._written - 1]
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        query, key, value = (part[0].transpose(0, 1) for part in (query, key.to(value.dtype), value))
+        keys, values = self._next_table(key), self._next_table(value)
+        return self._attention.attend((query, key, value), keys, values, scale, window)[None]
 
-
-class _CpuLayout(_CachedLayout):
-    def __init__(self, segments: Sequence[Segment], slots: Tensor, cache: PrefixCache) -> None:
-        super().__init__(cache)
-        self._spans = SpanAttention(segments, slots)
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        keys, values = (self._next_table(part[0], self._spans.new_table) for part in (key, value))
-        fresh = [part[0].transpose(0, 1) for part in (query, key, value)]
-        return self._spans.attend(fresh, keys, values, scale or query.shape[-1] ** -0.5, window)[None]
-
-
-class _GpuLayout(_CachedLayout):
-    def __init__(self, segments: Sequence[Segment], slots: Tensor, cache: PrefixCache) -> None:
-        super().__init__(cache)
-        self._slots = slots
-        self._blocks = DenseBlocks(plan_blocks(segments, slots.device), slots.device)
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        keys, values = (self._stored(part[0].to(value.dtype)) for part in (key, value))
-        outputs = self._blocks.attend(query[0].transpose(0, 1), keys, values, scale or query.shape[-1] ** -0.5, window)
-        return torch.cat(outputs).flatten(1, 2)[None]
-
-    def _stored(self, fresh: Tensor) -> Tensor:
-        table = self._next_table(fresh, lambda like, capacity: like.new_empty(len(like), capacity, like.shape[-1]))
-        return table.index_copy_(1, self._slots, fresh)
-
-
-def cached_layout(segments: Sequence[Segment], slots: Tensor, cache: PrefixCache) -> Layout:
-    return (_CpuLayout if slots.is_cpu else _GpuLayout)(segments, slots, cache)
-
-
-class Uncached:
-    """The engine's attention with a cache of its own for each layer, so that a model can be probed with it."""
-
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._segments = segments
-        self._slots = torch.arange(sum(segment.queries for segment in segments), device=device)
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        layout = cached_layout(self._segments, self._slots, PrefixCache(len(self._slots)))
-        return layout.attend(query, key, value, scale, window)
+    def _next_table(self, fresh: Tensor) -> Tensor:
+        tables = self._cache.tables
+        if self._tables_used == len(tables):
+            tables.append(self._attention.new_table(fresh, self._cache.capacity))
+        self._tables_used += 1
+        return tables[self._tables_used - 1]

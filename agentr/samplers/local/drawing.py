@@ -14,6 +14,8 @@ from agentr.errors import BackendError
 
 Style = tuple[float, float]  # temperature and top-p
 _GROUP = 128
+_CHUNK_ROWS = {"cpu": 16}  # a few rows at a time stay in its cache
+_ACCELERATOR_CHUNK_ROWS = 256
 
 
 class Draw(NamedTuple):
@@ -51,14 +53,14 @@ class Job:
 
 
 def draw_tokens(logits: Tensor, wanted: Sequence[tuple[int, Job]]) -> dict[Job, Draw]:
-    """A token for each job from its row of `logits`. Jobs at one row share the work."""
+    """Draw a token for each job from its row of `logits`. Jobs at one row share the work."""
     by_style: dict[Style, dict[int, list[Job]]] = defaultdict(lambda: defaultdict(list))
     for row, job in wanted:
         by_style[job.style][row].append(job)
     draws: dict[Job, Draw] = {}
+    step = _CHUNK_ROWS.get(logits.device.type, _ACCELERATOR_CHUNK_ROWS)
     for style, by_row in by_style.items():
         rows = list(by_row)
-        step = 16 if logits.device.type == "cpu" else 256  # a few rows at a time stay in the CPU's cache
         for start in range(0, len(rows), step):
             chunk = rows[start : start + step]
             in_order = chunk == list(range(chunk[0], chunk[-1] + 1))  # a slice needs no copy
@@ -70,7 +72,9 @@ def draw_tokens(logits: Tensor, wanted: Sequence[tuple[int, Job]]) -> dict[Job, 
 def _draw(logits: Tensor, style: Style, jobs: list[list[Job]]) -> dict[Job, Draw]:
     temperature, top_p = style
     width = max(map(len, jobs))
-    probabilities = torch.softmax(logits if temperature in (0, 1) else logits / temperature, dim=-1)
+    if temperature not in (0, 1):
+        logits = logits / temperature
+    probabilities = torch.softmax(logits, dim=-1)
     if probabilities[:, 0].isnan().any():
         raise BackendError("The model's output is not finite. Try engine.dtype=float32, or a lower learning rate.")
     if temperature == 0:
@@ -88,7 +92,7 @@ def _draw(logits: Tensor, style: Style, jobs: list[list[Job]]) -> dict[Job, Draw
 
 
 def _invert(probabilities: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The token that each uniform number selects, its chance, and the range of the numbers that select it.
+    """Find the token that each uniform number selects, its chance, and the range of the numbers that select it.
 
     A group of tokens is found first, since a running sum over the whole vocabulary takes longer than the softmax.
     """

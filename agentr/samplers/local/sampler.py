@@ -7,15 +7,14 @@ from pathlib import Path
 
 from agentr.concurrency import in_passing_thread
 from agentr.config import Engine, ModelSpec
+from agentr.cpu import prepare_sampling
 from agentr.errors import UsageError
-from agentr.model.fused import fuse
 from agentr.model.loading import choose_device, load_merged
 from agentr.model.memory import free_memory, reuse_freed_memory
-from agentr.model.prepacked import prepack
 from agentr.model.probe import enable_tree_attention
 from agentr.model.swapping import AdapterSwap
 from agentr.samplers.base import Request, through_stop
-from agentr.samplers.local.cache import PrefixCache, Uncached
+from agentr.samplers.local.cache import PrefixCache
 from agentr.samplers.local.drawing import Job
 from agentr.samplers.local.plain_engine import PlainEngine
 from agentr.samplers.local.tree_engine import TreeEngine
@@ -74,19 +73,21 @@ class TransformersSampler(TokenSampler):
         return Generated(job.ids, job.logprobs if request.logprobs else ())
 
     async def _drive(self) -> None:
-        """Steps run in the event loop's thread, as the trainer's do; see `in_passing_thread`."""
+        """Step the engine in the event loop's thread, as the trainer does; see `in_passing_thread`."""
         try:
             if self.engine is None:
                 self.engine = await asyncio.to_thread(lambda: in_passing_thread(self._load))
             while await self._collect_arrivals(self.engine):
                 for job in self.engine.step():
-                    if not (answer := self._answers.pop(job)).done():
+                    answer = self._answers.pop(job)
+                    if not answer.done():
                         answer.set_result(None)
         except Exception as error:
             self.engine = self._swap = None
             self._arrivals.clear()
             while self._answers:
-                if not (answer := self._answers.popitem()[1]).done():
+                _, answer = self._answers.popitem()
+                if not answer.done():
                     answer.set_exception(error)
 
     async def _collect_arrivals(self, engine: TreeEngine | PlainEngine) -> bool:
@@ -95,7 +96,9 @@ class TransformersSampler(TokenSampler):
         while quiet < _QUIET_ROUNDS:
             known = len(self._arrivals)
             await asyncio.sleep(0)
-            quiet = 0 if len(self._arrivals) > known else quiet + 1
+            quiet += 1
+            if len(self._arrivals) > known:
+                quiet = 0
         # The newest go first: their last turn is still cached. Taken in order, each would evict the next one's prefix.
         engine.waiting.extendleft(reversed(self._arrivals))
         self._arrivals.clear()
@@ -115,9 +118,12 @@ def load_engine(name: str, settings: Engine, adapter: Path | None) -> TreeEngine
         settings = settings.model_copy(update={"dtype": "float32"})
     model = load_merged(name, settings, adapter)
     reuse_freed_memory()
-    prepack(model, int8=settings.int8)
-    fuse(model)
-    if reason := enable_tree_attention(model, Uncached):
-        log.warning("%s is sampled in plain batches, without a prefix cache, because %s.", name, reason)
-        return PlainEngine(model)
-    return TreeEngine(model, settings.cache_gb * 2**30)
+    cache_bytes = settings.cache_gb * 2**30
+    attention = prepare_sampling(model, settings)
+    if attention is not None:
+        return TreeEngine(model, cache_bytes, attention)
+    reason = enable_tree_attention(model)
+    if reason is None:
+        return TreeEngine(model, cache_bytes)
+    log.warning("%s is sampled in plain batches, without a prefix cache, because %s.", name, reason)
+    return PlainEngine(model)

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from agentr.errors import BackendError
-from agentr.model.attention import Segment, tree_logits
-from agentr.samplers.local.cache import PrefixCache, Token, cached_layout
+from agentr.model.attention import Segment, SlotAttention, tree_logits
+from agentr.model.blocks import BlockAttention
+from agentr.samplers.local.cache import CachedLayout, PrefixCache, Token
 from agentr.samplers.local.drawing import Job, draw_tokens
 
 _STEP_TOKENS = {"cpu": 768}
@@ -28,8 +29,9 @@ class _Running:
 
 
 class TreeEngine:
-    def __init__(self, model: Any, cache_bytes: float) -> None:
+    def __init__(self, model: Any, cache_bytes: float, attention: type[SlotAttention] = BlockAttention) -> None:
         self.model = model
+        self.attention = attention
         self.waiting: deque[Job] = deque()
         self.computed_tokens = 0
         self._running: list[_Running] = []
@@ -55,10 +57,7 @@ class TreeEngine:
             logits = self._forward(work, list(tips))
             draws = draw_tokens(logits, [(tips[run.path[-1]], run.job) for run in ready])
             for run in ready:
-                tip = run.path[-1]
-                tip.draws = tip.draws or {}
-                if (draw := draws[run.job]) not in (known := tip.draws.setdefault(run.job.style, [])):
-                    known.append(draw)
+                run.path[-1].remember(run.job.style, draws[run.job])
             for run in ready:
                 self._follow_known_draws(run)
         finished = [run for run in self._running if run.job.finished]
@@ -105,7 +104,7 @@ class TreeEngine:
                 self._extend(run, [draw.token])
 
     def _schedule(self) -> tuple[list[tuple[list[int], list[Token]]], set[Token]]:
-        """For each request, the slots of its path and the tokens at its end that nobody else computes."""
+        """List for each request the slots of its path and the tokens at its end that nobody else computes."""
         work = []
         scheduled: set[Token] = set()
         budget = self._step_tokens
@@ -116,7 +115,9 @@ class TreeEngine:
             start = len(path) - 1  # the last token always passes through, for its logits
             while start and not (path[start - 1].computed or path[start - 1] in scheduled):
                 start -= 1
-            end = len(path) if start == len(path) - 1 else min(len(path), start + budget)
+            end = len(path)
+            if start < end - 1:  # a prefill waits for room in a step, and decoding never does
+                end = min(end, start + budget)
             if end > start:
                 budget = max(0, budget - (end - start))
                 scheduled.update(path[start:end])
@@ -131,7 +132,8 @@ class TreeEngine:
         ids, depths, slots = torch.tensor(columns, device=self.model.device).T.contiguous()
         place = {token: index for index, token in enumerate(tokens)}
         wanted = ids.new_tensor([place[tip] for tip in tips])
-        logits = tree_logits(self.model, ids, depths, cached_layout(segments, slots, self.cache), wanted)
+        layout = CachedLayout(self.attention(segments, slots), self.cache)
+        logits = tree_logits(self.model, ids, depths, layout, wanted)
         for token in tokens:
             token.computed = True
         self.computed_tokens += len(tokens)

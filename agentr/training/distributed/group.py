@@ -120,7 +120,9 @@ class Group:
             if each.requires_grad:
                 dist.broadcast(each.data, src=0)
         kind = FsdpTrainer if self.info.sharded else DdpTrainer
-        trainer = kind(calls, device, adapted, settings.train, critic=job.critic, dtype=training_dtype(engine))
+        kernels = engine.kernels if device.type == "cpu" else "off"  # with FSDP, a GPU's model is still on the host
+        dtype = training_dtype(engine)
+        trainer = kind(calls, device, adapted, settings.train, critic=job.critic, dtype=dtype, kernels=kernels)
         _require_alike(calls.gather(trainer.scorer.packed), "differ on whether rows can be packed")
         return trainer
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from agentr.model.kernels import vectors as v
-from agentr.model.kernels.launching import inlined
-from agentr.model.kernels.vectors import LANES
+from agentr.cpu.kernels import vectors as v
+from agentr.cpu.kernels.launching import inlined
+from agentr.cpu.kernels.vectors import LANES
 
 CHUNK = 32  # keys, whose data stays in the first-level cache while the rows pass
 _STEP = 2 * LANES

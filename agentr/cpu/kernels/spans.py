@@ -57,7 +57,7 @@ def _tiles(segments: Sequence[Segment]) -> Iterator[list[_Piece]]:
 
 
 def _spans(pieces: list[_Piece], shared: list[int], start: int) -> Iterator[tuple[int, int, int, int, int]]:
-    """What all the pieces share from depth `start` on, and then the same for each branch."""
+    """Yield what all the pieces share from depth `start` on, and then the same for each branch."""
     end = min(shared, default=len(pieces[0].keys))
     if end > start:
         yield pieces[0].first, pieces[-1].end, pieces[0].offset, start, end

@@ -12,13 +12,11 @@ from numba import prange
 from torch import Tensor
 from torch.nn.functional import pad
 
-from agentr.model.kernels import vectors as v
-from agentr.model.kernels.launching import aligned, helper, inlined, kernel, large_zeros, launch
-from agentr.model.kernels.rowwise import sigmoid
-from agentr.model.kernels.tiles import ROWS, WIDTH, set_product
-from agentr.model.kernels.vectors import LANES
+from agentr.cpu.kernels import vectors as v
+from agentr.cpu.kernels.launching import aligned, helper, inlined, kernel, large_zeros, launch
+from agentr.cpu.kernels.tiles import ROWS, WIDTH, set_product
+from agentr.cpu.kernels.vectors import LANES
 
-SET, ADD, MULTIPLY, SILU = range(4)  # what the product does to the output
 _BLOCK = 11 * ROWS  # rows that stay in the second-level cache while the weights pass
 _PANELS = 6  # that a thread takes at a time
 
@@ -28,40 +26,42 @@ class Panels:
 
     def __init__(self, weight: Tensor, bias: Tensor | None, int8: bool) -> None:
         self._outputs, self._inputs = weight.shape
-        spare, paired = -self._outputs % WIDTH, 2 if int8 else 1
+        self._int8 = int8
+        spare = -self._outputs % WIDTH
+        paired = 2 if int8 else 1
         if spare or self._inputs % paired:
             weight = pad(weight, (0, self._inputs % paired, 0, spare))
-        scales = torch.ones(len(weight))
+        scales, offsets = torch.ones(len(weight)), torch.zeros(len(weight))
+        if bias is not None:
+            offsets[: self._outputs] = bias.detach()
         if int8:
             scales = weight.abs().amax(dim=1).clamp_(min=1e-30) / 127
-            weight = (weight / scales[:, None]).round_()
+            weight = (weight / scales[:, None]).round_().to(torch.int8)
         panels = weight.reshape(len(weight) // WIDTH, WIDTH, -1, paired).transpose(1, 2)
-        self._weights = large_zeros(panels.shape, torch.int8 if int8 else torch.float32).copy_(panels).numpy()
-        offsets = torch.zeros(len(weight)) if bias is None else pad(bias.detach(), (0, spare))
+        self._weights = large_zeros(panels.shape, panels.dtype).copy_(panels).numpy()
         self._affine = torch.stack([scales, offsets]).numpy()
-        self._int8 = int8
 
-    def apply(self, inputs: Tensor, how: int = SET, onto: Tensor | None = None) -> Tensor:
-        """`onto` is changed in place, by `ADD` or `MULTIPLY`."""
-        shape, padded = (*inputs.shape[:-1], self._outputs), self._affine.shape[1]
+    def __call__(self, inputs: Tensor) -> Tensor:
         if inputs.shape[-1] != self._inputs or inputs.dtype != torch.float32:  # the kernel checks nothing
             raise RuntimeError(f"A layer for {self._inputs} float32 inputs got {inputs.shape[-1]} of {inputs.dtype}.")
-        if onto is not None and not (padded == self._outputs and onto.shape == shape and onto.is_contiguous()):
-            return (onto.add_ if how == ADD else onto.mul_)(self.apply(inputs))
         rows = inputs.contiguous().numpy().reshape(-1, self._inputs)
-        output = torch.empty(*shape[:-1], padded) if onto is None else onto
-        scales = np.empty(len(rows) if self._int8 else 0, np.float32)
+        scales = np.empty(0, np.float32)
         if self._int8:
+            scales = np.empty(len(rows), np.float32)
             whole = np.empty((len(rows), 2 * self._weights.shape[1]), np.int16)
             launch(_quantise, rows, whole, scales)
             rows = whole.view(np.int32)
-        launch(_multiply, rows, scales, self._weights, self._affine, output.numpy().reshape(-1, padded), how)
-        return output if padded == self._outputs else output[..., : self._outputs].contiguous()
+        padded = self._affine.shape[1]
+        output = torch.empty(*inputs.shape[:-1], padded)
+        launch(_multiply, rows, scales, self._weights, self._affine, output.numpy().reshape(-1, padded))
+        if padded > self._outputs:
+            return output[..., : self._outputs].contiguous()
+        return output
 
 
 @kernel
 def _quantise(threads: int, inputs: Any, whole: Any, scales: Any) -> None:
-    """To 16 bits, which outliers need, and coarsely enough that no sum of products can overflow 32."""
+    """Round each row to 16 bits, which outliers need, coarsely enough that no sum of products can overflow 32."""
     for row in prange(len(inputs)):
         scales[row] = _quantise_row(inputs[row], whole[row])
 
@@ -79,24 +79,27 @@ def _quantise_row(numbers: Any, whole: Any) -> Any:
     factor, whole[-1] = np.float32(1 / scale), 0
     for at in range(len(numbers)):
         whole[at] = np.int32(np.rint(numbers[at] * factor))
-    return scale if math.isfinite(mass) else np.float32(np.nan)
+    if not math.isfinite(mass):
+        return np.float32(np.nan)
+    return scale
 
 
 @kernel
-def _multiply(threads: int, inputs: Any, scales: Any, weights: Any, affine: Any, output: Any, how: int) -> None:
+def _multiply(threads: int, inputs: Any, scales: Any, weights: Any, affine: Any, output: Any) -> None:
     taken = np.arange(1)
     for _ in prange(threads):
-        _work(taken, threads, inputs, scales, weights, affine, output, how)
+        _work(taken, threads, inputs, scales, weights, affine, output)
 
 
 @helper  # type: ignore[untyped-decorator]
-def _work(taken: Any, threads: int, inputs: Any, scales: Any, weights: Any, affine: Any, output: Any, how: int) -> None:
+def _work(taken: Any, threads: int, inputs: Any, scales: Any, weights: Any, affine: Any, output: Any) -> None:
     """Take pairs of a block of rows and some panels until none is left."""
     (rows, length), (panels, _, _, paired) = inputs.shape, weights.shape
     step, tile = WIDTH * paired, aligned(ROWS * WIDTH)
     blocks = -(-rows // _BLOCK)
-    # With one block, a thread's panels are one long stream from memory.
-    share = -(-panels // threads) if blocks == 1 else min(_PANELS, -(-panels // threads))
+    share = -(-panels // threads)  # with one block, a thread's panels are one long stream from memory
+    if blocks > 1:
+        share = min(share, _PANELS)
     while True:
         item = v.take_next(taken)
         if item >= blocks * -(-panels // share):
@@ -109,38 +112,18 @@ def _work(taken: Any, threads: int, inputs: Any, scales: Any, weights: Any, affi
             at = panel * length * step
             for row in range(top, bottom, ROWS):
                 ahead = at + length * (step + (row - top) // ROWS * pace)
-                set_product(
-                    bottom - row,
-                    length,
-                    inputs,
-                    row * length,
-                    length,
-                    1,
-                    weights,
-                    at,
-                    step,
-                    tile,
-                    0,
-                    WIDTH,
-                    ahead,
-                    pace,
-                )
-                _finish(tile, row, min(ROWS, bottom - row), panel * WIDTH, scales, affine, output, how)
+                count, start = min(ROWS, bottom - row), row * length
+                set_product(count, length, inputs, start, length, 1, weights, at, step, tile, 0, WIDTH, ahead, pace)
+                _finish(tile, row, count, panel * WIDTH, scales, affine, output)
 
 
 @inlined  # type: ignore[untyped-decorator]
-def _finish(tile: Any, top: int, rows: int, left: int, scales: Any, affine: Any, output: Any, how: int) -> None:
+def _finish(tile: Any, top: int, rows: int, left: int, scales: Any, affine: Any, output: Any) -> None:
+    """Scale a tile of products, add the bias, and store it."""
     for column in range(0, WIDTH, LANES):
         scale, bias = v.load(affine[0], left + column), v.load(affine[1], left + column)
         for row in range(rows):
             value, at = v.load(tile, row * WIDTH + column), (top + row) * output.shape[1] + left + column
             if len(scales):
                 value = v.multiply(value, v.multiply(scale, v.load_one(scales, top + row)))
-            value = v.add(value, bias)
-            if how == ADD:
-                value = v.add(value, v.load(output, at))
-            elif how == MULTIPLY:
-                value = v.multiply(value, v.load(output, at))
-            elif how == SILU:
-                value = v.multiply(value, sigmoid(value))
-            v.store(output, at, value)
+            v.store(output, at, v.add(value, bias))

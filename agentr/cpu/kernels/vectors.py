@@ -1,8 +1,6 @@
 """Vectors of 16 float32 lanes for numba, which LLVM maps onto whatever registers the processor has.
 
 Memory is an array and a flat index into it, unchecked. An int16 array holds bfloat16, which NumPy lacks.
-
-numba's cache sees only a kernel's own file. After a change here, delete `__pycache__`.
 """
 
 from collections.abc import Callable
@@ -65,12 +63,13 @@ def call(builder: Any, name: str, *operands: Any) -> Any:
 
 
 def _all(number: float) -> Any:
-    return (_INTS if isinstance(number, int) else _FLOATS)([number] * LANES)
+    kind = _INTS if isinstance(number, int) else _FLOATS
+    return kind([number] * LANES)
 
 
 @operation(_VECTOR)
 def spread(builder: Any, number: Any) -> Any:
-    """Any operation takes a float for a vector that holds it in every lane."""
+    """Put a float in every lane. Any operation does so with a float that stands for a vector."""
     return number
 
 
@@ -95,13 +94,13 @@ def store(builder: Any, data: Any, index: Any, vector: Any) -> None:
 
 @operation(_VECTOR)
 def load_one(builder: Any, data: Any, index: Any) -> Any:
-    """One float32, in every lane."""
+    """Load one float32 into every lane."""
     return splat(builder, builder.load(builder.gep(data, [index])))
 
 
 @operation(_VECTOR)
 def load_four(builder: Any, data: Any, index: Any) -> Any:
-    """Four float32s, four times over."""
+    """Load four float32s, four times over."""
     four = builder.load(cast(builder, data, index, ir.VectorType(_FLOAT, 4)), align=4)
     return shuffle(builder, four, four, [0, 1, 2, 3] * 4)
 
@@ -142,14 +141,14 @@ larger = operation(_VECTOR)(_larger)
 
 @operation(_VECTOR)
 def unless_outside(builder: Any, vector: Any, place: Any, above: Any, at_most: Any) -> Any:
-    """Minus infinity in the lanes whose `place` is out of range."""
+    """Put minus infinity in the lanes whose `place` is out of range."""
     inside = builder.and_(builder.fcmp_ordered(">", place, above), builder.fcmp_ordered("<=", place, at_most))
     return builder.select(inside, vector, _all(-float("inf")))
 
 
 @operation(_VECTOR)
 def exp2(builder: Any, power: Any) -> Any:
-    """For powers up to 80, to 2e-7. Below -80 it gives 0, since subnormal numbers are slow."""
+    """Raise 2 to powers up to 80, within 2e-7. Below -80 it gives 0, since subnormal numbers are slow."""
     rounder = _all(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
     shifted = builder.fadd(power, rounder)
     rest = builder.fsub(power, builder.fsub(shifted, rounder))

@@ -14,64 +14,64 @@ from numba import prange
 from torch import Tensor
 from torch.nn.functional import pad
 
-from agentr.model.attention import Segment
-from agentr.model.kernels import few_rows, many_rows
-from agentr.model.kernels import vectors as v
-from agentr.model.kernels.launching import aligned, as_array, helper, inlined, kernel, large_zeros, launch
-from agentr.model.kernels.spans import TILE, plan_spans
-from agentr.model.kernels.tiles import WIDTH
-from agentr.model.kernels.vectors import LANES
+from agentr.cpu.kernels import few_rows, many_rows
+from agentr.cpu.kernels import vectors as v
+from agentr.cpu.kernels.launching import aligned, as_array, helper, inlined, kernel, large_zeros, launch
+from agentr.cpu.kernels.spans import TILE, plan_spans
+from agentr.cpu.kernels.tiles import WIDTH
+from agentr.cpu.kernels.vectors import LANES
+from agentr.model.attention import Segment, SlotAttention
 
 _STEP = 2 * LANES  # a head is read in steps of this size. What lies past its end is multiplied by 0, or dropped
-_MANY_ROWS = WIDTH * 3 // 4
+_MANY_ROWS = WIDTH * 3 // 4  # from this many rows on, a span is read by matrix products
 NO_WINDOW = 2**24
 
 
-class SpanAttention:
+class SpanAttention(SlotAttention):
     def __init__(self, segments: Sequence[Segment], slots: Tensor) -> None:
-        """`slots` has the slot of each query's own key and value."""
         self.plan = plan_spans(segments)
         self._slots = slots.numpy()
 
     @staticmethod
     def new_table(fresh: Tensor, capacity: int) -> Tensor:
-        """For keys or values like `fresh`: (heads, slots, size). Memory is touched only as slots are used."""
-        heads, _, size = fresh.shape
-        return large_zeros((heads, capacity, size), fresh.dtype if fresh.dtype == torch.bfloat16 else torch.float32)
+        _, heads, size = fresh.shape
+        dtype = torch.bfloat16 if fresh.dtype == torch.bfloat16 else torch.float32
+        return large_zeros((heads, capacity, size), dtype)
 
     def attend(self, fresh: Sequence[Tensor], keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
-        """Store the new keys and values, and attend. `fresh` has query, key and value, as (tokens, heads, size)."""
         return self.with_normalisers(fresh, keys, values, scale, window)[0]
 
     def with_normalisers(
         self, fresh: Sequence[Tensor], keys: Tensor, values: Tensor, scale: float, window: int | None
     ) -> tuple[Tensor, Tensor]:
-        """Also each softmax's denominator, as its logarithm to base 2."""
+        """Attend, and also return each softmax's denominator, as its logarithm to base 2."""
         query, key, value = (part.to(keys.dtype).contiguous() for part in fresh)
         size = value.shape[-1]
         output = query.new_empty(*query.shape[:2], size + -size % _STEP)
         normalisers = torch.empty(query.shape[:2], dtype=torch.float32)
         arrays = map(as_array, (in_whole_steps(query), key, value, keys, values, output, normalisers))
-        launch(_attend, *arrays, self._slots, *self.plan, scale / math.log(2), window or NO_WINDOW)
+        launch(_attend, *arrays, self._slots, *self.plan, scale / math.log(2), window or NO_WINDOW, _MANY_ROWS)
         return output[..., :size].to(fresh[2].dtype), normalisers
 
 
 def in_whole_steps(heads: Tensor) -> Tensor:
     spare = -heads.shape[-1] % _STEP
-    return pad(heads, (0, spare)) if spare else heads
+    if spare:
+        return pad(heads, (0, spare))
+    return heads
 
 
 @kernel
 def _attend(
     threads: int, query: Any, key: Any, value: Any, keys: Any, values: Any, output: Any, normalisers: Any,
-    own_slots: Any, slots: Any, depths: Any, tiles: Any, spans: Any, scale: float, window: int,
+    own_slots: Any, slots: Any, depths: Any, tiles: Any, spans: Any, scale: float, window: int, many: int,
 ) -> None:  # fmt: skip
     for token in prange(len(own_slots)):
         _store(key, keys, token, own_slots[token])
         _store(value, values, token, own_slots[token])
     taken = np.arange(1)
     for _ in prange(threads):
-        _work(taken, query, keys, values, output, normalisers, slots, depths, tiles, spans, scale, window)
+        _work(taken, query, keys, values, output, normalisers, slots, depths, tiles, spans, scale, window, many)
 
 
 @inlined  # type: ignore[untyped-decorator]
@@ -85,7 +85,7 @@ def _store(fresh: Any, table: Any, token: int, slot: int) -> None:
 @helper  # type: ignore[untyped-decorator]
 def _work(
     taken: Any, query: Any, keys: Any, values: Any, output: Any, normalisers: Any,
-    slots: Any, depths: Any, tiles: Any, spans: Any, scale: float, window: int,
+    slots: Any, depths: Any, tiles: Any, spans: Any, scale: float, window: int, many: int,
 ) -> None:  # fmt: skip
     """Take pairs of a tile and a key head until none is left."""
     heads, size, width = query.shape[1], query.shape[2], output.shape[2]
@@ -107,17 +107,18 @@ def _work(
             for at in range(0, size, LANES):
                 v.store(rows, row * size + at, v.multiply(v.load(query, source + at), scale))
             above[row] = depths[first + row // group] - window
-        if count >= _MANY_ROWS:
+        if count >= many:
             many_rows.transpose(rows[:count], columns)
         sums[:count], peaks[:count], totals[:count] = 0, -1e30, 0
         for span in range(first_span, end_span):
             low, high, offset, start, stop = spans[span]
             top, bottom = (low - first) * group, (high - first) * group
-            for row in range(top, bottom + LANES):  # the rows past the span's own see nothing
-                at_most[row] = min(depths[first + row // group], stop - 1) if row < bottom else -1
+            for row in range(top, bottom):
+                at_most[row] = min(depths[first + row // group], stop - 1)
+            at_most[bottom : bottom + LANES] = -1  # the rows past the span's own see nothing
             start = max(start, int(above[top:bottom].min()) + 1)
             path = slots[offset : offset + stop]
-            if bottom - top >= _MANY_ROWS:
+            if bottom - top >= many:
                 many_rows.read(
                     path, start, keys[head], values[head], top, bottom, columns, sums, state, weights, copies
                 )

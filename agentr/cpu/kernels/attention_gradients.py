@@ -9,14 +9,14 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from agentr.cpu.kernels import vectors as v
+from agentr.cpu.kernels.attention import NO_WINDOW, SpanAttention, in_whole_steps
+from agentr.cpu.kernels.launching import aligned, as_array, helper, inlined, kernel, launch
+from agentr.cpu.kernels.many_rows import CHUNK, add_weighted, gather, room_for, score, transpose
+from agentr.cpu.kernels.spans import TILE
+from agentr.cpu.kernels.tiles import ROWS, WIDTH, set_product
+from agentr.cpu.kernels.vectors import LANES
 from agentr.model.attention import Segment
-from agentr.model.kernels import vectors as v
-from agentr.model.kernels.attention import NO_WINDOW, SpanAttention, in_whole_steps
-from agentr.model.kernels.launching import aligned, as_array, helper, inlined, kernel, launch
-from agentr.model.kernels.many_rows import CHUNK, add_weighted, gather, room_for, score, transpose
-from agentr.model.kernels.spans import TILE
-from agentr.model.kernels.tiles import ROWS, WIDTH, set_product
-from agentr.model.kernels.vectors import LANES
 
 
 class SpanLayout:
@@ -25,9 +25,9 @@ class SpanLayout:
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._spans = SpanAttention(segments, torch.arange(sum(segment.queries for segment in segments)))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         fresh = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-        output: Tensor = _Attention.apply(*fresh, self._spans, scale or query.shape[-1] ** -0.5, window)  # type: ignore[no-untyped-call]
+        output: Tensor = _Attention.apply(*fresh, self._spans, scale, window)  # type: ignore[no-untyped-call]
         return output[None]
 
 
@@ -37,7 +37,7 @@ class _Attention(torch.autograd.Function):
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: SpanAttention, scale: float, window: int | None
     ) -> Tensor:
         # Under autocast the rotation leaves keys in float32.
-        keys, values = (spans.new_table(part.transpose(0, 1).to(value.dtype), len(part)) for part in (key, value))
+        keys, values = (spans.new_table(part.to(value.dtype), len(part)) for part in (key, value))
         fresh = [part.detach() for part in (query, key, value)]
         output, normalisers = spans.with_normalisers(fresh, keys, values, scale, window)
         ctx.save_for_backward(query, keys, values, output, normalisers)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from agentr.model.kernels import vectors as v
-from agentr.model.kernels.launching import inlined
-from agentr.model.kernels.tiles import ROWS, WIDTH, add_product, set_product
-from agentr.model.kernels.vectors import LANES
+from agentr.cpu.kernels import vectors as v
+from agentr.cpu.kernels.launching import inlined
+from agentr.cpu.kernels.tiles import ROWS, WIDTH, add_product, set_product
+from agentr.cpu.kernels.vectors import LANES
 
 CHUNK = 16 * ROWS  # keys
 

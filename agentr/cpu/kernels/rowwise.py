@@ -5,9 +5,9 @@ from typing import Any
 
 from numba import prange
 
-from agentr.model.kernels import vectors as v
-from agentr.model.kernels.launching import inlined, kernel
-from agentr.model.kernels.vectors import LANES
+from agentr.cpu.kernels import vectors as v
+from agentr.cpu.kernels.launching import inlined, kernel
+from agentr.cpu.kernels.vectors import LANES
 
 
 @kernel
@@ -24,7 +24,7 @@ def rms_norm(threads: int, rows: Any, weight: Any, epsilon: float, output: Any) 
 
 @kernel
 def rotate(threads: int, queries: Any, keys: Any, cos: Any, sin: Any) -> None:
-    """In place, as Llama does: the first half of each head against its second half."""
+    """Rotate in place, as Llama does: the first half of each head against its second half."""
     size, half = cos.shape[1], cos.shape[1] // 2
     for token in prange(len(cos)):
         for heads in (queries[token], keys[token]):
@@ -38,7 +38,7 @@ def rotate(threads: int, queries: Any, keys: Any, cos: Any, sin: Any) -> None:
 
 @kernel
 def rms_norm_backward(threads: int, rows: Any, weight: Any, epsilon: float, gradient: Any) -> None:
-    """From the output's gradient to the input's, in place."""
+    """Turn the output's gradient into the input's, in place."""
     size = len(weight)
     for row in prange(rows.size // size):
         start, squares, along = int(row) * size, v.spread(0.0), v.spread(0.0)
@@ -54,7 +54,7 @@ def rms_norm_backward(threads: int, rows: Any, weight: Any, epsilon: float, grad
 
 
 @inlined  # type: ignore[untyped-decorator]
-def sigmoid(vector: Any) -> Any:
+def _sigmoid(vector: Any) -> Any:
     return v.divide(1.0, v.add(1.0, v.exp2(v.multiply(v.larger(vector, -55.0), -1 / math.log(2)))))
 
 
@@ -63,7 +63,7 @@ def swiglu(threads: int, gate: Any, up: Any, output: Any) -> None:
     for index in prange(len(gate) // LANES):
         at = int(index) * LANES
         opening = v.load(gate, at)
-        v.store(output, at, v.multiply(v.multiply(opening, sigmoid(opening)), v.load(up, at)))
+        v.store(output, at, v.multiply(v.multiply(opening, _sigmoid(opening)), v.load(up, at)))
 
 
 @kernel
@@ -72,7 +72,7 @@ def swiglu_backward(threads: int, gate: Any, up: Any, gradient: Any, of_gate: An
     for index in prange(len(gate) // LANES):
         at = int(index) * LANES
         opening, upstream = v.load(gate, at), v.load(gradient, at)
-        share = sigmoid(opening)
+        share = _sigmoid(opening)
         silu = v.multiply(opening, share)
         slope = v.multiply_add(silu, v.subtract(1.0, share), share)
         v.store(of_gate, at, v.multiply(v.multiply(upstream, v.load(up, at)), slope))
