@@ -37,10 +37,10 @@ async def self_train(model: Model, envs: Environments, settings: Settings, run: 
     leaderboard = Leaderboard[Model]()
 
     async def score(candidate: Model, folder: Iteration) -> Scored:
-        evaluation = await evaluate_iteration(candidate.policy, envs, settings, folder)
-        validation = None
-        if validation_tasks:
-            validation = await validate_iteration(candidate.policy, envs, validation_tasks, settings, folder)
+        evaluation = await evaluate_iteration(
+            candidate, envs, settings.eval, folder, starting=start, search=settings.search
+        )
+        validation = await validate_iteration(candidate, envs, validation_tasks, settings.eval, folder)
         return Scored(folder, evaluation, validation)
 
     start = await warm_start(model, envs, settings.warm_start_spec, run.iteration(0))

@@ -82,11 +82,12 @@ def _styled(lines: Iterable[tuple[str, str]]) -> list[str]:
 
 def _show_failures(folder: Path, task: str | None, iteration: int | None, limit: int, as_json: bool) -> None:
     from agentr.report.episodes import failure_lines, failures_in, find_transcripts
+    from agentr.store.transcripts import as_row
 
     path = find_transcripts(folder, iteration)
     found = failures_in(path, task, limit)
     result = {"path": str(path), "episodes": found.episodes, "failed": found.total}
-    result["transcripts"] = [each.as_row() for each in found.shown]
+    result["transcripts"] = [as_row(each) for each in found.shown]
     emit(result, as_json, "\n".join(_styled(failure_lines(found))), styled=True)
 
 

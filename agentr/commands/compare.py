@@ -125,7 +125,7 @@ async def _start_arm(arm: OpenRun) -> None:
     """Do the work that all arms share: the starting actor, its evaluation and failures, and its trees."""
     settings, run, model, envs = arm
     actor = await warm_start(model, envs, settings.warm_start_spec, run.iteration(0))
-    await evaluate_iteration(actor.policy, envs, settings, run.iteration(0))
+    await evaluate_iteration(actor, envs, settings.eval, run.iteration(0), starting=actor, search=settings.search)
     await _search(arm, actor, run.iteration(1))
 
 
@@ -149,7 +149,7 @@ def _copy_start(start: Run, run: Run, *, trees: bool) -> None:
 async def _train_arm(arm: OpenRun, name: str, budgets: dict[int, TrainResult]) -> None:
     """Run an arm's iterations, and evaluate the last. `budgets` holds what the first arm trained on in each."""
     settings, run, model, envs = arm
-    actor = await warm_start(model, envs, settings.warm_start_spec, run.iteration(0))
+    actor = start = await warm_start(model, envs, settings.warm_start_spec, run.iteration(0))
     for folder in map(run.iteration, range(1, settings.iters + 1)):
         try:
             actor = await _iterate(arm, name, actor, folder, budgets.get(folder.number))
@@ -159,7 +159,7 @@ async def _train_arm(arm: OpenRun, name: str, budgets: dict[int, TrainResult]) -
                 "new --out, or leave it out of compare.arms."
             ) from None
         budgets.setdefault(folder.number, read_train_result(folder))
-    await evaluate_iteration(actor.policy, envs, settings, folder)
+    await evaluate_iteration(actor, envs, settings.eval, folder, starting=start, search=settings.search)
 
 
 async def _iterate(arm: OpenRun, name: str, actor: Model, folder: Iteration, first: TrainResult | None) -> Model:

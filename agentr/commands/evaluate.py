@@ -14,18 +14,19 @@ from agentr.model.source import adapter_config
 from agentr.runtime.adapters import adapter_after, given_adapter
 from agentr.runtime.budget import metering
 from agentr.runtime.environments import Environments, open_environments
-from agentr.runtime.policy import open_policy
+from agentr.runtime.policy import Model, open_policy
 from agentr.runtime.tasks import require_no_failures
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate
 from agentr.store.best import BEST, best_iteration, warn_unless_best
 from agentr.store.evaluations import EVALUATION, actor_digest, read_evaluation, require_room
 from agentr.store.failures import FAILURES
-from agentr.store.record import read_record, with_setting
+from agentr.store.record import read_record
 from agentr.store.results import EvalResult, write_result
 from agentr.store.rl import RlFolder, RlStep
 from agentr.store.run import Run
 from agentr.store.transcripts import TRANSCRIPTS
+from agentr.trajectory import Start
 from agentr.types import Task
 
 log = logging.getLogger(__name__)
@@ -46,30 +47,29 @@ async def run_evaluate(
     actor = _actor(config, overrides, iteration)
     settings = actor.settings
     check_backend(settings.actor, adapters=actor.adapter is not None)
-    other = None if against is None else _other(str(against), actor)
-    out = Run(settings.out) if settings.out else None
-    folder = out.folder if out else None
-    async with open_environments(settings.environments) as pools:
+    other = _other(str(against), actor) if against is not None else None
+    async with open_environments(settings.environments) as envs:
         if actor.home and settings.eval.split == "validation":
-            own = read_record(actor.home).settings
-            by_rl = bool(RlFolder(actor.home).steps() and own.rl.validate_every)
-            await pools.hold_out_validation(required=by_rl)
-        await warn_of_leaks(pools, settings, evaluates=True, searches=False)
-        tasks = await pools.eval_tasks()
-        if isinstance(other, EvalResult) and not {(each.env, each.task) for each in other.episodes} & set(tasks):
+            await _hold_out_as_in(actor.home, envs)
+        await warn_of_leaks(envs, settings, evaluates=True, searches=False)
+        tasks = await envs.eval_tasks()
+        if isinstance(other, EvalResult) and other.outcomes(Start.PLAIN).keys().isdisjoint(tasks):
             raise UsageError(f"--against {against} holds none of these tasks. Evaluate both on the same ones.")
         with ExitStack() as held:
-            if out:
+            folder = None
+            if settings.out:
+                out = Run(settings.out)
                 held.enter_context(out.locked())
                 require_room(out, settings, actor.adapter)
+                folder = out.folder
             held.enter_context(metering(settings.budget, None))
-            scores = await _score(actor, pools, tasks, folder)
+            scores = await _score(actor, envs, tasks, folder)
             if isinstance(other, _Actor):
-                other = await _score(other, pools, tasks, folder and folder / "against")
+                other = await _score(other, envs, tasks, folder and folder / "against")
     result: Json = scores.as_json("episodes", "actor")
-    result["transcripts"] = str(folder / TRANSCRIPTS) if folder else None
+    result["transcripts"] = folder and str(folder / TRANSCRIPTS)
     if other is not None:
-        result |= compare_actors(scores.as_json(), other.as_json())
+        result |= compare_actors(scores, other, tasks)
         result["against"] = other.as_json("episodes", "actor") | {"name": str(against)}
         result["failed_tasks"] += other.failed_tasks
         result["failures"] = (scores.failures + other.failures)[:1]
@@ -77,13 +77,30 @@ async def run_evaluate(
     return result
 
 
-async def _score(actor: _Actor, pools: Environments, tasks: list[Task], folder: Path | None) -> EvalResult:
+async def _hold_out_as_in(home: Run, envs: Environments) -> None:
+    """Set aside the validation tasks that the run did, by its own settings and not this command's."""
+    own = read_record(home).settings
+    theirs = Environments(own.environments)
+    theirs.update(envs)
+    await theirs.hold_out_validation(required=bool(RlFolder(home).steps() and own.rl.validate_every))
+
+
+async def _score(actor: _Actor, envs: Environments, tasks: list[Task], folder: Path | None) -> EvalResult:
     settings, adapter = actor.settings, actor.adapter
-    failures = folder / FAILURES if folder and not Run(folder).config.exists() else None  # a run's own is left alone
+    failures = None
+    if folder and not Run(folder).config.exists():  # a run's own are left alone
+        failures = folder / FAILURES
     transcripts = folder and folder / TRANSCRIPTS
     async with open_policy(settings.actor, actor.today) as policy:
         scores = await evaluate(
-            policy, pools, tasks, settings, adapter, starting=actor.starting, failures=failures, transcripts=transcripts
+            Model(policy, adapter),
+            envs,
+            tasks,
+            settings.eval,
+            search=settings.search,
+            starting=actor.starting,
+            failures=failures,
+            transcripts=transcripts,
         )
     if folder:
         write_result(folder / EVALUATION, replace(scores, actor=actor_digest(settings, adapter)), indent=False)
@@ -106,7 +123,7 @@ def _actor(config: Config, overrides: Overrides, iteration: int | str | None) ->
 
 
 def _adapter(settings: Settings, iteration: int | str | None) -> tuple[Path | None, Run | None]:
-    """The adapter that is asked for, and the run that it belongs to."""
+    """Find the adapter that is asked for, and the run that it belongs to."""
     run = Run(settings.adapter or "")
     if iteration is None:
         adapter = given_adapter(settings)
@@ -114,7 +131,9 @@ def _adapter(settings: Settings, iteration: int | str | None) -> tuple[Path | No
             return None, None
         warn_unless_best(run)
         home = Run(adapter.resolve().parent.parent)
-        return adapter, home if home.config.exists() else None
+        if home.config.exists():
+            return adapter, home
+        return adapter, None
     if not (settings.adapter and run.iterations()):
         raise UsageError("--iteration chooses among the adapters of a run. Name that run with --adapter RUN.")
     numbers = [0, *(each.number for each in run.iterations() if each.number and each.adapter.exists())]
@@ -131,27 +150,31 @@ def _adapter(settings: Settings, iteration: int | str | None) -> tuple[Path | No
 def _model_of(adapter: Path | None, home: Run | None) -> str | None:
     if home:
         return read_record(home).settings.model
-    return adapter_config(adapter).get("base_model_name_or_path") if adapter else None
+    return adapter and adapter_config(adapter).get("base_model_name_or_path")
 
 
 def _other(name: str, actor: _Actor) -> _Actor | EvalResult:
-    """An adapter, a run, a model, or an evaluation that is stored already. It plays only what is compared."""
+    """Find what `--against` names: an adapter, a run, a model, or a stored evaluation."""
     path = Path(name).expanduser()
-    is_run, stored = bool(Run(path).iterations()), path if path.is_file() else path / EVALUATION
-    if stored.is_file() and not is_run:
-        return read_evaluation(stored)
+    is_run = bool(Run(path).iterations())
+    for stored in (path, path / EVALUATION):
+        if stored.is_file() and not is_run:
+            return read_evaluation(stored)
     settings, adapter, model, today = actor.settings, None, name, actor.today
     if is_run or _is_adapter(path):
         adapter, home = _adapter(settings.model_copy(update={"adapter": name}), None)
         model = _model_of(adapter, home) or settings.require_model()
-        today = read_record(home).today if home else today
+        if home:
+            today = read_record(home).today
     elif not path.exists() and name.startswith((".", "/", "~")):
         raise UsageError(f"--against {name} does not exist. Name a model, an adapter, a run or a stored eval.json.")
-    if model != settings.model:  # these were chosen for the first model
-        settings = with_setting(settings.model_copy(update={"model": model}), "engine", "tokenizer", None)
+    # It plays only what is compared.
+    changes: dict[str, object] = {"eval": settings.eval.model_copy(update={"from_failure": False, "search": False})}
+    if model != settings.model:  # the tokenizer and native calls were chosen for the first model
+        changes |= {"model": model, "engine": settings.engine.model_copy(update={"tokenizer": None})}
         if settings.sampling.tools == "native":
-            settings = with_setting(settings, "sampling", "tools", "auto")
-    settings = with_setting(with_setting(settings, "eval", "from_failure", False), "eval", "search", False)
+            changes["sampling"] = settings.sampling.model_copy(update={"tools": "auto"})
+    settings = settings.model_copy(update=changes)
     check_backend(settings.actor, adapters=adapter is not None)
     return _Actor(portable(settings), adapter, today=today)
 
@@ -168,4 +191,4 @@ def _with_failures_of(home: Run, settings: Settings) -> Settings:
     same_world = (settings.env, settings.envs, settings.eval.split) == (own.env, own.envs, own.eval.split)
     if settings.eval.failures or not (stored.exists() and same_world and (fewer or asked == had)):
         return settings
-    return with_setting(settings, "eval", "failures", str(stored))
+    return settings.model_copy(update={"eval": settings.eval.model_copy(update={"failures": str(stored)})})

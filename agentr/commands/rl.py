@@ -2,18 +2,20 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterable
 
 from agentr.commands.runs import Config, Json, Overrides, run_for, searching_run
-from agentr.config import Settings, load_settings
+from agentr.config import Rl, Settings, load_settings
 from agentr.errors import AgentRError, UsageError
 from agentr.online_rl.credit.algorithms import method_of
 from agentr.online_rl.history import History
+from agentr.online_rl.starts import trees_of
 from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Model
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate_iteration
 from agentr.stages.warm_start import warm_start
-from agentr.store.record import read_record, with_setting
+from agentr.store.record import read_record
 from agentr.store.results import RlTrainResult, read_rl_train_result, write_result
 from agentr.store.rl import RlFolder, copy_adapter, discard
 from agentr.store.run import Run
@@ -40,16 +42,16 @@ def _check(settings: Settings) -> None:
 
 
 def _settings(config: Config, overrides: Overrides) -> Settings:
-    """A run that has steps keeps each `rl` setting that this command leaves out, whatever today's default is."""
+    """Load the settings. A run that has steps keeps each `rl` setting that this command leaves out."""
     settings = load_settings(config, overrides)
     run = Run(settings.out or f"{run_for(settings).folder}-{settings.rl.algorithm}")
     if RlFolder(run).steps():
         stored = read_record(run).settings.rl.model_dump(exclude=_PER_COMMAND)
         settings = load_settings(config, overrides, base={"rl": stored})
     elif not settings.eval.validate and "validate_every" not in settings.rl.model_fields_set:
-        settings = with_setting(settings, "rl", "validate_every", 0)
+        settings = settings.model_copy(update={"rl": settings.rl.model_copy(update={"validate_every": 0})})
     if not settings.rl.validate_every:  # so no task needs holding out
-        settings = with_setting(settings, "eval", "validate", False)
+        settings = settings.model_copy(update={"eval": settings.eval.model_copy(update={"validate": False})})
     return settings.model_copy(update={"out": str(run.folder)})
 
 
@@ -62,62 +64,85 @@ async def run_rl(config: Config, overrides: Overrides) -> Json:
             f"--out {run.folder} holds an Agent-R run. Choose a new folder, and pass this one as --adapter."
         )
     validates = bool(settings.rl.validate_every)
-    async with searching_run(settings, evaluates=True, validates=validates) as (settings, run, actor, pools):
-        result = await _train(actor, pools, settings, run)
+    async with searching_run(settings, evaluates=True, validates=validates) as (settings, run, actor, envs):
+        result = await _train(actor, envs, settings, run)
     if result["failed_tasks"]:
         raise AgentRError(f"The run finished without {result['failed_tasks']} failed tasks; see {run.errors}.", result)
     return result
 
 
-async def _train(actor: Model, pools: Environments, settings: Settings, run: Run) -> Json:
-    folder, policy = RlFolder(run), actor.policy
+async def _train(actor: Model, envs: Environments, settings: Settings, run: Run) -> Json:
+    rl, folder = settings.rl, RlFolder(run)
     first, last = run.iteration(0), run.iteration(1)
-    if folder.newest() > settings.rl.steps:
-        raise UsageError(f"{run.folder} is past step {settings.rl.steps}. Pass --steps {folder.newest()} or more.")
+    if folder.newest() > rl.steps:
+        raise UsageError(f"{run.folder} is past step {rl.steps}. Pass --steps {folder.newest()} or more.")
     folder.folder.mkdir(exist_ok=True)
-    unfinished = folder.newest() < settings.rl.steps and not History(run, folder.newest()).stopped(settings.rl)
+    unfinished = folder.newest() < rl.steps and not History(run, folder.newest()).stopped(rl)
     if unfinished and settings.server:
-        await policy.check_servers()
-    await warm_start(actor, pools, settings.warm_start_spec, first)
-    before = await evaluate_iteration(policy, pools, settings, first)
+        await actor.policy.check_servers()
+    start = await warm_start(actor, envs, settings.warm_start_spec, first)
+    before = await evaluate_iteration(start, envs, settings.eval, first, starting=start, search=settings.search)
     if unfinished:
         from agentr.online_rl.learner import learn
 
         discard(last.folder)  # it holds the end of a shorter run
-        await learn(policy, pools, settings, run)
-    done = folder.newest()
-    history = History(run, done)
-    best, stopped = history.best_step, history.stopped(settings.rl)
-    kept = best if stopped and best is not None else done
-    if last.train_report.exists() and read_rl_train_result(last).step != kept:
+        await learn(start, envs, rl, run, trees_of(settings.adapter))
+    history = History(run, folder.newest())
+    kept = _keep_adapter(run, rl, history)
+    trained = start.with_adapter(last.adapter)
+    after = await evaluate_iteration(trained, envs, settings.eval, last, starting=start, search=settings.search)
+    return _result(run, rl, history, kept) | {
+        "before": before.as_json("episodes"),
+        "after": after.as_json("episodes"),
+        "failed_tasks": before.failed_tasks + after.failed_tasks + sum(step.failed_tasks for step in history.steps),
+    }
+
+
+def _keep_adapter(run: Run, rl: Rl, history: History) -> int:
+    """Copy the last step's adapter to iteration 1, or the best one if the run collapsed. Return its step."""
+    folder, last = RlFolder(run), run.iteration(1)
+    step, best = folder.newest(), folder.best_step()
+    adapter = folder.step(step)
+    if best and history.stopped(rl):
+        step, adapter = best.step, best.adapter
+    if last.train_report.exists() and read_rl_train_result(last).step != step:
         discard(last.folder)
-    write_result(last.train_report, RlTrainResult(algorithm=settings.rl.algorithm, step=kept))
-    copy_adapter(folder.step(done) if kept == done else folder.best(kept), last.adapter)
-    after = await evaluate_iteration(policy, pools, settings, last)
+    write_result(last.train_report, RlTrainResult(algorithm=rl.algorithm, step=step))
+    copy_adapter(adapter, last.adapter)
+    return step
+
+
+def _result(run: Run, rl: Rl, history: History, kept: int) -> Json:
+    folder = RlFolder(run)
+    best = folder.best_step()
+    validations = {
+        step: {"step": step, "score": line.score, "recovery": line.recovery}
+        for step, line in history.validations.items()
+    }
     warnings = [f"Step {step.iteration}: {text}" for step in history.steps for text in step.warnings]
-    if best is not None and kept in history.validations and kept != best:
-        better = f"that of step {best}" if best else "the one that RL started from"
+    of_best = None
+    if best and best.step in validations:
+        of_best = validations[best.step] | {"adapter": run.as_typed(best.adapter)}
+    if best and kept in validations and kept != best.step:
+        better = f"that of step {best.step}" if best.step else "the one that RL started from"
         warnings.append(
-            f"On validation tasks the last adapter is worse than {better}, which is in {folder.best(best)}. "
+            f"On validation tasks the last adapter is worse than {better}, which is in {best.adapter}. "
             "To evaluate or export that one, pass --iteration best."
         )
         log.warning("%s", warnings[-1])
     return {
         "run": run.as_typed(),
-        "algorithm": settings.rl.algorithm,
-        "steps": done,
-        "before": before.as_json("episodes"),
-        "after": after.as_json("episodes"),
-        "adapter": run.as_typed(last.adapter),
-        "best": None if best is None else _validation(history, best) | {"adapter": run.as_typed(folder.best(best))},
-        "validations": [_validation(history, step) for step in history.validations],
-        "starts": dict(sum((Counter(step.figures().get("starts", {})) for step in history.steps), Counter[str]())),
-        "stopped": stopped,
+        "algorithm": rl.algorithm,
+        "steps": folder.newest(),
+        "adapter": run.as_typed(run.iteration(1).adapter),
+        "best": of_best,
+        "validations": list(validations.values()),
+        "starts": _total(step.figures().get("starts", {}) for step in history.steps),
+        "stopped": history.stopped(rl),
         "warnings": warnings,
-        "dropped": dict(sum((Counter(step.dropped) for step in history.steps), Counter())),
-        "failed_tasks": before.failed_tasks + after.failed_tasks + sum(step.failed_tasks for step in history.steps),
+        "dropped": _total(step.dropped for step in history.steps),
     }
 
 
-def _validation(history: History, step: int) -> Json:
-    return {"step": step, "score": history.validations[step].score, "recovery": history.validations[step].recovery}
+def _total(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+    return dict(sum(map(Counter, counts), Counter[str]()))

@@ -176,9 +176,14 @@ class Episode:
         return turn
 
     async def replay(
-        self, stored: Iterable[Turn], *, same: Callable[[Turn, Turn], bool] | None = None, use_recorded: bool = True
+        self,
+        stored: Iterable[Turn],
+        *,
+        same: Callable[[Turn, Turn], bool] | None = None,
+        use_recorded: bool = True,
+        keep_open: bool = False,
     ) -> Replay:
-        """LivePlay stored turns again after this episode's own, and close it. It may still be stepped afterwards.
+        """Play stored turns again after this episode's own, and close it unless the caller will play on.
 
         Stops when the episode ends, or after the first turn for which `same(stored, played)` is false. Without
         `use_recorded`, what a step drew from outside, such as a simulated user's answer, is drawn anew.
@@ -195,7 +200,8 @@ class Episode:
         except Diverged as fault:
             return Replay(played, diverged=fault)
         finally:
-            self.close()
+            if not keep_open:
+                self.close()
         return Replay(played)
 
     async def act(self, action: str, recorded: str = "") -> Turn:

@@ -14,79 +14,90 @@ from numpy.typing import NDArray
 
 from agentr.evaluation.arms import GUIDED, REFERENCE
 from agentr.evaluation.measures import Z_95, mean_or_none, wilson_interval
+from agentr.store.results import EvalResult
+from agentr.trajectory import Start
+from agentr.types import Task
 
 _DRAWS = 4000
-_KINDS = {"score": "plain", "recovery": "planted", "revision_from_failure": "from_failure"}
+_STARTS = {"score": Start.PLAIN, "recovery": Start.PLANTED, "revision_from_failure": Start.FROM_FAILURE}
 _INTERVALS = {"score": "interval"}
 Table = NDArray[np.float64]  # seeds by tasks, with NaN where an episode is missing
 Seeds = Sequence[Mapping[str, Any]]
 
 
 def bootstrap_interval(table: Table) -> list[float]:
-    """95%, from drawing both the seeds and the tasks again: training and the choice of tasks each add noise."""
+    """Draw both the seeds and the tasks again for a 95% interval: training and the choice of tasks each add noise."""
     rng = np.random.default_rng(0)
     seeds, tasks = (rng.multinomial(size, np.full(size, 1 / size), _DRAWS) for size in table.shape)
     totals, counts = (((seeds @ part) * tasks).sum(axis=1) for part in (np.nan_to_num(table), ~np.isnan(table)))
     return [float(end) for end in np.percentile(totals[counts > 0] / counts[counts > 0], [2.5, 97.5])]
 
 
-def _table(seeds: Seeds, kind: str, tasks: Sequence[tuple[str, str]]) -> Table:
-    outcomes = [{(e["env"], e["task"]): e[kind]["outcome"] for e in seed["episodes"] if e.get(kind)} for seed in seeds]
-    return np.array([[found.get(task, np.nan) for task in tasks] for found in outcomes])
-
-
-def _estimate(table: Table) -> tuple[float | None, list[float] | None]:
-    return (None, None) if np.isnan(table).all() else (float(np.nanmean(table)), bootstrap_interval(table))
+def _table(seeds: Seeds, start: Start, tasks: Sequence[Task]) -> Table:
+    """Lay out the outcomes from one start. A task that an actor crashed is 0 for it, and so never wins."""
+    rows = []
+    for seed in seeds:
+        played = {Task(each["env"], each["task"]): each.get(start) for each in seed["episodes"]}
+        outcomes = {task: episode["outcome"] for task, episode in played.items() if episode}
+        missing = set(tasks) - played.keys()
+        if outcomes and len(missing) <= seed.get("failed_tasks", 0):  # or else it was given other tasks
+            outcomes |= dict.fromkeys(missing, 0.0)
+        rows.append([outcomes.get(task, np.nan) for task in tasks])
+    return np.array(rows)
 
 
 def _level(table: Table) -> tuple[float | None, list[float] | None]:
-    """Never narrower than Wilson's interval: drawn again, outcomes that are all alike would show no noise."""
-    mean, interval = _estimate(table)
-    if mean is None or interval is None:
+    """Estimate the mean. Drawn again, outcomes that are all alike show no noise, so Wilson's interval is the least."""
+    if np.isnan(table).all():
         return None, None
-    low, high = wilson_interval(mean, len(_task_means(table)))
-    return mean, [min(low, interval[0]), max(high, interval[1])]
+    mean = float(np.nanmean(table))
+    low, high = bootstrap_interval(table)
+    wilson_low, wilson_high = wilson_interval(mean, len(_task_means(table)))
+    return mean, [min(low, wilson_low), max(high, wilson_high)]
 
 
 def _difference(table: Table) -> tuple[float | None, list[float] | None]:
-    """Never narrower than Bonett and Price's interval, which adds a task won and a task lost.
+    """Estimate the mean lead. Bonett and Price's interval, which adds a task won and a task lost, is the least.
 
     Drawn again, the few tasks on which two arms differ would look like proof whenever they agree in sign.
     """
-    mean, interval = _estimate(table)
-    if mean is None or interval is None:
+    if np.isnan(table).all():
         return None, None
+    low, high = bootstrap_interval(table)
     padded = np.append(_task_means(table), [1.0, -1.0])
     centre, half = float(padded.mean()), float(Z_95 * padded.std() / np.sqrt(len(padded)))
-    return mean, [max(-1.0, min(centre - half, interval[0])), min(1.0, max(centre + half, interval[1]))]
+    return float(np.nanmean(table)), [max(-1.0, min(centre - half, low)), min(1.0, max(centre + half, high))]
 
 
 def _task_means(table: Table) -> Table:
-    """Seeds play the same tasks, so a task counts once however many seeds there are."""
+    """Average over the seeds. They play the same tasks, so a task counts once however many there are."""
     return np.asarray(np.nanmean(table[:, ~np.isnan(table).all(axis=0)], axis=0))
 
 
-def _mean(row: Table) -> float | None:
-    return mean_or_none(row[~np.isnan(row)].tolist())
+def _arm(seeds: Seeds, tables: Mapping[str, Table]) -> dict[str, Any]:
+    arm: dict[str, Any] = {
+        key: mean_or_none(seed[key] for seed in seeds if key in seed) for key in ("rows", "steps", "trained_tokens")
+    }
+    arm["seeds"] = [{key: seed[key] for key in ("seed", "rows", "run")} for seed in seeds]
+    for measure, table in tables.items():
+        arm[measure], arm[_INTERVALS.get(measure, f"{measure}_interval")] = _level(table)
+        for seed, row in zip(arm["seeds"], table, strict=True):
+            seed[measure] = mean_or_none(row[~np.isnan(row)].tolist())
+    return arm
 
 
 def compare_arms(played: Mapping[str, Seeds]) -> dict[str, Any]:
-    """Differences are the lead of `agent-r`, and of `guided`, over the other arms, on the same seeds and tasks."""
-    tasks = sorted({(e["env"], e["task"]) for seeds in played.values() for seed in seeds for e in seed["episodes"]})
-    tables = {name: {m: _table(seeds, kind, tasks) for m, kind in _KINDS.items()} for name, seeds in played.items()}
-    arms: dict[str, dict[str, Any]] = {}
-    for name, seeds in played.items():
-        arm = arms[name] = {key: mean_or_none(seed[key] for seed in seeds) for key in ("rows", "steps")}
-        arm["trained_tokens"] = mean_or_none(seed["trained_tokens"] for seed in seeds if "trained_tokens" in seed)
-        for measure, table in tables[name].items():
-            arm[measure], arm[_INTERVALS.get(measure, f"{measure}_interval")] = _level(table)
-        arm["seeds"] = [
-            {key: seed[key] for key in ("seed", "rows", "run")} | {m: _mean(t[row]) for m, t in tables[name].items()}
-            for row, seed in enumerate(seeds)
-        ]
+    """Measure the lead of `agent-r`, and of `guided`, over the other arms, on the same seeds and tasks."""
+    episodes = (each for seeds in played.values() for seed in seeds for each in seed["episodes"])
+    tasks = sorted({Task(each["env"], each["task"]) for each in episodes})
+    tables = {
+        name: {measure: _table(seeds, start, tasks) for measure, start in _STARTS.items()}
+        for name, seeds in played.items()
+    }
+    arms = {name: _arm(seeds, tables[name]) for name, seeds in played.items()}
     leads = [name for name in (REFERENCE, GUIDED) if name in played] or [list(played)[-1]]
     differences = []
-    for lead, measure in product(leads, _KINDS):
+    for lead, measure in product(leads, _STARTS):
         for other in (name for name in played if name not in leads[leads.index(lead) :]):
             mean, interval = _difference(tables[lead][measure] - tables[other][measure])
             if interval is not None:
@@ -99,22 +110,23 @@ def compare_arms(played: Mapping[str, Seeds]) -> dict[str, Any]:
     return {"tasks": len(tasks), "arms": arms, "differences": differences, "summary": summary}
 
 
-def compare_actors(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
-    """Our lead over them, task by task. Each is an evaluation with its episodes."""
-    tasks = [(each["env"], each["task"]) for each in ours["episodes"]]
-    leads = {kind: _table([ours], kind, tasks) - _table([theirs], kind, tasks) for kind in ("plain", "planted")}
-    figures: dict[str, Any] = {"paired_tasks": int((~np.isnan(leads["plain"])).sum())}
-    for key, kind in (("difference", "plain"), ("recovery_difference", "planted")):
-        figures[key], figures[f"{key}_interval"] = _difference(leads[kind])
-    for key, sign in (("won", 1), ("lost", -1)):
-        ahead = (task for task, lead in zip(tasks, leads["plain"][0], strict=True) if sign * lead > 0)
-        figures[key] = [{"env": env, "task": task} for env, task in ahead]
+def compare_actors(ours: EvalResult, theirs: EvalResult, tasks: Sequence[Task]) -> dict[str, Any]:
+    """Measure our lead over them, task by task."""
+    own, other = [ours.as_json()], [theirs.as_json()]
+    plain = _table(own, Start.PLAIN, tasks) - _table(other, Start.PLAIN, tasks)
+    planted = _table(own, Start.PLANTED, tasks) - _table(other, Start.PLANTED, tasks)
+    figures: dict[str, Any] = {"paired_tasks": int((~np.isnan(plain)).sum())}
+    figures["difference"], figures["difference_interval"] = _difference(plain)
+    figures["recovery_difference"], figures["recovery_difference_interval"] = _difference(planted)
+    leads = dict(zip(tasks, plain[0], strict=True))
+    figures["won"] = [{"env": task.env, "task": task.id} for task in tasks if leads[task] > 0]
+    figures["lost"] = [{"env": task.env, "task": task.id} for task in tasks if leads[task] < 0]
     return figures
 
 
 def _sentences(lead: str, differences: Sequence[Mapping[str, Any]]) -> list[str]:
     sentences = []
-    for measure in _KINDS:
+    for measure in _STARTS:
         sides: dict[str, list[str]] = {"is above": [], "is below": [], "is within the noise of": []}
         for each in (each for each in differences if (each["arm"], each["measure"]) == (lead, measure)):
             side = "is above" if each["difference"] > 0 else "is below"

@@ -1,49 +1,49 @@
 """What is measured on an actor's episodes, as pure functions.
 
-For the measures of reflection, a wrong step is a refused or planted one or, in TextCraft, one that is of no use for the
-goal. They count all three kinds of episode. A real failure is cut at a step that the task alone draws. Outside a run,
-the starting actor is the base model.
+For the measures of reflection, a wrong step is one that was refused or planted, or that the environment's
+`label_steps` calls useless. They count all three kinds of episode. A real failure is cut at a step that the task alone
+draws. Outside a run, the starting actor is the base model.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import NamedTuple
 
-from agentr.chat.messages import Conversation
-from agentr.chat.turns import Turn
-from agentr.types import Ending
+from agentr.store.results import Interval, Scores
+from agentr.trajectory import Start, Trajectory
+from agentr.types import Task
 
 LOOP_LENGTHS = range(1, 6)
 Z_95 = 1.959964
 
 
-@dataclass(frozen=True)
-class Played:
-    """An episode in evaluation. Its first `given` turns were put in the actor's mouth."""
+class Reaction(NamedTuple):
+    """What the actor did in the turn after a step."""
 
-    actions: list[str | None]
-    kinds: list[str]  # of each turn: right, wrong (legal, but of no use), refused or reflection
-    given: int
-    outcome: float
-    ending: Ending
-    tokens: int
-    measures: dict[str, float]
-    conversation: Conversation | None = None
+    after_wrong: bool
+    reflected: bool
 
 
-def kind_of(turn: Turn, useless: bool = False) -> str:
-    return "reflection" if turn.reflection else "refused" if not turn.valid else "wrong" if useless else "right"
+@dataclass
+class TaskResult:
+    """One task's episodes in an evaluation."""
+
+    task: Task
+    trajectories: dict[Start, Trajectory] = field(default_factory=dict)
+    reactions: list[Reaction] = field(default_factory=list)
+    tokens: int = 0  # generated in the episode from the start
+    searched: float | None = None  # the best outcome in a tree
 
 
-def wilson_interval(mean: float, count: int) -> list[float]:
-    """95%. It is conservative for partial outcomes, whose variance is below that of wins and losses."""
+def wilson_interval(mean: float, count: int) -> Interval:
+    """Return the 95% interval. It is conservative for partial outcomes, which vary less than wins and losses."""
     shrink = 1 + Z_95**2 / count
     centre = (mean + Z_95**2 / (2 * count)) / shrink
     half = Z_95 * math.sqrt(mean * (1 - mean) / count + Z_95**2 / (4 * count**2)) / shrink
-    return [min(mean, max(0.0, centre - half)), max(mean, min(1.0, centre + half))]
+    return min(mean, max(0.0, centre - half)), max(mean, min(1.0, centre + half))
 
 
 def mean_or_none(values: Iterable[float]) -> float | None:
@@ -52,7 +52,7 @@ def mean_or_none(values: Iterable[float]) -> float | None:
 
 
 def means_by_name(measures: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """Each name's mean, over the episodes that have it."""
+    """Average each name's values, over the episodes that have it."""
     values: dict[str, list[float]] = defaultdict(list)
     for own in measures:
         for name, value in own.items():
@@ -60,12 +60,17 @@ def means_by_name(measures: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return {name: fmean(listed) for name, listed in values.items()}
 
 
-def estimate(outcomes: Sequence[float]) -> tuple[float | None, list[float] | None]:
-    return (fmean(outcomes), wilson_interval(fmean(outcomes), len(outcomes))) if outcomes else (None, None)
+def estimate(outcomes: Sequence[float], crashed: int) -> tuple[float | None, Interval | None]:
+    """Return the mean and its interval. A crashed task counts as 0, since leaving it out could raise the mean."""
+    if not outcomes:
+        return None, None
+    count = len(outcomes) + crashed
+    mean = math.fsum(outcomes) / count
+    return mean, wilson_interval(mean, count)
 
 
 def longest_loop(actions: Sequence[str | None], length: int) -> int:
-    """The most times that some block of `length` actions occurs back to back; 0 if there are too few actions."""
+    """Count the most times that some block of `length` actions occurs back to back; 0 if there are too few actions."""
     if len(actions) < length:
         return 0
     plain = [" ".join((action or "").lower().split()) for action in actions]
@@ -76,26 +81,46 @@ def longest_loop(actions: Sequence[str | None], length: int) -> int:
     return 1 + longest // length
 
 
-def reflection_rates(episodes: Iterable[Played]) -> dict[str, float | None]:
-    """How often the actor's own next turn is a reflection."""
-    reflected: dict[bool, list[bool]] = {True: [], False: []}
-    for episode in episodes:
-        for index in range(max(1, episode.given), len(episode.kinds)):
-            if (before := episode.kinds[index - 1]) != "reflection":
-                reflected[before == "right"].append(episode.kinds[index] == "reflection")
-    return {
-        "reflects_after_wrong": mean_or_none(reflected[False]),
-        "reflects_after_right": mean_or_none(reflected[True]),
-    }
+def reactions(trajectory: Trajectory, useless: Sequence[bool]) -> Iterator[Reaction]:
+    """Yield one for each of the actor's own turns that follows a step. `useless` marks the legal but wrong steps."""
+    turns = trajectory.turns
+    for index in range(max(1, trajectory.given), len(turns)):
+        step = turns[index - 1]
+        if not step.reflection:
+            yield Reaction(useless[index - 1] or not step.valid, turns[index].reflection)
 
 
-def behaviour(plain: Sequence[Played]) -> dict[str, Any]:
-    """Of episodes played from the start."""
-    failed = [episode for episode in plain if episode.outcome < 1]
+def summarise(results: Sequence[TaskResult], crashed: int = 0, crashed_from_failure: int = 0) -> Scores:
+    """Measure some tasks. Besides them, `crashed` tasks hit a fault, of which some had a failure to play on from."""
+    played = {start: [each.trajectories[start] for each in results if start in each.trajectories] for start in Start}
+    outcomes = {start: [each.outcome or 0.0 for each in own] for start, own in played.items()}
+    score, interval = estimate(outcomes[Start.PLAIN], crashed)
+    recovery, recovery_interval = estimate(outcomes[Start.PLANTED], crashed)
+    revision, revision_interval = estimate(outcomes[Start.FROM_FAILURE], crashed_from_failure)
+    plain = played[Start.PLAIN]
+    failed = [each for each in plain if each.failed]
     solved = len(plain) - len(failed)
-    return {
-        "invalid_share": mean_or_none(kind == "refused" for episode in plain for kind in episode.kinds),
-        "loops": [fmean(longest_loop(each.actions, n) for each in failed) for n in LOOP_LENGTHS] if failed else None,
-        "tokens_per_solved": sum(episode.tokens for episode in plain) / solved if solved else None,
-        "measures": means_by_name(episode.measures for episode in plain),
-    }
+    reacted = [reaction for each in results for reaction in each.reactions]
+    return Scores(
+        tasks=len(results),
+        score=score,
+        interval=interval,
+        recovery=recovery,
+        recovery_interval=recovery_interval,
+        revision_from_failure=revision,
+        revision_from_failure_interval=revision_interval,
+        recovery_tasks=len(played[Start.PLANTED]),
+        revision_from_failure_tasks=len(played[Start.FROM_FAILURE]),
+        invalid_share=mean_or_none(not turn.valid for each in plain for turn in each.turns),
+        loops=_mean_loops(failed),
+        tokens_per_solved=sum(each.tokens for each in results) / solved if solved else None,
+        measures=means_by_name(each.measures for each in plain),
+        reflects_after_wrong=mean_or_none(each.reflected for each in reacted if each.after_wrong),
+        reflects_after_right=mean_or_none(each.reflected for each in reacted if not each.after_wrong),
+    )
+
+
+def _mean_loops(failed: Sequence[Trajectory]) -> list[float] | None:
+    if not failed:
+        return None
+    return [fmean(longest_loop(each.actions, length) for each in failed) for length in LOOP_LENGTHS]

@@ -25,23 +25,8 @@ class History:
     def add_validation(self, step: int, figures: Mapping[str, Any]) -> None:
         self.validations[step] = RlValidationLine.model_validate(append_metrics(self._run, step, "validation", figures))
 
-    @property
-    def best_step(self) -> int | None:
-        """Each validated step takes the lead unless it does worse than the leader. Step 0 is the starting actor."""
-        best = None
-        for step, line in self.validations.items():
-            if best is None or not _is_worse(line, self.validations[best]):
-                best = step
-        return best
-
     def stopped(self, rl: Rl) -> str | None:
-        """Why the run goes no further, if it is to stop on collapse and has collapsed."""
-        return self.steps[-1].collapse if self.steps and rl.stop_on_collapse else None
-
-
-def _is_worse(new: RlValidationLine, leader: RlValidationLine) -> bool:
-    """Score and recovery count alike, but no recovery makes up for a score below the leader's interval."""
-    gain = new.score - leader.score
-    if new.recovery is not None and leader.recovery is not None:
-        gain += new.recovery - leader.recovery
-    return round(gain, 9) < 0 or new.score < min(leader.interval, default=0.0)
+        """Say why the run goes no further, if it is to stop on collapse and has collapsed."""
+        if self.steps and rl.stop_on_collapse:
+            return self.steps[-1].collapse
+        return None

@@ -8,30 +8,31 @@ without gradient checkpointing, a 135M model keeps about 2 MB a token in float32
 import logging
 import time
 from collections import Counter, defaultdict
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from agentr.config import Settings
+from agentr.config import Rl
 from agentr.envs.splits import choose_tasks
-from agentr.errors import AgentRError, NothingToTrain
+from agentr.errors import NothingToTrain
 from agentr.files import staged
 from agentr.model.source import load_text
 from agentr.online_rl.credit.algorithms import method_of
 from agentr.online_rl.credit.collapse import alarms
 from agentr.online_rl.credit.filters import kept_groups
 from agentr.online_rl.history import History
-from agentr.online_rl.rollouts import Group, GroupSampler
+from agentr.online_rl.rollouts import Group, GroupSampler, Rollout
 from agentr.online_rl.signals import probe_reasoning, reward_spread, rollout_signals
-from agentr.online_rl.starts import Start, Starts, play_mistake, turn_cap_warnings
+from agentr.online_rl.starts import GroupStart, GroupStarts, StartKind, play_mistake, turn_cap, turn_cap_warnings
 from agentr.online_rl.update import update_policy
-from agentr.runtime.adapters import adapter_before
 from agentr.runtime.environments import Environments
-from agentr.runtime.policy import Policy
+from agentr.runtime.policy import Model
 from agentr.runtime.progress import progress
 from agentr.runtime.tasks import limit_failures
 from agentr.seeds import derive_seed, shuffled
-from agentr.stages.evaluate import evaluate
+from agentr.stages.validate import validate
+from agentr.store.best import Leaderboard
+from agentr.store.evaluations import read_evaluation
+from agentr.store.results import EvalResult, write_result
 from agentr.store.rl import STATE, RlFolder, discard
 from agentr.store.run import Run
 from agentr.training.checkpoints import load_state, save_state
@@ -43,47 +44,48 @@ log = logging.getLogger(__name__)
 _VALIDATION_FIGURES = ("score", "interval", "recovery", "recovery_interval", "tasks", "measures", "failed_tasks")
 
 
-async def learn(policy: Policy, pools: Environments, settings: Settings, run: Run) -> None:
-    """Take the steps that are missing."""
-    critic = method_of(settings.rl).estimator == "ppo"
-    await policy.release()
-    start = adapter_before(run.iteration(1), settings)
-    with open_trainer(settings.actor, start, derive_seed(settings.seed, "rl"), critic=critic) as trainer:
-        await _Learner(policy, pools, settings, run, trainer).run()
+async def learn(start: Model, envs: Environments, rl: Rl, run: Run, trees: list[Path]) -> None:
+    """Take the steps that are missing, from the actor `start`. Some groups begin at mistakes in `trees`."""
+    critic = method_of(rl).estimator == "ppo"
+    await start.policy.release()
+    with open_trainer(start.spec, start.adapter, derive_seed(envs.seed, "rl"), critic=critic) as trainer:
+        await _Learner(start, envs, rl, run, trainer).run(trees)
 
 
 class _Learner:
-    def __init__(self, policy: Policy, pools: Environments, settings: Settings, run: Run, trainer: Trainer) -> None:
-        self._policy = policy
-        self._pools = pools
-        self._settings = settings
-        self._rl = settings.rl
+    def __init__(self, start: Model, envs: Environments, rl: Rl, run: Run, trainer: Trainer) -> None:
+        self._start = start
+        self._envs = envs
+        self._rl = rl
         self._run = run
         self._folder = RlFolder(run)
         self._trainer = trainer
-        self._template = load_text(settings.actor, policy.today).template
+        self._template = load_text(start.spec, start.policy.today).template
+        self._done = self._restore()
+        self._folder.forget_after(self._done or -1)  # until a step is done, step 0's validation may change
+        self._history = History(run, self._done)
 
-    async def run(self) -> None:
-        rl, done = self._rl, self._restore()
-        self._folder.forget_after(done or -1)  # until a step is done, the settings of step 0's validation may change
-        tasks = await self._tasks("train")
-        starts, history = Starts(self._pools, self._settings, tasks), History(self._run, done)
-        warnings = await turn_cap_warnings(self._pools, self._settings, tasks)
+    async def run(self, trees: list[Path]) -> None:
+        rl = self._rl
+        tasks = await self._train_tasks()
+        starts = GroupStarts(self._envs, rl, tasks, trees)
+        warnings = await turn_cap_warnings(self._envs, rl, tasks)
         for warning in warnings:
             log.warning("%s", warning)
-        if rl.validate_every and not done:
-            await self._validate(0, history)
+        if rl.validate_every and not self._done:
+            await self._validate(0)
         with progress("rl", rl.steps, "step") as bar:
-            bar.update(done)
-            for step in range(done + 1, rl.steps + 1):
-                figures = await self._step(step, starts.of_step(step), history, warnings if step == 1 else [])
+            bar.update(self._done)
+            for step in range(self._done + 1, rl.steps + 1):
+                figures = await self._step(step, await starts.of_step(step), warnings if step == 1 else [])
+                await self._store(step)
                 bar.set_postfix(reward=f"{figures['reward']:.3f}", outcome=f"{figures['outcome']:.2f}", refresh=False)
                 bar.update()
-                self._folder.prune()
-                if history.stopped(rl):
+                if self._history.stopped(rl):
                     break
 
     def _restore(self) -> int:
+        """Load the newest training state that is whole, and return its step."""
         for step in reversed(self._folder.steps()):
             try:
                 load_state(self._trainer, self._folder.step(step) / STATE, f"rl step {step}")
@@ -95,52 +97,81 @@ class _Learner:
                 return step
         return 0
 
-    def _adapter(self, step: int) -> Path | None:
-        return self._folder.step(step) if step else adapter_before(self._run.iteration(1), self._settings)
+    def _actor_after(self, step: int) -> Model:
+        return self._start.with_adapter(self._folder.step(step)) if step else self._start
 
-    async def _tasks(self, split: str) -> list[Task]:
-        settings = self._settings
-        tasks = []
-        for name, pool in self._pools.items():
-            if split == "train":
-                choice = settings.tasks.get(name) if isinstance(settings.tasks, dict) else settings.tasks
-                ids = await choose_tasks(pool, split, choice, settings.seed)  # without those that are held out
-            else:
-                ids = shuffled(await choose_tasks(pool, split, None, ""), "validation")[: self._rl.validation_tasks]
-            tasks += [Task(name, id) for id in ids]
-        return tasks
+    async def _train_tasks(self) -> list[Task]:
+        """Choose them one environment after another, without those that are held out."""
+        by_env = {name: index for index, name in enumerate(self._envs)}
+        return sorted(await self._envs.train_tasks(1), key=lambda task: by_env[task.env])
 
-    async def _sample(self, step: int, starts: list[Start], dropped: Counter[str], kinds: Counter[str]) -> list[Group]:
-        settings, count, drawn = self._settings, len(starts), [start.task for start in starts]
-        by_task: dict[Task, list[Start]] = defaultdict(list)  # a task may come up twice in a step
+    async def _step(self, step: int, starts: list[GroupStart], warnings: list[str]) -> dict[str, Any]:
+        """Sample, update the adapter, and record the step's figures."""
+        rl, started = self._rl, time.monotonic()
+        dropped: Counter[str] = Counter()
+        groups, kinds = await self._sample(step, starts, dropped)
+        groups = self._within_length(groups, dropped)
+        figures = rollout_signals(groups)
+        figures["starts"] = dict(sorted(kinds.items()))
+        figures["sampling_seconds"] = round(time.monotonic() - started, 1)
+        if rl.probe_every and (step - 1) % rl.probe_every == 0:
+            figures |= probe_reasoning(self._trainer, self._template, groups)
+        spreads = [reward_spread(group) for group in groups]
+        kept = [groups[index] for index in kept_groups(spreads, method_of(rl).keep, rl.keep_top_p)]
+        dropped["filtered"] = figures["rollouts"] - sum(map(len, kept))
+        if kept:
+            temperature, seed = self._start.spec.sampling.temperature, derive_seed(self._envs.seed, "rl", step)
+            figures |= update_policy(self._trainer, kept, rl, temperature=temperature, step=step, seed=seed)
+        figures |= {"groups_kept": len(kept), "dropped": dict(+dropped)}
+        figures["failed_tasks"] = dropped["fault"] // rl.group_size
+        figures |= self._check_health(step, figures, warnings)
+        self._history.add_step(step, figures | {"seconds": round(time.monotonic() - started, 1)})
+        return figures
+
+    async def _sample(
+        self, step: int, starts: list[GroupStart], dropped: Counter[str]
+    ) -> tuple[list[Group], Counter[str]]:
+        """Play a group from each start. Return the groups, and how many had each kind of start."""
+        envs, rl = self._envs, self._rl
+        by_task: dict[Task, list[GroupStart]] = defaultdict(list)  # a task may come up twice in a step
         for start in starts:
             by_task[start.task].append(start)
         draws: Counter[Task] = Counter()
+        kinds: Counter[str] = Counter()
 
         async def sample(task: Task) -> Group:
-            start, pool = by_task[task][draws[task]], self._pools[task.env]
+            start, pool = by_task[task][draws[task]], envs[task.env]
             draws[task] += 1
-            seed = derive_seed(settings.seed, "rl", step, *task, draws[task])
+            seed = derive_seed(envs.seed, "rl", step, *task, draws[task])
             mistake = await play_mistake(pool, start, seed)
-            kinds[start.kind if mistake or start.kind == "plain" else "no_mistake_found"] += 1
-            return await GroupSampler(self._policy, pool, settings, task, seed, dropped, mistake).sample()
+            as_planned = mistake or start.kind is StartKind.PLAIN
+            kinds[(start.kind if as_planned else StartKind.NO_MISTAKE_FOUND).value] += 1
+            max_turns = turn_cap(pool, rl, envs.spec.eval)
+            return await GroupSampler(policy, pool, task, rl, max_turns, seed, dropped, mistake).sample()
 
         groups: list[Group] = []
-        await self._policy.use(self._adapter(step - 1))
-        self._policy.expect(len(drawn))
-        faults = await self._pools.runner.at(self._run.iteration(step)).run("rl", drawn, sample, groups.append)
-        failed = count - len(groups)  # the runner lists a task once, however often it came up
-        limit_failures({"failed_tasks": failed, "failures": faults[:1]}, count, settings.max_failed, self._run)
-        dropped["fault"] += failed * self._rl.group_size
-        return self._within_length(groups, dropped)
+        policy = await self._actor_after(step - 1).load()
+        policy.expect(len(starts))
+        runner = envs.runner.at(self._run.iteration(step))
+        faults = await runner.run("rl", [start.task for start in starts], sample, groups.append)
+        failed = len(starts) - len(groups)  # the runner lists a task once, however often it came up
+        limit_failures({"failed_tasks": failed, "failures": faults[:1]}, len(starts), runner.max_failed, self._run)
+        dropped["fault"] += failed * rl.group_size
+        return groups, kinds
 
     def _within_length(self, groups: list[Group], dropped: Counter[str]) -> list[Group]:
-        limit, usable = self._settings.train.max_length, []
+        """Drop the rollouts that are too long to train, and any that this leaves with none to be compared to."""
+
+        def fits(rollout: Rollout) -> bool:
+            longest = max(len(sample.prompt_ids) + len(sample.token_ids) for sample in rollout.samples)
+            return longest <= self._start.spec.train.max_length
+
+        usable = []
         for group in groups:
-            kept = [r for r in group.rollouts if all(len(s.prompt_ids) + len(s.token_ids) <= limit for s in r.samples)]
-            dropped["too_long"] += len(group.rollouts) - len(kept)
+            kept = list(filter(fits, group))
+            dropped["too_long"] += len(group) - len(kept)
             if len(kept) > 1:
-                usable.append(replace(group, rollouts=kept))
+                usable.append(kept)
             else:
                 dropped["alone_in_group"] += len(kept)
         if not usable:
@@ -151,57 +182,53 @@ class _Learner:
             )
         return usable
 
-    async def _step(self, step: int, starts: list[Start], history: History, warnings: list[str]) -> dict[str, Any]:
-        rl, trainer, started = self._rl, self._trainer, time.monotonic()
-        dropped: Counter[str] = Counter()
-        kinds: Counter[str] = Counter()
-        groups = await self._sample(step, starts, dropped, kinds)
-        figures = rollout_signals(groups)
-        figures["starts"] = dict(sorted(kinds.items()))
-        figures["sampling_seconds"] = round(time.monotonic() - started, 1)
-        if rl.probe_every and (step - 1) % rl.probe_every == 0:
-            figures |= probe_reasoning(trainer, self._template, groups)
-        kept = [groups[i] for i in kept_groups(list(map(reward_spread, groups)), method_of(rl).keep, rl.keep_top_p)]
-        dropped["filtered"] = figures["rollouts"] - sum(len(group.rollouts) for group in kept)
-        if kept:
-            figures |= update_policy(trainer, kept, self._settings, step, derive_seed(self._settings.seed, "rl", step))
-        figures |= {"groups_kept": len(kept), "dropped": dict(+dropped)}
-        figures["failed_tasks"] = dropped["fault"] // rl.group_size
-        earlier = [line.figures() for line in history.steps]
+    def _check_health(self, step: int, figures: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
+        """Look for signs of collapse, and warn of those that the step before did not show."""
+        history = self._history
         scores = [line.score for number, line in history.validations.items() if number]
-        raised = list(alarms([*earlier, figures], scores))
-        figures |= {"alarms": [alarm.signal for alarm in raised], "warnings": list(warnings)}
-        figures["collapse"] = next((alarm.sentence for alarm in raised if alarm.fatal), None)
-        for alarm in raised:
-            if not history.steps or alarm.signal not in history.steps[-1].alarms:
-                log.warning("Step %d: %s", step, alarm.sentence)
-                figures["warnings"].append(alarm.sentence)
-        history.add_step(step, figures | {"seconds": round(time.monotonic() - started, 1)})
-        await self._store(step, history)
-        return figures
+        raised = list(alarms([*(line.figures() for line in history.steps), figures], scores))
+        known = {signal for line in history.steps[-1:] for signal in line.alarms}
+        new = [alarm.sentence for alarm in raised if alarm.signal not in known]
+        for sentence in new:
+            log.warning("Step %d: %s", step, sentence)
+        collapse = next((alarm.sentence for alarm in raised if alarm.fatal), None)
+        return {"alarms": [alarm.signal for alarm in raised], "warnings": warnings + new, "collapse": collapse}
 
-    async def _store(self, step: int, history: History) -> None:
+    async def _store(self, step: int) -> None:
         rl = self._rl
         discard(self._folder.step(step))  # of an attempt that was cut off
         with staged(self._folder.step(step)) as folder:
             self._trainer.save(folder)
         if rl.validate_every and (step % rl.validate_every == 0 or step == rl.steps):
-            await self._validate(step, history)
+            await self._validate(step)
         save_state(self._trainer, self._folder.step(step) / STATE, f"rl step {step}")
+        self._folder.prune()
 
-    async def _validate(self, step: int, history: History) -> None:
-        plain = {"from_failure": False, "failures": None, "search": False, "split": "validation"}
-        settings = self._settings.model_copy(update={"eval": self._settings.eval.model_copy(update=plain)})
-        tasks, adapter = await self._tasks("validation"), self._adapter(step)
-        result = await evaluate(
-            self._policy, self._pools, tasks, settings, adapter, run=self._run, iteration=step, stage="validation"
-        )
-        if result.score is None:
-            raise AgentRError(f"Every validation task failed, such as {result.failures[0]}")
+    async def _validate(self, step: int) -> None:
+        """Score the step's adapter, and keep it if it is the best so far."""
+        leaderboard = Leaderboard[int]()
+        leader = self._folder.best_step()
+        if leader:
+            path = self._validation_path(leader.step)
+            if not path.exists():  # an older release kept only the means, which cannot be paired
+                await self._score(self._start.with_adapter(leader.adapter), leader.step)
+            leaderboard.add(leader.step, read_evaluation(path))
+        result = await self._score(self._actor_after(step), step)
         figures = result.as_json("episodes")
-        history.add_validation(step, {key: figures[key] for key in _VALIDATION_FIGURES})
-        if history.best_step == step:
+        self._history.add_validation(step, {key: figures[key] for key in _VALIDATION_FIGURES})
+        if leaderboard.add(step, result).best == step:
             with staged(self._folder.best(step)) as folder:
                 self._trainer.save(folder)
-        recovery = "" if result.recovery is None else f", recovery {result.recovery:.2f}"
-        log.info("Step %d: validation score %.2f%s.", step, result.score, recovery)
+        log.info("Step %d: validation %s.", step, result.headline)
+
+    async def _score(self, actor: Model, step: int) -> EvalResult:
+        tasks = []
+        for name, pool in self._envs.items():
+            ids = shuffled(await choose_tasks(pool, "validation", None, ""), "validation")
+            tasks += [Task(name, id) for id in ids[: self._rl.validation_tasks]]
+        result = await validate(actor, self._envs, tasks, self._envs.spec.eval, self._run.iteration(step))
+        write_result(self._validation_path(step), result, indent=False)
+        return result
+
+    def _validation_path(self, step: int) -> Path:
+        return self._folder.folder / f"validation-{step:06d}.json"

@@ -17,6 +17,7 @@ The rollouts of a group share the task, and each has its own environment seed.
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,132 +25,146 @@ from agentr.chat.messages import Conversation
 from agentr.chat.replies import NOTHING
 from agentr.chat.turns import Turn
 from agentr.concurrency import gather
-from agentr.config import Settings
+from agentr.config import Rl
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
-from agentr.online_rl.credit.algorithms import Trajectory, method_of
+from agentr.online_rl.credit.algorithms import TurnRewards, method_of
 from agentr.rollout import play_out
-from agentr.runtime.environments import turn_limit
 from agentr.runtime.policy import Policy
 from agentr.samplers.base import Completion
 from agentr.search.tree import Node, Tree
 from agentr.seeds import derive_seed, rng_for
+from agentr.trajectory import Start, Trajectory
 from agentr.types import Ending, Task
 
 
 @dataclass(frozen=True)
 class Rollout:
-    samples: list[Completion]  # one for each turn
     trajectory: Trajectory
-    outcome: float
-    measures: dict[str, float]
-    done: bool = True  # False if the turn cap ended it
+    samples: list[Completion]  # one for each of the actor's own turns
+    earned: TurnRewards
 
     @property
     def reward(self) -> float:
-        return sum(self.trajectory.rewards)
+        return sum(self.earned.rewards)
 
 
-@dataclass(frozen=True)
-class Group:
-    task: Task
-    rollouts: list[Rollout]
-    after_mistake: bool = False
+Group = list[Rollout]  # of one task
 
 
-class _Play(NamedTuple):
-    start: Episode
+class Mistake(NamedTuple):
+    """A closed episode that has just gone wrong, for a group to go on from."""
+
+    episode: Episode
+    start: Start
+
+
+class _Branch(NamedTuple):
+    """The play from one node of a tree to the episode's end."""
+
+    origin: Episode  # the start whose noise it was played under
     episode: Episode
     samples: list[Completion]
     ending: Ending
-    closing: float  # the reward for running out of turns
+    closing_reward: float = 0.0  # for running out of turns
 
 
 def _idle_turns(turns: Sequence[Turn]) -> list[bool]:
-    """Those without an action. A reflection that no action follows is one, or stalling would dodge the penalty."""
+    """Mark those without an action. A reflection that no action follows is one, or stalling would dodge the penalty."""
     acted = [turn.reaches_environment and turn.action != NOTHING for turn in turns] + [False]
     return [not acted[index + turn.reflection] for index, turn in enumerate(turns)]
 
 
+@dataclass
 class GroupSampler:
-    """Every rollout is a path in a tree. Only Tree-GRPO has fewer trees than rollouts, and so branches.
+    """Plays one group. Every rollout is a path in a tree, and only Tree-GRPO has fewer trees than rollouts.
 
     With `mistake`, each rollout goes on from that episode. Its turns are neither trained nor rewarded, and as in
-    evaluation they do not count towards the turn cap.
+    evaluation they do not count towards `max_turns`.
     """
 
-    def __init__(
-        self,
-        policy: Policy,
-        pool: EnvPool,
-        settings: Settings,
-        task: Task,
-        seed: int,
-        counts: Counter[str],
-        mistake: Episode | None = None,
-    ) -> None:
-        self._policy = policy
-        self._pool = pool
-        self._rl = settings.rl
-        self._method = method_of(self._rl)
-        self._task = task
-        self._seed = seed
-        self._counts = counts
-        self._mistake = mistake
-        self._given = list(mistake.turns) if mistake else []
-        self._max_turns = self._rl.max_turns or turn_limit(pool, settings.eval)
+    policy: Policy
+    pool: EnvPool
+    task: Task
+    rl: Rl
+    max_turns: int
+    seed: int
+    dropped: Counter[str]
+    mistake: Mistake | None = None
+
+    def __post_init__(self) -> None:
+        self._method = method_of(self.rl)
+        self._origin, self._start = self.mistake or (None, Start.PLAIN)
+        self._given = list(self._origin.turns) if self._origin else []
         self._samples: dict[Node, Completion] = {}
-        self._starts: dict[Node, Episode] = {}  # for each node, the start whose noise it was played under
+        self._origins: dict[Node, Episode] = {}
 
     async def sample(self) -> Group:
-        rl = self._rl
+        rl = self.rl
         count = rl.trees if self._method.estimator == "tree-grpo" else rl.group_size
-        trees = [Tree(*self._task, self._seed, Conversation(())) for _ in range(count)]
+        trees = [Tree(*self.task, self.seed, Conversation(())) for _ in range(count)]
         rounds = [range(count), *(range(count + n, rl.group_size, rl.branch_rounds) for n in range(rl.branch_rounds))]
         rollouts = []
         for numbers in rounds:
             # Chosen before any of them is played, so that timing changes nothing.
-            forks = [(number, number % count, self._fork(trees[number % count], number)) for number in numbers]
-            played = await gather(self._play(number, node) for number, _, node in forks)
-            for (_, index, node), (start, episode, samples, ending, closing) in zip(forks, played, strict=True):
-                if ending is Ending.CONTEXT:
-                    self._counts["context_overflow"] += 1  # it has no outcome, and 0 would be a false one
+            forks = {number: self._fork(trees[number % count], number) for number in numbers}
+            branches = await gather(self._play(number, fork) for number, fork in forks.items())
+            for number, branch in zip(numbers, branches, strict=True):
+                if branch.ending is Ending.CONTEXT:
+                    self.dropped["context_overflow"] += 1  # it has no outcome, and 0 would be a false one
                     continue
-                for turn, sample in zip(episode.turns[len(self._given) + node.depth :], samples, strict=True):
-                    node = trees[index].add(node, turn)
-                    self._samples[node], self._starts[node] = sample, start
-                rollouts.append(self._rollout(node.path(), episode, closing, index))
-        return Group(self._task, rollouts, bool(self._given))
+                leaf = self._graft(trees[number % count], forks[number], branch)
+                rollouts.append(self._rollout(leaf, branch, tree=number % count))
+        return rollouts
 
     def _fork(self, tree: Tree, number: int) -> Node:
         inner = [node for node in tree.nodes if node.children]
-        return rng_for(self._seed, "fork", number).choice(inner) if inner else tree.root
+        return rng_for(self.seed, "fork", number).choice(inner or [tree.root])
 
-    async def _play(self, number: int, node: Node) -> _Play:
-        start = self._starts.get(node, self._mistake)
-        if start is None:
-            start = episode = await Episode.start(self._pool, self._task.id, derive_seed(self._seed, "noise", number))
+    async def _play(self, number: int, fork: Node) -> _Branch:
+        origin = self._origins.get(fork, self._origin)
+        if origin is None:
+            origin = episode = await Episode.start(self.pool, self.task.id, derive_seed(self.seed, "noise", number))
         else:
-            episode = start.at([*self._given, *node.turns()])
-        actor = self._policy.actor(self._task)
+            episode = origin.at([*self._given, *fork.turns()])
+        actor = self.policy.actor(self.task)
         actor.sampled = []
-        try:
-            ending = await play_out(actor, episode, self._max_turns - node.depth, derive_seed(self._seed, number))
-            closing = 0.0 if ending is Ending.CONTEXT else await episode.out_of_turns()
-        finally:
-            episode.close()
-        return _Play(start, episode, actor.sampled, ending, closing)
+        with closing(episode):
+            ending = await play_out(actor, episode, self.max_turns - fork.depth, derive_seed(self.seed, number))
+            if ending is Ending.CONTEXT:
+                return _Branch(origin, episode, actor.sampled, ending)
+            return _Branch(origin, episode, actor.sampled, ending, await episode.out_of_turns())
 
-    def _rollout(self, path: Sequence[Node], episode: Episode, closing: float, tree: int) -> Rollout:
-        turns, samples = episode.turns[len(self._given) :], [self._samples[node] for node in path]
-        rewards = [turn.reward for turn in turns]
-        if self._rl.reward == "total":
-            rewards[-1] += closing
+    def _graft(self, tree: Tree, fork: Node, branch: _Branch) -> Node:
+        """Add the branch's new turns below `fork`, and return the last of them."""
+        node = fork
+        for turn, sample in zip(branch.episode.turns[len(self._given) + fork.depth :], branch.samples, strict=True):
+            node = tree.add(node, turn)
+            self._samples[node] = sample
+            self._origins[node] = branch.origin
+        return node
+
+    def _rollout(self, leaf: Node, branch: _Branch, tree: int) -> Rollout:
+        episode, given = branch.episode, len(self._given)
+        samples = [self._samples[node] for node in leaf.path()]
+        lengths = [len(sample.token_ids) for sample in samples]
+        states = [episode.first, *(turn.observation for turn in episode.turns[:-1])]
+        earned = TurnRewards(self._rewards(branch), lengths, states[given:], tree)
+        return Rollout(episode.trajectory(branch.ending, self._start, given), samples, earned)
+
+    def _rewards(self, branch: _Branch) -> list[float]:
+        """Reward each of the actor's own turns, as `rl.reward` says."""
+        episode = branch.episode
+        turns = episode.turns[len(self._given) :]
+        rewards = [0.0] * len(turns)
+        if self.rl.reward == "total":
+            rewards = [turn.reward for turn in turns]
+            rewards[-1] += branch.closing_reward
+        elif self.rl.reward == "outcome":
+            rewards[-1] = episode.outcome
+        elif episode.done:
+            rewards[-1] = turns[-1].reward
         else:
-            final = rewards[-1] if episode.done else closing
-            rewards = [0.0] * (len(turns) - 1) + [episode.outcome if self._rl.reward == "outcome" else final]
+            rewards[-1] = branch.closing_reward
         penalty = self._method.format_penalty
-        rewards = [reward - penalty * idle for reward, idle in zip(rewards, _idle_turns(turns), strict=True)]
-        states = [episode.first, *(turn.observation for turn in episode.turns[:-1])][len(self._given) :]
-        trajectory = Trajectory(rewards, [len(sample.token_ids) for sample in samples], states, tree)
-        return Rollout(samples, trajectory, episode.outcome, dict(episode.measures), episode.done)
+        return [reward - penalty * idle for reward, idle in zip(rewards, _idle_turns(turns), strict=True)]

@@ -17,15 +17,20 @@ def joined(parts: Iterable[Any]) -> Floats:
 
 
 def sampled_example(samples: Sequence[Completion], group: str = "") -> Example:
-    """Turns share a sequence while each prompt extends the last one and its reply. Only sampled ids are trained."""
-    rows: list[tuple[list[int], list[int]]] = []
+    """Make a row that trains the sampled ids. Turns share a sequence while each prompt extends the last reply."""
+    sequences: list[Tokens] = []
+    ids: list[int] = []
+    trained: list[int] = []
     for sample in samples:
         prompt, reply = list(sample.prompt_ids), list(sample.token_ids)
         if not (prompt and reply and len(reply) == len(sample.logprobs)):
             raise BackendError("The backend did not give the sampled ids, each with its log-probability.")
-        trained = rows.pop()[1] if rows and prompt[: len(rows[-1][0])] == rows[-1][0] else []
-        rows.append((prompt + reply, [*trained, *range(len(prompt), len(prompt) + len(reply))]))
-    example = Example(tuple(Tokens(np.array(ids, dtype=np.int32), np.array(places)) for ids, places in rows), group)
+        if prompt[: len(ids)] != ids:
+            sequences.append(Tokens(np.array(ids, dtype=np.int32), np.array(trained)))
+            trained = []
+        ids = prompt + reply
+        trained += range(len(prompt), len(ids))
+    example = Example((*sequences, Tokens(np.array(ids, dtype=np.int32), np.array(trained))), group)
     return with_values(example, sampled=joined(sample.logprobs for sample in samples))
 
 

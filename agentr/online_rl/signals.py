@@ -15,6 +15,7 @@ from agentr.online_rl.credit.groups import spread
 from agentr.online_rl.rollouts import Group
 from agentr.training.examples import Tokens
 from agentr.training.trainer import Trainer
+from agentr.types import Ending
 
 _REASONING = re.compile(r"\s*(<think>|<reasoning>|Thought:|)(.*?)(?:</think>|</reasoning>|\nAction:)", re.DOTALL)
 _PROBED_PROMPTS = 8
@@ -22,19 +23,20 @@ _PROBED_REPLIES = 8  # of each prompt
 
 
 def reward_spread(group: Group) -> float:
-    return spread([rollout.reward for rollout in group.rollouts])
+    return spread([rollout.reward for rollout in group])
 
 
 def rollout_signals(groups: Sequence[Group]) -> dict[str, Any]:
-    """Over all groups, those that a filter will drop included. The mean surprise of samples estimates the entropy."""
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    """Measure all groups, those that a filter will drop too. The mean surprise of samples estimates the entropy."""
+    rollouts = [rollout for group in groups for rollout in group]
+    played = [rollout.trajectory for rollout in rollouts]
     samples = [sample for rollout in rollouts for sample in rollout.samples]
-    replies = [[tuple(s.token_ids for s in rollout.samples) for rollout in group.rollouts] for group in groups]
+    replies = [[tuple(s.token_ids for s in rollout.samples) for rollout in group] for group in groups]
     return {
         "reward": fmean(rollout.reward for rollout in rollouts),
-        "outcome": fmean(rollout.outcome for rollout in rollouts),
-        "recovery": mean_or_none(each.outcome for group in groups if group.after_mistake for each in group.rollouts),
-        "out_of_turns": fmean(not rollout.done for rollout in rollouts),
+        "outcome": fmean(each.outcome or 0.0 for each in played),
+        "recovery": mean_or_none(each.outcome or 0.0 for each in played if each.given),
+        "out_of_turns": fmean(each.ending is Ending.TURNS for each in played),
         "reward_std": fmean(map(reward_spread, groups)),
         "entropy": -fmean(logprob for sample in samples for logprob in sample.logprobs),
         "repeated_share": repeated_share(replies),
@@ -42,7 +44,7 @@ def rollout_signals(groups: Sequence[Group]) -> dict[str, Any]:
         "replies_cut_short": sum(sample.cut_short for sample in samples),
         "turns": len(samples) / len(rollouts),
         "rollouts": len(rollouts),
-        "measures": means_by_name(rollout.measures for rollout in rollouts),
+        "measures": means_by_name(each.measures for each in played),
     }
 
 
@@ -53,9 +55,10 @@ def probe_reasoning(trainer: Trainer, template: ChatTemplate, groups: Sequence[G
         return list(template.tokenizer.encode(text, add_special_tokens=False))
 
     found: dict[tuple[int, ...], list[tuple[list[int], list[int]]]] = defaultdict(list)
-    for first in (rollout.samples[0] for group in groups for rollout in group.rollouts):
+    for first in (rollout.samples[0] for group in groups for rollout in group):
         sampled = template.tokenizer.decode(first.token_ids) if first.reasoning else first.text
-        if (match := _REASONING.match(sampled)) and match[2].strip():
+        match = _REASONING.match(sampled)
+        if match and match[2].strip():
             found[tuple(first.prompt_ids)].append((encode(match[1]), encode(match[2])))
     prompts = list(found)[:_PROBED_PROMPTS]
     if len(prompts) < 2:

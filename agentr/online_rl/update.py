@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from agentr.config import Settings
+from agentr.config import Rl
 from agentr.errors import AgentRError
 from agentr.online_rl.credit.algorithms import assign_credit, method_of
 from agentr.online_rl.rollouts import Group
@@ -19,18 +19,10 @@ from agentr.training.objectives import Clipped
 from agentr.training.trainer import Trainer
 
 
-def objective_of(settings: Settings) -> Clipped:
-    method = method_of(settings.rl)
-    return Clipped(settings.sampling.temperature, settings.rl.clip_low, method.clip_high, method.kl, method.entropy)
-
-
-def weighted_examples(trainer: Trainer, groups: Sequence[Group], settings: Settings) -> list[Example]:
-    """One row for each rollout, with all that the objective needs."""
-    rl, temperature = settings.rl, settings.sampling.temperature
+def weighted_examples(trainer: Trainer, groups: Sequence[Group], rl: Rl, temperature: float) -> list[Example]:
+    """Make one row for each rollout, with all that the objective needs."""
     method = method_of(rl)
-    examples = [
-        sampled_example(rollout.samples, str(index)) for index, group in enumerate(groups) for rollout in group.rollouts
-    ]
+    examples = [sampled_example(rollout.samples, str(index)) for index, group in enumerate(groups) for rollout in group]
     values: list[Any] = [None] * len(examples)
     # With one update and no critic, the policy before it is the policy in it, and needs no pass of its own.
     if method.estimator == "ppo" or rl.epochs * rl.minibatches > 1:
@@ -41,7 +33,7 @@ def weighted_examples(trainer: Trainer, groups: Sequence[Group], settings: Setti
             if method.estimator == "ppo":
                 values[index] = joined(each.values for each in own).astype(np.float64)
     remaining = iter(values)
-    batch = [[rollout.trajectory._replace(values=next(remaining)) for rollout in group.rollouts] for group in groups]
+    batch = [[rollout.earned._replace(values=next(remaining)) for rollout in group] for group in groups]
     examples = [
         with_values(example, weights=credit.advantages, returns=credit.returns)
         for example, credit in zip(examples, assign_credit(batch, rl), strict=True)
@@ -50,15 +42,17 @@ def weighted_examples(trainer: Trainer, groups: Sequence[Group], settings: Setti
 
 
 def update_policy(
-    trainer: Trainer, groups: Sequence[Group], settings: Settings, step: int, seed: int
+    trainer: Trainer, groups: Sequence[Group], rl: Rl, *, temperature: float, step: int, seed: int
 ) -> dict[str, Any]:
-    rl, objective = settings.rl, objective_of(settings)
-    examples = weighted_examples(trainer, groups, settings)
+    """Train on groups that were sampled at `temperature`, and return the update's figures."""
+    method = method_of(rl)
+    objective = Clipped(temperature, rl.clip_low, method.clip_high, method.kl, method.entropy)
+    examples = weighted_examples(trainer, groups, rl, temperature)
     rate = rl.learning_rate * min(1.0, step / max(1, rl.warmup_steps))
     totals: Counter[str] = Counter()
     norms = []
     for epoch in range(rl.epochs):
-        for rows in plan_steps(examples, -(-len(examples) // rl.minibatches), seed, epoch):
+        for rows in plan_steps(examples, math.ceil(len(examples) / rl.minibatches), seed, epoch):
             means = trainer.backward(rows, objective)
             means["logprob_gap"] /= means.pop("scored_share")
             _require_small_gap(means["logprob_gap"], rl.max_logprob_gap, step)

@@ -11,7 +11,8 @@ from agentr.report.references import open_run
 from agentr.report.transcript import same_task
 from agentr.store.evaluations import EVALUATION
 from agentr.store.run import Run
-from agentr.store.transcripts import STARTS, TRANSCRIPTS, Transcript, read_transcripts
+from agentr.store.transcripts import STARTS, TRANSCRIPTS, read_transcripts
+from agentr.trajectory import Trajectory
 
 _ENDINGS = {"done": "the episode ended", "turns": "it ran out of turns", "context": "it filled the context"}
 
@@ -22,7 +23,7 @@ class Failures:
 
     episodes: int = 0
     failed: Counter[str] = field(default_factory=Counter)  # by how the episode began
-    shown: list[Transcript] = field(default_factory=list)
+    shown: list[Trajectory] = field(default_factory=list)
 
     @property
     def total(self) -> int:
@@ -55,8 +56,8 @@ def find_transcripts(folder: Path, number: int | None) -> Path:
     return found[-1]
 
 
-def gather_failures(transcripts: Iterable[Transcript], most: int) -> Failures:
-    failures, kept = Failures(), {start: list[Transcript]() for start in STARTS}
+def gather_failures(transcripts: Iterable[Trajectory], most: int) -> Failures:
+    failures, kept = Failures(), {start: list[Trajectory]() for start in STARTS}
     for each in transcripts:
         failures.episodes += 1
         if each.failed:
@@ -71,30 +72,31 @@ def failures_in(path: Path, task: str | None, most: int) -> Failures:
     """With `task`, all of that task's episodes are shown, the solved ones too."""
     if task is None:
         return gather_failures(read_transcripts(path), most)
-    own = [each for each in read_transcripts(path) if same_task(each.task, task)]
+    own = [each for each in read_transcripts(path) if same_task(each.task.id, task)]
     if not own:
-        example = next((each.task for each in read_transcripts(path)), None)
+        example = next((each.task.id for each in read_transcripts(path)), None)
         raise UsageError(f"{path} holds no episode of the task {task!r}. One of its tasks is {example!r}.")
     failures = gather_failures(own, most)
     failures.shown = own
     return failures
 
 
-def caption(episode: Transcript) -> str:
-    ending = _ENDINGS.get(episode.ending, episode.ending)
+def caption(episode: Trajectory) -> str:
+    ending = _ENDINGS.get(episode.ending or "", "it could go on")
     return f"{STARTS[episode.start]}; outcome {episode.outcome:g}; {ending}"
 
 
-def dialogue(episode: Transcript) -> Iterator[Speech]:
+def dialogue(episode: Trajectory) -> Iterator[Speech]:
     """Yield an episode's messages, with a note on each step that was given or refused."""
-    notes = dict.fromkeys(episode.refused, "refused") | dict.fromkeys(range(1, episode.given + 1), "given")
+    notes = {step: "refused" for step, turn in enumerate(episode.turns, 1) if not turn.valid}
+    notes |= dict.fromkeys(range(1, episode.given + 1), "given")
     for speech in speeches(episode.conversation):
         yield speech._replace(trained=False, note=notes.get(speech.step, ""))
 
 
 def failure_lines(failures: Failures) -> Iterator[Line]:
     for episode in failures.shown:
-        yield heading(f"{episode.env}, {episode.task}: {caption(episode)}")
+        yield heading(f"{episode.task.env}, {episode.task.id}: {caption(episode)}")
         for speech in dialogue(episode):
             yield from margin_lines(speech)
         yield Line("context", "")

@@ -3,262 +3,244 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from agentr import activity
-from agentr.chat.turns import transcript
 from agentr.concurrency import gather
-from agentr.config import Settings
+from agentr.config import Eval, Search
 from agentr.envs.episode import Episode
 from agentr.envs.labels import step_labeller
-from agentr.evaluation.measures import Played, behaviour, estimate, kind_of, reflection_rates
-from agentr.evaluation.mistakes import cut_failure, plant_mistakes, replay_failure
+from agentr.evaluation.measures import TaskResult, estimate, reactions, summarise
+from agentr.evaluation.mistakes import cut_failure, plant_mistakes, replay_mistake
 from agentr.rollout import play_out
-from agentr.runtime.adapters import adapter_after, adapter_before
 from agentr.runtime.environments import Environments, turn_limit
-from agentr.runtime.policy import Policy
+from agentr.runtime.policy import Model, Policy
 from agentr.runtime.tasks import limit_failures
 from agentr.search.mcts import grow_tree
 from agentr.seeds import derive_seed
-from agentr.store.failures import FAILURES, GivenTurn, Prefixes, load_failures, save_failures
-from agentr.store.results import EvalResult, read_eval_result, write_result
-from agentr.store.run import Iteration, Run
-from agentr.store.transcripts import STARTS, TRANSCRIPTS, Transcript, write_transcripts
+from agentr.store.failures import FAILURES, Prefixes, load_failures, save_failures
+from agentr.store.results import EvalResult, Scores, SearchScore, TaskEpisodes, read_eval_result, write_result
+from agentr.store.run import Iteration
+from agentr.store.transcripts import TRANSCRIPTS, write_transcripts
+from agentr.trajectory import Start, Trajectory
 from agentr.types import Ending, Task
 
 log = logging.getLogger(__name__)
 TURNS_AFTER_FAILURE = 50  # the paper's
-_MEASURES = (
-    ("plain", "score", "interval"),
-    ("planted", "recovery", "recovery_interval"),
-    ("from_failure", "revision_from_failure", "revision_from_failure_interval"),
-)
-Prepare = Callable[[Episode], Coroutine[Any, Any, bool]]
-
-
-@dataclass
-class _Result:
-    task: Task
-    plain: Played
-    planted: Played | None = None
-    from_failure: Played | None = None
-    searched: float | None = None
-
-    def as_row(self) -> dict[str, Any]:
-        row: dict[str, Any] = {"env": self.task.env, "task": self.task.id}
-        for kind, _, _ in _MEASURES:
-            played: Played | None = getattr(self, kind)
-            row[kind] = played and {"outcome": played.outcome, "ending": played.ending, "actions": played.actions}
-        return row
-
-    def transcripts(self) -> Iterator[Transcript]:
-        for start in STARTS:
-            played: Played | None = getattr(self, start)
-            if played and played.conversation:
-                refused = [step for step, kind in enumerate(played.kinds, 1) if kind == "refused"]
-                yield Transcript(
-                    *self.task, start, played.given, played.outcome, played.ending, refused, played.conversation
-                )
-
-
-class _Evaluation:
-    def __init__(self, policy: Policy, pools: Environments, settings: Settings, prefixes: Prefixes) -> None:
-        self.policy = policy
-        self.pools = pools
-        self.settings = settings
-        self.prefixes = prefixes
-        self.keeps_failures = settings.eval.from_failure
-        self.counts: Counter[str] = Counter()
-        self.search_counts: Counter[str] = Counter()
-        self._parts = 1 + settings.eval.recovery + settings.eval.from_failure + settings.eval.search  # of each task
-        self._labellers = {name: step_labeller(pool.spec) for name, pool in pools.items()}
-        self._sampling = settings.sampling.model_copy(update={"temperature": settings.eval.temperature})
-
-    async def _start(self, task: Task) -> Episode:
-        return await Episode.start(self.pools[task.env], task.id, derive_seed("evaluation", *task))
-
-    async def _play(self, task: Task, episode: Episode, kind: object, max_turns: int) -> Played:
-        actor, given = self.policy.actor(task, self._sampling), len(episode.turns)
-        seed = derive_seed(self.settings.seed, "evaluation", kind, *task)
-        with activity.part(1 / self._parts):
-            ending = await play_out(actor, episode, max_turns, seed)
-        if ending is Ending.CONTEXT and not episode.turns:
-            raise self.policy.overflow("its first prompt")
-        self.counts.update(actor.counts)
-        useless = [kind is True and index < given for index in range(len(episode.turns))]  # the planted steps
-        if labeller := self._labellers[task.env]:
-            useless = [label == "useless" for label in labeller(task.id, episode.turns)]
-        kinds = list(map(kind_of, episode.turns, useless))
-        actions, tokens = [turn.action for turn in episode.turns], actor.counts["completion_tokens"]
-        measures = dict(episode.measures)
-        return Played(
-            actions, kinds, given, episode.outcome, ending, tokens, measures, transcript(episode.opening, episode.turns)
-        )
-
-    async def from_start(self, task: Task) -> Played:
-        episode = await self._start(task)
-        try:
-            played = await self._play(task, episode, False, turn_limit(self.pools[task.env], self.settings.eval))
-        finally:
-            episode.close()
-        if self.keeps_failures and self.prefix(task) is None:
-            self.prefixes.setdefault(task.env, {})[task.id] = cut_failure(episode)
-        return played
-
-    async def _after(self, task: Task, prepare: Prepare, kind: object, max_turns: int) -> Played | None:
-        episode = await self._start(task)
-        try:
-            return await self._play(task, episode, kind, max_turns) if await prepare(episode) else None
-        finally:
-            episode.close()
-
-    def prefix(self, task: Task) -> list[GivenTurn] | None:
-        return self.prefixes.get(task.env, {}).get(task.id)
-
-    async def play_all(self, task: Task) -> _Result:
-        settings, cap = self.settings, turn_limit(self.pools[task.env], self.settings.eval)
-
-        async def plain_then_from_failure() -> list[Played | None]:
-            plain = await self.from_start(task)
-            if not (prefix := self.prefix(task)):
-                return [plain, None]
-            turns = min(cap, TURNS_AFTER_FAILURE)
-            played = await self._after(task, lambda episode: replay_failure(episode, prefix), "from failure", turns)
-            self.counts["failures_not_repeatable"] += played is None
-            return [plain, played]
-
-        async def planted() -> list[Played | None]:
-            return [await self._after(task, plant_mistakes, True, cap) if settings.eval.recovery else None]
-
-        (plain, from_failure), (recovered,) = await gather([plain_then_from_failure(), planted()])
-        assert plain is not None
-        return _Result(task, plain, recovered, from_failure, await self._search(task) if settings.eval.search else None)
-
-    async def _search(self, task: Task) -> float:
-        settings, actor = self.settings, self.policy.actor(task)
-        search = settings.search.model_copy(update={"depth": turn_limit(self.pools[task.env], self.settings.eval)})
-        seed = derive_seed(settings.seed, "evaluation", "search", *task)
-        with activity.part(1 / self._parts):
-            tree = await grow_tree(actor, await self._start(task), search, seed, enough=1.0)
-        self.search_counts.update(actor.counts)
-        return tree.best_outcome
-
-
-def _summary(results: Sequence[_Result]) -> dict[str, Any]:
-    summary: dict[str, Any] = {"tasks": len(results)}
-    played = {kind: [each for result in results if (each := getattr(result, kind))] for kind, _, _ in _MEASURES}
-    for kind, mean_key, interval_key in _MEASURES:
-        summary[mean_key], summary[interval_key] = estimate([episode.outcome for episode in played[kind]])
-    summary |= {"recovery_tasks": len(played["planted"]), "revision_from_failure_tasks": len(played["from_failure"])}
-    return summary | behaviour(played["plain"]) | reflection_rates(each for kind in played.values() for each in kind)
-
-
-async def evaluate(
-    policy: Policy,
-    pools: Environments,
-    tasks: Sequence[Task],
-    settings: Settings,
-    adapter: Path | None,
-    *,
-    starting: Path | None = None,
-    failures: Path | None = None,
-    transcripts: Path | None = None,
-    run: Run | None = None,
-    iteration: int = 0,
-    stage: str = "eval",
-) -> EvalResult:
-    """Score `adapter`. A task that hit a fault is left out of the means and counted, never scored as 0.
-
-    `failures` is the file for the failures of the adapter `starting`, which plays any task that the file lacks.
-    Every episode goes to the file `transcripts`. Faults are recorded in `run`, under `iteration` and `stage`.
-    """
-    started = time.monotonic()
-    runner = pools.runner.at(run.iteration(iteration) if run else None)
-    source = Path(settings.eval.failures).expanduser() if settings.eval.failures else failures
-    known = source and settings.eval.from_failure and (settings.eval.failures or source.exists())
-    evaluation = _Evaluation(policy, pools, settings, load_failures(source) if source and known else {})
-    unknown = [task for task in tasks if settings.eval.from_failure and evaluation.prefix(task) is None]
-    if unknown and settings.eval.failures:
-        log.warning("%s lacks %d of these tasks; revision_from_failure leaves them out.", source, len(unknown))
-    elif unknown and adapter != starting:
-        await policy.use(starting)
-        policy.expect(len(unknown))
-        first = _Evaluation(policy, pools, settings, evaluation.prefixes)
-        await runner.run("failures", unknown, first.from_start)
-    if settings.eval.failures or adapter != starting:  # this actor's own failures must not fill the gaps
-        evaluation.keeps_failures = False
-    results: list[_Result] = []
-    await policy.use(adapter)
-    policy.expect(len(tasks))
-    faults = await runner.run(stage, tasks, evaluation.play_all, results.append)
-    if unknown and failures and not settings.eval.failures:
-        save_failures(failures, evaluation.prefixes)
-    if transcripts:
-        write_transcripts(transcripts, (each for result in results for each in result.transcripts()))
-    outcome = {"failed_tasks": len(faults), "failures": faults[:1], "seconds": round(time.monotonic() - started, 1)}
-    result = EvalResult.of(_figures(evaluation, results) | outcome)
-    _warn(result, evaluation.counts, recovery=settings.eval.recovery)
-    return result
-
-
-def _figures(evaluation: _Evaluation, results: Sequence[_Result]) -> dict[str, Any]:
-    settings = evaluation.settings.eval
-    score, interval = estimate([result.searched for result in results if result.searched is not None])
-    searched = {"score": score, "interval": interval, "model_calls": evaluation.search_counts["model_calls"]}
-    by_env = {name: [result for result in results if result.task.env == name] for name in evaluation.pools}
-    return {
-        **_summary(results),
-        "search": searched if settings.search else None,
-        "split": settings.split,
-        "envs": {name: _summary(own) for name, own in by_env.items()},
-        "endings": dict(Counter(result.plain.ending.value for result in results)),
-        **evaluation.counts,
-        "episodes": [result.as_row() for result in results],
-    }
-
-
-def _warn(result: EvalResult, counts: Counter[str], *, recovery: bool) -> None:
-    if overflows := counts["context_overflows"]:
-        log.warning("%d episodes ended as %r, and keep the outcome they had.", overflows, Ending.CONTEXT.value)
-    if recovery and (skipped := result.tasks - result.recovery_tasks):
-        log.warning(
-            "Recovery leaves out %d tasks that could not go on after two planted mistakes. An environment names its "
-            "mistakes in wrong_actions(). To skip this measure, set eval.recovery=false.",
-            skipped,
-        )
-    if changed := counts["failures_not_repeatable"]:
-        log.warning("%d stored failures now play out differently, and are left out.", changed)
-    if (without_action := counts["replies_without_action"]) > counts["model_calls"] / 5:
-        log.warning("%d of %d replies held no action.", without_action, counts["model_calls"])
+_SEED_PLACES = {Start.PLAIN: False, Start.PLANTED: True, Start.FROM_FAILURE: "from failure"}  # scores depend on these
 
 
 async def evaluate_iteration(
-    policy: Policy, pools: Environments, settings: Settings, iteration: Iteration
+    actor: Model, envs: Environments, settings: Eval, folder: Iteration, *, starting: Model, search: Search
 ) -> EvalResult:
-    """The stored evaluation of the run's actor after this iteration, made if it is missing or lacks tasks."""
-    if iteration.evaluation.exists():
-        stored = read_eval_result(iteration)
+    """Evaluate an iteration's actor and store the result. A stored one is returned, unless some of its tasks failed."""
+    if folder.evaluation.exists():
+        stored = read_eval_result(folder)
         if not stored.failed_tasks:
             return stored
-    run, number = iteration.run, iteration.number
+    tasks = await envs.eval_tasks()
     result = await evaluate(
-        policy,
-        pools,
-        await pools.eval_tasks(),
+        actor,
+        envs,
+        tasks,
         settings,
-        adapter_after(iteration, settings),
-        starting=adapter_before(run.iteration(1), settings),
-        failures=run.folder / FAILURES,
-        transcripts=iteration.folder / TRANSCRIPTS,
-        run=run,
-        iteration=number,
+        search=search,
+        starting=starting.adapter,
+        failures=folder.run.folder / FAILURES,
+        transcripts=folder.folder / TRANSCRIPTS,
+        folder=folder,
     )
-    limit_failures(result.as_json(), result.tasks + result.failed_tasks, settings.max_failed, run)
-    run.record_metrics(number, "eval", result.as_json("episodes"))
-    write_result(iteration.evaluation, result, indent=False)
-    recovery = "" if result.recovery is None else f", recovery {result.recovery:.2f}"
-    log.info("Iteration %d: score %.2f%s.", number, result.score, recovery)
+    limit_failures(result.as_json(), len(tasks), envs.runner.max_failed, folder.run)
+    folder.run.record_metrics(folder.number, "eval", result.as_json("episodes"))
+    write_result(folder.evaluation, result, indent=False)
+    log.info("Iteration %d: %s.", folder.number, result.headline)
     return result
+
+
+async def evaluate(
+    actor: Model,
+    envs: Environments,
+    tasks: Sequence[Task],
+    settings: Eval,
+    *,
+    search: Search | None = None,
+    starting: Path | None = None,
+    failures: Path | None = None,
+    transcripts: Path | None = None,
+    folder: Iteration | None = None,
+    stage: str = "eval",
+) -> EvalResult:
+    """Score an actor. A task that hits a fault is counted, and has the outcome 0 in the means.
+
+    `failures` is the file for the failures of the adapter `starting`, which plays any task that the file lacks.
+    Every episode goes to the file `transcripts`. Faults are recorded under `folder` and `stage`.
+    """
+    started = time.monotonic()
+    runner = envs.runner.at(folder)
+    prefixes = _stored_prefixes(settings, failures)
+    unplayed = [task for task in tasks if settings.from_failure and task not in prefixes]
+    if unplayed and settings.failures:
+        log.warning(
+            "%s lacks %d of these tasks; revision_from_failure leaves them out.", settings.failures, len(unplayed)
+        )
+        unplayed = []
+    is_starting = actor.adapter == starting  # no other actor's failures may fill the gaps
+    if unplayed and not is_starting:
+        policy = await actor.with_adapter(starting).load()
+        policy.expect(len(unplayed))
+        first = _Evaluation(policy, envs, settings, prefixes, keeps_failures=True)
+        await runner.run("failures", unplayed, lambda task: first.play(TaskResult(task), Start.PLAIN))
+
+    policy = await actor.load()
+    policy.expect(len(tasks))
+    evaluation = _Evaluation(policy, envs, settings, prefixes, keeps_failures=bool(unplayed) and is_starting)
+    results: list[TaskResult] = []
+    faults = await runner.run(stage, tasks, lambda task: evaluation.play_task(task, search), results.append)
+
+    if unplayed and failures:
+        save_failures(failures, prefixes)
+    if transcripts:
+        played = (each.trajectories[start] for each in results for start in Start if start in each.trajectories)
+        write_transcripts(transcripts, played)
+    result = evaluation.result(tasks, results, faults, seconds=round(time.monotonic() - started, 1))
+    _warn(result, recovery=settings.recovery)
+    return result
+
+
+def _stored_prefixes(settings: Eval, own: Path | None) -> Prefixes:
+    if settings.from_failure and settings.failures:
+        return load_failures(Path(settings.failures).expanduser())
+    if settings.from_failure and own and own.exists():
+        return load_failures(own)
+    return {}
+
+
+class _Evaluation:
+    """One adapter's play. If it `keeps_failures`, they fill the gaps in `prefixes`."""
+
+    def __init__(
+        self, policy: Policy, envs: Environments, settings: Eval, prefixes: Prefixes, *, keeps_failures: bool
+    ) -> None:
+        self._policy = policy
+        self._envs = envs
+        self._settings = settings
+        self._prefixes = prefixes
+        self._keeps_failures = keeps_failures
+        self._counts: Counter[str] = Counter()
+        self._search_calls = 0
+        self._share = 1 / (1 + settings.recovery + settings.from_failure + settings.search)  # of a task's progress
+        self._labellers = {name: step_labeller(pool.spec) for name, pool in envs.items()}
+        self._sampling = policy.spec.sampling.model_copy(update={"temperature": settings.temperature})
+
+    async def play_task(self, task: Task, search: Search | None) -> TaskResult:
+        """Play a task from each start that the settings ask for."""
+        result = TaskResult(task)
+
+        async def plain_then_from_failure() -> None:
+            await self.play(result, Start.PLAIN)
+            if self._prefixes.get(task):
+                await self.play(result, Start.FROM_FAILURE)
+                self._counts["failures_not_repeatable"] += Start.FROM_FAILURE not in result.trajectories
+
+        plays = [plain_then_from_failure()]
+        if self._settings.recovery:
+            plays.append(self.play(result, Start.PLANTED))
+        await gather(plays)
+        if search and self._settings.search:
+            result.searched = await self._search(task, search)
+        return result
+
+    async def play(self, result: TaskResult, start: Start) -> None:
+        """Add one episode to `result`, unless the episode cannot be brought to that start."""
+        task = result.task
+        max_turns = turn_limit(self._envs[task.env], self._settings)
+        if start is Start.FROM_FAILURE:
+            max_turns = min(max_turns, TURNS_AFTER_FAILURE)
+        seed = derive_seed(self._envs.seed, "evaluation", _SEED_PLACES[start], *task)
+        with closing(await self._start(task)) as episode:
+            if not await self._give_turns(episode, task, start):
+                return
+            given = len(episode.turns)
+            actor = self._policy.actor(task, self._sampling)
+            with activity.part(self._share):
+                ending = await play_out(actor, episode, max_turns, seed)
+        if ending is Ending.CONTEXT and not episode.turns:
+            raise self._policy.overflow("its first prompt")
+        self._counts.update(actor.counts)
+        trajectory = episode.trajectory(ending, start, given)
+        result.trajectories[start] = trajectory
+        result.reactions += reactions(trajectory, self._useless_steps(trajectory))
+        if start is Start.PLAIN:
+            result.tokens = actor.counts["completion_tokens"]
+            if self._keeps_failures:
+                self._prefixes.setdefault(task, cut_failure(trajectory))
+
+    async def _start(self, task: Task) -> Episode:
+        return await Episode.start(self._envs[task.env], task.id, derive_seed("evaluation", *task))
+
+    async def _give_turns(self, episode: Episode, task: Task, start: Start) -> bool:
+        """Play the turns that come before the actor's own, and say whether it can go on from them."""
+        prefix = self._prefixes.get(task)
+        if start is Start.PLANTED:
+            return await plant_mistakes(episode)
+        if start is Start.FROM_FAILURE and prefix:
+            return await replay_mistake(episode, prefix.turns)
+        return True
+
+    def _useless_steps(self, trajectory: Trajectory) -> list[bool]:
+        """Mark the steps that the environment calls useless or, if it labels none, the planted ones."""
+        labeller = self._labellers[trajectory.task.env]
+        if labeller:
+            return [label == "useless" for label in labeller(trajectory.task.id, trajectory.turns)]
+        planted = trajectory.start is Start.PLANTED
+        return [planted and index < trajectory.given for index in range(len(trajectory.turns))]
+
+    async def _search(self, task: Task, settings: Search) -> float:
+        actor = self._policy.actor(task)
+        settings = settings.model_copy(update={"depth": turn_limit(self._envs[task.env], self._settings)})
+        seed = derive_seed(self._envs.seed, "evaluation", "search", *task)
+        with activity.part(self._share):
+            tree = await grow_tree(actor, await self._start(task), settings, seed, enough=1.0)
+        self._search_calls += actor.counts["model_calls"]
+        return tree.best_outcome
+
+    def result(self, tasks: Sequence[Task], results: list[TaskResult], faults: list[str], seconds: float) -> EvalResult:
+        crashed = set(tasks) - {each.task for each in results}
+
+        def scores(*envs: str) -> Scores:
+            own = [task for task in crashed if task.env in envs]
+            from_failure = sum(self._prefixes.get(task) is not None for task in own)
+            return summarise([each for each in results if each.task.env in envs], len(own), from_failure)
+
+        searched = estimate([each.searched for each in results if each.searched is not None], len(crashed))
+        episodes = [TaskEpisodes.of(each.task, each.trajectories.values()) for each in results]
+        return EvalResult(
+            **vars(scores(*self._envs)),
+            search=SearchScore(*searched, self._search_calls) if self._settings.search else None,
+            split=self._settings.split,
+            envs={name: scores(name) for name in self._envs},
+            endings=dict(Counter(each.plain.ending for each in episodes)),
+            failed_tasks=len(faults),
+            failures=faults[:1],
+            seconds=seconds,
+            episodes=episodes,
+            counts=dict(self._counts),
+        )
+
+
+def _warn(result: EvalResult, *, recovery: bool) -> None:
+    counts = Counter(result.counts)
+    if counts["context_overflows"]:
+        log.warning("%d episodes ended as 'context', and keep the outcome they had.", counts["context_overflows"])
+    if recovery and result.recovery_tasks < result.tasks:
+        log.warning(
+            "Recovery leaves out %d tasks that could not go on after two planted mistakes. An environment names its "
+            "mistakes in wrong_actions(). To skip this measure, set eval.recovery=false.",
+            result.tasks - result.recovery_tasks,
+        )
+    if counts["failures_not_repeatable"]:
+        log.warning("%d stored failures now play out differently, and are left out.", counts["failures_not_repeatable"])
+    if counts["replies_without_action"] > counts["model_calls"] / 5:
+        log.warning("%d of %d replies held no action.", counts["replies_without_action"], counts["model_calls"])

@@ -1,12 +1,11 @@
-"""Score an iteration's actor on validation tasks, so that the next iteration can start from the best one."""
+"""Score an actor on validation tasks, so that a run can go on from its best one."""
 
 import logging
 from collections.abc import Sequence
 
-from agentr.config import Settings
-from agentr.runtime.adapters import adapter_after
+from agentr.config import Eval
 from agentr.runtime.environments import Environments
-from agentr.runtime.policy import Policy
+from agentr.runtime.policy import Model
 from agentr.runtime.tasks import limit_failures
 from agentr.stages.evaluate import evaluate
 from agentr.store.best import standings
@@ -18,31 +17,40 @@ log = logging.getLogger(__name__)
 _FOR_CHOOSING = {"split": "validation", "from_failure": False, "failures": None, "search": False}
 
 
-async def validate_iteration(
-    policy: Policy, pools: Environments, tasks: Sequence[Task], settings: Settings, iteration: Iteration
+async def validate(
+    actor: Model, envs: Environments, tasks: Sequence[Task], settings: Eval, folder: Iteration
 ) -> EvalResult:
-    """The stored validation, made if it is missing. It follows the iteration's evaluation.
+    """Play only what the leaderboard ranks by, for an iteration of self-training or a step of RL."""
+    choosing = settings.model_copy(update=_FOR_CHOOSING)
+    result = await evaluate(actor, envs, tasks, choosing, folder=folder, stage="validation")
+    limit_failures(result.as_json(), len(tasks), envs.runner.max_failed, folder.run)
+    return result
+
+
+async def validate_iteration(
+    actor: Model, envs: Environments, tasks: Sequence[Task], settings: Eval, folder: Iteration
+) -> EvalResult | None:
+    """Validate an iteration's actor after its evaluation, and store the result. Without tasks, return None.
 
     Failed tasks are tried again only until the next iteration has begun, since its start rests on this result.
     """
-    run, number = iteration.run, iteration.number
-    if iteration.validation.exists():
-        stored = read_validation(iteration)
+    run, number = folder.run, folder.number
+    if not tasks:
+        return None
+    if folder.validation.exists():
+        stored = read_validation(folder)
         if not stored.failed_tasks or run.iteration(number + 1).folder.exists():
             return stored
-    if settings.eval.split == "validation":
-        result, played_here = read_eval_result(iteration), False
+    evaluated_on_them = settings.split == "validation"
+    if evaluated_on_them:
+        result = read_eval_result(folder)
     else:
-        choosing = settings.model_copy(update={"eval": settings.eval.model_copy(update=_FOR_CHOOSING)})
-        adapter, played_here = adapter_after(iteration, settings), True
-        result = await evaluate(policy, pools, tasks, choosing, adapter, run=run, iteration=number, stage="validation")
-        limit_failures(result.as_json(), len(tasks), settings.max_failed, run)
-    if played_here:
+        result = await validate(actor, envs, tasks, settings, folder)
         run.record_metrics(number, "validation", result.as_json("episodes"))
-    write_result(iteration.validation, result, indent=False)
-    found = standings(run, before=number + 1)
-    if number in found.harm:
-        log.warning("%s Any further iteration starts from that one.", found.harm[number])
-    elif played_here:
+    write_result(folder.validation, result, indent=False)
+    harm = standings(run, before=number + 1).harm
+    if number in harm:
+        log.warning("%s Any further iteration starts from that one.", harm[number])
+    elif not evaluated_on_them:
         log.info("Iteration %d is the best so far, with a validation score of %.2f.", number, result.score)
     return result

@@ -1,45 +1,40 @@
-"""failures.json: prefixes cut from the starting actor's failed episodes, so that every actor gets the same ones."""
+"""failures.json: prefixes cut from the starting actor's failed episodes, so that every actor gets the same ones.
+
+`prefixes` holds one by environment and task, in the form of a row of transcripts.jsonl.
+"""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
-from agentr.chat.messages import Call
 from agentr.errors import UsageError
-from agentr.files import read_json, write_json
-from agentr.store.migrations import current
-from agentr.types import FORMAT
+from agentr.files import read_json
+from agentr.store.damage import first_problem
+from agentr.store.migrations import current, write_stored
+from agentr.store.transcripts import StoredTrajectory, as_row
+from agentr.trajectory import Trajectory
+from agentr.types import Task
 
 FAILURES = "failures.json"
 MAX_BYTES = 1_000_000_000
-
-
-class GivenTurn(NamedTuple):
-    reply: str
-    action: str | None
-    observation: str
-    recorded: str = ""
-    reasoning: str = ""
-    calls: tuple[Call, ...] = ()
-
-
-# By environment, then by task. A task that the starting actor played and did not fail has no turns.
-Prefixes = dict[str, dict[str, list[GivenTurn]]]
-_PREFIXES = TypeAdapter(Prefixes)
+Prefixes = dict[Task, Trajectory | None]  # None for a task that the starting actor played and did not fail
+_STORED = TypeAdapter(dict[str, dict[str, StoredTrajectory | None]])
 
 
 def save_failures(path: Path, prefixes: Prefixes) -> None:
-    rows = {
-        env: {task: [turn._asdict() for turn in turns] for task, turns in tasks.items()}
-        for env, tasks in prefixes.items()
-    }
-    write_json(path, {"format": FORMAT, "prefixes": rows})
+    rows: dict[str, dict[str, Any]] = {}
+    for task in sorted(prefixes):
+        prefix = prefixes[task]
+        rows.setdefault(task.env, {})[task.id] = prefix and as_row(prefix)
+    write_stored(path, {"prefixes": rows})
 
 
 def load_failures(path: Path) -> Prefixes:
+    stored = current(read_json(path, MAX_BYTES), path)
     try:
-        return _PREFIXES.validate_python(current(read_json(path, MAX_BYTES), path).get("prefixes"))
-    except ValidationError as error:
-        problem = error.errors()[0]["msg"]
+        rows = _STORED.validate_python(stored.get("prefixes"))
+        return {Task(env, id): row and row.trajectory() for env, own in rows.items() for id, row in own.items()}
+    except ValueError as error:
+        problem = first_problem(error)
         raise UsageError(f"{path} holds no failure prefixes ({problem}). Name a run's {FAILURES}.") from None

@@ -46,9 +46,13 @@ def current(stored: Any, place: object) -> Fields:
         raise NewerFormat(f"{place} has format {stored['format']}, and this Agent-R reads up to {FORMAT}. Upgrade it.")
     if stored.get("tool_protocol") == "verbatim":
         return stored | {"tool_protocol": "text"}
-    if stored["format"] == 1:
-        with suppress(AttributeError, LookupError, TypeError, ValueError):  # its own reader will name the damage
-            return _from_format_1(stored)
+    with suppress(AttributeError, LookupError, TypeError, ValueError):  # its own reader will name the damage
+        if stored["format"] == 1:
+            stored = _from_format_1(stored)
+        if "refused" in stored and "turns" not in stored:
+            return _transcript_with_turns(stored)
+        if "prefixes" in stored:
+            return stored | {"prefixes": {env: _prefixes_as_rows(env, own) for env, own in stored["prefixes"].items()}}
     return stored
 
 
@@ -68,6 +72,44 @@ def _marked(message: Fields, answer: Fields) -> Fields:
     if message["role"] == "assistant" and answer["content"] in _FORMAT_1_ANSWERS:
         return message | {"reflection": True}
     return message
+
+
+def _transcript_with_turns(row: Fields) -> Fields:
+    """Cut a transcript that has only messages into turns. It has no seed and no actions, so it cannot be replayed."""
+    messages, turns = row["messages"], list[Fields]()
+    opening = len(messages)
+    for index in reversed([index for index, message in enumerate(messages) if message["role"] == "assistant"]):
+        answers = [message["role"] for message in messages[index + 1 : opening]]
+        calls = len(messages[index].get("tool_calls", ()))
+        if answers != ["tool"] * max(1, calls) and (calls or answers != ["user"]):  # so it is a part of the opening
+            break
+        turns.insert(0, {"action": None, "from_tool": answers == ["tool"] and not calls})
+        opening = index
+    for step in row["refused"]:
+        turns[step - 1]["refused"] = True
+    return row | {"seed": None, "opening": opening, "turns": turns}
+
+
+def _prefixes_as_rows(env: str, prefixes: Fields) -> Fields:
+    """Turn each list of turns in failures.json into a transcript. It has no opening, so only evaluation replays it."""
+    rows = dict(prefixes)
+    for task, turns in prefixes.items():
+        if turns == []:
+            rows[task] = None
+        elif isinstance(turns, list):
+            said = [(("assistant", turn["reply"]), ("user", turn["observation"])) for turn in turns]
+            messages = [{"role": role, "content": text} for pair in said for role, text in pair]
+            row = {"env": env, "task": task, "start": "plain", "given": 0, "outcome": 0.0, "ending": None, "seed": None}
+            rows[task] = row | {"messages": messages, "opening": 0, "turns": list(map(_given_turn, turns))}
+    return rows
+
+
+def _given_turn(turn: Fields) -> Fields:
+    calls = [{"function": call} for call in turn.get("calls", ())]
+    fields = {"action": turn["action"], "recorded": turn.get("recorded", ""), "tool_calls": calls}
+    if len(calls) > 1:  # only their joined results were kept
+        fields["results"] = [turn["observation"], *[""] * (len(calls) - 1)]
+    return fields | {"reasoning_content": turn.get("reasoning", "")}
 
 
 def migrate_record(stored: Fields) -> None:

@@ -16,7 +16,8 @@ from agentr.seeds import digest
 from agentr.store.messages import Stored, Tools
 from agentr.store.run import Iteration
 from agentr.store.samples import read_samples
-from agentr.store.transcripts import TRANSCRIPTS, Transcript, read_transcripts
+from agentr.store.transcripts import TRANSCRIPTS, read_transcripts
+from agentr.trajectory import Trajectory
 
 KEPT = 20
 T = TypeVar("T", bound=Conversation | PreferencePair)
@@ -83,7 +84,7 @@ def evaluated_prompts(iteration: Iteration) -> Prompts | None:
     return _counted(read_transcripts(path)) if path.exists() else None
 
 
-def _counted(rows: Iterable[Sample | Transcript]) -> Prompts:
+def _counted(rows: Iterable[Sample | Trajectory]) -> Prompts:
     counter = PromptCounter()
     for row in rows:
         counter.add(row.conversation)

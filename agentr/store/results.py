@@ -1,6 +1,6 @@
 """What each stage returns, and the files that keep it: splice.json, train.json and eval.json."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
@@ -14,7 +14,7 @@ from agentr.files import json_bytes
 from agentr.store.damage import reading
 from agentr.store.migrations import read_stored, retire_settings, write_stored
 from agentr.store.run import Iteration
-from agentr.trajectory import Start
+from agentr.trajectory import Start, Trajectory
 from agentr.types import Task
 
 Interval = tuple[float, float]  # 95%
@@ -152,6 +152,8 @@ class SearchScore:
 
 @dataclass(frozen=True)
 class EpisodeSummary:
+    """What eval.json keeps of a trajectory. The whole of it is in transcripts.jsonl."""
+
     outcome: float
     ending: str
     actions: list[str | None]
@@ -164,6 +166,14 @@ class TaskEpisodes:
     plain: EpisodeSummary
     planted: EpisodeSummary | None = None
     from_failure: EpisodeSummary | None = None
+
+    @classmethod
+    def of(cls, task: Task, trajectories: Iterable[Trajectory]) -> Self:
+        summaries = {
+            each.start.value: EpisodeSummary(each.outcome or 0.0, str(each.ending), each.actions)
+            for each in trajectories
+        }
+        return cls(task.env, task.id, **summaries)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,6 +192,12 @@ class EvalResult(Result, Scores):
         """Return the outcome of each task that was played from this start."""
         episodes = {Task(each.env, each.task): getattr(each, start) for each in self.episodes}
         return {task: episode.outcome for task, episode in episodes.items() if episode}
+
+    @property
+    def headline(self) -> str:
+        """Such as `score 0.80, recovery 0.50`."""
+        figures = {"score": self.score, "recovery": self.recovery}
+        return ", ".join(f"{name} {value:.2f}" for name, value in figures.items() if value is not None)
 
 
 @dataclass(frozen=True, kw_only=True)

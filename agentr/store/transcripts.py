@@ -1,74 +1,121 @@
-"""transcripts.jsonl: every episode of an evaluation, as the actor saw it.
+"""transcripts.jsonl: every episode of an evaluation, as the actor saw it and so that it can be replayed.
 
-A transcript has `env`, `task`, `start` (`plain`, `planted` or `from_failure`), the number of steps `given` to the
-actor, the steps `refused`, `outcome`, `ending` and `messages`.
+A row has `env`, `task`, `start` (`plain`, `planted` or `from_failure`), the number of steps `given` to the actor, the
+steps `refused`, `outcome`, `ending` and `messages`. For a replay it has the environment's `seed`, the number of
+messages in the `opening`, and `turns` as a tree stores them, less whatever the messages say already.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
-from agentr.chat.messages import Conversation
+from agentr.chat.messages import Conversation, Message
 from agentr.files import json_line, staged
-from agentr.store.messages import Stored, StoredMessage, Tools
+from agentr.store.messages import Stored, StoredMessage, Tools, conversation_of
 from agentr.store.samples import read_rows
-from agentr.types import FORMAT
+from agentr.store.turns import StoredTurn, turn_fields, without_empty
+from agentr.trajectory import Start, Trajectory
+from agentr.types import FORMAT, Ending, Task
 
 TRANSCRIPTS = "transcripts.jsonl"
-Start = Literal["plain", "planted", "from_failure"]
-STARTS: dict[Start, str] = {
-    "plain": "from the start",
-    "planted": "after planted mistakes",
-    "from_failure": "after a failure of the starting actor",
+STARTS = {
+    Start.PLAIN: "from the start",
+    Start.PLANTED: "after planted mistakes",
+    Start.FROM_FAILURE: "after a failure of the starting actor",
 }
 
 
-@dataclass(frozen=True)
-class Transcript:
+class StoredTrajectory(Stored):
     env: str
     task: str
-    start: Start
-    given: int  # the first replies, which the actor did not write
+    start: Annotated[Start, Field(strict=False)]
+    given: NonNegativeInt
     outcome: float
-    ending: str
-    refused: list[int]  # the steps that the environment refused, counted from 1
-    conversation: Conversation
-
-    @property
-    def failed(self) -> bool:
-        return self.outcome < 1
-
-    def as_row(self) -> dict[str, Any]:
-        plain = {name: value for name, value in vars(self).items() if name != "conversation"}
-        tools = {"tools": list(self.conversation.tools)} if self.conversation.tools else {}
-        return {"format": FORMAT, **plain, **tools, "messages": [each.as_dict() for each in self.conversation.messages]}
-
-
-class _Transcript(Stored):
-    env: str
-    task: str
-    start: Start
-    given: Annotated[int, Field(ge=0)]
-    outcome: float
-    ending: str
-    refused: list[int]
+    ending: Annotated[Ending | None, Field(strict=False)]
     tools: Tools = Field(default_factory=list)
     messages: list[StoredMessage]
+    seed: int | None
+    measures: dict[str, float] = Field(default_factory=dict)
+    opening: NonNegativeInt
+    turns: list[dict[str, Any]]
+
+    def trajectory(self) -> Trajectory:
+        whole = conversation_of(self.messages, self.tools)
+        opening = whole.before(self.opening)
+        exchanges = _exchanges(whole, self.opening)
+        if len(exchanges) != len(self.turns):
+            raise ValueError(f"it has {len(exchanges)} replies for {len(self.turns)} turns")
+        turns = tuple(
+            StoredTurn.model_validate(_said(exchange, own.get("from_tool", False)) | own).turn(opening)
+            for exchange, own in zip(exchanges, self.turns, strict=True)
+        )
+        task = Task(self.env, self.task)
+        return Trajectory(
+            task, self.seed, opening, turns, self.outcome, self.ending, self.start, self.given, self.measures
+        )
 
 
-def write_transcripts(path: Path, transcripts: Iterable[Transcript]) -> None:
+def as_row(trajectory: Trajectory) -> dict[str, Any]:
+    """Return what `StoredTrajectory` reads back."""
+    opening, whole = trajectory.opening, trajectory.conversation
+    turns = []
+    for turn, exchange in zip(trajectory.turns, _exchanges(whole, len(opening.messages)), strict=True):
+        said = _said(exchange, turn.from_tool)
+        fields = turn_fields(turn, opening)
+        turns.append({name: value for name, value in fields.items() if (name, value) not in said.items()})
+    return {
+        "format": FORMAT,
+        "env": trajectory.task.env,
+        "task": trajectory.task.id,
+        "start": trajectory.start.value,
+        "given": trajectory.given,
+        "outcome": trajectory.outcome,
+        "ending": trajectory.ending,
+        "refused": [step for step, turn in enumerate(trajectory.turns, 1) if not turn.valid],
+        **without_empty({"tools": list(whole.tools), "measures": dict(trajectory.measures)}),
+        "messages": [message.as_dict() for message in whole.messages],
+        "seed": trajectory.seed,
+        "opening": len(opening.messages),
+        "turns": turns,
+    }
+
+
+def _exchanges(whole: Conversation, opening: int) -> list[list[Message]]:
+    """Group the messages after the opening: each reply, with those that answered it."""
+    exchanges: list[list[Message]] = []
+    for message in whole.messages[opening:]:
+        if message.role == "assistant" or not exchanges:
+            exchanges.append([])
+        exchanges[-1].append(message)
+    return exchanges
+
+
+def _said(exchange: Sequence[Message], from_tool: bool) -> dict[str, Any]:
+    """Return the stored fields of a turn, as far as its messages tell them."""
+    reply, *answers = exchange
+    results = [answer.content for answer in answers]
+    observation = "\n".join(results)
+    if from_tool:
+        observation = observation.removeprefix("<tool_response>\n").removesuffix("\n</tool_response>")
+    said: dict[str, Any] = {
+        "reply": reply.content,
+        "observation": observation,
+        "reasoning_content": reply.reasoning,
+        "reflection": reply.reflection,
+        "tool_calls": [{"function": call.as_dict()["function"]} for call in reply.tool_calls],
+    }
+    if len(reply.tool_calls) > 1:
+        said["results"] = results
+    return said
+
+
+def write_transcripts(path: Path, trajectories: Iterable[Trajectory]) -> None:
     with staged(path) as temporary, temporary.open("wb") as stream:
-        stream.writelines(json_line(each.as_row()) for each in transcripts)
+        stream.writelines(json_line(as_row(each)) for each in trajectories)
 
 
-def read_transcripts(path: Path) -> Iterator[Transcript]:
-    return read_rows(path, _transcript, "delete the eval.json beside it and evaluate again")
-
-
-def _transcript(row: dict[str, Any]) -> Transcript:
-    stored = _Transcript.model_validate(row)
-    conversation = Conversation(tuple(message.message() for message in stored.messages), tuple(stored.tools))
-    return Transcript(**stored.model_dump(exclude={"tools", "messages"}), conversation=conversation)
+def read_transcripts(path: Path) -> Iterator[Trajectory]:
+    remedy = "delete the eval.json beside it and evaluate again"
+    return read_rows(path, lambda row: StoredTrajectory.model_validate(row).trajectory(), remedy)

@@ -12,8 +12,8 @@ from agentr.commands.check.transcripts import Script, record, record_elsewhere
 from agentr.config import load_settings
 from agentr.envs.episode import Episode
 from agentr.envs.registry import BUILT_IN
+from agentr.evaluation.mistakes import plant_mistakes
 from agentr.runtime.environments import open_environments
-from agentr.stages.evaluate import plant_mistakes
 from tests.envs.adapters import agentgym_servers, test_openenv
 from tests.support import ROOT, VAULT, in_background
 

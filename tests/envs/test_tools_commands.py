@@ -170,7 +170,7 @@ def test_check_names_a_grammar_that_misreads_its_demonstration():
 
     async def run():
         async with pool_of(type("Odd", (Door,), {"demonstration": lambda self: ["open wide"]})) as pool:
-            await EnvironmentCheck(pool, Settings(), findings, [])._scripts_for("front")
+            await EnvironmentCheck(pool, Settings().environments, Settings().search, findings, [])._scripts_for("front")
 
     asyncio.run(run())
     assert findings.failed("odd grammar")

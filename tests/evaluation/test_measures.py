@@ -2,17 +2,29 @@ import json
 
 import pytest
 
+from agentr.chat.messages import Conversation
+from agentr.chat.turns import Turn
 from agentr.chat.verdicts import QUESTION
-from agentr.evaluation.measures import Played, behaviour, longest_loop, reflection_rates
+from agentr.evaluation.measures import TaskResult, longest_loop, reactions, summarise
 from agentr.store.failures import load_failures
-from agentr.types import Ending
+from agentr.trajectory import Start, Trajectory
+from agentr.types import Task
 from tests.commands.test_commands import SMALL, build, self_train
 from tests.samplers.fake_server import FakeServer, chat
 from tests.support import VAULT, agentr, in_background, rows_of, sets, vault_player
 
 
 def played(kinds, outcome=0.0, given=0, tokens=10):
-    return Played(list(kinds), list(kinds), given, outcome, Ending.TURNS, tokens, {"f1": outcome})
+    task = Task("e", "t")
+    turns = tuple(Turn("", kind, "", valid=kind != "refused", reflection=kind == "reflection") for kind in kinds)
+    trajectory = Trajectory(task, 0, Conversation(()), turns, outcome, given=given, measures={"f1": outcome})
+    reacted = list(reactions(trajectory, [kind == "wrong" for kind in kinds]))
+    return TaskResult(task, {Start.PLAIN: trajectory}, reacted, tokens)
+
+
+def reflection_rates(results):
+    scores = summarise(results)
+    return scores.reflects_after_wrong, scores.reflects_after_right
 
 
 def test_loops():
@@ -25,14 +37,14 @@ def test_reflections_count_only_where_the_next_turn_is_the_actors_own():
         played(["refused", "wrong", "reflection", "right", "right"], given=2),
         played(["right", "reflection", "refused", "refused"]),
     ]
-    assert reflection_rates(episodes) == {"reflects_after_wrong": 0.5, "reflects_after_right": 0.5}
-    assert reflection_rates([played(["right"])]) == {"reflects_after_wrong": None, "reflects_after_right": None}
+    assert reflection_rates(episodes) == (0.5, 0.5)
+    assert reflection_rates([played(["right"])]) == (None, None)
 
 
 def test_behaviour():
-    found = behaviour([played(["right"], 1.0), played(["refused"] * 3, tokens=30)])
-    assert (found["invalid_share"], found["tokens_per_solved"], found["measures"]) == (0.75, 40, {"f1": 0.5})
-    assert found["loops"] == [3, 1, 1, 0, 0]
+    found = summarise([played(["right"], 1.0), played(["refused"] * 3, tokens=30)])
+    assert (found.invalid_share, found.tokens_per_solved, found.measures) == (0.75, 40, {"f1": 0.5})
+    assert found.loops == [3, 1, 1, 0, 0]
 
 
 def test_every_iteration_goes_on_from_the_starting_actors_failures(scripted, tiny_model, tmp_path):
@@ -45,7 +57,7 @@ def test_every_iteration_goes_on_from_the_starting_actors_failures(scripted, tin
     first, _, last = result.json["iterations"]
     assert (first["revision_from_failure"], first["invalid_share"], first["loops"][0]) == (0, 1, 12)
     assert last["revision_from_failure"] > 0 and last["revision_length"]["from_start"] >= 1
-    prefixes = load_failures(tmp_path / "failures.json")["vault"]
+    prefixes = {task.id: prefix.turns for task, prefix in load_failures(tmp_path / "failures.json").items()}
     assert len(prefixes) == 3 and len({len(turns) for turns in prefixes.values()}) > 1
     for episode in json.loads((tmp_path / "iter-02/eval.json").read_text())["episodes"]:
         assert episode["from_failure"]["actions"][: len(prefixes[episode["task"]])] == ["dance"] * len(
@@ -63,7 +75,7 @@ def test_failures_that_no_longer_replay_are_counted(scripted, tmp_path):
     given = ("eval", "--env", VAULT, "--model", "m", "--tasks", 2, "--json", *sets(eval__max_turns=2))
     assert agentr(*given, "--out", tmp_path).json["revision_from_failure_tasks"] == 2
     stored = json.loads((tmp_path / "failures.json").read_text())
-    next(iter(stored["prefixes"]["vault"].values()))[0]["observation"] = "another world"
+    next(iter(stored["prefixes"]["vault"].values()))["turns"][0]["observation"] = "another world"
     (tmp_path / "failures.json").write_text(json.dumps(stored), encoding="utf-8-sig")
     result = agentr(*given, *sets(eval__failures=tmp_path / "failures.json"))
     assert result.json["revision_from_failure_tasks"] == 1 and "1 stored failures" in result.stderr

@@ -12,7 +12,9 @@ from agentr.export.folder import MANIFEST
 from agentr.export.older_keys import add_older_keys
 from agentr.files import write_json
 from agentr.store.run import Run
-from agentr.store.transcripts import TRANSCRIPTS, Transcript, write_transcripts
+from agentr.store.transcripts import TRANSCRIPTS, write_transcripts
+from agentr.trajectory import Trajectory
+from agentr.types import Task
 from tests import tiny
 from tests.chat.test_template import family
 from tests.export.runs import REFLECTION, TOKENIZER, exported, files, make_run
@@ -101,9 +103,7 @@ def test_an_adapter_without_stored_rows_has_the_prompt_of_its_evaluation_or_none
     run, _ = trained
     assert "did not record" in card_of(run, out)
     played = Conversation((Message("system", "Climb."), Message("user", "A hall.")))
-    write_transcripts(
-        run.iteration(2).folder / TRANSCRIPTS, [Transcript("roof", "t", "plain", 0, 0.0, "turns", [], played)]
-    )
+    write_transcripts(run.iteration(2).folder / TRANSCRIPTS, [Trajectory(Task("roof", "t"), 0, played, (), 0.0)])
     assert "evaluation episodes.\n\nSystem prompt:\n\n```text\nClimb.\n" in card_of(run, out)
 
 

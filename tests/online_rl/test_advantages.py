@@ -7,7 +7,7 @@ import pytest
 from agentr.config import Rl
 from agentr.errors import UsageError
 from agentr.online_rl.credit import groups, tokens
-from agentr.online_rl.credit.algorithms import Trajectory, assign_credit, method_of
+from agentr.online_rl.credit.algorithms import TurnRewards, assign_credit, method_of
 from agentr.online_rl.credit.collapse import alarms, input_dependence, repeated_share
 from agentr.online_rl.credit.filters import kept_groups
 
@@ -23,7 +23,7 @@ def close(expected):
 
 
 def test_the_two_turn_vector():
-    group = [Trajectory([0.7, 0.0], [2, 1]), Trajectory([0.2, 1.0], [1, 1])]
+    group = [TurnRewards([0.7, 0.0], [2, 1]), TurnRewards([0.2, 1.0], [1, 1])]
     assert advantages(group, algorithm="mt-grpo") == close([[0, 0, -Z], [0, Z]])
     assert advantages(group, algorithm="mt-grpo", turn_alpha=0.5) == close([[Z / 2, Z / 2, -Z], [-Z / 2, Z]])
     assert advantages(group, algorithm="grpo") == close([[-Z] * 3, [Z] * 2])
@@ -56,7 +56,7 @@ def test_turn_level_credit_has_no_hidden_length_term(size):
 
 
 def test_group_baselines():
-    group = [Trajectory([reward], [1]) for reward in (1.0, 0.0, 0.0, 0.0)]
+    group = [TurnRewards([reward], [1]) for reward in (1.0, 0.0, 0.0, 0.0)]
     assert advantages(group, algorithm="rloo") == close([[1], *[[-1 / 3]] * 3])
     assert advantages(group, algorithm="grpo") == close([[1.5], *[[-0.5]] * 3])
     assert advantages(group, algorithm="grpo", divide_by_std=False) == close([[0.75], *[[-0.25]] * 3])
@@ -64,7 +64,7 @@ def test_group_baselines():
 
 
 def test_only_the_baseline_form_of_reinforce_forgives_a_hard_task():
-    batch = [[Trajectory([reward], [1]) for reward in rewards] for rewards in ((0.0, 1.0), (10.0, 11.0))]
+    batch = [[TurnRewards([reward], [1]) for reward in rewards] for rewards in ((0.0, 1.0), (10.0, 11.0))]
     plain, based = (
         [np.sign(credit.advantages[0]) for credit in assign_credit(batch, Rl(algorithm=name))]
         for name in ("reinforce++", "reinforce++-baseline")
@@ -75,13 +75,13 @@ def test_only_the_baseline_form_of_reinforce_forgives_a_hard_task():
 def test_the_bi_level_vector():
     values = np.array([0.1, 0.2, 0.3, 0.4])
     assert tokens.bi_level_gae([1, 1], [2, 2], values, 1, 1, 0.95) == pytest.approx([1.85, 1.75, 0.7, 0.6])
-    (credit,) = assign_credit([[Trajectory([1, 1], [2, 2], values=values)]], Rl(algorithm="ppo", bi_level=True))
+    (credit,) = assign_credit([[TurnRewards([1, 1], [2, 2], values=values)]], Rl(algorithm="ppo", bi_level=True))
     assert credit.returns == pytest.approx([1.95, 1.95, 1, 1]) and credit.advantages.mean() == pytest.approx(0)
     assert tokens.bi_level_gae([0, 1, 0], [1, 1, 2], np.zeros(4), 1, 1, 0.5) == pytest.approx([0.5, 1, 0, 0])
 
 
 def test_ppo_places_rewards_at_the_end_and_mt_ppo_on_their_turns():
-    rollout = Trajectory([0.3, 1.0], [2, 1], values=np.array([0.5, 0.1, 0.2]))
+    rollout = TurnRewards([0.3, 1.0], [2, 1], values=np.array([0.5, 0.1, 0.2]))
     for algorithm, returns in (("ppo", [1.3] * 3), ("mt-ppo", [1.3, 1.3, 1.0])):
         assert assign_credit([[rollout]], Rl(algorithm=algorithm))[0].returns == pytest.approx(returns)
     deltas = tokens.gae(np.array([0, 0.3, 1.0]), rollout.values, gamma=0.9, lam=0)
@@ -89,12 +89,12 @@ def test_ppo_places_rewards_at_the_end_and_mt_ppo_on_their_turns():
 
 
 def test_gigpo_compares_steps_that_saw_the_same_state():
-    group = [Trajectory([0.0, 1.0], [1, 1], ["a", "b"]), Trajectory([0.0, 0.0, 0.0], [1, 1, 1], ["a", "c", "b"])]
+    group = [TurnRewards([0.0, 1.0], [1, 1], ["a", "b"]), TurnRewards([0.0, 0.0, 0.0], [1, 1, 1], ["a", "c", "b"])]
     assert advantages(group, algorithm="gigpo", turn_gamma=0.5) == close([[0.75, 1.0], [-0.75, -0.5, -1.0]])
 
 
 def test_tree_grpo_adds_the_advantage_within_a_tree():
-    group = [Trajectory([reward], [1], tree=tree) for reward, tree in ((1.0, 0), (0.0, 0), (1.0, 1), (1.0, 1))]
+    group = [TurnRewards([reward], [1], tree=tree) for reward, tree in ((1.0, 0), (0.0, 0), (1.0, 1), (1.0, 1))]
     assert advantages(group, algorithm="tree-grpo") == close([[Z + 0.5], [-Z - 1.5], [0.5], [0.5]])
 
 
@@ -160,3 +160,25 @@ def test_a_policy_that_always_wins_has_not_collapsed():
     assert not list(alarms([HEALTHY] * 10 + [solved] * 10, [1.0]))
     assert not list(alarms([HEALTHY | {"repeated_share": 0.99}] * 10, [0.3]))  # a bandit has just two replies
     assert [alarm.signal for alarm in alarms([HEALTHY], [0.0] * 5)] == ["validation"]
+
+
+def test_gae_lambda_decides_how_far_a_reward_reaches_back():
+    rollout = TurnRewards([1.0], [3], values=np.zeros(3))
+    for lam, expected in ((1.0, [1, 1, 1]), (0.5, [0.25, 0.5, 1])):
+        for bi_level in (False, True):
+            (credit,) = assign_credit([[rollout]], Rl(algorithm="ppo", gae_lambda=lam, bi_level=bi_level))
+            assert credit.returns.tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("algorithm", "on_turns"), [("ppo", True), ("mt-ppo", False)])
+def test_turn_rewards_overrules_the_algorithms_own_placing(algorithm, on_turns):
+    rollout = TurnRewards([1.0, 2.0], [1, 1], values=np.zeros(2))
+    (credit,) = assign_credit([[rollout]], Rl(algorithm=algorithm, turn_rewards=on_turns))
+    assert credit.returns.tolist() == ([3, 2] if on_turns else [3, 3])
+
+
+@pytest.mark.parametrize("weight", [0.0, 3.0])
+def test_step_weight_scales_the_advantage_of_a_step(weight):
+    group = [TurnRewards([1.0], [1], ["door"]), TurnRewards([0.0], [1], ["door"])]
+    expected = 0.5 + 0.5 * weight
+    assert advantages(group, algorithm="gigpo", step_weight=weight) == close([[expected], [-expected]])

@@ -151,6 +151,36 @@ def test_a_resumed_run_has_the_optimiser_and_the_critic_of_an_unbroken_one(rl, t
     assert "past step 2" in rl(*given, "--steps", 2).stderr
 
 
+def test_the_critic_has_its_own_learning_rate(rl, tmp_path):
+    rl("--algorithm", "ppo", "--steps", 1, *sets(rl__value_learning_rate=0.125, rl__group_size=2))
+    critic = load_file(tmp_path / "run/rl/step-000001/state.safetensors")["critic.weight"]
+    assert critic.abs().max().item() == pytest.approx(0.125, rel=0.01)  # it starts at 0, and Adam moves by the rate
+
+
+def test_clip_low_holds_back_the_tokens_that_fell(rl):
+    given = sets(rl__epochs=2, rl__warmup_steps=0, rl__groups=2, rl__clip_high=100, rl__max_logprob_gap=100)
+    tight, loose = (rl("--steps", 1, *given, *sets(rl__clip_low=low), out=str(low)).steps[0] for low in (0.001, 0.999))
+    assert tight["clipped_share"] > 0 == loose["clipped_share"]
+
+
+def test_reasoning_is_probed_as_often_as_asked(rl, monkeypatch):
+    monkeypatch.setattr("agentr.online_rl.learner.probe_reasoning", lambda *_: {"input_dependence": 1.0})
+    steps = rl("--steps", 3, *sets(rl__probe_every=2, rl__groups=1, rl__group_size=2)).steps
+    assert ["input_dependence" in step for step in steps] == [True, False, True]
+
+
+def test_a_best_step_that_kept_only_its_means_is_validated_again_to_be_paired(rl, tmp_path):
+    given = sets(rl__validate_every=3, rl__learning_rate=6e-3)
+    rl("--steps", 1, *given, env="Fading")
+    stored = {path: path.read_text() for path in tmp_path.glob("run/rl/validation-*.json")}
+    for path in stored:
+        path.unlink()
+    resumed = rl("--steps", 3, *given, env="Fading").json
+    assert resumed["best"]["score"] == max(each["score"] for each in resumed["validations"])
+    (again,) = (path for path in stored if path.exists())
+    assert json.loads(again.read_text())["episodes"] == json.loads(stored[again])["episodes"]
+
+
 def test_a_finished_run_loads_no_model_and_reports(rl, tmp_path, monkeypatch):
     first = rl("--steps", 1)
     monkeypatch.setattr("agentr.samplers.backends.make_sampler", lambda *_: pytest.fail("a sampler was made"))

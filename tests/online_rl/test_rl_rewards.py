@@ -52,12 +52,12 @@ class Reciter:
     ],
 )
 def test_stalling_dodges_neither_the_closing_reward_nor_the_format_penalty(reward, actions, expected):
-    given = {"rl.reward": reward, "rl.format_penalty": 0.1, "rl.max_turns": 3, "rl.group_size": 2}
+    given = {"rl.reward": reward, "rl.format_penalty": 0.1, "rl.group_size": 2}
 
     async def sample():
         async with pool_of(Toll) as pool:
             settings = load_settings(overrides=given)
             policy = SimpleNamespace(actor=lambda task: Reciter(actions))
-            return await GroupSampler(policy, pool, settings, Task("toll", "a"), 0, Counter()).sample()
+            return await GroupSampler(policy, pool, Task("toll", "a"), settings.rl, 3, 0, Counter()).sample()
 
-    assert [rollout.trajectory.rewards for rollout in asyncio.run(sample()).rollouts] == [pytest.approx(expected)] * 2
+    assert [rollout.earned.rewards for rollout in asyncio.run(sample())] == [pytest.approx(expected)] * 2

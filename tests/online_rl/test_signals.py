@@ -7,13 +7,14 @@ from peft import LoraConfig, get_peft_model
 from agentr.chat.messages import Conversation, Message
 from agentr.chat.template import ChatTemplate
 from agentr.config import Train
-from agentr.online_rl.credit.algorithms import Trajectory
-from agentr.online_rl.rollouts import Group, Rollout
+from agentr.online_rl.credit.algorithms import TurnRewards
+from agentr.online_rl.rollouts import Rollout
 from agentr.online_rl.signals import probe_reasoning
 from agentr.samplers.base import Completion
 from agentr.training.examples import Example, tokens_of
 from agentr.training.objectives import Sft
 from agentr.training.trainer import Trainer
+from agentr.trajectory import Trajectory
 from agentr.types import Task
 from tests import tiny
 
@@ -31,7 +32,9 @@ def probe_after_learning(reply_to):
         row = Conversation((asked, Message("assistant", reply, True)))
         examples.append(Example(tuple(map(tokens_of, TEMPLATE.rows(row)))))
         sample = Completion(reply, prompt_ids=TEMPLATE.prompt(row.before(1)))
-        groups.append(Group(Task("doors", word), [Rollout([sample], Trajectory([0.0], [1]), 0.0, {})]))
+        groups.append(
+            [Rollout(Trajectory(Task("doors", word), 0, row.before(1), (), 0.0), [sample], TurnRewards([0.0], [1]))]
+        )
     for _ in range(80):
         trainer.backward(examples, Sft())
         trainer.update(1e-2)

@@ -5,14 +5,12 @@ from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
-import pytest
-
 from agentr.config import load_settings
 from agentr.envs.episode import Episode
 from agentr.online_rl.credit.algorithms import assign_credit
-from agentr.online_rl.history import History
 from agentr.online_rl.rollouts import GroupSampler
-from agentr.online_rl.starts import Start, Starts, first_mistakes, play_mistake
+from agentr.online_rl.starts import GroupStart, GroupStarts, StartKind, paths_to_mistakes, play_mistake, trees_of
+from agentr.runtime.environments import Environments
 from agentr.search.tree import Tree
 from agentr.store.run import Run
 from agentr.store.trees import save_tree
@@ -57,11 +55,13 @@ def group_of(plays, kind="plain", **rl):
     policy = SimpleNamespace(actor=lambda task: Reciter(next(scripts)))
 
     async def sample(pool):
-        mistake = await play_mistake(pool, Start(TASK, kind), 0)
-        return await GroupSampler(policy, pool, settings, TASK, 0, Counter(), mistake).sample()
+        mistake = await play_mistake(pool, GroupStart(TASK, StartKind(kind)), 0)
+        return await GroupSampler(
+            policy, pool, TASK, settings.rl, settings.rl.max_turns, 0, Counter(), mistake
+        ).sample()
 
-    trajectories = [rollout.trajectory for rollout in in_stairs(sample).rollouts]
-    return trajectories, [credit.advantages[0] for credit in assign_credit([trajectories], settings.rl)]
+    earned = [rollout.earned for rollout in in_stairs(sample)]
+    return earned, [credit.advantages[0] for credit in assign_credit([earned], settings.rl)]
 
 
 def test_a_tight_turn_cap_punishes_the_reflection_itself():
@@ -96,11 +96,13 @@ def test_mistakes_come_from_planting_and_from_trees_of_training_tasks_alike(tmp_
     async def starts(pool):
         for task in ("a", "held-out"):
             save_tree(await grown(pool, task), Run(tmp_path).iteration(1).tree_path("stairs", task))
-        settings = load_settings(overrides={"adapter": tmp_path / "iter-01/adapter", "rl.groups": 4})
-        source = Starts({"stairs": pool}, settings, [TASK, Task("stairs", "b")])
-        drawn = [start for step in range(1, 21) for start in source.of_step(step)]
+        settings = load_settings(overrides={"rl.groups": 4})
+        envs = Environments(settings.environments)
+        envs["stairs"] = pool
+        source = GroupStarts(envs, settings.rl, [TASK, Task("stairs", "b")], trees_of(tmp_path / "iter-01/adapter"))
+        drawn = [start for step in range(1, 21) for start in await source.of_step(step)]
         assert Counter(start.kind for start in drawn) == {"plain": 60, "planted": 10, "tree": 10}
-        episodes = [await play_mistake(pool, start, 0) for start in drawn if start.kind == "tree"]
+        episodes = [(await play_mistake(pool, start, 0)).episode for start in drawn if start.kind == "tree"]
         return {(each.task, each.seed, *(turn.action for turn in each.turns)) for each in episodes}
 
     assert in_stairs(starts) == {("a", 5, "up", "slip"), ("a", 5, "sit")}
@@ -108,18 +110,8 @@ def test_mistakes_come_from_planting_and_from_trees_of_training_tasks_alike(tmp_
 
 def test_a_trees_mistake_that_now_plays_out_otherwise_is_not_used():
     async def replayed(pool):
-        tree = await grown(pool, "a")
-        return await play_mistake(pool, Start(TASK, "tree", replace(tree, seed=6), first_mistakes(tree)[0]), 0)
+        path, _ = await paths_to_mistakes(await grown(pool, "a"))
+        assert await play_mistake(pool, GroupStart(TASK, StartKind.TREE, path), 0)
+        return await play_mistake(pool, GroupStart(TASK, StartKind.TREE, replace(path, seed=6)), 0)
 
     assert in_stairs(replayed) is None
-
-
-@pytest.mark.parametrize(
-    ("later", "best"),
-    [((0.85, 0.1), 0), ((0.75, 0.7), 10), ((0.6, 1.0), 0), ((0.8, 0.5), 10), ((0.85, None), 10), ((0.75, None), 0)],
-)
-def test_the_best_step_weighs_recovery_and_never_trades_much_score_for_it(later, best, tmp_path):
-    history = History(Run(tmp_path), 0)
-    history.add_validation(0, {"score": 0.8, "interval": [0.7, 0.9], "recovery": 0.5})
-    history.add_validation(10, dict(zip(("score", "recovery"), later, strict=True)))
-    assert history.best_step == History(Run(tmp_path), 10).best_step == best

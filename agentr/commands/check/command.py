@@ -9,8 +9,9 @@ from agentr.commands.check.model import check_replies, check_template, check_thi
 from agentr.commands.runs import portable
 from agentr.config import Settings
 from agentr.errors import EnvironmentFault
+from agentr.runtime.adapters import given_adapter
 from agentr.runtime.environments import open_environments
-from agentr.runtime.policy import open_policy
+from agentr.runtime.policy import Model, open_policy
 from agentr.samplers.backends import check_backend
 from agentr.training.data import check_training_inputs
 
@@ -26,27 +27,30 @@ async def check(settings: Settings, *, trains: bool = True) -> dict[str, Any]:
     pilot = expected = None
     async with open_environments(settings.environments) as pools, open_policy(settings.actor) as policy:
         if settings.model:
+            actor = Model(policy, given_adapter(settings))
             tasks = await pools.train_tasks(1)
-            check_template(settings, policy.today, findings)
+            check_template(settings.actor, policy.today, findings)
             if not findings.problems and (trains or not settings.server):
                 from agentr.commands.check.hardware import check_hardware
 
-                check_hardware(settings, findings, trains=trains)
+                check_hardware(settings.actor, findings, trains=trains)
             if not findings.problems:
-                pilot = await run_pilot(policy, pools, settings, tasks, findings)
-                await check_thinking(policy, settings, pilot, findings)
+                pilot = await run_pilot(actor, pools, settings.search, tasks, findings)
+                await check_thinking(policy, settings.seed, settings.warm_start, pilot, findings)
                 check_replies(pools, settings, pilot, findings)
                 if trains:
                     from agentr.commands.check.training import check_training
 
-                    await check_training(policy, settings, findings)
+                    await check_training(actor, settings.seed, settings.rl.max_logprob_gap, findings)
                 else:
                     findings.notes.append("Training was not checked.")
                 await policy.release()
-                expected = await forecast(policy, settings, pilot, len(tasks), findings)
+                expected = await forecast(settings, pilot, len(tasks), findings)
         for name, pool in pools.items():
             try:
-                await EnvironmentCheck(pool, settings, findings, pilot.scripts(name) if pilot else []).run()
+                await EnvironmentCheck(
+                    pool, pools.spec, settings.search, findings, pilot.scripts(name) if pilot else []
+                ).run()
             except EnvironmentFault as fault:
                 report_fault(findings, name, fault)
     return {"ok": not findings.problems, **asdict(findings), "forecast": expected}

@@ -27,14 +27,14 @@ from agentr.chat.messages import Call
 from agentr.commands.check.findings import Findings
 from agentr.commands.check.restoring import check_restoring, note_side_effects
 from agentr.commands.check.transcripts import (
+    Answers,
     Script,
-    Transcript,
     first_difference,
     opening_text,
     record,
     record_elsewhere,
 )
-from agentr.config import Settings
+from agentr.config import EnvironmentsSpec, Search
 from agentr.envs.contract import Hooks
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
@@ -61,17 +61,20 @@ def report_fault(findings: Findings, name: str, fault: EnvironmentFault) -> None
 
 
 def _guessed_actions(text: str) -> list[str]:
-    """Actions that the instructions list or quote, for an environment that offers none."""
+    """Find the actions that the instructions list or quote, for an environment that offers none."""
     listed = re.findall(r"(?:actions?|commands?)[^:\n]{0,20}:([^.\n]+)", text, re.IGNORECASE)
     pieces = [piece for line in listed for piece in re.split(r",|;|\bor\b", line)]
     pieces += re.findall(r"[`\"]([^`\"\n]{1,40})[`\"]", text)
-    return [action for piece in pieces if (action := piece.strip(" `'\""))] or ["look"]
+    actions = [piece.strip(" `'\"") for piece in pieces]
+    return list(filter(None, actions)) or ["look"]
 
 
 def _guessed_calls(grammar: Grammar) -> list[str]:
-    """A call of each tool, with a plain value for each required argument."""
+    """Write a call of each tool, with a plain value for each required argument."""
+    if not isinstance(grammar, ToolGrammar):
+        return []
     calls = []
-    for tool in (schema["function"] for schema in grammar.schemas) if isinstance(grammar, ToolGrammar) else ():
+    for tool in (schema["function"] for schema in grammar.schemas):
         parameters = tool["parameters"]
         fields = {name: parameters.get("properties", {}).get(name) for name in parameters.get("required", [])}
         values = {name: _plain_value(field if isinstance(field, dict) else {}) for name, field in fields.items()}
@@ -85,17 +88,22 @@ def _plain_value(schema: dict[str, Any]) -> Any:
 
 def _global_generators() -> list[object]:
     numpy_random = sys.modules.get("numpy.random")
-    state = numpy_random.get_state() if numpy_random else None
-    return [random.getstate(), state and (state[1].tobytes(), state[2])]
+    if numpy_random is None:
+        return [random.getstate()]
+    _, keys, position, *_ = numpy_random.get_state()
+    return [random.getstate(), keys.tobytes(), position]
 
 
 class EnvironmentCheck:
     """`played` are scripts from the pilot trees, if there were any."""
 
-    def __init__(self, pool: EnvPool, settings: Settings, findings: Findings, played: Sequence[Script]) -> None:
+    def __init__(
+        self, pool: EnvPool, spec: EnvironmentsSpec, search: Search, findings: Findings, played: Sequence[Script]
+    ) -> None:
         self.pool = pool
         self.name = pool.name
-        self.settings = settings
+        self.spec = spec
+        self.search = search
         self.findings = findings
         self.scripts = list(played)
         self._actions_read_back = 0
@@ -110,7 +118,8 @@ class EnvironmentCheck:
                 await check(train, test)
             except EnvironmentFault as fault:
                 report_fault(self.findings, self.name, fault)
-        if count := self._actions_read_back:
+        count = self._actions_read_back
+        if count:
             self.findings.pass_unless_failed(f"{self.name} grammar", f"{count} actions are written and read back")
 
     async def _scripts_for(self, task: str) -> list[Script]:
@@ -120,14 +129,18 @@ class EnvironmentCheck:
         wrong = await episode.wrong_actions() if self.pool.offers(Hooks.wrong_actions) else []
         # Real tools have real effects, so they get no arguments that we made up.
         spares_tools = not self.pool.repeatable and isinstance(episode.grammar, ToolGrammar)
-        known = solution + wrong or ([answer_action("Done.")] if spares_tools else _guessed_calls(episode.grammar))
-        known = known or _guessed_actions(opening_text(episode))
+        known = solution + wrong
+        if spares_tools and not known:
+            known = [answer_action("Done.")]
+        known = known or _guessed_calls(episode.grammar) or _guessed_actions(opening_text(episode))
         if episode.grammar is not DEFAULT_GRAMMAR:
             self._check_grammar(episode.grammar, solution + wrong)
         mixed = rng_for("check", task).choices(known, k=_STEPS_TRIED)
         in_order = solution or (known * _STEPS_TRIED)[: max(len(known), _STEPS_TRIED)]
-        orders = (in_order, mixed) if self.pool.repeatable else (in_order,)
-        return [Script(task, episode.seed, actions) for actions in orders]
+        scripts = [Script(task, episode.seed, in_order)]
+        if self.pool.repeatable:
+            scripts.append(Script(task, episode.seed, mixed))
+        return scripts
 
     def _check_grammar(self, grammar: Grammar, actions: list[str]) -> None:
         check = f"{self.name} grammar"
@@ -149,7 +162,7 @@ class EnvironmentCheck:
         if not self.scripts:
             return
         if not self.pool.repeatable:
-            note_side_effects(self.pool, self.settings, findings)
+            note_side_effects(self.pool, self.search, findings)
             await check_restoring(self.pool, self.scripts, findings)
             findings.pass_unless_failed(check, f"{len(self.scripts)} episodes were played, and then gone back into")
             return
@@ -166,7 +179,7 @@ class EnvironmentCheck:
             before = _global_generators()
             await record(self.pool, self.scripts[-1])
             uses_global = _global_generators() != before
-        steps = sum(len(transcript) - 1 for transcript in first)
+        steps = sum(len(answers) - 1 for answers in first)
         findings.pass_unless_failed(f"{self.name} rewards", f"in range over {steps} steps")
         repeated, mixed = first_difference(self.scripts, first, again), await self._interleaved(first)
         if uses_global and (repeated or mixed or not self.pool.spec.cls.__module__.startswith(_OUR_OWN)):
@@ -191,30 +204,30 @@ class EnvironmentCheck:
             check, f"{len(first)} episodes are the same again, interleaved and in a new process"
         )
 
-    async def _interleaved(self, alone: list[Transcript]) -> str | None:
+    async def _interleaved(self, alone: list[Answers]) -> str | None:
         for index, script in enumerate(self.scripts):
             pair = [script, self.scripts[index - 2]]
-            if found := first_difference(pair, [alone[index], alone[index - 2]], await record(self.pool, *pair)):
+            found = first_difference(pair, [alone[index], alone[index - 2]], await record(self.pool, *pair))
+            if found:
                 return found
         return None
 
-    async def _other_processes(self, ours: list[Transcript]) -> None:
+    async def _other_processes(self, ours: list[Answers]) -> None:
         started = time.monotonic()
         for hash_seed in _HASH_SEEDS:
-            theirs = await record_elsewhere(self.settings, self.name, self.scripts, hash_seed)
-            if found := first_difference(self.scripts, ours, theirs):
-                by_hashing = theirs == await record_elsewhere(self.settings, self.name, self.scripts, hash_seed)
-                cause, remedy = (
-                    ("It iterates over a set, or calls hash(), whose order", "Use sorted(...) on sets, and no hash().")
-                    if by_hashing
-                    else ("Something that it draws or reads when it starts", OWN_GENERATOR)
-                )
+            theirs = await record_elsewhere(self.spec, self.name, self.scripts, hash_seed)
+            found = first_difference(self.scripts, ours, theirs)
+            if found:
+                cause, remedy = "Something that it draws or reads when it starts", OWN_GENERATOR
+                if theirs == await record_elsewhere(self.spec, self.name, self.scripts, hash_seed):
+                    cause = "It iterates over a set, or calls hash(), whose order"
+                    remedy = "Use sorted(...) on sets, and no hash()."
                 self.findings.problem(f"{self.name} replay", f"{cause} differs in a second process: {found}.", remedy)
             if found or time.monotonic() - started > _SECONDS_FOR_A_CHECK:
                 return
 
     async def _openings(self, tasks: list[str]) -> dict[str, list[str]]:
-        """Tasks by their first observation, for as many as the time allows."""
+        """Group tasks by their first observation, for as many as the time allows."""
         found: dict[str, list[str]] = defaultdict(list)
         deadline = time.monotonic() + _SECONDS_FOR_A_CHECK
         for task in shuffled(tasks, "check"):
@@ -226,7 +239,8 @@ class EnvironmentCheck:
     async def _overlap(self, train: list[str], test: list[str]) -> None:
         findings, check = self.findings, f"{self.name} splits"
         remedy = "Remove the overlap from one split, or the score will not be held out."
-        if both := sorted(set(train) & set(test)):
+        both = sorted(set(train) & set(test))
+        if both:
             findings.problem(check, f"{len(both)} task ids are in both train and test, such as {both[0]!r}.", remedy)
             return
         known, held_out = await self._openings(train), await self._openings(test)

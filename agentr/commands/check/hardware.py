@@ -3,7 +3,7 @@
 import torch
 
 from agentr.commands.check.findings import Findings
-from agentr.config import Settings
+from agentr.config import ModelSpec
 from agentr.model.families import auto_class
 from agentr.model.gpu import idle_gpu
 from agentr.model.loading import choose_device, choose_dtype
@@ -16,21 +16,23 @@ _FOUR_BIT_BYTES = 0.52  # with the scales
 _FSDP = "split it over several GPUs with accelerate launch --use_fsdp, and check with --no-train"
 
 
-def check_hardware(settings: Settings, findings: Findings, *, trains: bool) -> None:
-    """The sizes are floors, without caches or activations, so whatever is refused here could not have run."""
-    engine, train = settings.engine, settings.train
-    if engine.device.startswith(("auto", "cuda")) and (reason := idle_gpu()):
-        findings.problem("GPU", reason, "To run on the CPU all the same: --set engine.device=cpu")
+def check_hardware(spec: ModelSpec, findings: Findings, *, trains: bool) -> None:
+    """Check that the weights fit. Caches and activations are left out, so whatever is refused could not have run."""
+    engine, train = spec.engine, spec.train
+    why_idle = engine.device.startswith(("auto", "cuda")) and idle_gpu()
+    if why_idle:
+        findings.problem("GPU", why_idle, "To run on the CPU all the same: --set engine.device=cpu")
         return
     device = choose_device(engine)
-    free, (weights, embedded) = free_bytes(device), _count_weights(settings)
+    free = free_bytes(device)
+    weights, embedded = _count_weights(spec)
 
     def require(size: float, room: float, work: str, remedy: str) -> None:
         if size > room:
             problem = f"{work} needs over {size / 2**30:,.1f} GB, and has {room / 2**30:,.1f} GB on {device}."
             findings.problem("memory", problem, remedy)
 
-    if not settings.server and "quantization" not in engine.vllm:
+    if not spec.server and "quantization" not in engine.vllm:
         gpus = engine.vllm.get("tensor_parallel_size", 1)
         remedy = "Use a smaller model, several GPUs with engine.vllm.tensor_parallel_size, or --backend vllm-server."
         size = weights * choose_dtype(engine, device).itemsize
@@ -47,10 +49,10 @@ def check_hardware(settings: Settings, findings: Findings, *, trains: bool) -> N
         require(weights * width, free, "Training", f"--set train.load_in_4bit=true, or {_FSDP}.")
 
 
-def _count_weights(settings: Settings) -> tuple[int, int]:
-    """All of them, and those of the embeddings, which are never quantised."""
-    config = load_config(settings.require_model(), settings.engine)
+def _count_weights(spec: ModelSpec) -> tuple[int, int]:
+    """Count all of them, and those of the embeddings, which are never quantised."""
+    config = load_config(spec.require_model(), spec.engine)
     with torch.device("meta"):
-        model = auto_class(config).from_config(config, trust_remote_code=settings.engine.trust_remote_code)
+        model = auto_class(config).from_config(config, trust_remote_code=spec.engine.trust_remote_code)
     ends = {each.weight for each in (model.get_input_embeddings(), model.get_output_embeddings())}
     return sum(each.numel() for each in model.parameters()), sum(each.numel() for each in ends)

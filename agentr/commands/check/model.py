@@ -13,16 +13,15 @@ from agentr.chat.replies import answer_start, format_reply
 from agentr.commands.check.environment import report_fault
 from agentr.commands.check.findings import Findings
 from agentr.commands.check.transcripts import Script
-from agentr.config import Search, Settings, scheduled
+from agentr.config import ModelSpec, Search, Settings, WarmStart, scheduled
 from agentr.envs.tools.grammar import ToolGrammar
 from agentr.errors import EnvironmentFault, RequestFault, UsageError
 from agentr.model.source import load_text
 from agentr.revise.evidence import ValueJudge
 from agentr.revise.splicer import Splicer
 from agentr.revise.tree_rows import tree_rows
-from agentr.runtime.adapters import given_adapter
 from agentr.runtime.environments import Environments
-from agentr.runtime.policy import Policy
+from agentr.runtime.policy import Model, Policy
 from agentr.search.mcts import grow_tree
 from agentr.search.tree import Tree
 from agentr.seeds import derive_seed
@@ -45,7 +44,7 @@ class Pilot:
     seconds: float = 0.0
 
     def scripts(self, env: str) -> list[Script]:
-        """The best episode of each tree, for the environment's own checks."""
+        """Return the best episode of each tree, for the environment's own checks."""
         ends = ((tree, max(tree.nodes, key=lambda n: (n.turn.outcome, n.depth))) for tree in self.trees)
         return [
             Script(tree.task, tree.seed, [turn.action for turn in end.turns() if turn.action])
@@ -54,8 +53,8 @@ class Pilot:
         ]
 
 
-def check_template(settings: Settings, today: date, findings: Findings) -> None:
-    if settings.backend == "openai":
+def check_template(spec: ModelSpec, today: date, findings: Findings) -> None:
+    if spec.backend == "openai":
         findings.notes.append("The server applies the chat template, so it was not checked.")
         return
     remedy = "Use an instruction-tuned model, or give its tokenizer a chat template."
@@ -64,7 +63,7 @@ def check_template(settings: Settings, today: date, findings: Findings) -> None:
     for index, reply in enumerate(replies):
         messages += (Message("assistant", reply, index > 0), Message("user", f"Room {index}."))
     try:
-        template = load_text(settings.actor, today).template
+        template = load_text(spec, today).template
         rows = template.rows(Conversation(tuple(messages[:-1])))
     except UsageError as error:
         findings.problem("chat template", str(error), remedy)
@@ -77,21 +76,19 @@ def check_template(settings: Settings, today: date, findings: Findings) -> None:
     findings.pass_unless_failed("chat template", "loss falls on the marked replies alone")
 
 
-async def run_pilot(
-    policy: Policy, pools: Environments, settings: Settings, tasks: list[Task], findings: Findings
-) -> Pilot:
-    """A few small trees; then the same at full size, if that fits in the time left."""
+async def run_pilot(model: Model, pools: Environments, full: Search, tasks: list[Task], findings: Findings) -> Pilot:
+    """Grow a few small trees, and then the same at full size, if that fits in the time left."""
     chosen = [task for name in pools for task in [t for t in tasks if t.env == name][:_PILOT_TREES]]
-    await policy.use(given_adapter(settings))
+    policy = await model.load()
     greeting = Conversation((Message("user", "Hello."),))
     await policy.actor(chosen[0]).complete(greeting, 0, 1, 0.0)  # so that loading is not timed
-    full = settings.search
     small = full.model_copy(update={"simulations": 1, "rollouts": min(full.rollouts, 2)})
-    pilot = await _build_trees(policy, pools, settings, chosen, small, findings, _PILOT_SECONDS)
+    pilot = await _build_trees(policy, pools, chosen, small, findings, _PILOT_SECONDS)
     left = _PILOT_SECONDS - pilot.seconds
     if small != full and len(pilot.trees) == len(chosen) and pilot.seconds * _scale(small, full) < left:
-        larger = await _build_trees(policy, pools, settings, chosen, full, findings, left)
-        return larger if len(larger.trees) == len(chosen) else pilot
+        larger = await _build_trees(policy, pools, chosen, full, findings, left)
+        if len(larger.trees) == len(chosen):
+            return larger
     return pilot
 
 
@@ -102,7 +99,6 @@ def _scale(pilot: Search, full: Search) -> float:
 async def _build_trees(
     policy: Policy,
     pools: Environments,
-    settings: Settings,
     tasks: list[Task],
     search: Search,
     findings: Findings,
@@ -115,7 +111,7 @@ async def _build_trees(
         try:
             start = await pools.start(task, 1)
             pilot.openings[task] = start.opening
-            pilot.trees.append(await grow_tree(actor, start, search, derive_seed(settings.seed, *task)))
+            pilot.trees.append(await grow_tree(actor, start, search, derive_seed(pools.seed, *task)))
         except EnvironmentFault as fault:
             report_fault(findings, task.env, fault)
         except RequestFault as fault:
@@ -139,17 +135,17 @@ async def _build_trees(
 
 
 def _environment_work(pools: Environments) -> Counter[str]:
-    """Replays included."""
+    """Count resets, steps and tool runs, replays included."""
     return Counter({key: sum(pool.counts[key] for pool in pools.values()) for key in _ENVIRONMENT_WORK})
 
 
-async def check_thinking(policy: Policy, settings: Settings, pilot: Pilot, findings: Findings) -> None:
+async def check_thinking(policy: Policy, seed: int, warm_start: WarmStart, pilot: Pilot, findings: Findings) -> None:
     """Where many replies were cut off, see whether the model was still reasoning."""
-    sampling, cut, calls = settings.sampling, pilot.counts["replies_truncated"], pilot.counts["model_calls"]
+    sampling, cut, calls = policy.spec.sampling, pilot.counts["replies_truncated"], pilot.counts["model_calls"]
     if cut <= (1 - _PARSED_SHARE) * calls:
         return
     replies = await asyncio.gather(*(
-        policy.actor(task).complete(opening, settings.seed, sampling.max_tokens, sampling.temperature)
+        policy.actor(task).complete(opening, seed, sampling.max_tokens, sampling.temperature)
         for task, opening in pilot.openings.items()
     ))  # fmt: skip
     if not any(each and each.cut_short and (each.reasoning or answer_start(each.text) is None) for each in replies):
@@ -159,7 +155,7 @@ async def check_thinking(policy: Policy, settings: Settings, pilot: Pilot, findi
         "Turn thinking off with --set sampling.template.enable_thinking=false, or raise sampling.max_tokens and "
         "splice.judge_max_tokens to some thousands."
     )
-    if settings.warm_start.demonstrations or settings.warm_start.data:
+    if warm_start.demonstrations or warm_start.data:
         findings.notes.append(f"{problem} The warm start may change that. If not: {remedy}")
     else:
         findings.problem("thinking", problem, remedy)
@@ -171,10 +167,11 @@ def check_replies(pools: Environments, settings: Settings, pilot: Pilot, finding
         if protocol or isinstance(pools[env].grammar, ToolGrammar):
             way = "native, in the model's own form" if protocol == "native" else "text"
             findings.notes.append(f"Tool calls in {env} are {way}.")
-    if overflows := counts["context_overflows"]:
-        problem = f"{overflows} pilot rollouts overflowed the context."
+    if counts["context_overflows"]:
+        problem = f"{counts['context_overflows']} pilot rollouts overflowed the context."
         findings.problem("context", problem, "Raise sampling.context, or lower search.depth.")
-    if not (calls := counts["model_calls"]):
+    calls, cut_off = counts["model_calls"], counts["replies_truncated"]
+    if not calls:
         return
     share = 1 - counts["replies_without_action"] / calls
     parsed = f"{share:.0%} of {calls} replies hold an action"
@@ -182,27 +179,28 @@ def check_replies(pools: Environments, settings: Settings, pilot: Pilot, finding
         findings.notes.append(f"The pilot ran before the warm start, so its figures are rough; {parsed}.")
         return
     if share < _PARSED_SHARE:
-        cut = counts["replies_truncated"] > counts["replies_without_action"] / 2
-        form = (
-            "'Action: ...'" if all(pool.grammar is DEFAULT_GRAMMAR for pool in pools.values()) else "the reply format"
-        )
-        remedy = f"Ask for {form} in the instructions{', and raise sampling.max_tokens' * cut}. {_WARM_START}"
-        findings.problem("replies", f"Only {parsed}.", remedy)
-    elif (cut_off := counts["replies_truncated"]) > (1 - _PARSED_SHARE) * calls:
+        remedy = "Ask for the reply format in the instructions"
+        if all(pool.grammar is DEFAULT_GRAMMAR for pool in pools.values()):
+            remedy = "Ask for 'Action: ...' in the instructions"
+        if cut_off > counts["replies_without_action"] / 2:
+            remedy += ", and raise sampling.max_tokens"
+        findings.problem("replies", f"Only {parsed}.", f"{remedy}. {_WARM_START}")
+    elif cut_off > (1 - _PARSED_SHARE) * calls:
         # An agent's program takes any text as an action, even an unfinished one.
         findings.notes.append(
             f"{cut_off} of {calls} replies were cut off, and would not be trained. Raise sampling.max_tokens."
         )
     findings.pass_unless_failed("replies", parsed)
     alpha = scheduled(settings.splice.alpha, 1)
-    if pilot.trees and (best := max(tree.best_outcome for tree in pilot.trees)) < alpha:
+    best = max((tree.best_outcome for tree in pilot.trees), default=alpha)
+    if best < alpha:
         findings.notes.append(
             f"No pilot tree reached alpha {alpha} (best {best:.2f}): expect few samples. {_WARM_START}"
         )
 
 
-async def forecast(policy: Policy, settings: Settings, pilot: Pilot, tasks: int, findings: Findings) -> dict[str, Any]:
-    """The pilot's means, scaled to the full search. Judging and training come on top."""
+async def forecast(settings: Settings, pilot: Pilot, tasks: int, findings: Findings) -> dict[str, Any]:
+    """Scale the pilot's means to the full search. Judging and training come on top."""
     search = settings.search
     per_tree = _scale(pilot.search, search) / pilot.started
     if search.max_calls and pilot.counts["model_calls"]:

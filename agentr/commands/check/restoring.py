@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import closing
 
 from agentr.chat.turns import Turn
 from agentr.commands.check.findings import Findings
 from agentr.commands.check.transcripts import Script
-from agentr.config import Settings
+from agentr.config import Search
 from agentr.envs.contract import Hooks
 from agentr.envs.episode import Episode
-from agentr.envs.plays import Diverged
 from agentr.envs.pool import EnvPool
 from agentr.envs.tools import ToolEnv
 from agentr.envs.tools.grammar import read_action
@@ -22,22 +22,25 @@ _STATE_CHANGING_TOOL = (
 
 
 async def check_restoring(pool: EnvPool, scripts: Sequence[Script], findings: Findings) -> None:
-    check, marked, earned, ended = f"{pool.name} replay", set[str](), False, False
+    """Play each script whole, go back into it, and report the first that then ends otherwise."""
+    check, snapshots = f"{pool.name} replay", pool.offers(Hooks.snapshot)
+    marked: set[str] = set()
+    earned = ended = False
     for script in scripts:
-        whole = await Episode.start(pool, script.task, script.seed)
-        try:
+        with closing(await Episode.start(pool, script.task, script.seed)) as whole:
             for action in script.actions:
                 if (await whole.act(action)).done:
                     break
-        finally:
-            whole.close()
         tools = _tools_not_run(pool, whole.turns)
-        marked, earned, ended = marked | tools, earned or whole.outcome > 0, ended or whole.done
-        if not (whole.turns and (tools or pool.offers(Hooks.snapshot) or not pool.repeatable)):
+        marked |= tools
+        earned |= whole.outcome > 0
+        ended |= whole.done
+        if pool.repeatable and not (tools or snapshots):
             continue
-        if not (found := await _difference(whole)):
+        found = await _difference(whole)
+        if not found:
             continue
-        if pool.offers(Hooks.snapshot):
+        if snapshots:
             remedy = "Let snapshot() return all that step() changes, and let restore() set all of it."
             findings.problem(check, f"After restore(), {found}.", remedy)
         elif tools:
@@ -46,7 +49,7 @@ async def check_restoring(pool: EnvPool, scripts: Sequence[Script], findings: Fi
         else:
             findings.notes.append(f"After a replay of {pool.name}, {found}. Such noise blurs the search's values.")
         return
-    if marked and not earned and not pool.offers(Hooks.snapshot):
+    if marked and not earned and not snapshots:
         findings.notes.append(
             f"No episode that was tried earned a reward, so it is unknown whether the reward needs {_listed(marked)} "
             "to run, which a replay does not do. Add demonstration(), or pass --model."
@@ -55,8 +58,7 @@ async def check_restoring(pool: EnvPool, scripts: Sequence[Script], findings: Fi
         findings.notes.append(f"No episode of {pool.name} that was tried came to its end, so no reward was checked.")
 
 
-def note_side_effects(pool: EnvPool, settings: Settings, findings: Findings) -> None:
-    search = settings.search
+def note_side_effects(pool: EnvPool, search: Search, findings: Findings) -> None:
     episodes = search.simulations * search.width * search.rollouts
     how = "from a snapshot" if pool.offers(Hooks.snapshot) else "from the start"
     findings.notes.append(
@@ -67,29 +69,40 @@ def note_side_effects(pool: EnvPool, settings: Settings, findings: Findings) -> 
 
 
 async def _difference(whole: Episode) -> str | None:
+    """Go back to the last step and to the middle, play on as before, and describe the first difference."""
     turns, place = whole.turns, f"on task {whole.task!r}"
+
+    def same(stored: Turn, played: Turn) -> bool:
+        same_words = played.observation == stored.observation or not whole.pool.repeatable
+        return same_words and (played.outcome, played.done, played.valid) == (stored.outcome, stored.done, stored.valid)
+
+    if not turns:
+        return None
     for kept in sorted({len(turns) - 1, len(turns) // 2}, reverse=True):
-        episode = whole.at(turns[:kept])
+        lost = f"{place}, the steps before step {kept + 1} no longer give what they gave"
         try:
-            for number, turn in enumerate(turns[kept:], kept + 1):
-                again = await episode.take(turn.as_reply(), turn.recorded, stored_observation=turn.observation)
-                if again.outcome != turn.outcome:
-                    return f"{place}, step {number} has the outcome {again.outcome:g} in place of {turn.outcome:g}"
-                same_words = again.observation == turn.observation or not whole.pool.repeatable
-                if not same_words or (again.done, again.valid) != (turn.done, turn.valid):
-                    return f"{place}, step {number} gives {again.observation[:80]!r}, not {turn.observation[:80]!r}"
-        except (ReplayMismatch, Diverged):
-            return f"{place}, the steps before step {kept + 1} no longer give what they gave"
-        finally:
-            episode.close()
+            replay = await whole.at(turns[:kept]).replay(turns[kept:], same=same)
+        except ReplayMismatch:
+            return lost
+        if replay.diverged:
+            return lost
+        if replay.differs:
+            number = kept + len(replay.turns)
+            stored, played = turns[number - 1], replay.turns[-1]
+            if played.outcome != stored.outcome:
+                return f"{place}, step {number} has the outcome {played.outcome:g} in place of {stored.outcome:g}"
+            return f"{place}, step {number} gives {played.observation[:80]!r}, not {stored.observation[:80]!r}"
     return None
 
 
 def _tools_not_run(pool: EnvPool, turns: Sequence[Turn]) -> set[str]:
-    """Those whose results a replay takes from the record."""
+    """Name the tools whose results a replay takes from the record."""
     names: set[str] = set()
-    for turn in turns if issubclass(pool.spec.cls, ToolEnv) else ():
-        if turn.recorded and isinstance(calls := read_action(turn.action or "")[1], list):
+    if not issubclass(pool.spec.cls, ToolEnv):
+        return names
+    for turn in turns:
+        _, calls = read_action(turn.action or "")
+        if turn.recorded and isinstance(calls, list):
             records = json.loads(turn.recorded) if len(calls) > 1 else [turn.recorded]
             names.update(call.name for call, record in zip(calls, records, strict=False) if record)
     return names

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import orjson
 
 from agentr.chat.text_protocol import spelled_out
-from agentr.config import Settings
+from agentr.config import EnvironmentsSpec, Settings
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
 from agentr.envs.registry import env_name
 from agentr.errors import AgentRError, EnvironmentFault
 from agentr.runtime.environments import open_environments
 
-Transcript = list[str]
+Answers = list[str]  # the opening, and then what each step gave
 
 
 class Script(NamedTuple):
@@ -32,12 +32,12 @@ def opening_text(episode: Episode) -> str:
     return "\n".join(message.content for message in spelled_out(episode.opening).messages)
 
 
-def transcript(episode: Episode) -> Transcript:
+def _answers(episode: Episode) -> Answers:
     steps = (f"{turn.observation} (reward {turn.reward:g}{', done' * turn.done})" for turn in episode.turns)
     return [opening_text(episode), *steps]
 
 
-async def record(pool: EnvPool, *scripts: Script) -> list[Transcript]:
+async def record(pool: EnvPool, *scripts: Script) -> list[Answers]:
     """Play the scripts at once, each on its own instance, a step of each in turn."""
     episodes = [await Episode.start(pool, script.task, script.seed) for script in scripts]
     try:
@@ -51,10 +51,10 @@ async def record(pool: EnvPool, *scripts: Script) -> list[Transcript]:
     finally:
         for episode in episodes:
             episode.close()
-    return [transcript(episode) for episode in episodes]
+    return [_answers(episode) for episode in episodes]
 
 
-def first_difference(scripts: Sequence[Script], ours: Sequence[Transcript], theirs: Sequence[Transcript]) -> str | None:
+def first_difference(scripts: Sequence[Script], ours: Sequence[Answers], theirs: Sequence[Answers]) -> str | None:
     for script, one, other in zip(scripts, ours, theirs, strict=True):
         for step, (said, then) in enumerate(zip(one, other, strict=False)):
             if said != then:
@@ -65,13 +65,13 @@ def first_difference(scripts: Sequence[Script], ours: Sequence[Transcript], thei
 
 
 async def record_elsewhere(
-    settings: Settings, name: str, scripts: Sequence[Script], hash_seed: int
-) -> list[Transcript]:
+    spec: EnvironmentsSpec, name: str, scripts: Sequence[Script], hash_seed: int
+) -> list[Answers]:
     """Play each script in a new process whose strings hash differently. Settings go by pipe: they may hold a key."""
     own = {
-        "env": [reference for reference in settings.env if env_name(reference) == name],
-        "envs": {key: options for key, options in settings.envs.items() if key.lower() == name},
-        "pool": settings.pool.model_dump(),
+        "env": [reference for reference in spec.env if env_name(reference) == name],
+        "envs": {key: options for key, options in spec.envs.items() if key.lower() == name},
+        "pool": spec.pool.model_dump(),
     }
     request = orjson.dumps({"settings": own, "scripts": [list(script) for script in scripts]})
     with tempfile.TemporaryDirectory() as folder:
@@ -91,8 +91,8 @@ async def record_elsewhere(
                 await process.wait()
         if process.returncode:
             raise EnvironmentFault(complaints.decode(errors="replace").strip().rpartition("\n")[2])
-        transcripts: list[Transcript] = orjson.loads(answer.read_bytes())
-        return transcripts
+        answers: list[Answers] = orjson.loads(answer.read_bytes())
+        return answers
 
 
 async def _serve(answer: Path) -> None:

@@ -48,8 +48,8 @@ _OWN = {
 }
 
 
-class Trajectory(NamedTuple):
-    """A rollout as credit sees it: one entry for each turn, and one value for each sampled token."""
+class TurnRewards(NamedTuple):
+    """What a rollout earned: one entry for each turn, and one value for each sampled token."""
 
     rewards: Sequence[float]
     lengths: Sequence[int]
@@ -64,7 +64,8 @@ class Credit(NamedTuple):
 
 
 def method_of(rl: Rl) -> Method:
-    given = {field.name: value for field in fields(Method) if (value := getattr(rl, field.name)) is not None}
+    """Return the algorithm's own values, under those that the user has set. Refuse settings that do not fit it."""
+    given = rl.model_dump(include={field.name for field in fields(Method)}, exclude_none=True)
     method = replace(_OWN.get(rl.algorithm) or Method(rl.algorithm), **given)
     if rl.estimator and not rl.algorithm.startswith("starpo"):
         raise UsageError(f"rl.estimator is for starpo and starpo-s; {rl.algorithm} is its own.")
@@ -77,8 +78,8 @@ def method_of(rl: Rl) -> Method:
     return method
 
 
-def _by_turn(group: Sequence[Trajectory], rl: Rl, method: Method) -> Sequence[Vector] | Vector:
-    """For each rollout, one advantage for each turn or one for them all."""
+def _by_turn(group: Sequence[TurnRewards], rl: Rl, method: Method) -> Sequence[Vector] | Vector:
+    """Give each rollout one advantage for each turn, or one for them all."""
     rewards, divide = [each.rewards for each in group], method.divide_by_std
     totals = [sum(own) for own in rewards]
     match method.estimator:
@@ -94,7 +95,7 @@ def _by_turn(group: Sequence[Trajectory], rl: Rl, method: Method) -> Sequence[Ve
             return groups.relative(totals, divide and method.estimator == "grpo")
 
 
-def _by_token(rollout: Trajectory, rl: Rl, method: Method) -> Credit:
+def _by_token(rollout: TurnRewards, rl: Rl, method: Method) -> Credit:
     rewards = tokens.token_rewards(rollout.rewards, rollout.lengths, on_turns=method.turn_rewards)
     if rollout.values is None:
         return Credit(groups.discounted(rewards, rl.gamma))
@@ -106,8 +107,8 @@ def _by_token(rollout: Trajectory, rl: Rl, method: Method) -> Credit:
     return Credit(advantages, advantages + rollout.values)
 
 
-def assign_credit(batch: Sequence[Sequence[Trajectory]], rl: Rl) -> list[Credit]:
-    """For every rollout of every group, in order."""
+def assign_credit(batch: Sequence[Sequence[TurnRewards]], rl: Rl) -> list[Credit]:
+    """Compute the advantages of every rollout of every group, in order."""
     method = method_of(rl)
     if method.estimator in ("ppo", "reinforce++"):
         credits = [_by_token(rollout, rl, method) for group in batch for rollout in group]

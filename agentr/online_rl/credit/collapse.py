@@ -62,7 +62,7 @@ def _has_rebounded(entropy: Sequence[float]) -> bool:
 
 
 def alarms(steps: Steps, validations: Sequence[float]) -> Iterator[Alarm]:
-    """What holds at the last of `steps`."""
+    """Yield the alarms that hold at the last of `steps`."""
     if fmean(step["outcome"] for step in steps[-5:]) < _SOLVED:
         if _has_fallen(_series(steps, "reward_std"), _FIRST, 10):
             yield Alarm("reward_std", "Reward spread has been under a tenth of its early level for 10 steps.", True)

@@ -26,9 +26,11 @@ def spread(values: ArrayLike) -> float:
 def relative(values: ArrayLike, divide: bool = True) -> Vector:
     """GRPO: each value less the mean, in standard deviations if `divide`."""
     array = np.asarray(values, dtype=np.float64)
-    if not (deviation := spread(array)):
+    deviation = spread(array)
+    if not deviation:
         return np.zeros_like(array)
-    return (array - float(array.mean())) / (deviation + EPSILON if divide else 1.0)
+    centred = array - float(array.mean())
+    return centred / (deviation + EPSILON) if divide else centred
 
 
 def leave_one_out(values: ArrayLike) -> Vector:
