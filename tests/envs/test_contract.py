@@ -10,6 +10,7 @@ import pytest
 
 from agentr.commands.check.transcripts import Script, record, record_elsewhere
 from agentr.config import load_settings
+from agentr.envs.contract import Hooks
 from agentr.envs.episode import Episode
 from agentr.envs.registry import BUILT_IN
 from agentr.evaluation.mistakes import plant_mistakes
@@ -115,14 +116,14 @@ def test_contract(name, tmp_path):
             scripts = []
             for task in (train[0], test[0]):
                 episode = await Episode.start(pool, task, 5)
-                solution = await episode.ask("demonstration") if pool.offers("demonstration") else []
+                solution = await episode.solution() if pool.offers(Hooks.demonstration) else []
                 for action in solution or harmless:
                     assert not episode.done
                     await episode.act(action)
-                solves = solution and not pool.format_demonstrations
+                solves = solution and not pool.traits.format_demonstrations
                 assert episode.outcome > 0.5 if solves else 0 <= episode.outcome <= 1
                 episode.close()
-                if pool.offers("wrong_actions") and pool.max_turns != 1:
+                if pool.offers(Hooks.wrong_actions) and pool.traits.max_turns != 1:
                     planted = episode.at([])
                     assert await plant_mistakes(planted) and len(planted.turns) == 2
                     planted.close()
