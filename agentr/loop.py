@@ -4,18 +4,14 @@ from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from agentr.cluster.ray_search import executor_for
-from agentr.config import Settings, scheduled
+from agentr.config import Settings
 from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Model
-from agentr.runtime.tasks import limit_failures
-from agentr.stages.audit import audit_iteration
 from agentr.stages.evaluate import evaluate_iteration
+from agentr.stages.revise import revise
 from agentr.stages.search import search
-from agentr.stages.splice import splice
-from agentr.stages.splice_advice import require_samples
 from agentr.stages.train import train
 from agentr.stages.validate import validate_iteration
-from agentr.stages.values import Samples, Trees
 from agentr.stages.warm_start import warm_start
 from agentr.store.best import Leaderboard
 from agentr.store.results import EvalResult
@@ -51,20 +47,8 @@ async def self_train(model: Model, envs: Environments, settings: Settings, run: 
     for folder in map(run.iteration, range(1, settings.iters + 1)):
         tasks = await envs.train_tasks(folder.number)
         trees = await search(actor, envs, tasks, settings.search_spec, folder, executor)
-        samples = await revise(actor, trees, envs, settings)
+        samples = await revise(actor, trees, envs, settings.splice_spec, settings.train.objective)
         candidate = await train(actor, samples, settings.train_spec)
         scores = await score(candidate, folder)
         actor = leaderboard.add(candidate, scores.validation).best
         yield scores
-
-
-async def revise(actor: Model, trees: Trees, envs: Environments, settings: Settings) -> Samples:
-    """Splice the trees into samples and audit the judge. Samples that were trained on stay as they are."""
-    folder = trees.folder
-    if not folder.adapter.exists():
-        spliced = await splice(actor, folder, envs, settings.splice_spec)
-        limit_failures(spliced.as_json(), spliced.trees, settings.max_failed, folder.run)
-        audit_iteration(folder.run, folder)
-        if not (settings.train.objective == "dpo" and spliced.preference):
-            require_samples(spliced)
-    return Samples(folder, scheduled(settings.splice.alpha, folder.number))

@@ -20,24 +20,23 @@ from pathlib import Path
 from typing import Any
 
 from agentr.cluster.ray_search import executor_for
-from agentr.commands.runs import Config, Json, OpenRun, Overrides, run_for, searching_run
-from agentr.config import QUICKSTART, Settings, load_settings, scheduled
+from agentr.commands.runs import Config, Json, OpenRun, Overrides, quickstart_by_default, run_for, searching_run
+from agentr.config import Settings, load_settings, scheduled
 from agentr.errors import AgentRError, NothingToTrain, UsageError
 from agentr.evaluation.arms import IMITATION, REFERENCE, START, arm_settings
 from agentr.evaluation.differences import compare_arms
 from agentr.files import copy_whole, write_json
-from agentr.loop import revise
 from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Model
 from agentr.runtime.roles import check_guide, check_judge
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate_iteration
+from agentr.stages.revise import revise
 from agentr.stages.search import search
 from agentr.stages.train import rows_for_tokens, train
 from agentr.stages.values import Samples, Trees
 from agentr.stages.warm_start import more_demonstrations, require_demonstrator, warm_start
 from agentr.store.failures import FAILURES
-from agentr.store.record import with_setting
 from agentr.store.results import TrainResult, read_eval_result, read_train_result
 from agentr.store.run import Iteration, Run
 from agentr.types import FORMAT
@@ -46,9 +45,7 @@ log = logging.getLogger(__name__)
 
 
 async def run_compare(config: Config, overrides: Overrides) -> Json:
-    if config is None and not {"env", "model"} & overrides.keys():
-        config = QUICKSTART
-        log.info("No --config, --env or --model: comparing on the quickstart's settings.")
+    config, run_name = quickstart_by_default(config, overrides)
     settings = load_settings(config, overrides)
     if settings.iters < 1:
         raise UsageError("compare needs --iters 1 or more.")
@@ -58,8 +55,7 @@ async def run_compare(config: Config, overrides: Overrides) -> Json:
     for own in arms.values():
         check_backend(own.actor, adapters=True)
         check_judge(own.splice_spec)
-    stem = run_for(settings.model_copy(update={"out": None}), QUICKSTART if config == QUICKSTART else None).as_typed()
-    home = Run(settings.out or f"{stem}-compare")
+    home = run_for(settings, run_name, suffix="-compare")
     if home.config.exists():
         raise UsageError(f"--out {home.folder} holds a run, not a comparison. Choose a new folder.")
     seeds = list(range(settings.seed, settings.seed + settings.compare.seeds))
@@ -88,8 +84,9 @@ async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dic
     for name in sorted(settings, key=lambda name: (name != START, name != REFERENCE, name == IMITATION)):
         log.info("Seed %d, arm %s.", seed, name)
         out = home / f"seed-{seed}" / name
-        own = settings[name].model_copy(update={"seed": seed, "out": str(out)})
-        own = with_setting(own, "eval", "validate", False)  # an arm is judged by what its training gives
+        # An arm is judged by what its training gives, so it does not fall back on a better adapter.
+        placed = {"seed": seed, "out": str(out), "eval.validate": False}
+        own = load_settings(overrides=placed, base=settings[name].model_dump())
         async with searching_run(own, evaluates=True) as arm:
             if name == START:
                 _check_arms(arm.envs, settings)
@@ -116,7 +113,7 @@ async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dic
 def _check_arms(envs: Environments, arms: dict[str, Settings]) -> None:
     """Refuse an arm that lacks its guide or its demonstrations, before any work."""
     for arm in arms.values():
-        check_guide(envs, arm.guide, arm.splice, arm.teacher_spec)
+        check_guide(envs, arm.splice_spec)
     if IMITATION in arms:
         require_demonstrator(envs, arms[START].warm_start)
 
@@ -174,7 +171,8 @@ async def _iterate(arm: OpenRun, name: str, actor: Model, folder: Iteration, fir
             await more_demonstrations(actor, envs, settings.warm_start_spec, folder, count=2 * rows)
         samples = Samples(folder, scheduled(settings.splice.alpha, folder.number))
     else:
-        samples = await revise(actor, await _search(arm, actor, folder), envs, settings)
+        trees = await _search(arm, actor, folder)
+        samples = await revise(actor, trees, envs, settings.splice_spec, settings.train.objective)
     if first and (name == IMITATION or settings.compare.equal == "tokens"):
         if not stored:
             rows = rows_for_tokens(actor, samples, settings.train_spec, first.trained_tokens)

@@ -32,14 +32,14 @@ def target_of(source: Run, out: str | None) -> Run:
 
 
 def same_actor(source: Run, settings: Settings) -> bool:
-    """Only then do the source's earlier adapters fit."""
+    """Whether the settings name the source's model and adapter. Only then do its earlier adapters fit."""
     stored = read_record(source).settings
     return same_file(stored.model, settings.model) and same_file(stored.adapter, settings.adapter)
 
 
 @contextmanager
 def opened_for_stage(iteration: Iteration, target: Run, wanted: Record, *, trains: bool) -> Iterator[Iteration]:
-    """The iteration to splice or train in, locked and with its settings recorded: this one, or its copy in `target`."""
+    """Lock the iteration to splice or train in, which is this one or its copy in `target`, and record its settings."""
     if target is not iteration.run:
         with _forked(iteration, target, wanted, samples=trains) as copy:
             yield copy
@@ -53,16 +53,22 @@ def opened_for_stage(iteration: Iteration, target: Run, wanted: Record, *, train
 
 @contextmanager
 def _forked(iteration: Iteration, target: Run, wanted: Record, *, samples: bool) -> Iterator[Iteration]:
-    """The iteration's copy in `target`, locked and up to date. Whatever is refused is refused before any write.
+    """Lock the iteration's copy in `target`, and update it. Whatever is refused is refused before any write.
 
     It has the trees, the adapter that the iteration started from and, with `samples`, the rows.
     """
     source, copy = iteration.run, target.iteration(iteration.number)
     record = _record_of_copy(iteration, wanted)
-    inputs = [*iteration.tree_paths(), *([iteration.samples, iteration.preferences] if samples else [])]
+    inputs = iteration.tree_paths()
+    reports = []  # these come along with the inputs that they describe
+    if samples:
+        inputs += [iteration.samples, iteration.preferences]
+        reports.append(iteration.splice_report)
     earlier = iteration_before(iteration)
     inherits = same_actor(source, wanted.settings) and earlier.adapter.exists()
-    inputs += [whole_adapter(earlier.adapter)] if inherits else []
+    if inherits:
+        inputs.append(whole_adapter(earlier.adapter))
+        reports.append(earlier.train_report)
 
     def copy_of(path: Path) -> Path:
         return target.folder / path.relative_to(source.folder)
@@ -86,9 +92,8 @@ def _forked(iteration: Iteration, target: Run, wanted: Record, *, samples: bool)
             _renew_record(copy, record, copy_of(earlier.adapter) if inherits else None)
             if any(copy_of(path).exists() for path in stale):  # the source was made anew
                 _clear(copy, kept={path.name for path in iteration.tree_paths()})
-            beside = [path for path in iteration.verdicts.glob("[!.]*.json") if not copy_of(path).exists()]
-            beside += [iteration.splice_report] * samples + [earlier.train_report] * inherits
-            for path in stale + [path for path in beside if path.exists()]:
+            verdicts = [path for path in iteration.verdicts.glob("[!.]*.json") if not copy_of(path).exists()]
+            for path in (*stale, *verdicts, *filter(Path.exists, reports)):
                 if copy_of(path).is_dir():
                     discard(copy_of(path))
                 copy_whole(path, copy_of(path))
@@ -109,7 +114,7 @@ def _record_of_copy(iteration: Iteration, wanted: Record) -> Record:
 
 
 def _origin(iteration: Iteration, copy: Iteration) -> str:
-    """A name for the source. A folder that holds anything but a copy of it is refused."""
+    """Name the source, and refuse a folder that holds anything but a copy of it."""
     origin, target = digest(str(iteration.run.folder.resolve()), iteration.number), copy.run
     if not (target.config.exists() or target.iterations()):
         return origin
@@ -121,7 +126,7 @@ def _origin(iteration: Iteration, copy: Iteration) -> str:
 
 
 def _renew_record(copy: Iteration, record: Record, inherited: Path | None) -> None:
-    """A copy that has no results of its own may still change its actor, as after a mistyped --model."""
+    """Store the copy's record. One with no results of its own may change its actor, as after a mistyped --model."""
     target = copy.run
     others = [each for each in target.iterations() if each != copy]
     if any(each.evaluation.exists() or each.tree_paths() for each in others):
@@ -154,8 +159,9 @@ def _clear(copy: Iteration, kept: set[str]) -> None:
 
 
 def _copy_earlier_rows(iteration: Iteration, copy: Iteration) -> None:
-    """The copy lacks the earlier iterations, whose good rows its training draws on."""
-    if files := iteration.earlier_samples():
+    """Copy the good rows of the earlier iterations, which the copy lacks and its training draws on."""
+    files = iteration.earlier_samples()
+    if files:
         with staged(copy.earlier_rows) as path, path.open("wb") as stream:
             rows = (row for file in files for row in read_samples(file) if row.kind == "good")
             stream.writelines(json_line(row.as_row()) for row in rows)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from agentr.cluster.ray_cluster import check_ray
 from agentr.cluster.shards import in_turn, shard_of
-from agentr.config import Cluster, Settings, flatten, load_settings
+from agentr.config import QUICKSTART, Cluster, Settings, flatten, load_settings
 from agentr.envs.registry import env_name
 from agentr.envs.rubric import has_rubric
 from agentr.envs.splits import split_tasks
@@ -27,7 +27,7 @@ from agentr.runtime.tracking import check_trackers, tracking
 from agentr.seeds import digest
 from agentr.store.best import warn_unless_best
 from agentr.store.digests import content_digest, data_digest
-from agentr.store.record import Record, read_record, with_setting, write_record
+from agentr.store.record import Record, public_settings, read_record, write_record
 from agentr.store.repair import repair_adapter, repair_evaluation, repair_samples
 from agentr.store.resume import (
     EVALUATION_TASKS,
@@ -44,7 +44,7 @@ from agentr.types import Task
 
 log = logging.getLogger(__name__)
 _SHARDS_AGREE_ON = {"model", "adapter", "seed", "env", "envs", "sampling", "inputs", "tasks", "search", "warm_start"}
-_FILE_SETTINGS = (("eval", "tasks"), ("eval", "failures"), ("warm_start", "data"), ("train", "general_data"))
+_FILE_SETTINGS = {"eval": ("tasks", "failures"), "warm_start": ("data",), "train": ("general_data",)}
 Config = str | Path | None  # a settings file
 Overrides = Mapping[str, Any]
 Json = dict[str, Any]  # what `--json` prints
@@ -57,42 +57,52 @@ class OpenRun(NamedTuple):
     envs: Environments
 
 
-def run_for(settings: Settings, name: str | None = None) -> Run:
-    """`--out`, or a folder named after the work, so that the same command finds it again."""
+def run_for(settings: Settings, name: str | None = None, suffix: str = "") -> Run:
+    """Return `--out`, or else a folder named after the work, so that the same command finds it again."""
     stem = re.sub(r"[^\w.+-]+", "-", name or "+".join(map(env_name, settings.env)))
-    return Run(settings.out or f"runs/{stem}{f'-seed{settings.seed}' if settings.seed else ''}")
+    if settings.seed:
+        stem += f"-seed{settings.seed}"
+    return Run(settings.out or f"runs/{stem}{suffix}")
+
+
+def quickstart_by_default(config: Config, overrides: Overrides) -> tuple[Config, str | None]:
+    """Return the settings file, which is the quickstart if nothing else is named, and the name of its run if so."""
+    if config is None and not {"env", "model"} & overrides.keys():
+        log.info("No --config, --env or --model: running the quickstart (a 135M model on TextCraft's easy level).")
+        config = QUICKSTART
+    return config, QUICKSTART if config == QUICKSTART else None
 
 
 def portable(settings: Settings) -> Settings:
     """Name files by absolute paths, so that later commands find them from any folder."""
+    changes: dict[str, Any] = {"env": list(map(_absolute_class, settings.env)), "envs": dict(settings.envs)}
+    for name, options in settings.envs.items():
+        if "use" in options:
+            changes["envs"][name] = options | {"use": _absolute_class(str(options["use"]))}
+    for key, value in (("model", settings.model), ("adapter", settings.adapter)):
+        if value and Path(value).expanduser().is_dir():
+            changes[key] = str(Path(value).expanduser().resolve())
+    changes["tasks"] = _absolute(settings.tasks)
+    for name, keys in _FILE_SETTINGS.items():
+        section = getattr(settings, name)
+        changes[name] = section.model_copy(update={key: _absolute(getattr(section, key)) for key in keys})
+    return settings.model_copy(update=changes)
 
-    def absolute(reference: str) -> str:
-        source, colon, cls = reference.rpartition(":")
-        return f"{Path(source).expanduser().resolve()}{colon}{cls}" if source.endswith(".py") else reference
 
-    changes: dict[str, Any] = {"env": [absolute(reference) for reference in settings.env]}
-    changes["envs"] = {
-        name: options | {"use": absolute(str(options["use"]))} if "use" in options else options
-        for name, options in settings.envs.items()
-    }
-    for key in ("model", "adapter"):
-        if (value := getattr(settings, key)) and (folder := Path(value).expanduser()).is_dir():
-            changes[key] = str(folder.resolve())
-    settings = settings.model_copy(update=changes | {"tasks": _absolute(settings.tasks)})
-    for section, key in _FILE_SETTINGS:
-        settings = with_setting(settings, section, key, _absolute(getattr(getattr(settings, section), key)))
-    return settings
+def _absolute_class(reference: str) -> str:
+    source, colon, cls = reference.rpartition(":")
+    return f"{Path(source).expanduser().resolve()}{colon}{cls}" if source.endswith(".py") else reference
 
 
 def _absolute(value: Any) -> Any:
-    """A count or a Hub id stays as it is."""
+    """Make a path, or each path of a table, absolute. A count or a Hub id stays as it is."""
     if isinstance(value, dict):
         return {name: _absolute(each) for name, each in value.items()}
     return str(Path(value).expanduser().absolute()) if isinstance(value, str) and exists(value) else value
 
 
 def settings_of(run: Run, config: Config, overrides: Overrides) -> Settings:
-    """The run's own settings, then this command's. What was chosen for the run's model is not passed to another."""
+    """Lay this command's settings over the run's. What was chosen for the run's model is not passed to another."""
     record = read_record(run)
     stored = record.settings.model_dump()
     settings = portable(load_settings(config, overrides, base=stored))
@@ -103,7 +113,7 @@ def settings_of(run: Run, config: Config, overrides: Overrides) -> Settings:
 
 
 def note_withheld(run: Run, settings: Settings) -> None:
-    """For a command that is about to open the run's environments."""
+    """Warn of environment options that the run did not store, and that this command lacks."""
     given = {path for path, _ in flatten(settings.model_dump())}
     for path in sorted(read_record(run).withheld):
         if path[0] == "envs" and not any(each[: len(path)] == path for each in given):
@@ -116,7 +126,7 @@ def note_withheld(run: Run, settings: Settings) -> None:
 def newest_iteration(
     run: Run, number: int | None, has: Callable[[Iteration], object], what: str, maker: str
 ) -> Iteration:
-    """Iteration `number`, or else the newest that `has` its `what`, which the command `maker` writes."""
+    """Find iteration `number`, or else the newest that `has` its `what`, which the command `maker` writes."""
     found = [it for it in run.iterations() if has(it) and number in (None, it.number)]
     if not found:
         where = run.folder if number is None else run.iteration(number).folder
@@ -125,8 +135,9 @@ def newest_iteration(
 
 
 def wanted_record(settings: Settings, pools: Pools, inputs: dict[str, str]) -> Record:
-    """Where the search runs is not recorded, since later commands start from the record."""
-    if adapter := given_adapter(settings):
+    """Make the record that these settings would leave. It omits the cluster, since later commands start from it."""
+    adapter = given_adapter(settings.adapter)
+    if adapter:
         inputs = inputs | {"starting adapter": content_digest(weights_file(adapter))}
     inputs = inputs | {f"instructions of {name}": digest(pool.instructions) for name, pool in pools.items()}
     if has_rubric(settings):  # another judge would give other rewards
@@ -137,59 +148,71 @@ def wanted_record(settings: Settings, pools: Pools, inputs: dict[str, str]) -> R
 
 
 @asynccontextmanager
-async def searching_run(settings: Settings, *, evaluates: bool, validates: bool = False) -> AsyncIterator[OpenRun]:
-    """Only a command that does not evaluate may be a shard. One that `validates` does so whatever the settings say."""
-    settings, shard = portable(settings), shard_of(settings.cluster)
+async def searching_run(
+    settings: Settings, *, evaluates: bool, validates: bool = False, name: str | None = None
+) -> AsyncIterator[OpenRun]:
+    """Check the settings, open the environments and the actor, and lock the run that `run_for` gives for `name`.
+
+    Only a command that does not evaluate may be a shard. One that `validates` does so whatever the settings say.
+    """
+    settings = portable(settings)
+    shard = shard_of(settings.cluster)
     if shard and evaluates:
         raise UsageError("cluster.shard is for build-trees alone. To spread this command's search, use --ray.")
-    check_trackers(settings)
+    check_trackers(settings.track)
     check_ray(settings.cluster.ray)
-    check_training_inputs(settings)
-    start = given_adapter(settings)
+    check_training_inputs(settings.train, settings.warm_start.data)
+    start = given_adapter(settings.adapter)
     if evaluates:  # such a command also trains
         check_start(settings.actor, start)
-    run = run_for(settings)
+    run = run_for(settings, name)
     if settings.adapter:
         warn_unless_best(Run(settings.adapter))
     settings = resumed(settings, run)
-    async with open_environments(settings.environments) as pools:
-        check_guide(pools, settings.guide, settings.splice, settings.teacher_spec)
-        inputs = await _input_digests(pools, settings, evaluates=evaluates)
-        await pools.hold_out_validation(required=validates)
-        if held_out := sorted((name, id) for name, pool in pools.items() for id in pool.held_out):
+    async with open_environments(settings.environments) as envs:
+        check_guide(envs, settings.splice_spec)
+        inputs = await _input_digests(envs, settings.warm_start.data, evaluates=evaluates)
+        await envs.hold_out_validation(required=validates)
+        held_out = sorted((env, id) for env, pool in envs.items() for id in pool.held_out)
+        if held_out:
             inputs["list of validation tasks"] = digest(held_out)
-        await warn_of_leaks(pools, settings, evaluates=evaluates)
+        await warn_of_leaks(envs, settings, evaluates=evaluates)
         with ExitStack() as held:
             if shard:
                 async with in_turn(run):
                     held.enter_context(run.locked_for_shard(*shard))
-                    today = await _record_search(run, settings, pools, inputs)
+                    today = await _record_search(run, settings, envs, inputs)
             else:
                 held.enter_context(run.locked())
-                today = await _record_search(run, settings, pools, inputs)
-                held.enter_context(tracking(settings, run))
+                today = await _record_search(run, settings, envs, inputs)
+                held.enter_context(tracking(settings.track, public_settings(settings), run))
                 repair_adapter(run.iteration(0))
             held.enter_context(metering(settings.budget, run))
-            for iteration in run.iterations() if evaluates else ():
-                repair_adapter(iteration)
-                repair_samples(iteration)
-                repair_evaluation(iteration)
+            if evaluates:
+                _repair(run)
             async with open_policy(settings.actor, today) as policy:
-                yield OpenRun(settings, run, Model(policy, start), pools)
+                yield OpenRun(settings, run, Model(policy, start), envs)
 
 
-async def _input_digests(pools: Environments, settings: Settings, *, evaluates: bool) -> dict[str, str]:
-    """Of what the settings only point at, so that resuming notices a change."""
-    inputs = {TRAINING_TASKS: digest(sorted(map(tuple, await pools.train_tasks(1))))}
+def _repair(run: Run) -> None:
+    for iteration in run.iterations():
+        repair_adapter(iteration)
+        repair_samples(iteration)
+        repair_evaluation(iteration)
+
+
+async def _input_digests(envs: Environments, warm_data: str | None, *, evaluates: bool) -> dict[str, str]:
+    """Hash the task lists and data files, so that a resumed run detects edits to them."""
+    inputs = {TRAINING_TASKS: digest(sorted(map(tuple, await envs.train_tasks(1))))}
     if evaluates:
-        inputs[EVALUATION_TASKS] = digest(sorted(map(tuple, await pools.eval_tasks())))
-    if settings.warm_start.data:
-        inputs |= data_inputs("content of warm_start.data", settings.warm_start.data)
+        inputs[EVALUATION_TASKS] = digest(sorted(map(tuple, await envs.eval_tasks())))
+    if warm_data:
+        inputs |= data_inputs("content of warm_start.data", warm_data)
     return inputs
 
 
 def data_inputs(name: str, source: str) -> dict[str, str]:
-    """Earlier runs knew a folder only by its path, so its content goes under a name of its own."""
+    """Hash a data source. Earlier runs knew a folder only by its path, so its content has a name of its own."""
     return {f"{name} (a folder)" if Path(source).is_dir() else name: data_digest(source)}
 
 
@@ -209,8 +232,12 @@ async def _record_search(run: Run, settings: Settings, pools: Environments, inpu
 
 async def warn_of_leaks(pools: Environments, settings: Settings, *, evaluates: bool, searches: bool = True) -> None:
     """Compare the tasks that are, or could be, trained on with those that are, or could be, evaluated."""
-    trained = set(await pools.train_tasks(1) if searches else [])
-    held_out = set(await pools.eval_tasks() if evaluates else [])
+    trained: set[Task] = set()
+    held_out: set[Task] = set()
+    if searches:
+        trained.update(await pools.train_tasks(1))
+    if evaluates:
+        held_out.update(await pools.eval_tasks())
     for name, pool in pools.items():
         with suppress(EnvironmentFault):  # an environment may have only the split that this command uses
             if not searches or settings.search.new_tasks or settings.warm_start.demonstrations:
@@ -218,7 +245,8 @@ async def warn_of_leaks(pools: Environments, settings: Settings, *, evaluates: b
                 trained.update(Task(name, id) for id in ids)
             if not evaluates:
                 held_out.update(Task(name, id) for id in await pool.tasks("test"))
-    if settings.eval.split != "train" and (leaked := trained & held_out):
+    leaked = trained & held_out
+    if leaked and settings.eval.split != "train":
         log.warning(
             "%d evaluation tasks, such as %s's %r, are also training tasks, so a score on them is not held out. "
             "Make the splits or task files disjoint.",

@@ -1,9 +1,7 @@
 """`agentr self-train`: search, splice, train and evaluate, each time from the best adapter so far."""
 
-import logging
-
-from agentr.commands.runs import Config, Json, Overrides, run_for, searching_run
-from agentr.config import QUICKSTART, load_settings
+from agentr.commands.runs import Config, Json, Overrides, quickstart_by_default, run_for, searching_run
+from agentr.config import load_settings
 from agentr.errors import AgentRError, UsageError
 from agentr.loop import Scored, self_train
 from agentr.runtime.adapters import iteration_before
@@ -13,7 +11,6 @@ from agentr.store.best import standings
 from agentr.store.rl import RlFolder
 from agentr.store.run import Run
 
-log = logging.getLogger(__name__)
 _SHOWN = {
     "search": ("trees", "solved_tasks"),
     "splice": ("revision", "good", "guided_revision", "guided_good", "verdict", "revision_length"),
@@ -28,18 +25,14 @@ _VALIDATED = {"score", "interval", "recovery", "recovery_interval", "tasks", "en
 
 
 async def run_self_train(config: Config, overrides: Overrides) -> Json:
-    if config is None and not {"env", "model"} & overrides.keys():
-        config = QUICKSTART
-        log.info("No --config, --env or --model: running the quickstart (a 135M model on TextCraft's easy level).")
+    config, name = quickstart_by_default(config, overrides)
     settings = load_settings(config, overrides)
-    if config == QUICKSTART:
-        settings = settings.model_copy(update={"out": run_for(settings, QUICKSTART).as_typed()})
     check_backend(settings.actor, adapters=True)
     check_judge(settings.splice_spec)
-    run = run_for(settings)
+    run = run_for(settings, name)
     if RlFolder(run).folder.exists():
         raise UsageError(f"--out {run.folder} holds an RL run. Choose a new folder, and pass this one as --adapter.")
-    async with searching_run(settings, evaluates=True) as (settings, run, actor, envs):
+    async with searching_run(settings, evaluates=True, name=name) as (settings, run, actor, envs):
         if settings.server and not run.iteration(settings.iters).evaluation.exists():
             await actor.policy.check_servers()
         if settings.iters:

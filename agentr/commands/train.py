@@ -15,7 +15,7 @@ from agentr.commands.runs import (
     settings_of,
     wanted_record,
 )
-from agentr.config import Settings, load_settings, scheduled
+from agentr.config import Train, load_settings, scheduled
 from agentr.errors import UsageError
 from agentr.runtime.adapters import adapter_before, given_adapter
 from agentr.runtime.policy import Model, open_policy
@@ -24,7 +24,8 @@ from agentr.stages.train import TrainingSet, train, train_adapter
 from agentr.stages.values import Samples
 from agentr.store.best import warn_unless_best
 from agentr.store.digests import content_digest
-from agentr.store.record import read_record, with_setting
+from agentr.store.origin import TRAINING_DATA
+from agentr.store.record import public_settings, read_record
 from agentr.store.repair import repair_adapter
 from agentr.store.results import DIGESTS, read_train_result
 from agentr.store.run import Iteration, Run
@@ -34,51 +35,61 @@ from agentr.types import FORMAT
 
 
 async def run_train(source: str | Path, number: int | None, config: Config, overrides: Overrides) -> Json:
-    run, file, inputs = Run(source), None, {}
+    run = Run(source)
     from_run = bool(run.iterations())
     settings = settings_of(run, config, overrides) if from_run else portable(load_settings(config, overrides))
     settings.require_model()
-    check_trackers(settings)
-    check_training_inputs(with_setting(settings, "warm_start", "data", None) if from_run else settings)
-    given_adapter(settings)
+    check_trackers(settings.track)
+    check_training_inputs(settings.train, warm_data=None)
+    given_adapter(settings.adapter)
     if settings.adapter:
         warn_unless_best(Run(settings.adapter))
+    inputs = {}
     if from_run:
         iteration = newest_iteration(run, number, lambda it: it.samples.exists(), "samples", "splice")
         require_all_rows(iteration)
         warn_if_incomplete(iteration)
         run = target_of(run, settings.out)
     else:
-        file = str(source)
-        sum(1 for _ in read_items(file, settings.train, Counter()))  # a bad row is found before any model loads
-        run, inputs = run_for(settings, f"train-{Path(file).stem}"), {"training data": content_digest(file)}
-        if run.config.exists() and "training data" not in read_record(run).inputs:
-            raise UsageError(f"--out {run.folder} already holds another run. Choose a new folder.")
-        iteration, inputs = run.iteration(1), inputs | data_inputs("training data", file)
-    wanted = wanted_record(settings, {}, inputs)
-    with opened_for_stage(iteration, run, wanted, trains=True) as iteration, tracking(settings, run):
+        run = run_for(settings, f"train-{Path(source).stem}")
+        inputs = _checked_file(str(source), settings.train, run)
+        iteration = run.iteration(1)
+    with (
+        opened_for_stage(iteration, run, wanted_record(settings, {}, inputs), trains=True) as iteration,
+        tracking(settings.track, public_settings(settings), run),
+    ):
         repair_adapter(iteration)
-        stored = iteration.adapter.exists()
-        if stored:
-            _require_same_rows(iteration, settings)
+        if iteration.adapter.exists():
+            _require_same_rows(iteration, settings.train)
+            return {"format": FORMAT, **_result(iteration)}
         async with open_policy(settings.actor, read_record(run).today) as policy:
-            actor = Model(policy, adapter_before(iteration, settings))
-            if not file:
-                await train(
-                    actor, Samples(iteration, scheduled(settings.splice.alpha, iteration.number)), settings.train_spec
-                )
-            elif not stored:
+            actor = Model(policy, adapter_before(iteration, settings.adapter))
+            if from_run:
+                alpha = scheduled(settings.splice.alpha, iteration.number)
+                await train(actor, Samples(iteration, alpha), settings.train_spec)
+            else:
                 dropped: Counter[str] = Counter()
-                data = TrainingSet(read_items(file, settings.train, dropped), dropped)
+                data = TrainingSet(read_items(str(source), settings.train, dropped), dropped)
                 await train_adapter(actor, data, settings.train_spec, iteration)
-        trained = read_train_result(iteration)
-    result = trained.as_json(*DIGESTS) | {"adapter": iteration.run.as_typed(iteration.adapter), "run": run.as_typed()}
-    return {"format": FORMAT, **result} if stored else result
+        return _result(iteration)
 
 
-def _require_same_rows(iteration: Iteration, settings: Settings) -> None:
+def _checked_file(file: str, settings: Train, run: Run) -> dict[str, str]:
+    """Read every row, so that a bad one is found before any model loads, and return the file's digests."""
+    sum(1 for _ in read_items(file, settings, Counter()))
+    if run.config.exists() and TRAINING_DATA not in read_record(run).inputs:
+        raise UsageError(f"--out {run.folder} already holds another run. Choose a new folder.")
+    return {TRAINING_DATA: content_digest(file)} | data_inputs(TRAINING_DATA, file)
+
+
+def _result(iteration: Iteration) -> Json:
+    place = {"adapter": iteration.run.as_typed(iteration.adapter), "run": iteration.run.as_typed()}
+    return read_train_result(iteration).as_json(*DIGESTS) | place
+
+
+def _require_same_rows(iteration: Iteration, settings: Train) -> None:
     trained_on = read_train_result(iteration).rows_digest
-    if trained_on and trained_on != rows_digest(iteration, settings.train):
+    if trained_on and trained_on != rows_digest(iteration, settings):
         raise UsageError(
             f"The rows or the general data changed since {iteration.adapter} was trained. To train on them as they "
             "are now, add --out NEW_RUN."

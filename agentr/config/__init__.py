@@ -7,7 +7,9 @@ from agentr.config.fields import AnyCase, Count, OneOrMore, Section, TaskChoice,
 from agentr.config.loading import QUICKSTART, flatten, load_settings, parse_assignments
 from agentr.config.method import ARMS, Eval, Search, Splice, Train, WarmStart
 from agentr.config.rl import Algorithm, Rl
-from agentr.config.settings import Budget, Cluster, Engine, EnvironmentsSpec, ModelSpec, Sampling, Settings
+from agentr.config.running import Budget, Cluster, Engine, Sampling
+from agentr.config.settings import Settings
+from agentr.config.specs import EnvironmentsSpec, ModelSpec
 
 __all__ = [
     "ARMS", "QUICKSTART", "Algorithm", "AnyCase", "Budget", "Cluster", "Count", "Engine", "EnvironmentsSpec", "Eval",

@@ -8,9 +8,11 @@ are compared.
 """
 
 import logging
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,13 +41,18 @@ _ROUNDING = 1e-6
 
 
 def source_digest(pool: EnvPool) -> str:
-    """Of the environment's file, the files that its options name, and the Python beside any of those."""
-    own = getattr(sys.modules.get(pool.spec.cls.__module__), "__file__", None)
-    words = [own or ""]
-    for _, value in flatten(pool.spec.options):
-        for text in value if isinstance(value, list) else [value]:
-            words += [text, *text.split()] if isinstance(text, str) else []
-    named = {Path(file).expanduser().resolve() for file in map(file_part, words) if exists(file)}
+    """Hash the environment's file, the files that its options or its command name, and the Python beside those."""
+    references = [getattr(sys.modules.get(pool.spec.cls.__module__), "__file__", None)]
+    for path, value in flatten(pool.spec.options):
+        if path[-1] == "command" and isinstance(value, str):
+            with suppress(ValueError):  # the environment reports a command line that it cannot start
+                references += shlex.split(value)
+        elif isinstance(value, list):
+            references += value
+        else:
+            references.append(value)
+    names = [file_part(reference) for reference in references if isinstance(reference, str)]
+    named = {Path(name).expanduser().resolve() for name in names if exists(name)}
     files = {path for path in named if path.is_file() and path.stat().st_size <= _MAX_FILE_BYTES}
     for folder in {path.parent for path in files if path.suffix == ".py"}:
         files.update(folder.glob("*.py"), *(marker.parent.rglob("*.py") for marker in folder.glob("*/__init__.py")))
@@ -58,9 +65,9 @@ async def recheck(pools: Pools, run: Run) -> None:
         return
     known = read_record(run).sources
     edited = {name for name, pool in pools.items() if known.get(name, "") not in ("", source_digest(pool))}
-    effort = {name: _AFTER_AN_EDIT if name in edited else _USUALLY for name, pool in pools.items() if pool.repeatable}
-    # A replay of the others has side effects, and may differ by chance, so only an edit is worth one.
-    effort = dict.fromkeys(edited, _USUALLY) | effort
+    # A replay of an unrepeatable one has side effects, and may differ by chance, so only an edit is worth one.
+    effort = {name: _USUALLY for name, pool in pools.items() if pool.repeatable or name in edited}
+    effort |= {name: _AFTER_AN_EDIT for name in edited if pools[name].repeatable}
     for tree in _trees(run, {name: trees for name, (trees, _) in effort.items()}):
         episodes = effort[tree.env][1]
         try:
@@ -81,7 +88,7 @@ async def recheck(pools: Pools, run: Run) -> None:
 
 
 def _trees(run: Run, wanted: dict[str, int]) -> Iterator[Tree]:
-    """The first few of each environment and, if none of those earned anything, one that did."""
+    """Yield the first few of each environment and, if none of those earned anything, one that did."""
     seen: Counter[str] = Counter()
     rewarded: set[str] = set()
 
@@ -101,7 +108,7 @@ def _trees(run: Run, wanted: dict[str, int]) -> Iterator[Tree]:
 
 
 def _telling_ends(tree: Tree, count: int) -> list[Node]:
-    """The longest episode to each outcome, and then to each other last action, the best outcomes first."""
+    """Choose the longest episode to each outcome, and then to each other last action, the best outcomes first."""
     ends = sorted((node for node in tree.nodes[1:] if not node.children), key=lambda n: (-n.turn.outcome, -n.depth))
     by_outcome: dict[object, Node] = {}
     by_action: dict[object, Node] = {}
@@ -112,23 +119,28 @@ def _telling_ends(tree: Tree, count: int) -> list[Node]:
 
 
 async def _change_in(pool: EnvPool, tree: Tree, episodes: int) -> str | None:
+    """Replay some of a tree's episodes, and describe the first difference."""
     start = await Episode.start(pool, tree.task, tree.seed)
     start.close()
     if (not pool.repeatable and await _reworded(start, tree)) or not start.opens_as(tree.opening):
         return "the first observation or the instructions differ"
+
+    def difference(stored: Turn, played: Turn) -> str | None:
+        if not pool.repeatable:
+            played = replace(played, observation=stored.observation)
+        return _difference(stored, played) if stored.reaches_environment else None
+
     for end in _telling_ends(tree, episodes):
+        turns = end.turns()
         # Its last step alone is compared where the steps before it may differ, or may need their record.
-        given = [] if pool.repeatable else end.turns()[:-1]
-        episode = start.at(given)
-        try:
-            for number, stored in enumerate(end.turns()[len(given) :], len(given) + 1):
-                played = await episode.take(stored.as_reply(), stored.recorded, stored_observation=stored.observation)
-                if not pool.repeatable:
-                    played = replace(played, observation=stored.observation)
-                if stored.reaches_environment and (difference := _difference(stored, played)):
-                    return f"step {number} ({stored.action!r}) {difference}"
-        finally:
-            episode.close()
+        given = 0 if pool.repeatable else len(turns) - 1
+        replay = await start.at(turns[:given]).replay(turns[given:], same=lambda *both: not difference(*both))
+        if replay.diverged:
+            raise replay.diverged
+        if replay.differs:
+            number = given + len(replay.turns)
+            stored = turns[number - 1]
+            return f"step {number} ({stored.action!r}) {difference(stored, replay.turns[-1])}"
     return None
 
 
@@ -142,7 +154,7 @@ async def _reworded(start: Episode, tree: Tree) -> bool:
 
 
 def _wording(opening: Conversation) -> list[str]:
-    """Without the words that hold a digit, which may be ids and times."""
+    """List an opening's words, except those that hold a digit, which may be ids and times."""
     texts = [*(message.content for message in opening.messages), str(opening.tools)]
     return [word for text in texts for word in text.split() if not any(map(str.isdigit, word))]
 

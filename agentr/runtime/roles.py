@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
-from agentr.config import ModelSpec, Splice
-from agentr.config.method import Guide
-from agentr.config.settings import SpliceSpec
+from agentr.config import ModelSpec
+from agentr.config.specs import SpliceSpec
 from agentr.envs.contract import Hooks
 from agentr.envs.pool import EnvPool
 from agentr.errors import UsageError
@@ -37,14 +36,15 @@ def _checked(spec: ModelSpec, chosen_by: str) -> ModelSpec:
     return spec
 
 
-def check_guide(pools: Mapping[str, EnvPool], guide: Guide, splice: Splice, teacher: ModelSpec | None) -> None:
+def check_guide(pools: Mapping[str, EnvPool], spec: SpliceSpec) -> None:
     """Refuse a guide that cannot play."""
-    if guide.source != "none" and splice.replay == "off":
+    guide = spec.guide
+    if guide.source != "none" and spec.splice.replay == "off":
         raise UsageError(
             f"guide.source={guide.source} plays in the environment, so it needs --replay verify or repair."
         )
     if guide.source == "teacher":
-        checked_teacher(teacher)
+        checked_teacher(spec.teacher)
     if guide.source == "expert" and not any(pool.offers(Hooks.expert) for pool in pools.values()):
         raise UsageError(
             f"guide.source=expert needs an expert() method, which {', '.join(pools)} lacks. "

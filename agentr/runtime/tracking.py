@@ -1,24 +1,23 @@
 """A run's metrics, sent on to TensorBoard or Weights & Biases through accelerate's trackers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from agentr.config import Settings, flatten
+from agentr.config import flatten
 from agentr.errors import UsageError
 from agentr.seeds import digest
-from agentr.store.record import public_settings
 from agentr.store.run import Run
 
 
-def check_trackers(settings: Settings) -> None:
-    for name in settings.track:
+def check_trackers(names: Sequence[str]) -> None:
+    for name in names:
         if find_spec(name) is None:
             raise UsageError(f"track = {name} needs its package. Run: pip install {name}")
 
 
-def _start(name: str, settings: Settings, run: Run) -> Any:
+def _start(name: str, config: Mapping[str, Any], run: Run) -> Any:
     from accelerate import PartialState
     from accelerate.tracking import TensorBoardTracker, WandBTracker
 
@@ -30,7 +29,7 @@ def _start(name: str, settings: Settings, run: Run) -> Any:
     folder = run.folder.resolve()
     place = {"name": folder.name, "id": digest(str(folder)), "resume": "allow", "dir": str(folder)}
     private = {"x_disable_meta": True}  # its metadata holds the command line, which may hold a key
-    tracker = WandBTracker("agent-r", config=public_settings(settings), settings=private, **place)
+    tracker = WandBTracker("agent-r", config=dict(config), settings=private, **place)
     try:
         tracker.start()
     except Exception as error:  # wandb has many error classes, and each means the same here
@@ -43,8 +42,8 @@ def _start(name: str, settings: Settings, run: Run) -> Any:
 
 
 @contextmanager
-def tracking(settings: Settings, run: Run) -> Iterator[None]:
-    """Every number that the run records meanwhile goes out as STAGE/NAME, at its iteration or RL step."""
+def tracking(names: Sequence[str], config: Mapping[str, Any], run: Run) -> Iterator[None]:
+    """Send each number that the run records as STAGE/NAME, at its iteration or RL step. `config` is public."""
     trackers: dict[str, Any] = {}
 
     def send(iteration: int, stage: str, values: Mapping[str, Any]) -> None:
@@ -56,8 +55,8 @@ def tracking(settings: Settings, run: Run) -> Iterator[None]:
                 tracker.log(numbers, step=iteration)
 
     try:
-        for name in dict.fromkeys(settings.track):
-            trackers[name] = _start(name, settings, run)
+        for name in dict.fromkeys(names):
+            trackers[name] = _start(name, config, run)
         run.on_metrics = send
         yield
     finally:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from agentr.config.settings import SearchSpec
+from agentr.config.specs import SearchSpec
 from agentr.errors import TooManyFailures
 from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Model, Policy

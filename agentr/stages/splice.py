@@ -12,7 +12,7 @@ from typing import Any
 
 from agentr.chat.verdicts import QUESTION
 from agentr.config import scheduled
-from agentr.config.settings import SpliceSpec
+from agentr.config.specs import SpliceSpec
 from agentr.envs.contract import Hooks
 from agentr.envs.episode import Episode
 from agentr.errors import ReplayMismatch, UsageError

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from agentr.config import scheduled
-from agentr.config.settings import TrainSpec
+from agentr.config.specs import TrainSpec
 from agentr.files import staged
 from agentr.model.source import load_text
 from agentr.runtime.policy import Model

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from agentr.config import Search, flatten
-from agentr.config.settings import SearchSpec
+from agentr.config.specs import SearchSpec
 from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Model, Policy
 from agentr.search.mcts import grow_tree

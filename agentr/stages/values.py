@@ -1,7 +1,6 @@
 """What passes between the stages. Trees and samples are many, so these are handles on the stored ones."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from agentr.store.run import Iteration
 
@@ -11,9 +10,6 @@ class Trees:
     """One iteration's search trees, one for each task that did not fail."""
 
     folder: Iteration
-
-    def paths(self) -> list[Path]:
-        return self.folder.tree_paths()
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from agentr.chat.messages import Conversation
 from agentr.chat.turns import Turn
 from agentr.config import WarmStart
-from agentr.config.settings import WarmStartSpec
+from agentr.config.specs import WarmStartSpec
 from agentr.envs.contract import Hooks
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import cast
 
 from agentr.chat.messages import Conversation, PreferencePair
-from agentr.config import Settings, Train
+from agentr.config import Train
 from agentr.errors import NothingToTrain, UsageError
 from agentr.importers import conversations
 from agentr.importers.counts import ReadCounts
@@ -25,20 +25,17 @@ Item = Conversation | PreferencePair
 _STORED_ROW = re.compile(rb'(?:\xef\xbb\xbf)?\{"format": ?\d+, ?"id":')  # no export has a format
 
 
-def check_training_inputs(settings: Settings) -> None:
+def check_training_inputs(train: Train, warm_data: str | None) -> None:
     """Read the files that training will need, so that a bad row is found before hours of search."""
-    if settings.train.general_data and settings.train.objective == "dpo":
+    if train.general_data and train.objective == "dpo":
         raise UsageError("train.general_data cannot be mixed into train.objective=dpo, which takes pairs only.")
-    if settings.train.load_in_4bit and settings.train.rank == "full":
+    if train.load_in_4bit and train.rank == "full":
         raise UsageError("Weights in 4 bits cannot be trained. Unset train.load_in_4bit, or give train.rank a number.")
-    if settings.train.load_in_4bit and find_spec("bitsandbytes") is None:
+    if train.load_in_4bit and find_spec("bitsandbytes") is None:
         raise UsageError('train.load_in_4bit needs bitsandbytes. In the checkout, run pip install ".[4bit]".')
-    for key, source in (
-        ("train.general_data", settings.train.general_data),
-        ("warm_start.data", settings.warm_start.data),
-    ):
+    for key, source in (("train.general_data", train.general_data), ("warm_start.data", warm_data)):
         if source:
-            rows = read_conversations(source, ReadCounts(), settings.train.min_reward)
+            rows = read_conversations(source, ReadCounts(), train.min_reward)
             # A Hub dataset may be huge, so only its first row is tried.
             if not (sum(1 for _ in rows) if Path(source).exists() else next(rows, None)):
                 raise UsageError(f"{key} = {source} holds no conversation to train on.")
