@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
+from agentr.commands.adapters import adapter_after, given_adapter
 from agentr.commands.runs import Config, Json, Overrides, note_withheld, portable, settings_of, warn_of_leaks
 from agentr.config import Settings, load_settings
 from agentr.errors import UsageError
 from agentr.evaluation.differences import compare_actors
 from agentr.model.source import adapter_config
-from agentr.runtime.adapters import adapter_after, given_adapter
 from agentr.runtime.budget import metering
 from agentr.runtime.environments import Environments, open_environments
 from agentr.runtime.policy import Model, open_policy
@@ -115,7 +115,7 @@ def _actor(config: Config, overrides: Overrides, iteration: int | str | None) ->
         record = read_record(home)
         settings = _with_failures_of(home, settings_of(home, None, overrides))
         note_withheld(home, settings)
-        starting = adapter_after(home.iteration(0), record.settings)
+        starting = adapter_after(home.iteration(0), record.settings.adapter)
         return _Actor(settings, adapter, starting, record.today, home)
     if not settings.model:
         settings = settings.model_copy(update={"model": _model_of(adapter, home)})
@@ -126,7 +126,7 @@ def _adapter(settings: Settings, iteration: int | str | None) -> tuple[Path | No
     """Find the adapter that is asked for, and the run that it belongs to."""
     run = Run(settings.adapter or "")
     if iteration is None:
-        adapter = given_adapter(settings)
+        adapter = given_adapter(settings.adapter)
         if adapter is None:
             return None, None
         warn_unless_best(run)
@@ -141,10 +141,10 @@ def _adapter(settings: Settings, iteration: int | str | None) -> tuple[Path | No
         choices = ", ".join(map(str, numbers))
         raise UsageError(f"{run.folder} has no adapter of iteration {iteration}. Choose {choices} or {BEST}.")
     chosen = best_iteration(run) if iteration == BEST else run.iteration(int(iteration))
-    adapter = adapter_after(chosen, read_record(run).settings)
+    adapter = adapter_after(chosen, read_record(run).settings.adapter)
     name = f"RL step {chosen.step}" if isinstance(chosen, RlStep) else f"Iteration {chosen.number}"
     log.info("%s is evaluated%s.", name, "" if adapter else ", which is the model with no adapter")
-    return given_adapter(settings.model_copy(update={"adapter": adapter and str(adapter)})), run
+    return given_adapter(adapter and str(adapter)), run
 
 
 def _model_of(adapter: Path | None, home: Run | None) -> str | None:

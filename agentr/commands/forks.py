@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from agentr.commands.adapters import iteration_before
 from agentr.config import Settings
 from agentr.errors import UsageError
 from agentr.files import copy_whole, json_line, staged
-from agentr.runtime.adapters import iteration_before
 from agentr.seeds import digest
 from agentr.store.adapters import whole_adapter
 from agentr.store.record import Record, read_record, write_record

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from agentr.cluster.ray_cluster import check_ray
 from agentr.cluster.shards import in_turn, shard_of
+from agentr.commands.adapters import given_adapter
 from agentr.config import QUICKSTART, Cluster, Settings, flatten, load_settings
 from agentr.envs.registry import env_name
 from agentr.envs.rubric import has_rubric
@@ -17,7 +18,6 @@ from agentr.envs.splits import split_tasks
 from agentr.errors import EnvironmentFault, UsageError
 from agentr.files import exists
 from agentr.model.source import check_start, weights_file
-from agentr.runtime.adapters import given_adapter
 from agentr.runtime.budget import metering
 from agentr.runtime.environments import Environments, Pools, open_environments
 from agentr.runtime.policy import Model, open_policy

@@ -1,10 +1,10 @@
 """`agentr self-train`: search, splice, train and evaluate, each time from the best adapter so far."""
 
+from agentr.commands.adapters import iteration_before
 from agentr.commands.runs import Config, Json, Overrides, quickstart_by_default, run_for, searching_run
 from agentr.config import load_settings
 from agentr.errors import AgentRError, UsageError
 from agentr.loop import Scored, self_train
-from agentr.runtime.adapters import iteration_before
 from agentr.runtime.roles import check_judge
 from agentr.samplers.backends import check_backend
 from agentr.store.best import standings

@@ -4,11 +4,11 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from agentr.commands.adapters import adapter_before
 from agentr.commands.forks import opened_for_stage, same_actor, target_of
 from agentr.commands.runs import Config, Json, Overrides, newest_iteration, note_withheld, settings_of, wanted_record
 from agentr.config import Settings, Splice
 from agentr.errors import UsageError
-from agentr.runtime.adapters import adapter_before
 from agentr.runtime.budget import metering
 from agentr.runtime.environments import Environments, open_environments
 from agentr.runtime.policy import Model, open_policy

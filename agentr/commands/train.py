@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
+from agentr.commands.adapters import adapter_before, given_adapter
 from agentr.commands.forks import opened_for_stage, target_of
 from agentr.commands.runs import (
     Config,
@@ -17,7 +18,6 @@ from agentr.commands.runs import (
 )
 from agentr.config import Train, load_settings, scheduled
 from agentr.errors import UsageError
-from agentr.runtime.adapters import adapter_before, given_adapter
 from agentr.runtime.policy import Model, open_policy
 from agentr.runtime.tracking import check_trackers, tracking
 from agentr.stages.train import TrainingSet, train, train_adapter

@@ -3,13 +3,13 @@
 from dataclasses import asdict
 from typing import Any
 
+from agentr.commands.adapters import given_adapter
 from agentr.commands.check.environment import EnvironmentCheck, report_fault
 from agentr.commands.check.findings import Findings
 from agentr.commands.check.model import check_replies, check_template, check_thinking, forecast, run_pilot
 from agentr.commands.runs import portable
 from agentr.config import Settings
 from agentr.errors import EnvironmentFault
-from agentr.runtime.adapters import given_adapter
 from agentr.runtime.environments import open_environments
 from agentr.runtime.policy import Model, open_policy
 from agentr.samplers.backends import check_backend
@@ -18,7 +18,7 @@ from agentr.training.data import check_training_inputs
 
 async def check(settings: Settings, *, trains: bool = True) -> dict[str, Any]:
     settings, findings = portable(settings), Findings()
-    check_training_inputs(settings)
+    check_training_inputs(settings.train, settings.warm_start.data)
     trains = trains and settings.backend != "openai"
     if settings.model:
         check_backend(settings.actor, adapters=bool(settings.adapter))
@@ -27,7 +27,7 @@ async def check(settings: Settings, *, trains: bool = True) -> dict[str, Any]:
     pilot = expected = None
     async with open_environments(settings.environments) as pools, open_policy(settings.actor) as policy:
         if settings.model:
-            actor = Model(policy, given_adapter(settings))
+            actor = Model(policy, given_adapter(settings.adapter))
             tasks = await pools.train_tasks(1)
             check_template(settings.actor, policy.today, findings)
             if not findings.problems and (trains or not settings.server):
