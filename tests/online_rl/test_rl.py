@@ -273,7 +273,7 @@ def test_metrics_are_appended_and_a_step_that_was_cut_off_has_one_line(rl, tmp_p
 def test_a_run_keeps_the_rl_settings_that_a_later_command_leaves_out(rl, tmp_path):
     rl("--steps", 1, *sets(rl__warmup_steps=0, rl__after_mistake=0), env="Stumbling")
     config = json.loads((tmp_path / "run/config.json").read_text())
-    del config["settings"]["rl"]["after_mistake"]  # as in a run from before that setting
+    del config["earlier_defaults"], config["settings"]["rl"]["after_mistake"]  # as in a run from before that setting
     (tmp_path / "run/config.json").write_text(json.dumps(config))
     assert rl("--steps", 2, env="Stumbling").json["starts"] == {"plain": 8}
     assert json.loads((tmp_path / "run/config.json").read_text())["settings"]["rl"]["warmup_steps"] == 0
