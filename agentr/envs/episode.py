@@ -208,9 +208,6 @@ class Episode:
         """LivePlay an action as if the actor had written it."""
         return await self.take(write_reply(self.grammar, action), recorded)
 
-    async def ask(self, method: str) -> list[str]:
-        return await (self.solution() if method == "demonstration" else self.wrong_actions())
-
     async def wrong_actions(self) -> list[str]:
         """Ask the environment for mistakes to plant at the start of this task."""
         return await self._ask_after_reset(Hooks.wrong_actions)

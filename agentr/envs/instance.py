@@ -72,7 +72,7 @@ class Instance:
 
     async def call(self, method: Callable[Concatenate[Any, P], object], *arguments: P.args, **named: P.kwargs) -> Any:
         """Call the object's own version of a method of `Environment` or `Hooks`. The result is not checked yet."""
-        name = method if isinstance(method, str) else method.__name__
+        name = method.__name__
         return await self._run(name, lambda: getattr(self.env, name)(*arguments, **named))
 
     def abandon(self) -> None:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 from agentr.chat.grammar import Grammar
 from agentr.envs.contract import Environment, Hooks
@@ -99,14 +99,8 @@ class EnvPool:
     def repeatable(self) -> bool:
         return self.traits.repeatable
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("reflection_action", "reward_range", "max_turns", "credit", "format_demonstrations"):
-            return getattr(self.traits, name)
-        raise AttributeError(name)
-
     def offers(self, hook: Hook) -> bool:
         """Whether the environment defines an optional method, such as `Hooks.expert`."""
-        hook = getattr(Hooks, hook) if isinstance(hook, str) else hook
         return hook in self.traits.hooks
 
     async def take(self, owner: object = None) -> tuple[Instance, bool]:
