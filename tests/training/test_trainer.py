@@ -222,3 +222,41 @@ def test_activations_are_computed_again_only_where_memory_is_short(free, passes,
     calls.clear()
     trainer.backward([Example((sequence,)) for sequence in random_tree(0)], Sft())
     assert len(calls) == passes
+
+
+@pytest.mark.parametrize("window", [None, 100, 300])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_flex_block_mask_holds_every_visible_pair_and_its_full_blocks_no_other(seed, window):
+    pack = pack_tree(random_tree(seed, longest=500))
+    layout = FlexLayout(pack.segments, torch.device("cpu"))
+    mask = layout.block_mask(window)
+    size = mask.seq_lengths[0]
+    visible = np.eye(size, dtype=bool)
+    for path in pack.paths:
+        distance = np.subtract.outer(np.arange(len(path)), np.arange(len(path)))
+        visible[np.ix_(path, path)] = (distance >= 0) & (distance < (window or size))
+    places = torch.arange(size)
+    assert np.array_equal(mask.mask_mod(0, 0, places[:, None], places), visible)
+
+    def listed(counts, columns):
+        return {(row, int(each)) for row, count in enumerate(counts[0, 0]) for each in columns[0, 0, row, :count]}
+
+    partial, full = listed(mask.kv_num_blocks, mask.kv_indices), listed(mask.full_kv_num_blocks, mask.full_kv_indices)
+    blocks = visible.reshape(size // 128, 128, -1, 128)
+    needed = {*map(tuple, np.argwhere(blocks.any(axis=(1, 3))))}
+    assert full == {*map(tuple, np.argwhere(blocks.all(axis=(1, 3))))} and not full & partial
+    assert needed <= partial | full
+    if window:  # a block that holds a fork may be listed in vain
+        assert len(partial | full) < layout.block_mask(None).to_dense().sum()
+    else:
+        assert partial | full == needed
+
+
+@pytest.mark.parametrize("limit", [1e-3, 1e6])
+def test_the_gradient_is_clipped_to_max_grad_norm(limit):
+    trainer = Trainer(adapted("llama"), Train(max_grad_norm=limit))
+    trainer.backward([Example((sequence,)) for sequence in random_tree(0)], Sft())
+    norm = gradients(trainer.adapted).norm().item()
+    assert 1e-3 < norm < 1e6 and trainer.update(1e-3) == pytest.approx(norm, rel=1e-4)
+    moments = torch.cat([each.flatten() for name, each in trainer.state().items() if name.endswith(":exp_avg")])
+    assert moments.norm().item() == pytest.approx(0.1 * min(norm, limit), rel=1e-3)  # Adam keeps a tenth of it
