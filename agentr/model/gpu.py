@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def idle_gpu() -> str | None:
-    """Why the machine's NVIDIA GPU is not used, with the remedy. None if it is used, hidden or absent."""
+    """Say why the machine's NVIDIA GPU is not used, with the remedy. None if it is used, hidden or absent."""
     if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
@@ -32,5 +32,6 @@ def idle_gpu() -> str | None:
 
 @cache
 def warn_of_idle_gpu() -> None:
-    if reason := idle_gpu():
+    reason = idle_gpu()
+    if reason:
         log.warning("The model runs on the CPU. %s", reason)

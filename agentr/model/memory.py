@@ -37,7 +37,7 @@ def needing_memory(remedy: str) -> Iterator[None]:
 
 @contextmanager
 def reserving(device: torch.device, size: int) -> Iterator[None]:
-    """A trainer says what its steps will add, so that an engine which starts beside it leaves that free."""
+    """Reserve what a trainer's steps will add, so that an engine which starts beside it leaves that free."""
     if device.type == "cuda":
         _reserved[device] = torch.cuda.memory_allocated(device) + size
     try:
@@ -51,7 +51,7 @@ def trainer_on_gpu() -> bool:
 
 
 def spare_share() -> float:
-    """Of the first GPU's whole memory, as vLLM counts it: what no program holds and no trainer has reserved."""
+    """Measure the share of the first GPU's memory that no program holds and no trainer has reserved."""
     if not torch.cuda.is_available():
         return 1.0
     gpu = torch.device("cuda", 0)
@@ -62,7 +62,7 @@ def spare_share() -> float:
 
 
 def reuse_freed_memory() -> None:
-    """By default glibc returns each layer's activations to the system, and the next layer faults them in again."""
+    """Stop glibc from returning each layer's activations to the system, for the next layer to fault in again."""
     if _GLIBC:
         _GLIBC.mallopt(_MMAP_THRESHOLD, 32 * 2**20)
         _GLIBC.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
@@ -87,15 +87,17 @@ def free_bytes(device: torch.device) -> int:
 
 
 def activation_bytes(model: Any) -> int:
-    """A generous estimate of what the backward pass needs kept for one token, without gradient checkpointing."""
+    """Estimate generously what the backward pass needs kept for one token, without gradient checkpointing."""
     config = model.config.get_text_config()
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    inner = (max(inner) if isinstance(inner, list) else inner) * (getattr(config, "num_experts_per_tok", None) or 1)
+    if isinstance(inner, list):
+        inner = max(inner)
+    inner *= getattr(config, "num_experts_per_tok", None) or 1
     return int(config.num_hidden_layers * (20 * config.hidden_size + 5 * inner) * model.dtype.itemsize)
 
 
 def pass_bytes(model: Any, tokens: int, checkpointing: bool) -> int:
-    """The same for a whole pass, with the logits of every token and their gradients."""
+    """Estimate the same for a whole pass, with the logits of every token and their gradients."""
     config, size = model.config.get_text_config(), model.dtype.itemsize
     kept = activation_bytes(model)
     if checkpointing:  # each layer's input, and all of one layer

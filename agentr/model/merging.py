@@ -49,11 +49,13 @@ def _plain_layers(adapted: Any) -> dict[str, Any]:
 
 @torch.no_grad()
 def merge_error(adapted: Any) -> float:
-    """How far the update that a merge would make lies from the adapter's: 0 is exact, and 1 loses all of it."""
+    """Measure how far a merge's update would lie from the adapter's: 0 is exact, and 1 loses all of it."""
     lost = whole = 0.0
     for layer in _plain_layers(adapted).values():
         name, weight = layer.active_adapters[0], layer.base_layer.weight
-        weight = (weight.T if layer.fan_in_fan_out else weight)[:_ROWS_TRIED]
+        if layer.fan_in_fan_out:
+            weight = weight.T
+        weight = weight[:_ROWS_TRIED]
         update = layer.lora_B[name].weight[:_ROWS_TRIED].float() @ layer.lora_A[name].weight.float()
         update *= layer.scaling[name]
         made = (weight.float() + update).to(weight.dtype).float() - weight.float()
@@ -63,7 +65,7 @@ def merge_error(adapted: Any) -> float:
 
 
 def merged(adapted: Any) -> Any:
-    """The plain model, with the update in its weights."""
+    """Return the plain model, with the update in its weights."""
     model = adapted.get_base_model()
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if any(isinstance(layer, BaseTunerLayer) for layer in (embedding, head)) and embedding.weight is head.weight:
@@ -74,7 +76,7 @@ def merged(adapted: Any) -> Any:
 
 
 def for_sampling(adapted: Any) -> Any:
-    """A model that computes what the trainer does: merged where that is faithful, since it is faster."""
+    """Return a model that computes what the trainer does: merged where that is faithful, since it is faster."""
     if merge_error(adapted) > TOLERATED_ERROR:
         model = adapted.get_base_model()
         for name, layer in _plain_layers(adapted).items():

@@ -57,23 +57,24 @@ def load_tokenizer(name: str, engine: Engine) -> Any:
         raise unloadable(name, error) from error
 
 
-def load_text(settings: ModelSpec, today: date) -> ModelText:
+def load_text(spec: ModelSpec, today: date) -> ModelText:
     from transformers import GenerationConfig
 
-    name = settings.engine.tokenizer or settings.require_model()
-    tokenizer, whole = load_tokenizer(name, settings.engine), load_config(name, settings.engine)
+    name = spec.engine.tokenizer or spec.require_model()
+    tokenizer, whole = load_tokenizer(name, spec.engine), load_config(name, spec.engine)
     config = whole.get_text_config()
-    template = ChatTemplate(tokenizer, today, settings.sampling.template, settings.sampling.tools)
+    template = ChatTemplate(tokenizer, today, spec.sampling.template, spec.sampling.tools)
     try:
         ends = GenerationConfig.from_pretrained(name).eos_token_id
     except OSError:
         ends = None
-    stop_ids = template.stop_ids | set([ends] if isinstance(ends, int) else ends or [])
+    if isinstance(ends, int):
+        ends = [ends]
+    stop_ids = frozenset(template.stop_ids | set(ends or ()))
     window = getattr(config, "max_position_embeddings", None) or sys.maxsize
     recurrent = bool({"linear_attention", "mamba", "conv"}.intersection(getattr(config, "layer_types", None) or ()))
-    return ModelText(
-        template, min(settings.sampling.context, window), frozenset(stop_ids), window, config is not whole, recurrent
-    )
+    context = min(spec.sampling.context, window)
+    return ModelText(template, context, stop_ids, window, wrapped=config is not whole, recurrent=recurrent)
 
 
 def unloadable(name: str, error: Exception) -> UsageError:
@@ -84,7 +85,7 @@ def unloadable(name: str, error: Exception) -> UsageError:
 
 
 def holds_all_weights(folder: Path) -> bool:
-    """With train.rank = "full", a whole model takes the place of an adapter."""
+    """Say whether a whole model takes the place of an adapter, as it does with train.rank = "full"."""
     return all((folder / name).is_file() for name in (MODEL_CONFIG, MODEL_WEIGHTS))
 
 
@@ -92,20 +93,20 @@ def weights_file(folder: Path) -> Path:
     return folder / (MODEL_WEIGHTS if holds_all_weights(folder) else ADAPTER_WEIGHTS)
 
 
-def check_start(settings: ModelSpec, start: Path | None) -> None:
-    """A new adapter on top of other weights than the model's could not be loaded by any later step."""
-    if start is not None and holds_all_weights(start) and settings.train.rank != "full":
+def check_start(spec: ModelSpec, start: Path | None) -> None:
+    """Refuse a new adapter on top of other weights than the model's, since no later step could load it."""
+    if start is not None and holds_all_weights(start) and spec.train.rank != "full":
         raise UsageError(
             f"{start} holds all of a model's weights, so training goes on from it only with --set train.rank=full. "
             "To put a LoRA adapter on top, export it with --format merged, and pass that as --model."
         )
 
 
-def check_same_shape(settings: Engine, name: str, folder: Path) -> None:
-    """Whole weights are used with the tokenizer of the model `name`, so they must have come from it."""
+def check_same_shape(engine: Engine, name: str, folder: Path) -> None:
+    """Refuse whole weights that did not come from the model `name`, whose tokenizer they are used with."""
 
     def shape(source: str) -> list[Any]:
-        text = load_config(source, settings).get_text_config()
+        text = load_config(source, engine).get_text_config()
         return [getattr(text, key, None) for key in ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")]
 
     if shape(name) != shape(str(folder)):
@@ -113,7 +114,7 @@ def check_same_shape(settings: Engine, name: str, folder: Path) -> None:
 
 
 def adapter_config(folder: Path) -> dict[str, Any]:
-    """The configuration of a plain LoRA adapter, or of a model that was trained whole. Anything else is refused."""
+    """Read the configuration of a plain LoRA adapter, or of a model that was trained whole. Refuse any other."""
     if holds_all_weights(folder):
         config = read_json(folder / MODEL_CONFIG, max_bytes=10_000_000)
         if not isinstance(config, dict) or "base_model_name_or_path" not in config:
@@ -144,5 +145,5 @@ def adapter_config(folder: Path) -> dict[str, Any]:
 
 
 def lacks_wrapper(keys: Iterable[str]) -> bool:
-    """Whether an adapter's keys are those of a language model that was loaded without any image tower."""
+    """Say whether an adapter's keys are those of a language model that was loaded without any image tower."""
     return any(key.startswith(BARE_PREFIX) for key in keys)

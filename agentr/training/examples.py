@@ -53,12 +53,11 @@ def _rows(item: Conversation | PreferencePair, template: ChatTemplate, notes: Co
 
 
 def _weighted(row: TokenRow, weight: float) -> Tokens:
-    """Each unbroken run of trained tokens is one trained turn."""
+    """Give the tokens of reflections this weight. Each unbroken run of trained tokens is one trained turn."""
     sequence = tokens_of(row)
     runs = np.split(sequence.trained, np.flatnonzero(np.diff(sequence.trained) > 1) + 1)
-    turns = zip(runs, row.reflections, strict=True)
-    weights = [np.full(len(run), weight if reflection else 1.0, dtype=np.float32) for run, reflection in turns]
-    return replace(sequence, weights=np.concatenate(weights))
+    in_reflection = np.repeat(row.reflections, [len(run) for run in runs])
+    return replace(sequence, weights=np.where(in_reflection, weight, 1.0).astype(np.float32))
 
 
 def tokenise(
@@ -98,14 +97,17 @@ def tokenise(
 
 
 def resized(examples: Sequence[Example], count: int, seed: int) -> list[Example]:
-    """Exactly `count` rows: whole passes over them, then a part of one. A repeat goes into another step."""
+    """Return exactly `count` rows: whole passes over them, then a part of one. A repeat goes into another step."""
     (order,) = plan_steps(examples, len(examples), seed, -1)
-    passes = ((index // len(order), order[index % len(order)]) for index in range(count))
-    return [replace(example, group=f"{example.group} again {again}") if again else example for again, example in passes]
+    rows = order[:count]
+    for index in range(len(order), count):
+        again, place = divmod(index, len(order))
+        rows.append(replace(order[place], group=f"{order[place].group} again {again}"))
+    return rows
 
 
 def plan_steps(examples: Sequence[Example], rows: int, seed: int, epoch: int) -> list[list[Example]]:
-    """An epoch's optimiser steps, of equal size and at most `rows` each. A task's rows stay side by side."""
+    """Split an epoch into optimiser steps, of equal size and at most `rows` each. A task's rows stay side by side."""
     groups: dict[str, list[Example]] = {}
     for example in shuffled(examples, seed, "rows", epoch):
         groups.setdefault(example.group, []).append(example)

@@ -5,32 +5,27 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from agentr.config import ModelSpec
-from agentr.model.memory import free_memory, needing_memory, reserving
+from agentr.model.memory import needing_memory, reserving
 from agentr.training.distributed.launch import current_group
 from agentr.training.trainable import load_trainable, training_dtype
 from agentr.training.trainer import LESS_MEMORY, Trainer
 
 
 @contextmanager
-def open_trainer(settings: ModelSpec, start: Path | None, seed: int, *, critic: bool = False) -> Iterator[Trainer]:
+def open_trainer(spec: ModelSpec, start: Path | None, seed: int, *, critic: bool = False) -> Iterator[Trainer]:
+    """Load the model with the adapter `start`, or a new one, and give its memory back when the block ends."""
     group = current_group()
-    opening = _alone if group is None else group.lead
     with ExitStack() as held:
-        with needing_memory(f"{settings.model} does not fit. {LESS_MEMORY}"):
-            trainer = held.enter_context(opening(settings, start, seed, critic))
+        with needing_memory(f"{spec.model} does not fit. {LESS_MEMORY}"):
+            if group is None:
+                trainer = _load_trainer(spec, start, seed, critic)
+                held.callback(trainer.close)
+            else:
+                trainer = held.enter_context(group.lead(spec, start, seed, critic))
         held.enter_context(reserving(trainer.scorer.model.device, trainer.working_bytes()))
         yield trainer
 
 
-@contextmanager
-def _alone(settings: ModelSpec, start: Path | None, seed: int, critic: bool) -> Iterator[Trainer]:
-    dtype = training_dtype(settings.engine)
-    kernels = settings.engine.kernels
-    trainer = Trainer(
-        load_trainable(settings, start, seed), settings.train, critic=critic, dtype=dtype, kernels=kernels
-    )
-    try:
-        yield trainer
-    finally:
-        vars(trainer).clear()  # the caller's name for it outlives the block
-        free_memory()
+def _load_trainer(spec: ModelSpec, start: Path | None, seed: int, critic: bool) -> Trainer:
+    adapted = load_trainable(spec, start, seed)
+    return Trainer(adapted, spec.train, critic=critic, dtype=training_dtype(spec.engine), kernels=spec.engine.kernels)

@@ -26,7 +26,7 @@ class Checkpoint(NamedTuple):
 
 
 def learning_rate_factor(step: int, steps: int, warmup: float) -> float:
-    """A linear rise, then a cosine. No step has a rate of zero, which matters when there are few."""
+    """Rise linearly, then fall along a cosine. No step has a rate of zero, which matters when there are few."""
     rising = math.ceil(steps * warmup)
     if step < rising:
         return (step + 1) / rising
@@ -34,7 +34,7 @@ def learning_rate_factor(step: int, steps: int, warmup: float) -> float:
 
 
 def with_reference(trainer: Trainer, examples: Sequence[Example], temperature: float = 1.0) -> list[Example]:
-    """The rows, with the log-probabilities of the model as it was when training began."""
+    """Add to the rows the log-probabilities of the model as it was when training began."""
     sequences = [sequence for example in examples for sequence in example.sequences]
     scored = iter(trainer.score(sequences, temperature, starting=True))
     return [
@@ -52,12 +52,14 @@ def _fingerprint(trainer: Trainer, steps: Sequence[Sequence[Example]]) -> str:
     return hashed.hexdigest()
 
 
-def _resume(trainer: Trainer, path: Path, fingerprint: str) -> list[float]:
-    """The losses of the steps that a checkpoint has behind it."""
+def _resume(trainer: Trainer, checkpoint: Checkpoint | None, fingerprint: str) -> list[float]:
+    """Restore the trainer from a checkpoint, if there is one, and return the losses of the steps behind it."""
+    if checkpoint is None or not checkpoint.path.exists():
+        return []
     try:
-        losses = load_state(trainer, path, fingerprint)
+        losses = load_state(trainer, checkpoint.path, fingerprint)
     except ValueError as error:
-        log.warning("%s cannot be used (%s), so training starts over.", path, error)
+        log.warning("%s cannot be used (%s), so training starts over.", checkpoint.path, error)
         return []
     log.info("Training goes on after step %d.", len(losses))
     return losses
@@ -80,7 +82,7 @@ async def fit(
     plans = [plan_steps(examples, settings.batch_rows, seed, epoch) for epoch in range(epochs)]
     steps = [step for plan in plans for step in plan]
     fingerprint = _fingerprint(trainer, steps)
-    losses = _resume(trainer, checkpoint.path, fingerprint) if checkpoint and checkpoint.path.exists() else []
+    losses = _resume(trainer, checkpoint, fingerprint)
     for number in range(len(losses), len(steps)):
         losses.append(trainer.backward(steps[number], objective)["loss"])
         norm = trainer.update(settings.learning_rate * learning_rate_factor(number, len(steps), settings.warmup))

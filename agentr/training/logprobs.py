@@ -10,7 +10,9 @@ _ACCELERATOR_CHUNK_ROWS = 1024
 
 
 def _tempered(logits: Tensor, temperature: float) -> Tensor:
-    return logits.float() if temperature == 1 else logits.float() / temperature
+    if temperature == 1:
+        return logits.float()
+    return logits.float() / temperature
 
 
 class _TokenLogprobs(torch.autograd.Function):
@@ -55,6 +57,6 @@ class _TokenLogprobs(torch.autograd.Function):
 def token_logprobs(
     logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """log softmax(logits / temperature)[rows, targets], and the entropy at those rows."""
+    """Compute log softmax(logits / temperature)[rows, targets], and the entropy at those rows."""
     logprobs, entropies = _TokenLogprobs.apply(logits, rows, targets, temperature, with_entropy)  # type: ignore[no-untyped-call]
     return logprobs, entropies if with_entropy else None

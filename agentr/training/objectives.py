@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from agentr.training.examples import Example, Floats
+from agentr.training.examples import Example, Floats, Tokens
 from agentr.training.packing import Unit
 from agentr.training.scoring import Reading, Scores
 
@@ -21,12 +21,12 @@ class Objective(Protocol):
     def reading(self) -> Reading: ...
 
     def units(self, examples: Sequence[Example]) -> Iterator[Unit]:
-        """The sequences that must be scored together."""
+        """Yield the sequences that must be scored together."""
 
     def count(self, examples: Sequence[Example]) -> float: ...
 
     def sums(self, units: Sequence[Unit], scores: Sequence[Scores]) -> Sums:
-        """`scores` has one entry for each sequence of each unit."""
+        """Sum the loss over a batch. `scores` has one entry for each sequence of each unit."""
 
 
 def _joined(arrays: Sequence[Floats | None], like: Tensor) -> Tensor:
@@ -43,15 +43,18 @@ class Sft:
     def units(self, examples: Sequence[Example]) -> Iterator[Unit]:
         return ((sequence,) for example in examples for sequence in example.sequences)
 
-    def _weights(self, units: Sequence[Unit]) -> list[Floats]:
-        return [np.ones(len(s.trained), dtype=np.float32) if s.weights is None else s.weights for (s,) in units]
+    def _weights(self, sequence: Tokens) -> Floats:
+        if sequence.weights is None:
+            return np.ones(len(sequence.trained), dtype=np.float32)
+        return sequence.weights
 
     def count(self, examples: Sequence[Example]) -> float:
-        return sum(float(weights.sum()) for weights in self._weights(list(self.units(examples))))
+        return sum(float(self._weights(sequence).sum()) for (sequence,) in self.units(examples))
 
     def sums(self, units: Sequence[Unit], scores: Sequence[Scores]) -> Sums:
         logprobs = torch.cat([each.logprobs for each in scores])
-        return {"loss": -(logprobs * _joined(self._weights(units), logprobs)).sum()}
+        weights = _joined([self._weights(sequence) for (sequence,) in units], logprobs)
+        return {"loss": -(logprobs * weights).sum()}
 
 
 @dataclass(frozen=True)
@@ -92,11 +95,11 @@ class Clipped:
         return Reading(self.temperature, entropies=self.entropy > 0)
 
     def units(self, examples: Sequence[Example]) -> Iterator[Unit]:
-        """A sequence with no gradient to give is counted but not computed, unless that holds for them all."""
+        """Leave out the sequences that have no gradient to give, unless that holds for them all. They still count."""
         sequences = [sequence for example in examples for sequence in example.sequences]
         if not (self.kl or self.entropy):
-            telling = [s for s in sequences if s.returns is not None or s.weights is None or s.weights.any()]
-            sequences = telling or sequences[:1]
+            informative = [s for s in sequences if s.returns is not None or s.weights is None or s.weights.any()]
+            sequences = informative or sequences[:1]
         return ((sequence,) for sequence in sequences)
 
     def count(self, examples: Sequence[Example]) -> float:
@@ -105,13 +108,16 @@ class Clipped:
     def sums(self, units: Sequence[Unit], scores: Sequence[Scores]) -> Sums:
         sequences = [sequence for (sequence,) in units]
         now = torch.cat([each.logprobs for each in scores])
-        before = now.detach() if sequences[0].before is None else _joined([s.before for s in sequences], now)
+        before = now.detach()
+        if sequences[0].before is not None:
+            before = _joined([s.before for s in sequences], now)
         advantages = _joined([s.weights for s in sequences], now)
         ratio = (now - before).exp()
-        free, held = ratio * advantages, ratio.clamp(1 - self.clip_low, 1 + self.clip_high) * advantages
+        unclipped = ratio * advantages
+        clipped = ratio.clamp(1 - self.clip_low, 1 + self.clip_high) * advantages
         sums = {
-            "loss": -torch.minimum(free, held).sum(),
-            "clipped_share": (held < free).sum(),
+            "loss": -torch.minimum(unclipped, clipped).sum(),
+            "clipped_share": (clipped < unclipped).sum(),
             "logprob_gap": (before - _joined([s.sampled for s in sequences], now)).abs().sum(),
             "scored_share": now.new_tensor(len(now)),
         }
@@ -119,9 +125,11 @@ class Clipped:
             drift = (_joined([s.reference for s in sequences], now) - now).clamp(max=20)
             sums["kl"] = (drift.exp() - drift - 1).sum()  # the k3 estimator
             sums["loss"] = sums["loss"] + self.kl * sums["kl"]
-        if entropies := [each.entropies for each in scores if each.entropies is not None]:
+        entropies = [each.entropies for each in scores if each.entropies is not None]
+        values = [each.values for each in scores if each.values is not None]
+        if entropies:
             sums["loss"] = sums["loss"] - self.entropy * torch.cat(entropies).sum()
-        if values := [each.values for each in scores if each.values is not None]:
+        if values:
             sums["value_loss"] = (torch.cat(values) - _joined([s.returns for s in sequences], now)).square().sum() / 2
             sums["loss"] = sums["loss"] + sums["value_loss"]
         return sums

@@ -13,6 +13,10 @@ Unit = tuple[Tokens, ...]  # sequences that an objective needs in one pass
 Batch = list[Unit]
 
 
+def unit_tokens(unit: Unit) -> int:
+    return sum(len(sequence.ids) for sequence in unit)
+
+
 @dataclass(frozen=True)
 class Pack:
     tokens: Indices
@@ -22,7 +26,7 @@ class Pack:
 
 
 def pack_tree(sequences: Sequence[Tokens]) -> Pack:
-    """A sequence's last token predicts nothing, so it is left out."""
+    """Merge sequences into one tree. A sequence's last token predicts nothing, so it is left out."""
     tokens, depths, segments = [], [], []
     paths = [np.empty(0, dtype=np.int64)] * len(sequences)
     last_ids, path, size = np.empty(0, dtype=np.int32), np.empty(0, dtype=np.int64), 0
@@ -40,7 +44,7 @@ def pack_tree(sequences: Sequence[Tokens]) -> Pack:
 
 
 def split_packed(units: Sequence[Unit], budget: int) -> list[Batch]:
-    """Batches whose trees hold at most `budget` tokens. A unit that is larger goes alone."""
+    """Split into batches whose trees hold at most `budget` tokens. A unit that is larger goes alone."""
     batches: list[Batch] = []
     last, size = np.empty(0, dtype=np.int32), 0
     for unit in sorted(units, key=lambda unit: unit[0].ids.tobytes()):
@@ -55,12 +59,16 @@ def split_packed(units: Sequence[Unit], budget: int) -> list[Batch]:
     return batches
 
 
+def _width(unit: Unit) -> int:
+    return max(len(sequence.ids) for sequence in unit)
+
+
 def split_padded(units: Sequence[Unit], budget: int) -> list[Batch]:
-    """Batches of separate rows that hold at most `budget` tokens, padding included."""
+    """Split into batches of separate rows that hold at most `budget` tokens, padding included."""
     batches: list[Batch] = []
     rows = 0
-    for width, unit in sorted(((max(len(s.ids) for s in unit), unit) for unit in units), key=lambda entry: entry[0]):
-        if not batches or (rows + len(unit)) * width > budget:
+    for unit in sorted(units, key=_width):
+        if not batches or (rows + len(unit)) * _width(unit) > budget:
             batches.append([])
             rows = 0
         batches[-1].append(unit)
@@ -71,7 +79,7 @@ def split_padded(units: Sequence[Unit], budget: int) -> list[Batch]:
 def shard_batches(
     units: Sequence[Unit], split: Callable[[Sequence[Unit], int], list[Batch]], budget: int, world_size: int
 ) -> list[list[Batch]]:
-    """Batches for each of several processes: as few rounds as the budget allows, made as even as it can.
+    """Deal batches to several processes: as few rounds as the budget allows, made as even as they can be.
 
     No rank has more batches than the first.
     """

@@ -36,6 +36,12 @@ class Reading(NamedTuple):
     entropies: bool = False
 
 
+def _split(flat: Tensor | None, sizes: list[int]) -> Sequence[Tensor | None]:
+    if flat is None:
+        return [None] * len(sizes)
+    return flat.split(sizes)
+
+
 class ValueHead(torch.nn.Module):
     """The critic. It reads the policy's last hidden state, and sends no gradient back into the policy."""
 
@@ -63,7 +69,9 @@ class Scorer(torch.nn.Module):
         """`layout` is one that the model has been switched to already."""
         super().__init__()
         self.model = model
-        self.critic = ValueHead(model.get_output_embeddings().in_features).to(model.device) if critic else None
+        self.critic = None
+        if critic:
+            self.critic = ValueHead(model.get_output_embeddings().in_features).to(model.device)
         self.computed_tokens = 0
         self.flex = False
         self._layout = layout
@@ -98,13 +106,15 @@ class Scorer(torch.nn.Module):
         return reason
 
     def batches(self, units: Sequence[Unit], budget: int) -> list[Batch]:
-        return split_packed(units, budget) if self.packed else split_padded(units, budget)
+        if self.packed:
+            return split_packed(units, budget)
+        return split_padded(units, budget)
 
     def forward(self, sequences: Sequence[Tokens], reading: Reading = Reading()) -> list[Scores]:  # noqa: B008
         hidden: list[Tensor] = []
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0].flatten(0, -2))):
-            logits, places = self._packed(sequences, self._layout) if self._layout else self._padded(sequences)
+            logits, places = self._logits(sequences)
         rows = self._tensor(places)
         targets = np.concatenate([sequence.ids[sequence.trained] for sequence in sequences]).astype(np.int64)
         logprobs, entropies = token_logprobs(logits, rows, self._tensor(targets), *reading)
@@ -114,34 +124,35 @@ class Scorer(torch.nn.Module):
                 raise UsageError("This model cannot keep chosen logits, so it takes no critic. Try --algorithm grpo.")
             values = self.critic(hidden[-1])[rows]
         sizes = [len(sequence.trained) for sequence in sequences]
-        split = [[None] * len(sizes) if flat is None else flat.split(sizes) for flat in (entropies, values)]
-        return [Scores(*parts) for parts in zip(logprobs.split(sizes), *split, strict=True)]
+        return list(map(Scores, logprobs.split(sizes), _split(entropies, sizes), _split(values, sizes)))
 
     def _tensor(self, array: Indices) -> Tensor:
         return torch.from_numpy(array).to(self.model.device)
 
-    def _packed(self, sequences: Sequence[Tokens], make_layout: LayoutMaker) -> tuple[Tensor, Indices]:
+    def _logits(self, sequences: Sequence[Tokens]) -> tuple[Tensor, Indices]:
+        """Run the model. Return the logits that are needed, and for each trained token its row of them."""
+        if self._layout is None:
+            return self._padded_logits(sequences)
         pack = pack_tree(sequences)
         # A token is predicted at its parent, which at a fork is not the place before it.
         parents = [path[sequence.trained - 1] for path, sequence in zip(pack.paths, sequences, strict=True)]
         wanted, rows = np.unique(np.concatenate(parents), return_inverse=True)
         self.computed_tokens += len(pack.tokens)
-        layout = make_layout(pack.segments, self.model.device)
+        layout = self._layout(pack.segments, self.model.device)
         tokens, depths = self._tensor(pack.tokens), self._tensor(pack.depths)
         return tree_logits(self.model, tokens, depths, layout, self._tensor(wanted)), rows
 
-    def _padded(self, sequences: Sequence[Tokens]) -> tuple[Tensor, Indices]:
+    def _padded_logits(self, sequences: Sequence[Tokens]) -> tuple[Tensor, Indices]:
         # Padding comes last and is never a target, so a causal model needs no mask for it.
         ids = np.zeros((len(sequences), max(len(sequence.ids) for sequence in sequences)), dtype=np.int64)
         for row, sequence in zip(ids, sequences, strict=True):
             row[: len(sequence.ids)] = sequence.ids
         self.computed_tokens += ids.size
         columns = np.unique(np.concatenate([sequence.trained - 1 for sequence in sequences]))
+        inputs, kept = self._tensor(ids), self._tensor(columns)
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
-            logits = self.model(
-                input_ids=self._tensor(ids), use_cache=False, logits_to_keep=self._tensor(columns)
-            ).logits
+            logits = self.model(input_ids=inputs, use_cache=False, logits_to_keep=kept).logits
         else:
-            logits = self.model(input_ids=self._tensor(ids), use_cache=False).logits[:, self._tensor(columns)]
+            logits = self.model(input_ids=inputs, use_cache=False).logits[:, kept]
         rows = [i * len(columns) + np.searchsorted(columns, s.trained - 1) for i, s in enumerate(sequences)]
         return logits.flatten(0, 1), np.concatenate(rows)

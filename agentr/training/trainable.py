@@ -19,25 +19,25 @@ _ONE_FILE = 2**62
 
 
 def training_dtype(engine: Engine) -> torch.dtype:
-    """What the passes compute in. Never float16, whose gradients underflow."""
+    """Choose what the passes compute in. Never float16, whose gradients underflow."""
     if engine.dtype == "float16":
         engine = engine.model_copy(update={"dtype": "auto"})
     return choose_dtype(engine, choose_device(engine))
 
 
-def load_trainable(settings: ModelSpec, start: Path | PeftConfig | None, seed: int, *, on_host: bool = False) -> Any:
-    """`start` is the adapter to go on from, or the shape of a new one. With `on_host`, it stays in host memory."""
-    name, train = settings.require_model(), settings.train
+def load_trainable(spec: ModelSpec, start: Path | PeftConfig | None, seed: int, *, on_host: bool = False) -> Any:
+    """Load the model to train. `start` is an adapter, or a new one's shape. `on_host` keeps it in host memory."""
+    name, train = spec.require_model(), spec.train
     folder = start if isinstance(start, Path) else None
-    check_start(settings, folder)
-    device = torch.device("cpu") if on_host else choose_device(settings.engine)
+    check_start(spec, folder)
+    device = torch.device("cpu") if on_host else choose_device(spec.engine)
     if train.rank == "full":
         # In bfloat16 most of an update would be rounded away, so the weights are kept in float32.
-        model = load_merged(name, settings.engine.model_copy(update={"dtype": "float32"}), folder, device)
+        model = load_merged(name, spec.engine.model_copy(update={"dtype": "float32"}), folder, device)
         model.config.base_model_name_or_path = name
         return model.requires_grad_(True)
-    dtype = str(training_dtype(settings.engine)).removeprefix("torch.")
-    engine = settings.engine.model_copy(update={"dtype": dtype})
+    dtype = str(training_dtype(spec.engine)).removeprefix("torch.")
+    engine = spec.engine.model_copy(update={"dtype": dtype})
     model = load_base(name, engine, device, in_4bit=train.load_in_4bit)
     for module in model.modules():
         # In a pass for evaluation, bitsandbytes would lay its weights out for a CPU kernel that has no backward pass.
@@ -57,12 +57,14 @@ def load_trainable(settings: ModelSpec, start: Path | PeftConfig | None, seed: i
 
 
 def without_wrapper(trainable: Any) -> Any:
-    """The transformers model, with any adapter's layers in place."""
-    return trainable.get_base_model() if isinstance(trainable, PeftModel) else trainable
+    """Return the transformers model, with any adapter's layers in place."""
+    if isinstance(trainable, PeftModel):
+        return trainable.get_base_model()
+    return trainable
 
 
 def save_trained(trainable: Any, folder: Path, weights: dict[str, torch.Tensor] | None = None) -> None:
-    """`weights` stand in for the model's own, where this process holds only slices of those."""
+    """Save an adapter or a whole model. `weights` stand in for its own, where this process holds only slices."""
     if isinstance(trainable, PeftModel):
         trainable.save_pretrained(str(folder), save_embedding_layers=False, state_dict=weights)
         (folder / "README.md").unlink(missing_ok=True)  # peft's blank card

@@ -4,7 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,7 +25,7 @@ from agentr.model.memory import (
 )
 from agentr.training.examples import Example, Floats, Tokens
 from agentr.training.objectives import Objective
-from agentr.training.packing import Batch, Unit
+from agentr.training.packing import Batch, Unit, unit_tokens
 from agentr.training.scoring import Reading, Scorer, Scores
 from agentr.training.trainable import save_trained, without_wrapper
 
@@ -80,19 +80,28 @@ class Trainer:
                 module.p = 0.0
         self._policy = [each for name, each in self.parameters.items() if name.startswith("model.")]
         self._starting = [self._local(each.detach()).to("cpu", copy=True) for each in self._policy]
-        groups = [self._policy, *([list(self.scorer.critic.parameters())] if self.scorer.critic else [])]
+        groups = [{"params": self._policy}]
+        if self.scorer.critic:
+            groups.append({"params": list(self.scorer.critic.parameters())})
         # The fused kernel needs no temporary copy of the weights, which matters when they are all trained.
-        kernel: dict[str, Any] = {"fused" if settings.rank == "full" else "foreach": True}
-        self._optimiser = torch.optim.AdamW([{"params": group} for group in groups], weight_decay=0.0, **kernel)
+        fused = settings.rank == "full"
+        self._optimiser = torch.optim.AdamW(groups, weight_decay=0.0, fused=fused, foreach=not fused)
+
+    def close(self) -> None:
+        """Give the memory back, even though a caller may still hold the trainer."""
+        vars(self).clear()
+        free_memory()
 
     def working_bytes(self) -> int:
-        """An estimate of the memory that steps will need beside the weights."""
+        """Estimate the memory that steps will need beside the weights."""
         self._make_room([])
         return self._state_bytes + pass_bytes(self.scorer.model, self.batch_tokens, self._checkpointing)
 
     def score(self, sequences: Sequence[Tokens], temperature: float = 1.0, *, starting: bool = False) -> list[Scored]:
-        """Without gradients. With `starting`, by the weights as they were loaded, whatever has been restored since."""
-        with self._holding(self._starting) if starting else nullcontext():
+        """Score without gradients. With `starting`, use the weights as they were loaded, not any restored since."""
+        with ExitStack() as held:
+            if starting:
+                held.enter_context(self._holding(self._starting))
             found = self._score([(sequence,) for sequence in sequences], temperature)
         return [found[sequence] for sequence in sequences]
 
@@ -100,7 +109,7 @@ class Trainer:
         return self._within_memory(units, lambda batches: self.score_batches(batches, temperature))
 
     def score_batches(self, batches: Sequence[Batch], temperature: float) -> dict[Tokens, Scored]:
-        """In this process."""
+        """Score in this process alone."""
         found = {}
         with torch.no_grad(), self._computing():
             for batch in batches:
@@ -117,14 +126,15 @@ class Trainer:
         earlier = {each: each.grad for each in self.parameters.values() if each.grad is not None}
 
         def attempt(batches: Sequence[Batch]) -> dict[str, float]:
-            for each in self.parameters.values():  # an attempt that ran out of memory has left some of its own
-                each.grad = earlier[each].clone() if each in earlier else None
+            self._optimiser.zero_grad()  # an attempt that ran out of memory has left some of its own
+            for each, gradient in earlier.items():
+                each.grad = gradient.clone()
             return self.backward_batches(batches, objective, count)
 
         return self._within_memory(units, attempt)
 
     def backward_batches(self, batches: Sequence[Batch], objective: Objective, count: float) -> dict[str, float]:
-        """In this process. `count` is the whole step's."""
+        """Add gradients in this process alone. `count` is the whole step's."""
         means: dict[str, float] = defaultdict(float)
         with self._computing():
             for batch in batches:
@@ -143,25 +153,28 @@ class Trainer:
                 group["lr"] = own_rate
                 norm = torch.nn.utils.clip_grad_norm_(group["params"], self.settings.max_grad_norm)
                 norms.append(float(self._whole(norm)))
-            if finite := math.isfinite(sum(norms)):
+            if math.isfinite(sum(norms)):
                 self._optimiser.step()
+            else:
+                norms[0] = math.nan
         self._optimiser.zero_grad()
-        return norms[0] if finite else math.nan
+        return norms[0]
 
     def state(self) -> dict[str, Tensor]:
-        """The trained weights, the critic and the optimiser's moments."""
+        """Return the trained weights, the critic and the optimiser's moments."""
         tensors: dict[str, Tensor] = dict(self.parameters)
         for name, each in self.parameters.items():
             tensors |= {f"{name}:{kind}": moment for kind, moment in self._optimiser.state.get(each, {}).items()}
         return {name: self._on_host(tensor) for name, tensor in tensors.items()}
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        """Raises `ValueError`, and changes nothing, if the state is another model's."""
+        """Take on a state. Raises `ValueError`, and changes nothing, if it is another model's."""
         shapes = {name: tensor.shape for name, tensor in tensors.items() if ":" not in name}
         if shapes != {name: each.shape for name, each in self.parameters.items()}:
             raise ValueError("its weights are not this adapter's")
         for name, each in self.parameters.items():
-            found = [tensors[key].shape for kind in _MOMENTS if (key := f"{name}:{kind}") in tensors]
+            keys = (f"{name}:{kind}" for kind in _MOMENTS)
+            found = [tensors[key].shape for key in keys if key in tensors]
             if found and found != [(), each.shape, each.shape]:
                 raise ValueError(f"the optimiser's state for {name} is damaged")
         self._restore(tensors)
@@ -170,9 +183,10 @@ class Trainer:
         for name, each in self.parameters.items():
             each.detach().copy_(self._placed(tensors[name], each))
             if f"{name}:step" in tensors:
-                step = self._placed(tensors[f"{name}:step"], None)
-                # Only the fused kernel counts steps on the device.
-                moments = {"step": step.to(each.device) if self._optimiser.defaults["fused"] else step}
+                step = self._placed(tensors[f"{name}:step"], torch.empty(0))
+                if self._optimiser.defaults["fused"]:  # only that kernel counts steps on the device
+                    step = step.to(each.device)
+                moments = {"step": step}
                 moments |= {kind: self._placed(tensors[f"{name}:{kind}"], each) for kind in _MOMENTS[1:]}
                 self._optimiser.state[each] = moments
 
@@ -212,9 +226,9 @@ class Trainer:
         self._checkpointing = True
 
     def _make_room(self, batch: Batch) -> None:
-        """From the first batch that may not fit, activations are computed again."""
+        """Turn checkpointing on, from the first batch that may not fit."""
         if self.settings.gradient_checkpointing is None:
-            tokens = max([self.batch_tokens, *(sum(len(each.ids) for each in unit) for unit in batch)])
+            tokens = max([self.batch_tokens, *map(unit_tokens, batch)])
             if tokens * activation_bytes(self.scorer.model) > self._activation_room:
                 self._enable_checkpointing()
 
@@ -256,11 +270,11 @@ class Trainer:
     def _on_host(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to("cpu", copy=True).contiguous()
 
-    def _placed(self, tensor: Tensor, like: Tensor | None) -> Tensor:
-        return tensor.to("cpu" if like is None else like.device, copy=True)
+    def _placed(self, tensor: Tensor, like: Tensor) -> Tensor:
+        return tensor.to(like.device, copy=True)
 
     def _weights_to_save(self) -> dict[str, Tensor] | None:
-        """None stands for the model's own."""
+        """Gather the weights that `save` writes. None stands for the model's own."""
         return None
 
 

@@ -36,10 +36,12 @@ class Adapter:
     whole: bool = False  # it holds all the model's weights, so only a new engine can load it
 
     def folder_for(self, text: ModelText) -> Path:
-        """The folder to load. An adapter whose keys lack the model's wrapper gets a renamed copy inside its own."""
-        with safe_open(self.folder / ADAPTER_WEIGHTS, "pt" if text.wrapped else "numpy") as weights:
+        """Return the folder to load. An adapter whose keys lack the model's wrapper gets a renamed copy inside it."""
+        if not text.wrapped:
+            return self.folder
+        with safe_open(self.folder / ADAPTER_WEIGHTS, "pt") as weights:
             keys = list(weights.keys())
-            if not (text.wrapped and lacks_wrapper(keys)):
+            if not lacks_wrapper(keys):
                 return self.folder
             renamed = {key.replace(BARE_PREFIX, WRAPPED_PREFIX): weights.get_tensor(key) for key in keys}
         from safetensors.torch import save_file
@@ -53,7 +55,7 @@ class Adapter:
         return copy
 
     def require_effect(self, base: Generated, adapted: Generated) -> None:
-        """vLLM skips weights whose module names it does not find, and says nothing."""
+        """Refuse an adapter that changes nothing: vLLM skips weights whose names it does not find, in silence."""
         if adapted != base:
             return
         with safe_open(self.folder / ADAPTER_WEIGHTS, "pt") as weights:
@@ -67,38 +69,43 @@ class Adapter:
         )
 
 
-def read_adapter(folder: Path) -> Adapter:
+def read_adapter(folder: Path | None) -> Adapter | None:
+    """Check an adapter's files, and name it by their content."""
+    if folder is None:
+        return None
     config = adapter_config(folder)
-    whole, weights = holds_all_weights(folder), weights_file(folder)
+    weights = weights_file(folder)
     try:
         with safe_open(weights, "numpy"):
-            hashes = [_hash(path) for path in ([weights] if whole else [folder / ADAPTER_CONFIG, weights])]
+            content = _hash(weights)
     except (SafetensorError, OSError) as error:
         raise UsageError(f"Cannot read {weights}: {error}. Copy or train it again.") from error
     folder = folder.resolve()
-    if whole:
-        return Adapter(folder, f"agentr-{digest(*hashes)}", 1, whole=True)
+    if holds_all_weights(folder):
+        return Adapter(folder, f"agentr-{digest(content)}", 1, whole=True)
     pattern = config.get("rank_pattern") or {}
     if not isinstance(pattern, dict) or not all(isinstance(rank, int) for rank in pattern.values()):
         raise UsageError(f"{folder / ADAPTER_CONFIG}: rank_pattern must map module names to whole numbers.")
     # The path counts too: a server reads an evicted adapter again from where it first found that name.
-    return Adapter(folder, f"agentr-{digest(str(folder), *hashes)}", max([config["r"], *pattern.values()]))
+    name = digest(str(folder), _hash(folder / ADAPTER_CONFIG), content)
+    return Adapter(folder, f"agentr-{name}", max([config["r"], *pattern.values()]))
 
 
 def lora_rank(rank: int) -> int:
-    """The smallest `max_lora_rank` that holds `rank`."""
+    """Return the smallest `max_lora_rank` that holds `rank`."""
     if rank > LORA_RANKS[-1]:
         raise UsageError(f"vLLM serves LoRA ranks up to {LORA_RANKS[-1]}, not {rank}. Merge it into the model.")
     return next(size for size in LORA_RANKS if size >= rank)
 
 
 def highest_rank(train: Train, adapter: Adapter | None) -> int:
-    """Of the adapter in use and of those that training will make."""
-    return max(1 if train.rank == "full" else train.rank, adapter.rank if adapter else 1)
+    """Return the higher rank: that of the adapter in use, or of those that training will make."""
+    ranks = (1, train.rank, adapter and adapter.rank)
+    return max(rank for rank in ranks if isinstance(rank, int))
 
 
 def probe_prompt(text: ModelText) -> list[int]:
-    """With its reply, shorter than a block of the prefix cache, whose hits would change the rounding."""
+    """Make a prompt that, with its reply, fills no block of the prefix cache, whose hits would change the rounding."""
     return list(text.template.tokenizer.encode("The next action is to")[:8])
 
 

@@ -42,10 +42,10 @@ MOST_SEQUENCES, BATCHED_TOKENS = 1024, 8192  # those of `vllm serve` on an H100
 
 
 class VllmSampler(TokenSampler):
-    def __init__(self, settings: ModelSpec, today: date) -> None:
-        super().__init__(settings, today)
+    def __init__(self, spec: ModelSpec, today: date) -> None:
+        super().__init__(spec, today)
         for key, setting in SHARED_ARGUMENTS.items():
-            if key in settings.engine.vllm:
+            if key in spec.engine.vllm:
                 raise UsageError(f"engine.vllm.{key} would reach vLLM alone. Set {setting} instead.")
         self._ready = Once(self._prepare)
         self._numbers = itertools.count(1)  # for requests and adapters: vLLM never reads a known LoRA id again
@@ -59,7 +59,7 @@ class VllmSampler(TokenSampler):
 
     async def use(self, adapter: Path | None) -> None:
         await self._ready.reset()
-        self._wanted = await asyncio.to_thread(read_adapter, adapter) if adapter is not None else None
+        self._wanted = await asyncio.to_thread(read_adapter, adapter)
 
     async def sample(self, request: Request) -> Completion:
         await self._ready()
@@ -268,7 +268,7 @@ class VllmSampler(TokenSampler):
 
 @contextmanager
 def _step(what: str) -> Iterator[None]:
-    """Errors from the engine's process arrive as plain exceptions."""
+    """Say which step failed, since errors from the engine's process arrive as plain exceptions."""
     try:
         yield
     except Exception as error:

@@ -122,7 +122,7 @@ class EngineProcess:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """The children inherit this, so nothing that they print can spoil `--json`."""
+    """Send standard output to standard error. Children inherit this, so that they cannot spoil `--json`."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

@@ -53,10 +53,10 @@ PLAIN_SAMPLING = {
 
 
 class VllmServerSampler(TokenSampler):
-    def __init__(self, settings: ModelSpec, today: date) -> None:
-        super().__init__(settings, today)
-        self._model = settings.require_model()
-        self._servers = Servers(settings)
+    def __init__(self, spec: ModelSpec, today: date) -> None:
+        super().__init__(spec, today)
+        self._model = spec.require_model()
+        self._servers = Servers(spec)
         self._ready = Once(self._prepare_all)
         self._adapter: Adapter | None = None
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -66,7 +66,7 @@ class VllmServerSampler(TokenSampler):
         self._loaded: dict[str, str] = {}  # the adapter name that we last gave each replica
 
     async def check(self, *, adapters: bool = False) -> None:
-        """Every replica answers and serves the model, and can load adapters if the work will need that."""
+        """Check that every replica serves the model, and can load adapters if the work will need that."""
 
         async def try_loading(url: str) -> None:
             try:
@@ -80,7 +80,7 @@ class VllmServerSampler(TokenSampler):
             await self._on_each(try_loading)
 
     async def use(self, adapter: Path | None) -> None:
-        wanted = await asyncio.to_thread(read_adapter, adapter) if adapter is not None else None
+        wanted = await asyncio.to_thread(read_adapter, adapter)
         if wanted is not None and wanted.whole:
             raise UsageError(
                 f"{adapter} holds all of a model's weights, which a running server cannot load. Use --backend vllm or "
@@ -111,11 +111,11 @@ class VllmServerSampler(TokenSampler):
             await self._prepare(url)
             if request.logprobs and request.temperature not in (0, 1):
                 await self._require_tempered(url)
+            if self._adapter is None:
+                return await self._complete(url, self._model, prompt, fields)
             try:
-                return await self._complete(url, self._adapter.name if self._adapter else self._model, prompt, fields)
+                return await self._complete(url, self._adapter.name, prompt, fields)
             except NotFound:
-                if self._adapter is None:
-                    raise
                 self._prepared.discard(url)  # it has restarted
                 raise Transient(f"{url} has lost the adapter {self._adapter.name}", status=404) from None
 
@@ -138,7 +138,7 @@ class VllmServerSampler(TokenSampler):
         await gather(self._servers.call(attempt, only=url) for url in self._servers.urls)
 
     async def _prepare_all(self) -> None:
-        """A replica that is down is left for later: no request reaches one that `_prepare` has not passed."""
+        """Prepare every replica that is up. One that is down is left for later, and gets no request until then."""
         await asyncio.to_thread(lambda: self.text)
         try:
             for failure in await asyncio.gather(*map(self._prepare, self._servers.urls), return_exceptions=True):
@@ -169,7 +169,8 @@ class VllmServerSampler(TokenSampler):
     async def _give_adapter(self, url: str) -> None:
         insist, adapter = self._servers.insist, self._adapter
         models = await insist(partial(self._models, url))
-        if isinstance(window := models[self._model].get("max_model_len"), int) and window < self.text.context:
+        window = models[self._model].get("max_model_len")
+        if isinstance(window, int) and window < self.text.context:
             log.warning("%s holds %d tokens, so that is the context, not %d.", url, window, self.text.context)
             self.text = replace(self.text, context=window)
         if adapter is None or self._loaded.get(url) != adapter.name:
@@ -208,7 +209,8 @@ class VllmServerSampler(TokenSampler):
                 ) from None
 
     async def _unload(self, url: str) -> None:
-        if (name := self._loaded.pop(url, None)) is None:
+        name = self._loaded.pop(url, None)
+        if name is None:
             return
         try:
             async with asyncio.timeout(UNLOAD_SECONDS):
@@ -226,7 +228,7 @@ class VllmServerSampler(TokenSampler):
         )
 
     async def _require_tempered(self, url: str) -> None:
-        """With one candidate left, a processed log-probability is 0 and a raw one is not."""
+        """Refuse a server that gives raw log-probabilities. With one candidate left, a processed one is 0."""
         if url in self._tempered:
             return
         probe = await self._probe(url, self._model, temperature=1.0, top_k=1)

@@ -16,21 +16,23 @@ _PEER_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote p
 
 @contextmanager
 def needing_peers() -> Iterator[None]:
-    """A collective's error is only an echo of another process's end, and needs no traceback."""
+    """Report a collective's error without a traceback, since it is only an echo of another process's end."""
     try:
         yield
     except RuntimeError as error:
         gone = _PEER_GONE.search(str(error))
         if not gone and not isinstance(error, dist.DistError):
             raise
-        said = gone[0] if gone else str(error).strip().partition("\n")[0][:300]
+        said = str(error).strip().partition("\n")[0][:300]
+        if gone:
+            said = gone[0]
         raise AgentRError(
             f"Another process failed, was killed or cannot be reached ({said}). Run the same command to carry on."
         ) from error
 
 
 class Calls:
-    """They go over gloo, since a process that waits in NCCL keeps its GPU busy."""
+    """Sends calls over gloo, since a process that waits in NCCL keeps its GPU busy."""
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -39,7 +41,7 @@ class Calls:
 
     @contextmanager
     def together(self, method: str | None, *arguments: Any) -> Iterator[None]:
-        """The block is the body of `method`. In process 0, entering it makes the others call that method too."""
+        """Run the body of `method` in every process. Process 0 announces it, which makes the others call it too."""
         with needing_peers():
             self.intact = False
             if self.rank == 0:
@@ -58,7 +60,7 @@ class Calls:
             getattr(target, method)(*arguments)
 
     def gather(self, own: Any) -> list[Any]:
-        """Every process's value, in the order of the ranks."""
+        """Collect every process's value, in the order of the ranks."""
         values = [None] * self.size
         dist.all_gather_object(values, own, group=self._group)
         return values

@@ -21,7 +21,6 @@ from torch.distributed.rendezvous import rendezvous
 from agentr.config import Engine, ModelSpec
 from agentr.errors import UsageError
 from agentr.model.loading import choose_device
-from agentr.model.memory import free_memory
 from agentr.model.source import adapter_config, holds_all_weights
 from agentr.training.distributed.calls import FOR_EVER, Calls, needing_peers
 from agentr.training.distributed.parallel import DdpTrainer, FsdpTrainer
@@ -36,7 +35,7 @@ _SAMPLED_WEIGHTS = 64
 
 
 class _Job(NamedTuple):
-    settings: ModelSpec
+    spec: ModelSpec
     start: Path | PeftConfig | None
     seed: int
     critic: bool
@@ -47,23 +46,24 @@ class Group:
 
     def __init__(self, info: RankInfo) -> None:
         self.info = info
+        self._kind = FsdpTrainer if info.sharded else DdpTrainer
         with needing_peers():
             store, _, _ = next(rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
         self._store = PrefixStore(f"agentr/{info.attempt}", store)
         self._keys = (f"job {number}" for number in itertools.count())
 
     @contextmanager
-    def lead(self, settings: ModelSpec, start: Path | None, seed: int, critic: bool) -> Iterator[Trainer]:
-        if self.info.sharded and settings.train.load_in_4bit:
+    def lead(self, spec: ModelSpec, start: Path | None, seed: int, critic: bool) -> Iterator[Trainer]:
+        if self.info.sharded and spec.train.load_in_4bit:
             raise UsageError("FSDP cannot split weights of 4 bits. Use --multi_gpu, or unset train.load_in_4bit.")
-        engine = settings.engine.model_copy(update={"vllm": {}})
-        needed = ModelSpec(model=settings.model, engine=engine, train=settings.train)  # other settings may hold keys
+        engine = spec.engine.model_copy(update={"vllm": {}})
+        needed = ModelSpec(model=spec.model, engine=engine, train=spec.train)  # other settings may hold keys
         device_of(engine, self.info)
-        job, key = _Job(needed, _shape_of(start, settings), seed, critic), next(self._keys)
+        job, key = _Job(needed, _shape_of(start, spec), seed, critic), next(self._keys)
         with needing_peers():
             self._store.set(key, pickle.dumps(job))  # type: ignore[arg-type]
         with self._trainer(key, job._replace(start=start)) as (trainer, calls):
-            log.info("%d processes train, by %s.", self.info.world_size, "FSDP" if self.info.sharded else "DDP")
+            log.info("%d processes train, by %s.", self.info.world_size, self._kind.method)
             try:
                 yield trainer
             finally:
@@ -79,7 +79,8 @@ class Group:
             _on_signals(signal.SIG_DFL)
             with needing_peers():
                 self._store.wait([key], FOR_EVER)
-                if not (job := self._store.get(key)):
+                job = self._store.get(key)
+                if not job:
                     return
                 # The launcher signals every process, and process 0 needs the others for the step that it is in.
                 _on_signals(signal.SIG_IGN)
@@ -89,7 +90,7 @@ class Group:
     @contextmanager
     def _trainer(self, key: str, job: _Job) -> Iterator[tuple[Trainer, Calls]]:
         info, hook = self.info, sys.excepthook
-        device = device_of(job.settings.engine, info)
+        device = device_of(job.spec.engine, info)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         with needing_peers():
@@ -106,23 +107,21 @@ class Group:
         try:
             yield trainer, calls
         finally:
-            vars(trainer).clear()  # the caller's name for it outlives the block
+            trainer.close()
             if calls.intact:
                 dist.destroy_process_group()
-            free_memory()
 
     def _load(self, job: _Job, device: torch.device, calls: Calls) -> Trainer:
-        engine = job.settings.engine.model_copy(update={"device": str(device)})
-        settings = job.settings.model_copy(update={"engine": engine})
-        adapted = load_trainable(settings, job.start, job.seed, on_host=self.info.sharded)
-        _require_alike(calls.gather(_fingerprint(adapted)), f"loaded different weights for {settings.model}")
+        engine = job.spec.engine.model_copy(update={"device": str(device)})
+        spec = job.spec.model_copy(update={"engine": engine})
+        adapted = load_trainable(spec, job.start, job.seed, on_host=self.info.sharded)
+        _require_alike(calls.gather(_fingerprint(adapted)), f"loaded different weights for {spec.model}")
         for each in adapted.parameters():
             if each.requires_grad:
                 dist.broadcast(each.data, src=0)
-        kind = FsdpTrainer if self.info.sharded else DdpTrainer
         kernels = engine.kernels if device.type == "cpu" else "off"  # with FSDP, a GPU's model is still on the host
         dtype = training_dtype(engine)
-        trainer = kind(calls, device, adapted, settings.train, critic=job.critic, dtype=dtype, kernels=kernels)
+        trainer = self._kind(calls, device, adapted, spec.train, critic=job.critic, dtype=dtype, kernels=kernels)
         _require_alike(calls.gather(trainer.scorer.packed), "differ on whether rows can be packed")
         return trainer
 
@@ -133,13 +132,16 @@ def _on_signals(action: signal.Handlers) -> None:
 
 
 def device_of(engine: Engine, info: RankInfo) -> torch.device:
-    """Each process of a machine takes the next GPU, counting from engine.device."""
-    kind, _, first = (choose_device(engine).type if engine.device == "auto" else engine.device).partition(":")
+    """Give each process of a machine the next GPU, counting from engine.device."""
+    kind, _, first = engine.device.partition(":")
+    if kind == "auto":
+        kind = choose_device(engine).type
     if kind == "cpu":
         return torch.device("cpu")
     if kind != "cuda" or not (first or "0").isdecimal():
         raise UsageError(f"Several processes train on cuda, cuda:N or cpu, not on {kind}. Set engine.device.")
-    if (needed := int(first or 0) + info.local_world_size) > (found := torch.cuda.device_count()):
+    needed, found = int(first or 0) + info.local_world_size, torch.cuda.device_count()
+    if needed > found:
         raise UsageError(
             f"{info.local_world_size} processes on a machine need GPUs up to cuda:{needed - 1}, and it shows "
             f"{found}. Lower --num_processes, or check CUDA_VISIBLE_DEVICES and engine.device."
@@ -147,9 +149,9 @@ def device_of(engine: Engine, info: RankInfo) -> torch.device:
     return torch.device("cuda", int(first or 0) + info.local_rank)
 
 
-def _shape_of(start: Path | None, settings: ModelSpec) -> PeftConfig | None:
-    """The others are sent the trained weights, so their machines need not see the run folder."""
-    if start is None or settings.train.rank == "full" or holds_all_weights(start):
+def _shape_of(start: Path | None, spec: ModelSpec) -> PeftConfig | None:
+    """Read the adapter's shape. The others are sent its weights, so their machines need not see the run folder."""
+    if start is None or spec.train.rank == "full" or holds_all_weights(start):
         return None
     adapter_config(start)
     try:
@@ -161,7 +163,7 @@ def _shape_of(start: Path | None, settings: ModelSpec) -> PeftConfig | None:
 
 
 def _fingerprint(adapted: Any) -> str:
-    """Of every shape and dtype, and of the start of each frozen weight."""
+    """Hash every shape and dtype, and the start of each frozen weight."""
     hashed = blake2b(digest_size=16)
     for name, each in adapted.named_parameters():
         hashed.update(f"{name} {each.shape} {each.dtype}".encode())

@@ -51,9 +51,10 @@ _group: "Group | None" = None
 
 
 def _join(trains: bool) -> "Group | None":
-    """The launcher's variables are then removed: vLLM, Ray or transformers would take them for a group of their own."""
+    """Join the launcher's group, and remove its variables: vLLM, Ray or transformers would act on them too."""
     group = None
-    if trains and (info := read_rank_info(os.environ)):
+    info = trains and read_rank_info(os.environ)
+    if info:
         from agentr.training.distributed.group import Group
 
         group = Group(info)
@@ -72,7 +73,7 @@ def _join(trains: bool) -> "Group | None":
 
 @contextmanager
 def launched(trains: bool) -> Iterator[None]:
-    """Only process 0 runs a block that trains. The others serve its trainers, and exit from here when it ends."""
+    """Run a block that trains in process 0 alone. The others serve its trainers, and exit here when it ends."""
     global _group
     _group = group = _join(trains)
     if group is None:
@@ -95,12 +96,15 @@ def launched(trains: bool) -> Iterator[None]:
 
 
 def _stop_once_and_with(launcher: int | None) -> None:
+    """Heed only the first SIGTERM, and send one when the launcher ends."""
     terminate = signal.getsignal(signal.SIGTERM)
 
     def terminate_once(number: int, frame: Any) -> None:
         # A scheduler and the launcher may each send one, and the second would cut the clearing up short.
         signal.signal(signal.SIGTERM, lambda *_: None)
-        (terminate if callable(terminate) else signal.default_int_handler)(number, frame)
+        if not callable(terminate):
+            raise KeyboardInterrupt
+        terminate(number, frame)
 
     def stop_after_launcher() -> None:
         with suppress(psutil.NoSuchProcess):
@@ -113,7 +117,7 @@ def _stop_once_and_with(launcher: int | None) -> None:
 
 
 def current_group() -> "Group | None":
-    """The processes that train together, if there are several."""
+    """Return the processes that train together, if there are several."""
     if _group is None and among_several(os.environ):
         raise UsageError(
             "Only the command line trains on several processes: accelerate launch ... -m agentr COMMAND. Start a "

@@ -21,7 +21,7 @@ from agentr.model.memory import needing_memory
 from agentr.training.distributed.calls import Calls
 from agentr.training.examples import Tokens
 from agentr.training.objectives import Objective, Sft
-from agentr.training.packing import Batch, Unit, shard_batches
+from agentr.training.packing import Batch, Unit, shard_batches, unit_tokens
 from agentr.training.scoring import Scorer
 from agentr.training.trainer import Scored, Trainer
 
@@ -29,6 +29,8 @@ _WEIGHTLESS = math.inf  # as a step's count, it makes a pass add nothing to the 
 
 
 class ParallelTrainer(Trainer):
+    method: str
+
     def __init__(self, calls: Calls, device: torch.device, adapted: Any, settings: Train, **options: Any) -> None:
         self._calls, self._device = calls, device
         super().__init__(adapted, settings, **options)
@@ -37,7 +39,7 @@ class ParallelTrainer(Trainer):
         return shard_batches(units, self.scorer.batches, self.settings.batch_tokens, self._calls.size)
 
     def _gather(self, compute: Callable[[], Any]) -> list[Any]:
-        """Each process's result. `computed_tokens` counts the work of them all."""
+        """Collect each process's result. `computed_tokens` counts the work of them all."""
         before = self.scorer.computed_tokens
         results = self._calls.gather((compute(), self.scorer.computed_tokens - before))
         self.scorer.computed_tokens = before + sum(tokens for _, tokens in results)
@@ -78,12 +80,14 @@ class ParallelTrainer(Trainer):
             return super().update(rate, critic_rate)
 
     def _restore(self, tensors: Mapping[str, Tensor]) -> None:
-        """Only process 0 reads the file. The others are told the shapes, and then sent one tensor at a time."""
+        """Tell the other processes the shapes, and then send one tensor at a time. Only process 0 reads the file."""
         with self._calls.together("_restore", {name: tensor.to("meta") for name, tensor in tensors.items()}):
             super()._restore(tensors)
 
-    def _placed(self, tensor: Tensor, like: Tensor | None) -> Tensor:
-        whole = torch.empty_like(tensor, device="cpu") if tensor.is_meta else tensor.clone()
+    def _placed(self, tensor: Tensor, like: Tensor) -> Tensor:
+        whole = torch.empty_like(tensor, device="cpu")
+        if self._calls.rank == 0:
+            whole.copy_(tensor)
         dist.broadcast(whole, src=0)
         if isinstance(like, DTensor):
             return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
@@ -104,6 +108,8 @@ class _WithSpareWeight(torch.nn.Module):
 class DdpTrainer(ParallelTrainer):
     """Each process holds the whole model."""
 
+    method = "DDP"
+
     def _make_scorer(self, model: Any, critic: bool) -> Scorer:
         scorer = super()._make_scorer(model, critic)
         # The frozen weights have been compared and the others sent, so nothing is left to copy.
@@ -122,7 +128,7 @@ class DdpTrainer(ParallelTrainer):
         return Trainer._score(self, self._own_units(shares), temperature)
 
     def _backward_share(self, shares: list[list[Batch]], objective: Objective, count: float) -> dict[str, float]:
-        """One short last pass joins the gradients. Until then a process works alone, and may redo its passes."""
+        """Work alone, so that passes may be redone, and then join the gradients in one short last pass."""
         with self._ddp.no_sync():
             means = Trainer._backward(self, self._own_units(shares), objective, count)
         short = Tokens(np.arange(16, dtype=np.int32), np.array([15]))
@@ -133,8 +139,10 @@ class DdpTrainer(ParallelTrainer):
 class FsdpTrainer(ParallelTrainer):
     """Each process holds a slice of every weight, gradient and moment, and needs the others in every pass."""
 
+    method = "FSDP"
+
     def _make_scorer(self, model: Any, critic: bool) -> Scorer:
-        """The model goes from host memory to the devices a layer at a time."""
+        """Shard the model, which goes from host memory to the devices a layer at a time."""
         kinds = set(model._no_split_modules or ())
         embeddings = model.get_input_embeddings()  # they stay in the root, beside a head that may be tied to them
         layers = [m for m in model.modules() if type(m).__name__ in kinds and embeddings not in m.modules()]
@@ -154,9 +162,9 @@ class FsdpTrainer(ParallelTrainer):
         return scorer
 
     def _fillers(self, shares: list[list[Batch]]) -> list[Batch]:
-        """A process with fewer batches than the first makes up the number with the step's shortest row."""
+        """Repeat the step's shortest row until this process has as many batches as the first."""
         units = [unit for share in shares for batch in share for unit in batch]
-        shortest = sorted(units, key=lambda unit: sum(len(each.ids) for each in unit))[:1]
+        shortest = sorted(units, key=unit_tokens)[:1]
         return [shortest] * (len(shares[0]) - len(shares[self._calls.rank]))
 
     def _score_share(self, shares: list[list[Batch]], temperature: float) -> dict[Tokens, Scored]:
@@ -179,7 +187,9 @@ class FsdpTrainer(ParallelTrainer):
 
     def _on_host(self, tensor: Tensor) -> Tensor:
         whole = self._whole(tensor.detach())
-        return super()._on_host(whole) if self._calls.rank == 0 else torch.empty(0)
+        if self._calls.rank:
+            return torch.empty(0)
+        return super()._on_host(whole)
 
     def state(self) -> dict[str, Tensor]:
         with self._calls.together("state"):

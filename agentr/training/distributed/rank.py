@@ -32,12 +32,12 @@ def _on(variables: Mapping[str, str], name: str) -> bool:
 
 
 def among_several(variables: Mapping[str, str]) -> bool:
-    """Job schedulers set RANK too, so it is LOCAL_RANK that shows a launcher."""
+    """Say whether a launcher started several processes. Job schedulers set RANK too, but not LOCAL_RANK."""
     return "LOCAL_RANK" in variables and variables.get("WORLD_SIZE", "1") != "1"
 
 
 def read_rank_info(variables: Mapping[str, str]) -> RankInfo | None:
-    """None if this process is alone."""
+    """Read the launcher's variables. Return None if this process is alone."""
     if not among_several(variables):
         return None
     for name, feature in _UNSUPPORTED.items():
