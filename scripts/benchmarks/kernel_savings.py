@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 from unittest.mock import patch
 
@@ -31,7 +32,7 @@ from agentr.training.trainer import Trainer
 REPLY, OBSERVATION = 12, 20  # tokens
 WORDS = range(1000, 9000)
 # The tasks of each stage, and the replies that are drawn after each path, turn by turn.
-SAMPLING = {"search": (2, (4, 4, 1)), "evaluation": (12, (1,) * 8), "prefill": (12, (1,))}
+SAMPLING = {"search": (2, (4, 4, 1)), "evaluation": (12, (1,) * 8), "prefill": (12, (1,)), "long-prefill": (12, (1,))}
 SWITCHES: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "nothing": nullcontext,
     "attention": partial(patch.multiple, install, SpanAttention=BlockAttention, SpanLayout=BlockLayout),
@@ -52,7 +53,9 @@ def sampling(spec: ModelSpec, stage: str) -> Callable[[], None]:
     """Replies have a fixed length, so that every side does the same work."""
     tasks, fans = SAMPLING[stage]
     prompts, engine = textcraft_prompts(spec, tasks), load_engine(spec.require_model(), spec.engine, None)
-    tokens = 1 if stage == "prefill" else REPLY
+    if stage == "long-prefill":
+        prompts = [list(chain(*prompts[:6])), list(chain(*prompts[6:]))]
+    tokens = 1 if stage.endswith("prefill") else REPLY
 
     def run() -> None:
         engine.cache = PrefixCache(engine.cache.capacity)
