@@ -81,7 +81,7 @@ def _plain_model(work: Path, repeat: int) -> tuple[Any, list[list[int]], dict[st
     from agentr.model.loading import load_merged
 
     settings = settings_for(work)
-    text = load_text(settings, date.today())
+    text = load_text(settings.actor, date.today())
     requests = json.loads((work / "transformers" / f"requests-{repeat}.json").read_text())
     prompts = [
         text.template.prompt(Conversation(tuple(Message(*message) for message in messages))) for messages in requests

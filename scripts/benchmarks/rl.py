@@ -66,7 +66,7 @@ def _ours(settings: Settings) -> tuple[list[float], list[float]]:
     async def steps() -> None:
         async with searching_run(settings, evaluates=False) as (own, run, actor, pools):
             run.on_metrics = note
-            await learn(actor.policy, pools, own, run)
+            await learn(actor, pools, own.rl, run, [])
 
     asyncio.run(steps())
     return ends, lengths
@@ -83,7 +83,7 @@ def _trl(settings: Settings) -> tuple[list[float], list[float]]:
     from agentr.training.trainable import load_trainable
 
     reuse_freed_memory()  # it is a setting of the process, so both sides get it
-    ends, lengths, env, model = [], [], FirstTurn(), load_trainable(settings, None, 0)
+    ends, lengths, env, model = [], [], FirstTurn(), load_trainable(settings.actor, None, 0)
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -111,7 +111,7 @@ def _trl(settings: Settings) -> tuple[list[float], list[float]]:
         save_strategy="no",
         report_to=[],
     )
-    tokenizer = load_text(settings, date.today()).template.tokenizer
+    tokenizer = load_text(settings.actor, date.today()).template.tokenizer
     rows = Dataset.from_list([{"prompt": prompt} for prompt in prompts])
     GRPOTrainer(model, reward, config, rows, processing_class=tokenizer, callbacks=[Clock()]).train()
     return ends, lengths

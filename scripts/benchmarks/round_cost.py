@@ -56,7 +56,7 @@ class Measured(NamedTuple):
 
 
 async def measure(settings: Settings, env: str) -> Measured:
-    template = load_text(settings, date.today()).template
+    template = load_text(settings.actor, date.today()).template
     openings, actions, observations, turns = [], [], [], []
     settings = settings.model_copy(update={"env": [env], "envs": _options(settings, env)})
     async with open_environments(settings.environments) as pools:

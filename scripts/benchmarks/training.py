@@ -105,7 +105,7 @@ def _trl(model: Any, examples: list[Example], settings: Any) -> dict[str, float]
             save_strategy="no",
             report_to=[],
         )
-        tokenizer = load_text(settings, date.today()).template.tokenizer
+        tokenizer = load_text(settings.actor, date.today()).template.tokenizer
         trainer = SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
         started = time.perf_counter()
         loss = trainer.train().training_loss
@@ -117,7 +117,9 @@ def epoch(work: Path, trainer: str, rows: str) -> dict[str, float]:
 
     settings = settings_for(work)
     read = read_conversations(str(work / f"{rows}.jsonl"), ReadCounts())
-    examples = list(tokenise(read, load_text(settings, date.today()).template, settings.train.max_length, Counter()))
-    model = load_trainable(settings, None, 0)
+    examples = list(
+        tokenise(read, load_text(settings.actor, date.today()).template, settings.train.max_length, Counter())
+    )
+    model = load_trainable(settings.actor, None, 0)
     result = {"ours": _ours, "trl": _trl}[trainer](model, examples, settings)
     return result | {"megabytes": peak_megabytes(), "bits": 8 * model.dtype.itemsize}
