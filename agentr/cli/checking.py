@@ -24,7 +24,8 @@ def check_command(as_json: bool, no_train: bool, **given: Any) -> None:
     lines = [f"ok       {line}" for line in result["passed"]] + [f"note     {line}" for line in result["notes"]]
     for found in result["problems"]:
         lines += [f"PROBLEM  {found['check']}: {found['problem']}", f"         Remedy: {found['remedy']}"]
-    if cost := result["forecast"]:
+    cost = result["forecast"]
+    if cost:
         lines.append(
             f"Forecast for the search of {cost['trees']:,} trees in {cost['iterations']} iterations: "
             f"{cost['model_calls']:,} model calls, {cost['prompt_tokens']:,} prompt tokens (mostly cached), "
@@ -34,4 +35,5 @@ def check_command(as_json: bool, no_train: bool, **given: Any) -> None:
             + (f", which run tools {cost['tool_runs']:,} times." if cost["tool_runs"] else ".")
         )
     emit(result, as_json, "\n".join(lines))
-    click.get_current_context().exit(0 if result["ok"] else 1)
+    if not result["ok"]:
+        click.get_current_context().exit(1)

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 import click
 from tqdm import tqdm
 
-from agentr.cli import experiments, method, reporting
+from agentr.cli import method, reporting
 from agentr.cli.checking import check_command
 from agentr.cli.exporting import export_command
 from agentr.cli.importing import import_command
@@ -30,14 +30,18 @@ _TRAINING = ("train", "self-train", "compare", "rl")
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + harmless(masked(record.getMessage())), file=sys.stderr)
+        message = harmless(masked(record.getMessage()))
+        if record.levelno >= logging.WARNING:
+            message = f"Warning: {message}"
+        tqdm.write(message, file=sys.stderr)
 
 
 def _terminate(number: int, frame: Any) -> None:
     """Treat SIGTERM as Ctrl-C, so that engines and environments are closed."""
     interrupt = signal.getsignal(signal.SIGINT)
-    (interrupt if callable(interrupt) else signal.default_int_handler)(number, frame)
+    if not callable(interrupt):
+        interrupt = signal.default_int_handler
+    interrupt(number, frame)
 
 
 def _close_results() -> None:
@@ -115,7 +119,6 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         *method.COMMANDS,
-        *experiments.COMMANDS,
         *reporting.COMMANDS,
         play_command,
         check_command,

@@ -1,4 +1,4 @@
-"""The commands of the method: self-train, and each of its steps alone."""
+"""The commands that `agentr.api` also has: self-train, each of its steps alone, compare and rl."""
 
 from typing import Any
 
@@ -71,4 +71,26 @@ def evaluate(iteration: int | str | None, against: str | None, as_json: bool, **
     emit(result, as_json, summaries.evaluation(result))
 
 
-COMMANDS = (self_train, build_trees, splice, train, evaluate)
+@click.command("compare")
+@flags("iters", "arms", "seeds", "env", "tasks", *MODEL_FLAGS, *SPLICE_FLAGS, "ray", "out")
+def compare(as_json: bool, **given: Any) -> None:
+    """Run the method beside its baselines, from one actor and on one budget.
+
+    With no --config, --env or --model, this uses the quickstart's settings. The same command resumes.
+    """
+    result = api.compare(given["config"], **overrides(given))
+    emit(result, as_json, summaries.comparison(result))
+
+
+@click.command("rl")
+@flags("algorithm", "steps", "env", "tasks", *MODEL_FLAGS, "out")
+def rl(as_json: bool, **given: Any) -> None:
+    """Train online by multi-turn reinforcement learning, from the model or from --adapter.
+
+    The same command resumes, and with more --steps it trains on.
+    """
+    result = api.rl(given["config"], **overrides(given))
+    emit(result, as_json, summaries.rl(result))
+
+
+COMMANDS = (self_train, build_trees, splice, train, evaluate, compare, rl)

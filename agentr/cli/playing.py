@@ -70,14 +70,19 @@ def _play(runner: asyncio.Runner, episode: "Episode", as_json: bool) -> None:
             reply = _json_reply(grammar, line, number) if as_json else _typed_reply(grammar, line)
             turn = runner.run(episode.take(reply))
             fields = {"action": turn.action, "observation": turn.observation, "reward": turn.reward, "done": turn.done}
-            emit(fields | {"valid": turn.valid}, as_json, turn.observation + ("" if turn.valid else "\n[refused]"))
+            text = turn.observation
+            if not turn.valid:
+                text += "\n[refused]"
+            emit(fields | {"valid": turn.valid}, as_json, text)
     if not as_json:
         say(f"{'Done' if episode.done else 'Stopped'}. Outcome: {episode.outcome:g}")
 
 
 def _typed_reply(grammar: Grammar, line: str) -> Reply:
     reply = read_reply(grammar, line)
-    return reply if reply.action is not None else write_reply(grammar, line)
+    if reply.action is None:  # a bare action
+        return write_reply(grammar, line)
+    return reply
 
 
 def _json_reply(grammar: Grammar, line: str, number: int) -> Reply:

@@ -46,10 +46,9 @@ class _Assignment:
     """What one worker is sent."""
 
     job: TreeJob
-    actor: ModelSpec
     adapter: Path | None
     today: date
-    envs: EnvironmentsSpec
+    envs: EnvironmentsSpec  # with the actor's model
     working_folder: Path
     tasks: list[Task]
     events: Any  # a Ray queue to the driver: (task, its figures or fault), or (None, the worker's name) as it starts
@@ -89,7 +88,6 @@ async def on_ray(actor: Model, envs: Environments, job: TreeJob, tasks: list[Tas
             shard = Shard(number, workers.number)
             assignment = _Assignment(
                 job=_with_resolved_paths(job),
-                actor=_share_of(actor.spec, shard),
                 adapter=actor.adapter and actor.adapter.resolve(),
                 today=actor.policy.today,
                 envs=_share_of_environments(envs.spec, shard),
@@ -229,8 +227,11 @@ async def _build_trees(assignment: _Assignment) -> Counter[str]:
         asyncio.get_running_loop().call_later(_POLL_SECONDS, stay_awake)
 
     stay_awake()
-    await events.put_async((None, assignment.actor.shard))
-    async with open_environments(assignment.envs) as envs, open_policy(assignment.actor, assignment.today) as policy:
+    await events.put_async((None, assignment.envs.actor.shard))
+    async with (
+        open_environments(assignment.envs) as envs,
+        open_policy(assignment.envs.actor, assignment.today) as policy,
+    ):
         await policy.use(assignment.adapter)
         policy.expect(len(assignment.tasks))
         with metering(job.spec.budget, job.folder.run):

@@ -8,7 +8,7 @@ from agentr.store.best import standings
 from agentr.store.run import Iteration, Run
 
 
-def given_adapter(given: str | None) -> Path | None:
+def given_adapter(given: str | Path | None) -> Path | None:
     """Find the folder that the setting `adapter` names. A run stands for its newest adapter."""
     if given is None:
         return None
@@ -24,8 +24,11 @@ def iteration_before(iteration: Iteration) -> Iteration:
     """Find the iteration whose actor this one starts from: the newest with an adapter, or the best if that did harm."""
     run = iteration.run
     trained = [it.number for it in run.iterations() if it.number < iteration.number and it.adapter.exists()]
-    found, newest = standings(run, before=iteration.number), max(trained, default=0)
-    return run.iteration(found.best if found.best is not None and newest in found.harm else newest)
+    newest = max(trained, default=0)
+    found = standings(run, before=iteration.number)
+    if found.best is not None and newest in found.harm:
+        return run.iteration(found.best)
+    return run.iteration(newest)
 
 
 def adapter_before(iteration: Iteration, given: str | None) -> Path | None:

@@ -28,7 +28,10 @@ _OF_THE_TREES = {"env", "envs", "tasks", "search", "warm_start", "inputs"}
 
 
 def target_of(source: Run, out: str | None) -> Run:
-    return Run(out) if out and Run(out).folder.resolve() != source.folder.resolve() else source
+    """Return the run that `--out` names, or the very `source` if that is the same folder."""
+    if not out or Run(out).folder.resolve() == source.folder.resolve():
+        return source
+    return Run(out)
 
 
 def same_actor(source: Run, settings: Settings) -> bool:
@@ -46,8 +49,10 @@ def opened_for_stage(iteration: Iteration, target: Run, wanted: Record, *, train
         return
     with target.locked():
         trained = iteration.adapter.exists()
-        if trains or not trained:
-            update_record(target, wanted, "train" if trains and not trained else None)
+        if trains and not trained:
+            update_record(target, wanted, "train")
+        elif trains or not trained:
+            update_record(target, wanted, None)
         yield iteration
 
 

@@ -91,14 +91,18 @@ def portable(settings: Settings) -> Settings:
 
 def _absolute_class(reference: str) -> str:
     source, colon, cls = reference.rpartition(":")
-    return f"{Path(source).expanduser().resolve()}{colon}{cls}" if source.endswith(".py") else reference
+    if not source.endswith(".py"):
+        return reference
+    return f"{Path(source).expanduser().resolve()}{colon}{cls}"
 
 
 def _absolute(value: Any) -> Any:
     """Make a path, or each path of a table, absolute. A count or a Hub id stays as it is."""
     if isinstance(value, dict):
         return {name: _absolute(each) for name, each in value.items()}
-    return str(Path(value).expanduser().absolute()) if isinstance(value, str) and exists(value) else value
+    if isinstance(value, str) and exists(value):
+        return str(Path(value).expanduser().absolute())
+    return value
 
 
 def settings_of(run: Run, config: Config, overrides: Overrides) -> Settings:

@@ -22,7 +22,8 @@ def earlier_good_rows(samples: Samples, wanted: int, seed: int) -> list[Sample]:
     if not wanted or not folder.earlier_samples():
         return []
     in_mix: Counter[str] = Counter()
-    taken, blamed = set(), set()
+    taken: set[str] = set()
+    blamed: set[str] = set()
     for sample in read_samples(folder.samples):
         in_mix[sample.env] += 1
         if sample.kind == "good":
