@@ -68,10 +68,6 @@ def public_settings(settings: Settings) -> dict[str, Any]:
     return values
 
 
-def with_setting(settings: Settings, section: str, key: str, value: Any) -> Settings:
-    return settings.model_copy(update={section: getattr(settings, section).model_copy(update={key: value})})
-
-
 def read_record(run: Run) -> Record:
     if not run.config.is_file():
         raise UsageError(f"{run.folder} is not a run: it has no config.json. Make one with agentr build-trees --out.")
