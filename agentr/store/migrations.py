@@ -38,7 +38,7 @@ def write_stored(path: Path, fields: Fields, *, indent: bool = False) -> None:
     write_json(path, {"format": FORMAT, **fields}, indent=indent)
 
 
-def current(stored: Any, place: object) -> Fields:
+def current(stored: object, place: object) -> Fields:
     """Return a file or a row in today's shape. Its `format` still says how it was stored."""
     if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
         raise UsageError(f"{place} was not written by Agent-R: it has no format version.")
