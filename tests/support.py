@@ -19,7 +19,7 @@ from agentr.envs.pool import EnvPool
 from agentr.envs.registry import EnvSpec
 from agentr.rollout import Actor
 from agentr.samplers.base import Completion
-from agentr.search.mcts import grow_tree
+from agentr.search.grow import grow_tree
 from agentr.search.tree import Tree
 from agentr.types import Ending
 
@@ -89,7 +89,9 @@ def search(cls, sampler, *, task="t", seed=0, concurrency=64, max_instances=None
     async def run():
         async with pool_of(cls, max_instances=max_instances) as pool:
             start = await Episode.start(pool, task, 0)
-            return await grow_tree(actor_of(sampler, concurrency, max_tokens=5), start, Search(**settings), seed)
+            return await grow_tree(
+                actor_of(sampler, concurrency, max_tokens=5), start, Search(**{"adaptive": False} | settings), seed
+            )
 
     return asyncio.run(run())
 

@@ -17,6 +17,31 @@ _ERROR_TEXT = re.compile(
     r"|(?:tool|function|code|command) (?:call |execution )?failed",
     re.IGNORECASE,
 )
+# The opening words of a short result.
+_FAILURE_TEXT = re.compile(
+    r"(?:[\w./-]+: ){0,3}(?:fatal:|invalid |failed to |permission denied|command not found"
+    r"|no such (?:file|table|column))"
+    r"|[45]\d\d (?:not found|bad request|forbidden|unauthorized|internal server error|service unavailable)",
+    re.IGNORECASE,
+)
+# These may as well be what a task is about, so only a measurement can confirm them.
+_HINT = re.compile(
+    r"\b(?:error|fail(?:s|ed|ure)?|invalid|illegal|unknown|unrecogni[sz]ed|unsupported|denied|refused|rejected"
+    r"|forbidden|unauthori[sz]ed|no such|not (?:found|allowed|permitted|valid|available|recogni[sz]ed)|cannot|can't"
+    r"|could ?n[o']t|unable to|does ?n[o']t exist|timed out|nothing happens|missing)\b",
+    re.IGNORECASE,
+)
+# How Pydantic AI and smolagents end their report of a failed tool.
+_ASKS_TO_RETRY = re.compile(r"Fix the errors and try again\.\s*\Z|^Now let's retry: ", re.MULTILINE)
+_SHORT = 300
+
+
+def hints_at_failure(result: str) -> bool:
+    """Tell whether a result may report a failure. This is wider than `is_error`."""
+    text = result.strip()
+    if is_error(text) or _ASKS_TO_RETRY.search(text):
+        return True
+    return len(text) <= _SHORT and not text.startswith(("{", "[")) and bool(_HINT.search(text.partition("\n")[0]))
 
 
 def is_error(result: str, errors: re.Pattern[str] | None = None) -> bool:
@@ -29,10 +54,11 @@ def is_error(result: str, errors: re.Pattern[str] | None = None) -> bool:
         return True
     value = json_or_text(text) if text.startswith(("{", '"')) else text
     if not isinstance(value, dict):
-        return bool(_ERROR_TEXT.match(str(value)))
+        return bool(_ERROR_TEXT.match(str(value)) or (len(text) <= _SHORT and _FAILURE_TEXT.match(str(value))))
     fields = {key.strip().lower(): field for key, field in value.items()}
     return (
-        any(fields.get(key) for key in ("error", "is_error", "iserror"))
+        any(fields.get(key) for key in ("error", "errors", "is_error", "iserror"))
         or any(fields.get(key) is False for key in ("success", "ok"))
         or str(fields.get("status")).lower() == "error"
+        or (len(fields) == 1 and bool(_HINT.search(str(fields.get("detail", "")))))
     )

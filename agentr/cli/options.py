@@ -52,7 +52,7 @@ _FLAGS = {
         help="grpo, mt-grpo, rloo, reinforce++, reinforce++-baseline, ppo, mt-ppo, gigpo, tree-grpo, starpo, starpo-s.",
     ),
     "steps": click.option("--steps", type=click.IntRange(1), help="Rounds of sampling and updating."),
-    "judge": click.option("--judge", metavar="J", help="Who finds the first error: actor, value or end."),
+    "judge": click.option("--judge", metavar="J", help="Who finds the first error: measured, actor, value or end."),
     "alpha": click.option("--alpha", type=click.FloatRange(0, 1), help="The least outcome of a good path."),
     "beta": click.option("--beta", type=click.FloatRange(0, 1), help="The gap that a pair's outcomes must exceed."),
     "replay": click.option("--replay", metavar="R", help="What is done with a spliced episode: verify, repair or off."),

@@ -6,7 +6,13 @@ from typing import Any
 
 Result = Mapping[str, Any]
 _TASKS_NAMED = 5
-_ROW_COUNTS = {"revisions": "revision", "good": "good", "verdicts": "verdict", "earlier": "earlier_rows"}
+_ROW_COUNTS = {
+    "revisions": "revision",
+    "corrections": "correction",
+    "good": "good",
+    "verdicts": "verdict",
+    "earlier": "earlier_rows",
+}
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -175,7 +181,8 @@ def build_trees(result: Result) -> str:
 
 def splice(result: Result) -> str:
     lines = [
-        f"{result['revision']:,} revisions ({result['cuts_found']:,} with a found cut) from {result['pairs']:,} pairs; "
+        f"{result['revision']:,} revisions ({result['cuts_found']:,} with a found cut) and {result['correction']:,} "
+        f"corrections from {result['pairs']:,} pairs; "
         f"{result['good']:,} good rows, {result['verdict']:,} verdict rows, {result['preference']:,} preference pairs.",
         f"Dropped: {counted(result['dropped'])}. Unfinished paths, never paired: {result['unfinished_paths']:,}.",
     ]

@@ -3,7 +3,8 @@
 These are held equal:
 
 - The actor. For each seed, the warm start, its evaluation, its failures and the first iteration's trees are made once
-  and copied to every arm. In later iterations each arm searches with its own actor, on the same tasks and budget.
+  and copied to every arm; only `paper` grows its own, by the paper's search. In later iterations each arm searches
+  with its own actor, on the same tasks and budget.
 - The training budget. In each iteration every arm sees as many rows, in as many optimiser steps, as `agent-r` has
   (without that arm, the first one listed; or `compare.rows`). An arm with more is cut down, and one with fewer repeats
   them. `rows` in the result counts distinct ones. Rows differ in length. With `compare.equal=tokens`, an arm gets as
@@ -93,7 +94,8 @@ async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dic
                 await _start_arm(arm)
             else:
                 if not arm.run.iteration(1).adapter.exists():
-                    _copy_start(Run(out.with_name(START)), arm.run, trees=name != IMITATION)
+                    same_search = own.search == settings[START].search
+                    _copy_start(Run(out.with_name(START)), arm.run, trees=same_search and name != IMITATION)
                 await _train_arm(arm, name, budgets)
         run = arm.run
         last = 0 if name == START else own.iters

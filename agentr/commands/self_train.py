@@ -13,7 +13,7 @@ from agentr.store.run import Run
 
 _SHOWN = {
     "search": ("trees", "solved_tasks"),
-    "splice": ("revision", "good", "guided_revision", "guided_good", "verdict", "revision_length"),
+    "splice": ("revision", "correction", "good", "guided_revision", "guided_good", "verdict", "revision_length"),
     "train": ("rows", "loss", "earlier_rows"),
 }
 _EVALUATED = (

@@ -47,18 +47,25 @@ def _rank(value: Any, parse: Callable[[Any], int | str]) -> int | str:
 class Search(Section):
     """Monte Carlo tree search grows one tree for each task. See [the method](method.md#search)."""
 
+    adaptive: bool = True
+    """If true, each task is played a few times, and only one with both successes and failures is searched further, by
+    testing the steps that may have cost an outcome. If false, every task gets the paper's search."""
     simulations: Count = 8
-    """Each tree is expanded this many times. The paper gives no number."""
+    """A tree gets at most this many simulations. Each plays the task, measures one state or tests one step. In the
+    paper's search, each expands one node."""
     width: Count = 4
-    """An expansion samples this many candidate replies."""
+    """A state is measured, and a step tested, with this many rollouts at a time. In the paper's search, an expansion
+    samples this many candidate replies."""
     rollouts: Count = 8
-    """This many rollouts play to the end from each distinct candidate."""
+    """A task is first played this many times, and at least `search.width` times. In the paper's search, this many
+    rollouts play to the end from each distinct candidate."""
     depth: Annotated[int, Field(ge=1, le=10_000)] = 20
     """An episode ends after this many turns. The limit is 10,000."""
     exploration: NonNegative = 0.25
     """This is UCT's exploration constant. A higher one favours nodes with few visits."""
     in_flight: Count = 1
-    """This many simulations of one tree run at once, as in WU-UCT. Raise it when there are few trees."""
+    """This many simulations of one tree run at once, as in WU-UCT, in the paper's search. Raise it when there are
+    few trees."""
     max_calls: Count | None = None
     """The search of one task may make this many model requests. By default there is no limit."""
     max_tokens: Count | None = None
@@ -71,9 +78,9 @@ class Splice(Section):
     """Splicing joins a bad path, a reflection and a good path into a revision. See
     [the method](method.md#pairs-and-the-cut)."""
 
-    judge: Annotated[Literal["actor", "value", "end"], AnyCase] = "actor"
-    """This decides where a bad path is cut. `actor` asks the model for the first error, `value` finds it from the
-    tree's values, and `end` cuts at the last step."""
+    judge: Annotated[Literal["measured", "actor", "value", "end"], AnyCase] = "measured"
+    """This decides which step is blamed. `measured` holds each step against the actor's other replies, `actor` asks the
+    model, as the paper does, `value` holds a step against its best sibling, and `end` cuts at the last step."""
     alpha: Annotated[list[Share], OneOrMore, Field(min_length=1)] = [0.5, 0.7, 1.0]
     """A path is good if its outcome is at least this. A list is a schedule: it has one value for each iteration, and
     the last holds from then on."""
@@ -87,7 +94,8 @@ class Splice(Section):
     repair_simulations: Count = 2
     """One repair runs at most this many simulations."""
     max_pairs: Natural = 32
-    """Each task gives at most this many revisions, and as many preference pairs. The paper has 18 to 40."""
+    """Each task gives at most this many revisions and corrections, and as many preference pairs. The paper has 18 to
+    40."""
     max_good: Natural = 8
     """Each task gives at most this many rows of good paths."""
     max_candidates: Count = 128
@@ -113,10 +121,11 @@ class Splice(Section):
     verdict_rows: Natural = 0
     """Each task gives at most this many rows that [train the actor to judge](method.md#a-judge-that-learns)."""
     fallback: Annotated[Literal["last", "value", "drop"], AnyCase] = "last"
-    """Where the judge finds no error, `last` cuts at the last step, `value` first asks the tree's values, and `drop`
-    leaves the pair out."""
+    """Where the `actor` or `value` judge finds no error, `last` cuts at the last step, `value` first asks the tree's
+    values, and `drop` leaves the pair out."""
     judge_model: str | None = None
-    """This model judges in the actor's place, with no adapter."""
+    """This model judges in the actor's place, with no adapter. Under `measured`, a step that it calls bad counts as one
+    that visibly failed."""
 
 
 class JudgeEngine(Section):
@@ -260,7 +269,7 @@ class Compare(Section):
     """`agentr compare` runs the method and [its baselines](evaluating.md#comparing-with-baselines), each as an arm."""
 
     arms: Annotated[list[ArmName], OneOrMore, Field(min_length=1)] = list(ARMS)
-    """These arms are run. There are also `guided` and `imitation`. `--arms A,B` sets it."""
+    """These arms are run. There are also `paper`, `guided` and `imitation`. `--arms A,B` sets it."""
     equal: Annotated[Literal["rows", "tokens"], AnyCase] = "rows"
     """Every arm trains on as many `rows` as `agent-r`, or on as many trained `tokens`. `imitation` always does the
     latter."""

@@ -10,7 +10,8 @@ START = "start"
 REFERENCE = "agent-r"
 GUIDED = "guided"
 IMITATION = "imitation"
-_KNOWN = (*ARMS, GUIDED, IMITATION)
+PAPER = "paper"
+_KNOWN = (*ARMS, GUIDED, IMITATION, PAPER)
 _MAY_DIFFER = ("splice", "train", "judge", "guide", "teacher")
 _BUDGET = (("train", "epochs"), ("train", "batch_rows"), ("train", "rank"), ("train", "lora_alpha"))
 
@@ -25,6 +26,7 @@ def _built_in(settings: Settings) -> dict[str, dict[str, Any]]:
     unguided: dict[str, dict[str, Any]] = {
         START: {},
         REFERENCE: {},
+        PAPER: {"splice.judge": "actor", "search.adaptive": False},
         IMITATION: unjudged,
         "good-only": unjudged | {"splice.max_pairs": 0, "splice.max_good": room},
         "direct-revision": unjudged | {"splice.max_pairs": room - splice.max_good},

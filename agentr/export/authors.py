@@ -23,8 +23,8 @@ class AuthorsRows:
 
     def row(self, iteration: Iteration, sample: Sample, changed: Counter[str]) -> ExportRow:
         path = iteration.tree_path(sample.env, sample.task)
-        if sample.kind == "verdict":
-            raise Unfit("verdict rows have no place in this format")
+        if sample.kind in ("verdict", "correction"):
+            raise Unfit(f"{sample.kind} rows have no place in this format")
         if sample.guide:
             raise Unfit("guided rows have no good path in their tree")
         if not path.exists():

@@ -12,7 +12,7 @@ CHAT_FORMATS = ("messages", "trl", "turns", "sharegpt", "openai", "xtuner")
 ROW_FORMATS = (*CHAT_FORMATS, "preference", "agent-r")
 WEIGHT_FORMATS = ("adapter", "merged")
 FORMATS = (*ROW_FORMATS, "graphml", *WEIGHT_FORMATS)
-SAMPLE_KINDS = ("good", "revision", "verdict")
+SAMPLE_KINDS = ("good", "revision", "correction", "verdict")
 KINDS = (*SAMPLE_KINDS, "preference")
 REPLAY_STATES = ("verified", "repaired", "off")
 

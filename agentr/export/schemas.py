@@ -47,7 +47,7 @@ PARQUET_FORMATS = ("messages", "trl", "turns", "preference")  # the readers of t
 def column_names(layout: str) -> list[str]:
     names = [*_COLUMNS[layout], "tools"]
     if layout == "messages":
-        names.append("guide")
+        names += ["guide", "blame"]
     return names
 
 
@@ -61,6 +61,10 @@ def schema_of(layout: str, constants: dict[str, Any], used: Collection[str]) -> 
         columns |= {name: _OBJECTS for name in MESSAGE_COLUMNS if name in columns}
     if "guide" in used:
         columns["guide"] = _TEXT
+    if "blame" in used:
+        columns["blame"] = pa.struct(
+            {"step": _INT, "before": _FLOAT, "after": _FLOAT, "rollouts": _INT, "ground": _TEXT}
+        )
     if "tools" in used:
         columns["tools"] = _OBJECTS if layout == "openai" else _TEXT
     return pa.schema(columns | {name: pa.scalar(value).type for name, value in constants.items()})

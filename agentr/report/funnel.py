@@ -45,6 +45,7 @@ _SEARCH_FLAWS = (
 )  # fmt: skip
 _OTHER_ROWS = {
     "good": "Good rows",
+    "correction": "Corrections",
     "verdict": "Verdict rows",
     "preference": "Preference pairs",
     "guided": "Guided rows",
@@ -182,6 +183,7 @@ def _rows(spliced: SpliceResult) -> FunnelGroup:
     stages = [Stage("Revisions", spliced.revision - spliced.guided_revision)]
     kept = {
         "good": spliced.good - spliced.guided_good,
+        "correction": spliced.correction,
         "verdict": spliced.verdict,
         "preference": spliced.preference,
         "guided": spliced.guided_revision + spliced.guided_good,
@@ -201,7 +203,7 @@ def _training(spliced: SpliceResult | None, trained: TrainResult) -> FunnelGroup
     lost = {reason: count for reason, count in trained.dropped.items() if reason in _MEANINGS}
     stages, losses = [], _losses(lost)
     if spliced:
-        name, offered = "Rows", spliced.revision + spliced.good + spliced.verdict
+        name, offered = "Rows", spliced.revision + spliced.correction + spliced.good + spliced.verdict
         if trained.objective == "dpo":
             name, offered = "Preference pairs", spliced.preference
         stages.append(Stage(name, offered))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from agentr.config import Splice
 from agentr.revise.drops import Drop, Dropped
 from agentr.revise.judges import Judge
+from agentr.revise.samples import Blame
 from agentr.search.tree import Node, Tree
 from agentr.seeds import rng_for
 
@@ -19,6 +20,7 @@ class Cut(NamedTuple):
     reason: str = ""
     found: bool = True  # by the judge, and not by a fallback
     by_value: bool = False  # the judge found none, and the tree's own evidence did
+    blame: Blame | None = None  # the evidence, where the judge measured it
 
     @property
     def node(self) -> Node:
@@ -57,7 +59,7 @@ async def choose_cut(
         if earlier is None:
             raise Dropped(Drop.TERMINAL_ERROR)
         return earlier._replace(found=False)
-    return await _through_later_errors(cut, branch, judge if cut.found else values, settings.max_errors, seed)
+    return await through_later_errors(cut, branch, judge if cut.found else values, settings.max_errors, seed)
 
 
 async def _fall_back(steps: Sequence[Node], values: Judge, settings: Splice) -> Cut:
@@ -68,7 +70,7 @@ async def _fall_back(steps: Sequence[Node], values: Judge, settings: Splice) -> 
     return Cut((steps[-1],), found=False)
 
 
-async def _through_later_errors(cut: Cut, branch: Sequence[Node], judge: Judge, most: int, seed: int) -> Cut:
+async def through_later_errors(cut: Cut, branch: Sequence[Node], judge: Judge, most: int, seed: int) -> Cut:
     """Keep some of the errors that directly follow the first, so that the actor also learns to stop after several."""
     if most == 1:
         return cut

@@ -13,6 +13,7 @@ class Drop(StrEnum):
     REPLAY_FAILED = auto()
     REPEATS_THE_ERROR = auto()
     NO_ROOM_TO_REFLECT = auto()
+    NO_BETTER_REPLY = auto()
     WITHOUT_LOSS = auto()  # none of its steps may be trained
     UNCLEAR = auto()  # of a preference pair: the better reply may not be trained, or did no better on average
     NOT_SOLVED = auto()  # by a guide

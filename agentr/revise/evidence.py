@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from functools import cached_property
 
+from agentr.chat.failures import is_error
 from agentr.chat.verdicts import Verdict
 from agentr.config import Splice
 from agentr.revise.judges import NO_OPINION, REFUSED
@@ -27,7 +28,7 @@ class ValueJudge:
 
     def against(self, node: Node) -> Verdict | None:
         """Blame a refusal, a well-supported drop below the best sibling, or a step that no best path takes."""
-        if not node.turn.valid:
+        if self.failed(node):
             return REFUSED
         if node.parent is None or node.turn.reflection:
             return None
@@ -36,6 +37,12 @@ class ValueJudge:
             if best - node.value >= self._settings.margin - ROUNDING:
                 return SETBACK
         return STRAY if self._best_paths.do_without(node) else None
+
+    def failed(self, node: Node) -> bool:
+        """Tell whether a step was refused. An agent's program refuses none, so there its result's wording decides."""
+        turn = node.turn
+        worded = self._tree.inline_reflections and any(map(is_error, turn.results or (turn.observation,)))
+        return worded or not turn.valid
 
     @cached_property
     def _best_paths(self) -> "_BestPaths":

@@ -18,7 +18,11 @@ from agentr.seeds import derive_seed, shuffled
 
 async def add_guided_rows(splicer: Splicer, guide: Guide, values: Judge) -> None:
     settings = splicer.settings
-    judge_name = "expert" if guide.source == "expert" else settings.judge
+    judge_name: str = settings.judge
+    if guide.source == "expert":
+        judge_name = "expert"
+    elif judge_name == "measured":  # with no success there is nothing to measure
+        judge_name = "actor" if settings.judge_model else "value"
     leaves = interleave(shuffled(splicer.tree.leaves(), splicer.seed), lambda leaf: leaf.path()[0])
     tried: set[Node] = set()
     kept = 0

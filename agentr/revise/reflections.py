@@ -30,12 +30,14 @@ _THINK_TAG = re.compile(r"</?think>")
 
 
 class Reflection(NamedTuple):
-    thought: str
+    thought: str  # empty where a reply has no room for one
     turn: Turn  # the thought as a turn of its own
     inline: bool = False  # it opens the next reply instead
 
     def before(self, reply: str) -> str:
         """Put the thought in front of a reply's text, after any reasoning block."""
+        if not self.thought:
+            return reply
         start = answer_start(reply) or 0
         reasoning, answer = reply[:start], reply[start:].lstrip()
         if answer.startswith("Thought:"):

@@ -1,22 +1,25 @@
 """Run a spliced episode in the environment, and search for a real recovery where it fails."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from agentr.chat.calls import json_or_text
-from agentr.chat.grammar import read_reply
-from agentr.chat.messages import Message
+from agentr.chat.grammar import DEFAULT_GRAMMAR, read_reply
+from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import answer_start, parse_reply
 from agentr.chat.turns import Turn
 from agentr.config import Search
 from agentr.envs.episode import Episode
 from agentr.revise.drops import Drop, Dropped
+from agentr.revise.failed_steps import reads_as_failed
+from agentr.revise.like_steps import verb
 from agentr.revise.pairs import good_leaves
-from agentr.revise.rows import Revision
+from agentr.revise.roles import Role, roles_of
+from agentr.revise.rows import Revision, losses
 from agentr.rollout import Actor
-from agentr.search.mcts import grow_tree
-from agentr.search.tree import Tree
+from agentr.search.grow import grow_tree
+from agentr.search.tree import Node, Tree
 
 
 async def after_reflection(start: Episode, revision: Revision) -> Episode:
@@ -28,10 +31,23 @@ async def after_reflection(start: Episode, revision: Revision) -> Episode:
 
 
 async def verify(start: Episode, revision: Revision, goal: float) -> Revision | None:
-    """Play the revision, and return it with the observations that really follow. None unless it reaches `goal`."""
+    """Play the revision, and return it with the observations that really follow. None unless it reaches `goal`.
+
+    Where an agent's program leaves no room for a reflection, as in a reply that must be JSON, it is left out.
+    """
+    reflection, first = revision.reflection, next(iter(revision.recovery), None)
+    if not (reflection.inline and first) or first.calls or start.grammar is DEFAULT_GRAMMAR:
+        return await _played(start, revision, goal)
+    played = None if _is_json(first.reply) else await _played(start, revision, goal)
+    if played and losses(played.recovery)[0]:
+        return played
+    return await _played(start, revision._replace(reflection=reflection._replace(thought="")), goal)
+
+
+async def _played(start: Episode, revision: Revision, goal: float) -> Revision | None:
     episode = await after_reflection(start, revision)
     given, recovery = len(episode.turns), list(revision.recovery)
-    if revision.reflection.inline and recovery:
+    if revision.reflection.inline and revision.reflection.thought and recovery:
         first = recovery[0]
         written = Message("assistant", revision.reflection.before(first.reply), False, first.reasoning, first.calls)
         reply = read_reply(episode.grammar, written)
@@ -41,7 +57,43 @@ async def verify(start: Episode, revision: Revision, goal: float) -> Revision | 
     if replay.diverged or episode.outcome < goal:
         return None
     opening, turns = episode.as_played()
-    return revision._replace(opening=opening, context=turns[: len(revision.context)], recovery=turns[given:])
+    played = list(map(_masked_if_newly_failed, turns[given:], recovery))
+    real = revision._replace(opening=opening, context=turns[: len(revision.context)], recovery=played)
+    return real if _keeps_its_roles(real, revision.opening) else None
+
+
+def _masked_if_newly_failed(played: Turn, stored: Turn) -> Turn:
+    if played.observation != stored.observation and reads_as_failed(played) and not reads_as_failed(stored):
+        return replace(played, masked=True)
+    return played
+
+
+def _keeps_its_roles(revision: Revision, stored_opening: Conversation) -> bool:
+    """Tell whether each reply answers the kind of prompt that it answered in the tree."""
+    turns = [*revision.context, *revision.recovery]
+    if not revision.sources or not any(turn.prompt for turn in (*turns, *revision.sources[-1].turns())):
+        return True
+    stored = roles_of(stored_opening, revision.sources[-1].turns())[revision.sources[0].depth - 1 :]
+    played = roles_of(revision.opening, turns)[len(revision.context) :]
+    return all(map(Role.is_like, stored, played))
+
+
+def reflecting_in_its_role(
+    revision: Revision, better: Turn | None, untrained: Collection[Node] = ()
+) -> Revision | None:
+    """Move the reflection to the first reply of a real recovery that takes the blamed step again.
+
+    That reply has the error's role, or does what the `better` reply did. A checker's reply may come before it.
+    """
+    context, recovery, sources = revision.context, revision.recovery, revision.sources
+    error, *roles = roles_of(revision.opening, [*context, *recovery])[len(context) - 1 :]
+    for lead, (turn, role) in enumerate(zip(recovery, roles, strict=True)):
+        retakes = role.is_like(error) or (better is not None and verb(turn) == verb(better))
+        trained = turn.valid and not turn.reflection and not (sources and sources[lead] in untrained)
+        if retakes and trained:
+            context = [*context, *recovery[:lead]]
+            return revision._replace(context=context, recovery=recovery[lead:], sources=sources[lead:], lead=lead)
+    return None
 
 
 def unplayed(revision: Revision, tree: Tree) -> Revision:
@@ -88,6 +140,9 @@ class Repair:
         if not solved:
             return None
         repaired = revision._replace(recovery=solved[0].turns(), sources=())
-        if revision.reflection.inline or not start.pool.repeatable:
+        if revision.reflection.inline:
+            placed = reflecting_in_its_role(repaired, next(iter(revision.recovery), None))
+            return placed and await verify(start, placed, goal)
+        if not start.pool.repeatable:
             return await verify(start, repaired, goal)
         return repaired

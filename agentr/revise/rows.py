@@ -19,6 +19,7 @@ class Revision(NamedTuple):
     reflection: Reflection
     recovery: Sequence[Turn] = ()
     sources: Sequence[Node] = ()  # the steps of the tree that the recovery repeats, if it does
+    lead: int = 0  # how many turns of the context follow the error: those of other roles, before the reflection
 
     @property
     def outcome(self) -> float:
@@ -27,7 +28,7 @@ class Revision(NamedTuple):
     @property
     def repeats_the_error(self) -> bool:
         """Whether it would blame a step, and then teach that very step."""
-        error = self.context[-1]
+        error = self.context[-1 - self.lead]
         return error.valid and bool(self.recovery) and self.recovery[0].action == error.action
 
 
@@ -56,7 +57,7 @@ def revision_rows(revision: Revision, blamed: Collection[Node] = ()) -> list[Con
 
     The first row holds the reflection. There is none if an inline one would open a reply that deserves no loss.
     """
-    opening, context, reflection, recovery, sources = revision
+    opening, context, reflection, recovery, sources, _ = revision
     untrained, trained = [False] * len(context), losses(recovery)
     for index, source in enumerate(sources[: len(trained)]):
         trained[index] &= source not in blamed
@@ -67,7 +68,7 @@ def revision_rows(revision: Revision, blamed: Collection[Node] = ()) -> list[Con
     row, *later = training_rows(opening, [*context, *recovery], untrained + trained)
     messages = list(row.messages)
     place = next(index for index, message in enumerate(messages) if message.loss)
-    messages[place] = messages[place]._replace(reflection=True)
+    messages[place] = messages[place]._replace(reflection=bool(reflection.thought))
     return [replace(row, messages=tuple(messages)), *later]
 
 

@@ -1,7 +1,7 @@
 """What splicing yields: the rows of samples.jsonl and of preferences.jsonl."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
 from agentr.chat.calls import to_json
@@ -9,7 +9,18 @@ from agentr.chat.messages import Conversation, Message, PreferencePair
 from agentr.seeds import digest
 from agentr.types import FORMAT
 
-Kind = Literal["revision", "good", "verdict"]
+Kind = Literal["revision", "correction", "good", "verdict"]
+
+
+@dataclass(frozen=True, slots=True)
+class Blame:
+    """The evidence against a step."""
+
+    step: int  # counted from 1
+    before: float | None  # the chance of success after the actor's other replies; None if it gave no other
+    after: float  # and after this one
+    rollouts: int  # behind both figures
+    ground: Literal["harmful", "wasted"]
 
 
 def identity(conversation: Conversation) -> list[tuple[Any, ...]]:
@@ -52,6 +63,7 @@ class Sample:
     bad_node: int | None = None
     format: int = FORMAT  # that it was stored in
     guide: Literal["expert", "teacher"] | None = None  # who played the trained steps, if not the actor
+    blame: Blame | None = None  # where the error was measured
 
     @property
     def id(self) -> str:
@@ -60,9 +72,8 @@ class Sample:
     def as_row(self) -> dict[str, Any]:
         messages = [message.as_dict() for message in self.conversation.messages]
         row = _row(self, "conversation", self.conversation) | {"messages": messages}
-        if self.guide is None:
-            del row["guide"]
-        return row
+        row["blame"] = self.blame and asdict(self.blame)
+        return {name: value for name, value in row.items() if value or name not in ("guide", "blame")}
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ The recovery is a good sibling's branch, a repair, or a guide's play. Searched t
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
@@ -19,8 +19,8 @@ from agentr.revise.drops import Drop, Dropped
 from agentr.revise.guidance import Guide
 from agentr.revise.pairs import ROUNDING, Pair
 from agentr.revise.reflections import reflection_for
-from agentr.revise.replay import Repair, after_reflection, play_again, unplayed, verify
-from agentr.revise.rows import Revision, revision_rows, training_rows, without_thoughts
+from agentr.revise.replay import Repair, after_reflection, play_again, reflecting_in_its_role, unplayed, verify
+from agentr.revise.rows import Revision, losses, revision_rows, training_rows, without_thoughts
 from agentr.revise.samples import Kind, Preference, Sample
 from agentr.search.tree import Node, Tree
 from agentr.seeds import derive_seed, rng_for
@@ -51,6 +51,7 @@ class Spliced(NamedTuple):
     fork: int
     replay: Literal["verified", "repaired", "off"]
     good: Node | None = None  # the good path's last step, unless a guide played
+    untrained: Collection[Node] = ()  # steps of the good path that may be errors too
     guide: Guide | None = None
 
 
@@ -81,7 +82,9 @@ class Splicer:
             context = without_thoughts(context, len(context) - len(cut.errors))
         return Revision(tree.opening, context, reflection_for(tree, settings, cut.reason, self.seed, cut.node.id))
 
-    async def splice(self, pair: Pair, cut: Cut, repair: Repair | None = None) -> Spliced:
+    async def splice(
+        self, pair: Pair, cut: Cut, repair: Repair | None = None, untrained: Collection[Node] = ()
+    ) -> Spliced:
         """Join the cut to the good branch from the fork, and check by replay that this could happen."""
         draft = self._through_reflection(cut)
 
@@ -90,14 +93,30 @@ class Splicer:
 
         sources = list(dropwhile(cannot_open, pair.good.path()[pair.fork :]))
         draft = draft._replace(recovery=[node.turn for node in sources], sources=sources)
-        spliced = Spliced(draft, cut, pair.bad, pair.fork, "off", pair.good)
+        return await self._checked(Spliced(draft, cut, pair.bad, pair.fork, "off", pair.good, untrained), repair)
+
+    async def splice_own(
+        self, good: Node, cut: Cut, bad: Node, better: Node | None, untrained: Collection[Node]
+    ) -> Spliced:
+        """Put a reflection into a good path on which the actor made the error, and found its own way back."""
+        sources = good.path()[cut.node.depth :]
+        draft = self._through_reflection(cut)._replace(recovery=[node.turn for node in sources], sources=sources)
+        placed = reflecting_in_its_role(draft, better and better.turn, untrained)
+        if placed is None:
+            raise Dropped(Drop.NO_ROOM_TO_REFLECT)
+        return await self._checked(Spliced(placed, cut, bad, cut.node.depth - 1, "off", good, untrained))
+
+    async def _checked(self, draft: Spliced, repair: Repair | None = None) -> Spliced:
+        assert draft.good is not None
         if self.start is None:
-            spliced = spliced._replace(revision=unplayed(draft, self.tree))
+            spliced = draft._replace(revision=unplayed(draft.revision, self.tree))
         else:
-            spliced = await self._replayed(self.start, spliced, self.goal(pair.good.turn.outcome), repair)
+            spliced = await self._replayed(self.start, draft, self.goal(draft.good.turn.outcome), repair)
         # The draft counts too, since an inline reflection can become part of the action.
-        if spliced.revision.repeats_the_error or (spliced.replay != "repaired" and draft.repeats_the_error):
+        if spliced.revision.repeats_the_error or (spliced.replay != "repaired" and draft.revision.repeats_the_error):
             raise Dropped(Drop.REPEATS_THE_ERROR)
+        if spliced.revision.reflection.inline and not any(losses(spliced.revision.recovery[:1])):
+            raise Dropped(Drop.NO_ROOM_TO_REFLECT)
         return spliced
 
     async def _replayed(self, start: Episode, draft: Spliced, goal: float, repair: Repair | None) -> Spliced:
@@ -145,8 +164,7 @@ class Splicer:
         return episode
 
     def add_revision(self, spliced: Spliced, judge: str) -> None:
-        """Keep the revision's row, and as good rows its replies to any later prompts of an agent's program."""
-        rows = revision_rows(spliced.revision, self.blamed)
+        rows = revision_rows(spliced.revision, {*self.blamed, *spliced.untrained})
         if not rows:
             raise Dropped(Drop.NO_ROOM_TO_REFLECT)
         cut, bad = spliced.cut, spliced.bad
@@ -155,14 +173,38 @@ class Splicer:
             origin["good_node"] = spliced.good.id
         if spliced.guide:
             origin["guide"] = spliced.guide.source
-        place = {"fork": spliced.fork, "cut": cut.node.depth, "cut_found": cut.found, "bad_node": bad.id}
-        self.add(
-            "revision", rows[0], bad_reward=bad.turn.outcome, judge=judge, replay=spliced.replay, **place, **origin
-        )
+        place = {"fork": spliced.fork, "cut": cut.node.depth, "cut_found": cut.found, "blame": cut.blame}
+        failure = {"bad_node": bad.id, "bad_reward": bad.turn.outcome, "judge": judge, "replay": spliced.replay}
+        self._add_with_later_rows("revision", rows, origin, **place, **failure)
         self.rows.counts["cuts_by_value"] += cut.by_value
+        if not spliced.revision.reflection.thought:
+            self.rows.counts["revisions_without_reflection"] += 1
+
+    async def add_correction(self, pair: Pair, cut: Cut, loss: Sequence[bool]) -> None:
+        """Keep the better reply at the state of an error that has no way back, and what follows it."""
+        path = await self.real_path(pair.good, self.goal(pair.good.turn.outcome))
+        rows = training_rows(path.opening, path.turns, [False] * pair.fork + list(loss[pair.fork :]))
+        origin = {"good_reward": path.outcome, "good_node": pair.good.id}
+        failure = {"bad_node": pair.bad.id, "bad_reward": pair.bad.turn.outcome, "judge": "measured"}
+        self._add_with_later_rows("correction", rows, origin, fork=pair.fork, blame=cut.blame, **failure)
+
+    def _add_with_later_rows(self, kind: Kind, rows: list[Conversation], origin: dict[str, Any], **fields: Any) -> None:
+        """Keep the first row as `kind`. The others hold replies to later prompts of an agent's program."""
+        self.add(kind, rows[0], **origin, **fields)
         for row in rows[1:]:
             with self.rows.counting_drops("good_"):
                 self.add("good", row, **origin)
+
+    async def add_good_paths(self, ends: Iterable[Node], loss_of: Callable[[Node], Awaitable[Sequence[bool]]]) -> None:
+        """Keep the first `splice.max_good` of these paths that have something new to train."""
+        kept = 0
+        for end in ends:
+            with self.rows.counting_drops("good_"):
+                if kept == self.settings.max_good:
+                    raise Dropped(Drop.OVER_CAP)
+                path = await self.real_path(end, self.goal(end.turn.outcome))
+                self.add_good(path, await loss_of(end), good_node=end.id)
+                kept += 1
 
     def add_good(self, path: Trajectory, loss: Sequence[bool], **origin: Any) -> None:
         """Keep a success as rows. It is a duplicate only if all of them are."""

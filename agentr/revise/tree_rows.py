@@ -8,6 +8,8 @@ from agentr.revise.evidence import ValueJudge
 from agentr.revise.guidance import Guide
 from agentr.revise.guided_rows import add_guided_rows
 from agentr.revise.judges import Judge
+from agentr.revise.measured import MeasuredJudge
+from agentr.revise.measured_rows import MeasuredRows
 from agentr.revise.pairs import Pair, find_pairs, good_leaves
 from agentr.revise.replay import Repair
 from agentr.revise.rows import losses
@@ -22,20 +24,34 @@ async def tree_rows(
     """Make the revisions, good rows, verdict rows and preference pairs of the splicer's tree."""
     tree, rows = splicer.tree, splicer.rows
     values = ValueJudge(tree, splicer.settings)
-    pairs = find_pairs(tree, splicer.alpha, splicer.settings.beta, splicer.seed)
-    rows.counts["pairs"] = len(pairs)
     rows.counts["unfinished_paths"] = sum(not (node.children or node.finished) for node in tree.nodes)
-    revisions = await _revisions(splicer, pairs, judge, values, repair)
-    splicer.blamed.update(error for spliced in revisions for error in spliced.cut.errors)
-    for spliced in revisions:
-        with rows.counting_drops():
-            splicer.add_revision(spliced, splicer.settings.judge)
-    await _add_good_paths(splicer, values)
+    if isinstance(judge, MeasuredJudge):
+        await MeasuredRows(splicer, judge, repair).add()
+        splicer.blamed.update(filter(judge.is_doubtful, tree.nodes[1:] if splicer.settings.verdict_rows else ()))
+    else:
+        await _add_judged_rows(splicer, judge, values, repair)
     await _add_verdicts(splicer)
-    await _add_preferences(splicer, pairs, values)
     if guide and not good_leaves(tree, splicer.alpha):
         await add_guided_rows(splicer, guide, values)
     return rows
+
+
+async def _add_judged_rows(splicer: Splicer, judge: Judge, values: ValueJudge, repair: Repair | None) -> None:
+    """Follow the paper: pair each bad path with a good one, and let the judge read the steps after the fork."""
+
+    async def loss_of(end: Node) -> list[bool]:
+        return _path_losses(splicer, end.path(), values)
+
+    pairs = find_pairs(splicer.tree, splicer.alpha, splicer.settings.beta, splicer.seed)
+    splicer.rows.counts["pairs"] = len(pairs)
+    revisions = await _revisions(splicer, pairs, judge, values, repair)
+    splicer.blamed.update(error for spliced in revisions for error in spliced.cut.errors)
+    splicer.blamed.update(filter(values.failed, splicer.tree.nodes))
+    for spliced in revisions:
+        with splicer.rows.counting_drops():
+            splicer.add_revision(spliced, splicer.settings.judge)
+    await splicer.add_good_paths(good_leaves(splicer.tree, splicer.alpha), loss_of)
+    await _add_preferences(splicer, pairs, values)
 
 
 async def _revisions(
@@ -64,17 +80,6 @@ def _path_losses(splicer: Splicer, path: list[Node], values: ValueJudge) -> list
     errors = {index for index, node in enumerate(path) if node in splicer.blamed or values.against(node)}
     deserved = losses([node.turn for node in path], errors)
     return [loss and node not in splicer.blamed for node, loss in zip(path, deserved, strict=True)]
-
-
-async def _add_good_paths(splicer: Splicer, values: ValueJudge) -> None:
-    kept = 0
-    for leaf in good_leaves(splicer.tree, splicer.alpha):
-        with splicer.rows.counting_drops("good_"):
-            if kept == splicer.settings.max_good:
-                raise Dropped(Drop.OVER_CAP)
-            path = await splicer.real_path(leaf, splicer.goal(leaf.turn.outcome))
-            splicer.add_good(path, _path_losses(splicer, leaf.path(), values), good_node=leaf.id)
-            kept += 1
 
 
 async def _add_verdicts(splicer: Splicer) -> None:

@@ -17,8 +17,8 @@ def checked_judge(judge: ModelSpec) -> ModelSpec:
 def check_judge(spec: SpliceSpec) -> None:
     if spec.judge is None:
         return
-    if spec.splice.judge != "actor":
-        raise UsageError(f"splice.judge_model is asked only with --judge actor, not {spec.splice.judge}.")
+    if spec.splice.judge not in ("measured", "actor"):
+        raise UsageError(f"splice.judge_model is asked only with --judge measured or actor, not {spec.splice.judge}.")
     checked_judge(spec.judge)
 
 

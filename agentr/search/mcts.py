@@ -3,63 +3,23 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from typing import Protocol
 
 from agentr.config import Search
-from agentr.envs.episode import Episode
-from agentr.rollout import Actor
 from agentr.search.rollouts import Frontier, Rollouts
 from agentr.search.tree import Node, Tree
 
 
-class Checkpoint(Protocol):
-    """Keeps an unfinished tree. It is only ever given one as it stood between two simulations."""
-
-    def load(self) -> Tree | None: ...
-
-    def save_if_due(self, tree: Tree) -> None: ...
-
-    def stopped(self, tree: Tree, cause: BaseException) -> None: ...
-
-
-async def grow_tree(
-    actor: Actor,
-    start: Episode,
-    settings: Search,
-    seed: int,
-    enough: float | None = None,
-    checkpoint: Checkpoint | None = None,
-) -> Tree:
-    """Search on from `start`, which may be in mid-episode. Stop early once an outcome is `enough`.
-
-    A search that goes on from its `checkpoint` ends in the same tree as an unbroken one.
-    """
-    start.close()
-    tree = (checkpoint and checkpoint.load()) or new_tree(start)
-    rollouts = Rollouts(tree, actor, start, settings, seed)
-    try:
-        while rollouts.requests_left() > 0 and (nodes := select(tree, settings)):
-            if checkpoint and tree.simulations:
-                checkpoint.save_if_due(tree)
-            with rollouts.simulation(len(nodes)):
-                children = await rollouts.expand(nodes)
-                back_up(await rollouts.roll_out(children))
-            for node in nodes:
-                node.expanded = True
-            if enough is not None and tree.best_outcome >= enough:
-                break
-    except BaseException as cause:
-        if checkpoint and tree.simulations:
-            checkpoint.stopped(tree, cause)
-        raise
-    return tree
-
-
-def new_tree(start: Episode) -> Tree:
-    tree = Tree(start.pool.name, start.task, start.seed, start.opening, start.pool.traits.reflection_action)
-    tree.reflection_form = start.reflection_form
-    tree.inline_reflections = start.pool.spec.traits.inline_reflections
-    return tree
+async def simulate(rollouts: Rollouts) -> bool:
+    """Run the paper's simulation, from `search.in_flight` nodes at once. False if there is none left to run."""
+    nodes = select(rollouts.tree, rollouts.settings)
+    if not nodes:
+        return False
+    with rollouts.simulation(len(nodes)):
+        children = await rollouts.expand(nodes)
+        back_up(await rollouts.roll_out(children))
+    for node in nodes:
+        node.expanded = True
+    return True
 
 
 def uct(value: float, visits: int, parent_visits: int, exploration: float) -> float:

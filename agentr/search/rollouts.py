@@ -50,15 +50,18 @@ class Rollouts:
         self.settings = settings
         self.counts = Counter(tree.counts)
         self._actor = actor
-        self._start = start
+        self.start = start
         self._seed = seed
-        self._overflowed: list[Node] = []  # in the simulation under way
+        self._overflowed: list[Node] = []  # these three are of the simulation under way
+        self._requests: Counter[Node] = Counter()
+        self._draws: Counter[Node] = Counter()
         self._tally()
 
     @contextmanager
     def simulation(self, count: int = 1) -> Iterator[None]:
         """Count the block's work as `count` simulations, or take all of it back if the block fails."""
-        size, self._overflowed = len(self.tree.nodes), []
+        size = len(self.tree.nodes)
+        self._overflowed, self._requests, self._draws = [], Counter(), Counter()
         try:
             with activity.part(count / self.settings.simulations):
                 yield
@@ -67,15 +70,17 @@ class Rollouts:
             for node in self._overflowed:
                 node.ending = None
             raise
+        for node, draws in self._draws.items():
+            node.draws += draws
         self.counts["simulations"] += count
         self._tally()
 
     def _tally(self) -> None:
         self.tree.tool_protocol = self._actor.tool_protocol or self.tree.tool_protocol
-        self.tree.counts = dict(sorted((self.counts + self._actor.counts + self._start.counts).items()))
+        self.tree.counts = dict(sorted((self.counts + self._actor.counts + self.start.counts).items()))
 
     def at(self, node: Node, rollouts: int) -> Frontier:
-        return Frontier(node, self._start.at(self._start.turns + node.turns()), rollouts)
+        return Frontier(node, self.start.at(self.start.turns + node.turns()), rollouts)
 
     async def expand(self, nodes: Sequence[Node]) -> list[Frontier]:
         """Draw `search.width` replies at each node, and give each distinct one `search.rollouts` rollouts."""
@@ -105,7 +110,9 @@ class Rollouts:
         """Draw replies, merge them by action, and play each new action. The tree is only read."""
         episode, node = frontier.episode, frontier.node
         history, place = episode.conversation, (self._seed, self.counts["simulations"], node.id)
-        seeds = (derive_seed(*place, number) for number in range(frontier.rollouts))
+        first = self._requests[node]
+        self._requests[node] += frontier.rollouts
+        seeds = (derive_seed(*place, number) for number in range(first, self._requests[node]))
         replies = await gather(self._actor.propose(history, seed, episode.grammar) for seed in seeds)
         known = {self._key(child.turn.action): child for child in node.children}
         branches: dict[str | None, _Branch] = {}
@@ -127,7 +134,7 @@ class Rollouts:
             branch.diverged = True
 
     def _key(self, action: str | None) -> str | None:
-        return self.tree.reflection_action if self._start.is_reflection(action) else action
+        return self.tree.reflection_action if self.start.is_reflection(action) else action
 
     def _attach(self, frontier: Frontier, branches: list[_Branch]) -> list[Frontier]:
         if not branches:
@@ -144,6 +151,7 @@ class Rollouts:
             if child is None:
                 child = self.tree.add(frontier.node, branch.episode.turns[-1])
                 child.ending = ending_of(child.turn.done, child.depth, self.settings.depth)
+            self._draws[child] += branch.draws
             if child.ending:
                 branch.episode.close()
             children.append(Frontier(child, branch.episode, branch.draws))

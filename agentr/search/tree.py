@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from agentr.chat.messages import Conversation
 from agentr.chat.turns import Turn
@@ -9,6 +10,23 @@ from agentr.trajectory import Trajectory
 from agentr.types import Ending, Task
 
 _NO_TURN = Turn("", None, "")
+
+
+class Comparison(NamedTuple):
+    """A step, held against the actor's other replies at the same state."""
+
+    before: float  # the chance of success after those, on average
+    after: float  # and after the step
+    rollouts: int  # behind both figures
+    error: float  # the standard error of their difference
+
+    @property
+    def drop(self) -> float:
+        return self.before - self.after
+
+    @property
+    def z(self) -> float:
+        return self.drop / self.error if self.error else 0.0
 
 
 @dataclass(eq=False, slots=True)
@@ -22,6 +40,13 @@ class Node:
     total: float = 0.0
     ending: Ending | None = None
     expanded: bool = False
+    draws: int = 0  # how often the actor chose this step
+    replayed: tuple[float, ...] = ()  # the outcomes of further plays of the path that ends here
+    trial: Comparison | None = None  # on rollouts that were played to test this step, and had no part in choosing it
+
+    @property
+    def mean_outcome(self) -> float:
+        return (self.turn.outcome + sum(self.replayed)) / (1 + len(self.replayed))
 
     @property
     def value(self) -> float:

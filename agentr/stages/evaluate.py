@@ -18,7 +18,7 @@ from agentr.rollout import play_out
 from agentr.runtime.environments import Environments, turn_limit
 from agentr.runtime.policy import Model, Policy
 from agentr.runtime.tasks import limit_failures
-from agentr.search.mcts import grow_tree
+from agentr.search.grow import grow_tree
 from agentr.seeds import derive_seed
 from agentr.store.failures import FAILURES, Prefixes, load_failures, save_failures
 from agentr.store.results import EvalResult, Scores, SearchScore, TaskEpisodes, read_eval_result, write_result

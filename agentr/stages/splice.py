@@ -20,6 +20,8 @@ from agentr.files import json_line, staged
 from agentr.revise.evidence import ValueJudge
 from agentr.revise.guidance import Expert, Guide, Teacher
 from agentr.revise.judges import OVERFLOWED, ActorJudge, EndJudge, Judge
+from agentr.revise.like_steps import LikeSteps
+from agentr.revise.measured import MeasuredJudge, flagged_steps
 from agentr.revise.replay import Repair
 from agentr.revise.splicer import Splicer, TreeRows
 from agentr.revise.tree_rows import tree_rows
@@ -40,7 +42,7 @@ from agentr.types import Task
 
 log = logging.getLogger(__name__)
 _ALWAYS_REPORTED = (
-    "revision", "good", "verdict", "preference", "pairs", "cuts_found", "cuts_by_value", "judge_calls",
+    "revision", "correction", "good", "verdict", "preference", "pairs", "cuts_found", "cuts_by_value", "judge_calls",
     "unfinished_paths",
 )  # fmt: skip
 
@@ -93,6 +95,8 @@ class _Tally:
 
     def add_tree(self, tree: Tree) -> None:
         self.counts["trees"] += 1
+        outcomes = {node.turn.outcome for node in tree.nodes if node.finished}
+        self.counts["trees_with_one_outcome"] += len(outcomes) == 1
         self.search.update(tree.counts)
         self.best_outcome = max(self.best_outcome, tree.best_outcome)
 
@@ -129,11 +133,14 @@ class _SpliceJob:
         self._spec = spec
         self._judge = actor.policy
         self._teacher: Policy | None = None
+        self._like_steps = LikeSteps()
         self._paths: dict[Task, Path] = {}
         for path in folder.tree_paths():  # a damaged tree is found before any model loads
             tree = load_tree(path)
             self._paths[Task(tree.env, tree.task)] = path
             self.tally.add_tree(tree)
+            if spec.splice.judge == "measured":
+                self._like_steps.add(tree)
             if spec.splice.drop_thoughts and tree.reflection_form:
                 self.tally.counts["trees_keeping_thoughts"] += 1
 
@@ -182,7 +189,11 @@ class _SpliceJob:
             Repair(partial(self._actor.policy.actor, task), spec.repair) if spec.splice.replay == "repair" else None
         )
         with self._judging(task, tree) as judge:
-            rows = await tree_rows(splicer, judge, repair=repair, guide=start and self._guide(task, start, judge))
+            guide = start and self._guide(task, start, judge)
+            if spec.splice.judge == "measured":
+                flagged = await flagged_steps(tree, judge, spec.splice.max_candidates) if spec.judge else ()
+                judge = MeasuredJudge(tree, self._like_steps, splicer.alpha, flagged)
+            rows = await tree_rows(splicer, judge, repair=repair, guide=guide)
         if start:
             self.tally.replay[task.env].update({"possible": 0, "repaired": 0, "dropped": 0, **rows.replay})
         return rows
@@ -211,13 +222,14 @@ class _SpliceJob:
 
     @contextmanager
     def _judging(self, task: Task, tree: Tree) -> Iterator[Judge]:
+        """Yield the judge that reads a step. Under `measured` it gives hints, and finds a teacher's place to start."""
         settings = self._spec.splice
-        if settings.judge == "actor":
+        if settings.judge == "actor" or self._spec.judge:
             yield from self._asking_model(task, tree)
-        elif settings.judge == "value":
-            yield ValueJudge(tree, settings)
-        else:
+        elif settings.judge == "end":
             yield EndJudge()
+        else:
+            yield ValueJudge(tree, settings)
 
     def _asking_model(self, task: Task, tree: Tree) -> Iterator[Judge]:
         """Yield a model as the judge, with its stored verdicts. New ones are stored even if the task then fails."""

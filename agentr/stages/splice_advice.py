@@ -5,12 +5,22 @@ import logging
 from agentr.envs.contract import Hooks
 from agentr.envs.pool import EnvPool
 from agentr.errors import NothingToTrain
+from agentr.revise.drops import Drop
 from agentr.store.results import SpliceResult
 from agentr.types import FORMAT
 
 log = logging.getLogger(__name__)
 _ENOUGH_VERDICTS = 5
 _UNPARSED_SHARE = 0.2
+_REMEDIES: dict[str, str] = {
+    Drop.NO_ERROR_FOUND: "No step did clearly worse than the model's other replies. Raise search.simulations, or add "
+    "tasks: like steps of different tasks count together.",
+    Drop.NO_BETTER_REPLY: "The model erred, and found no better reply that was more than luck. Raise search.rollouts, "
+    "or show it one in a warm start.",
+    Drop.REPLAY_FAILED: "The successes could not follow the errors, which had changed the state. Try --replay repair.",
+    Drop.TERMINAL_ERROR: "The errors ended their episodes. With --judge measured, they give corrections.",
+    Drop.NO_ROOM_TO_REFLECT: "A reflection would have changed the next action. Try --replay verify.",
+}
 
 
 def warn_of_idle_wins(pool: EnvPool, alpha: float) -> None:
@@ -39,21 +49,29 @@ def warn_of_result(result: SpliceResult) -> None:
         log.warning("The judge's %d verdicts are all alike (%s), so they say nothing. %s", total, *labels, remedy)
     if kept := result.counts.get("trees_keeping_thoughts"):
         log.warning("splice.drop_thoughts left %d trees as they are: their replies have a format of their own.", kept)
-    if result.good and not result.revision and result.settings.max_pairs:
+    if result.good and not (result.revision or result.correction) and result.settings.max_pairs:
         log.warning("No revisions, only good paths: %s", _why_no_revision(result))
 
 
 def _why_no_revision(result: SpliceResult) -> str:
     if not result.pairs:
-        return f"0 pairs, since no path fell more than beta {result.settings.beta} below a good one."
-    reasons = ", ".join(f"{count} {reason}" for reason, count in result.dropped.items())
-    hint = " Try --replay repair." if "replay_failed" in result.dropped else ""
-    return f"all {result.pairs} pairs were dropped ({reasons}).{hint}"
+        alike = result.counts.get("trees_with_one_outcome", 0)
+        return (
+            f"0 pairs: in {alike} of {result.trees} tasks every episode had the same outcome, and no episode fell more "
+            f"than beta {result.settings.beta} below a success. Add tasks that the model solves only some of the "
+            "time, or raise sampling.temperature."
+        )
+    reasons = {reason: count for reason, count in result.dropped.items() if reason in _REMEDIES}
+    if result.settings.replay == "repair":
+        reasons.pop(Drop.REPLAY_FAILED, None)
+    counted = ", ".join(f"{count} {reason}" for reason, count in result.dropped.items())
+    remedy = _REMEDIES[max(reasons, key=reasons.__getitem__)] if reasons else ""
+    return f"all {result.pairs} pairs were dropped ({counted}). {remedy}".strip()
 
 
 def require_samples(result: SpliceResult, **place: str) -> None:
     """Stop and say why, if splicing left nothing to train on. The error's figures also hold `place`."""
-    if result.revision or result.good:
+    if result.revision or result.correction or result.good:
         return
     if result.failed_tasks:
         why = f"{result.failed_tasks} of {result.trees} trees failed, such as {result.failures[0]}"
@@ -62,7 +80,7 @@ def require_samples(result: SpliceResult, **place: str) -> None:
             f"0 pairs: best reward {result.best_outcome:.2f} is below alpha {result.alpha} in all "
             f"{result.trees} trees, and {result.share_without_action:.0%} of replies held no action. Try a "
             "stronger model, a lower --alpha, a guide (guide.source), or a new run with a warm start: "
-            "--set warm_start.demonstrations=10"
+            "warm_start.data, or warm_start.demonstrations if the environment has them."
         )
     else:
         why = _why_no_revision(result)

@@ -10,7 +10,7 @@ from agentr.config import Search, flatten
 from agentr.config.specs import SearchSpec
 from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Model, Policy
-from agentr.search.mcts import grow_tree
+from agentr.search.grow import grow_tree
 from agentr.search.tree import Tree
 from agentr.seeds import derive_seed, digest
 from agentr.store.adapters import weights_digest

@@ -44,6 +44,7 @@ class MetricsLine(LogLine):
     good: int | None = None
     guided_revision: int = 0
     guided_good: int = 0
+    correction: int = 0
     verdict: int | None = None
     revision_length: dict[str, float] | None = None
     rows: int | None = None

@@ -19,12 +19,14 @@ Fields = dict[str, Any]
 
 # Settings refuse unknown keys, so each one that is removed needs a line here: its new name in its section, or None.
 RETIRED_SETTINGS: dict[str, str | None] = {}
-# A run that was stored before one of these settings existed behaved as if it had this value.
+# The defaults of older releases. A run from before one of these settings existed behaved as if it had this value.
 EARLIER_DEFAULTS = {
     "eval.validate": False,
     "train.earlier_rows": 0,
     "rl.after_mistake": 0.0,
     "sampling.reasoning_max_tokens": 256,
+    "search.adaptive": False,
+    "splice.judge": "actor",
 }
 ACTOR_DIGEST_PREFIX = "2-"  # raise it when an evaluation's `actor` is hashed in another way
 _FORMAT_1_ANSWERS = ("ok.", "<tool_response>\nok.\n</tool_response>")  # to a reflection

@@ -65,6 +65,7 @@ class SpliceResult(Result):
     revision: int  # rows of each kind
     good: int
     verdict: int
+    correction: int = 0
     preference: int
     guided_revision: int = 0  # those of the revisions and good rows that a guide played
     guided_good: int = 0

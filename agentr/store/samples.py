@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import orjson
 from pydantic import Field, TypeAdapter
@@ -12,7 +12,7 @@ from agentr.chat.messages import PreferencePair
 from agentr.config import Train
 from agentr.errors import UsageError
 from agentr.files import open_text
-from agentr.revise.samples import Preference, Sample
+from agentr.revise.samples import Kind, Preference, Sample
 from agentr.seeds import digest
 from agentr.store.damage import Damaged, first_problem, reading
 from agentr.store.digests import data_digest, lines_of
@@ -82,7 +82,7 @@ def warn_if_incomplete(iteration: Iteration) -> None:
 def lost_rows(iteration: Iteration) -> tuple[Path, str] | None:
     """Find a file with fewer rows than were spliced, and describe it. One that is cut at a line's end still parses."""
     report = read_splice_report(iteration)
-    for path, kinds in ((iteration.samples, ("revision", "good", "verdict")), (iteration.preferences, ("preference",))):
+    for path, kinds in ((iteration.samples, get_args(Kind)), (iteration.preferences, ("preference",))):
         written = sum(report.get(kind, 0) for kind in kinds)
         if not (written and path.exists()):
             continue

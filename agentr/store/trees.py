@@ -5,17 +5,21 @@ environment with its own reply grammar, and the `tool_protocol` in which its too
 """
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, TypeAdapter
+from pydantic import BeforeValidator, Field, NonNegativeInt, TypeAdapter
 
 from agentr.chat.turns import REFLECTION_ANSWER, Turn
-from agentr.search.tree import Node, Tree
+from agentr.search.tree import Comparison, Node, Tree
 from agentr.store.damage import Damaged, reading
 from agentr.store.messages import Stored, StoredMessage, Tools, conversation_of, message_fields
 from agentr.store.migrations import read_stored, write_stored
 from agentr.store.turns import StoredTurn, turn_fields, without_empty
 from agentr.types import Ending
+
+
+def _comparison(fields: Any) -> Any:
+    return tuple(fields.get(name) for name in Comparison._fields) if isinstance(fields, dict) else fields
 
 
 class _Statistics(Stored):
@@ -25,6 +29,9 @@ class _Statistics(Stored):
     visits: int = 0
     total: float = 0.0
     expanded: bool = False
+    draws: NonNegativeInt = 0
+    replayed: tuple[float, ...] = Field(default=(), strict=False)
+    trial: Annotated[Comparison, BeforeValidator(_comparison)] | None = None
 
     def restore(self, node: Node) -> None:
         for name in _STATISTICS:
@@ -109,6 +116,8 @@ def save_tree(tree: Tree, path: Path) -> None:
 
 def _node_fields(node: Node, tree: Tree) -> dict[str, Any]:
     statistics = without_empty({name: getattr(node, name) for name in _STATISTICS})
+    if node.trial:
+        statistics["trial"] = node.trial._asdict()
     if node.parent is None:
         return statistics
     turn = turn_fields(node.turn, tree.opening)

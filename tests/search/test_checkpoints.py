@@ -6,7 +6,7 @@ import pytest
 from agentr.config import Search
 from agentr.envs.episode import Episode
 from agentr.errors import BackendError, ContextOverflow, ReplayMismatch
-from agentr.search.mcts import grow_tree
+from agentr.search.grow import grow_tree
 from agentr.store.tree_checkpoint import TreeCheckpoint
 from agentr.store.trees import save_tree
 from tests.support import Scripted, actor_of, choosing, pool_of

@@ -22,7 +22,7 @@ from agentr.revise.splicer import Splicer
 from agentr.revise.tree_rows import tree_rows
 from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Model, Policy
-from agentr.search.mcts import grow_tree
+from agentr.search.grow import grow_tree
 from agentr.search.tree import Tree
 from agentr.seeds import derive_seed
 from agentr.types import Task

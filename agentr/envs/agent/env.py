@@ -160,7 +160,7 @@ class Agent:
         after = feedback_on(said, prompt)
         self._transcript = self._transcript.followed_by(*after.messages)
         calls.counts.update(tool_errors=int(after.failed), prompts_rewritten=int(after.prompt is not None))
-        step = Step("\n".join(after.texts), 0.0, False, sound and not after.failed)
+        step = Step("\n".join(after.texts), 0.0, False, sound)
         results = results_for(after.texts, len(reply.calls))
         return Played(step, record._replace(rules=rules).as_text(), _counted(calls), results, after.prompt)
 

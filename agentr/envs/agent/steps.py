@@ -1,22 +1,18 @@
 """What the program's next prompt says about the reply before it."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agentr.chat.failures import is_error
+from agentr.chat.failures import hints_at_failure
 from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import Reply
 from agentr.chat.turns import Turn, conversation
-
-# How Pydantic AI and smolagents end their report of a failed tool. The others begin theirs with an error.
-_ASKS_TO_RETRY = re.compile(r"Fix the errors and try again\.\s*\Z|^Now let's retry: ", re.MULTILINE)
 
 
 class StepFeedback(NamedTuple):
     messages: Sequence[Message]  # those that answer the reply
     prompt: Conversation | None  # unless it is just the last one, the reply and the observation
-    failed: bool
+    failed: bool  # by its wording alone, which is counted and masks nothing
 
     @property
     def texts(self) -> list[str]:
@@ -62,4 +58,4 @@ def _was_added_to(old: Message, new: Message) -> bool:
 
 
 def _any_error(messages: Sequence[Message]) -> bool:
-    return any(is_error(message.content) or _ASKS_TO_RETRY.search(message.content) for message in messages)
+    return any(hints_at_failure(message.content) for message in messages)

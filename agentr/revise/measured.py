@@ -1,0 +1,172 @@
+"""The `measured` judge: blame a step by what the rollouts show, and say which steps are safe to train.
+
+Blame needs strong evidence, and a doubt is enough to keep a step from being trained.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from functools import cache, cached_property
+
+from agentr.chat.verdicts import Verdict
+from agentr.concurrency import gather
+from agentr.revise.blame import find_error
+from agentr.revise.evidence import SETBACK, STRAY
+from agentr.revise.failed_steps import visibly_failed
+from agentr.revise.judges import NO_OPINION, REFUSED, Judge
+from agentr.revise.like_steps import ENOUGH_TASKS, LikeSteps, verb
+from agentr.revise.pairs import good_leaves
+from agentr.revise.samples import Blame
+from agentr.search.estimates import CONFIRMED, LEAST_DROP, Estimates, confirms
+from agentr.search.tree import Node, Tree
+
+_POOLED_PROOF = 3.0  # standard errors; more than a trial needs, since every kind of step is tested
+_POOLED_AGREEMENT = 0.85
+_DOUBT = 1.0  # standard errors
+_LUCKY_OUTCOME = 0.35  # a success whose replays fall this far below the best path's was chance
+_SHORT_PATHS = 16
+
+
+async def flagged_steps(tree: Tree, judge: Judge, most: int) -> set[Node]:
+    """Ask a judge about the steps that have a sibling and could go on, the likeliest first."""
+    steps = [step for step in tree.nodes[1:] if step.parent and len(step.parent.children) > 1 and not step.turn.done]
+    asked = sorted((step for step in steps if step.turn.valid), key=lambda step: -step.draws)[:most]
+    cuts = await gather(find_error([step], judge) for step in asked)
+    return {cut.node for cut in cuts if cut}
+
+
+class MeasuredJudge:
+    """`flagged` are steps that a model has called bad. They count as visibly failed."""
+
+    def __init__(self, tree: Tree, like_steps: LikeSteps, alpha: float, flagged: Collection[Node] = ()) -> None:
+        self.tree = tree
+        self.estimates = estimates = Estimates(tree)
+        self._pooled = like_steps.for_tree(tree, estimates)
+        best = estimates.best.get(tree.root, 0.0)
+        lowest = best - _LUCKY_OUTCOME if estimates.noise else 0.0
+        self.successes = [leaf for leaf in good_leaves(tree, alpha) if leaf.mean_outcome >= lowest]
+        self._solvable = {node for leaf in self.successes for node in leaf.lineage()}
+        self.failed = cache(lambda step: step in flagged or visibly_failed(tree, step))
+        self.pooled = cache(self._pooled.on)
+        self.blame = cache(self._blame)
+        self.is_doubtful = cache(self._is_doubtful)
+
+    async def verdict(self, node: Node) -> Verdict:
+        blame = self.blame(node)
+        if blame is None:
+            return NO_OPINION
+        if not node.turn.valid:
+            return REFUSED
+        return SETBACK if blame.ground == "harmful" else STRAY
+
+    def _blame(self, step: Node) -> Blame | None:
+        if step.turn.reflection or step not in self.estimates.chance:
+            return None
+        if step.trial and confirms(step.trial):
+            return Blame(step.depth, step.trial.before, step.trial.after, step.trial.rollouts, "harmful")
+        own, after = self.estimates.compare(step), self.estimates.chance[step]
+        if own and (self.estimates.surely_lost(step) or self._harms_like_its_kind(step, own.drop)):
+            return Blame(step.depth, own.before, after, own.rollouts, "harmful")
+        if not self._is_wasted(step):
+            return None
+        if own is None:
+            return Blame(step.depth, None, after, self.estimates.rollouts[step], "wasted")
+        return Blame(step.depth, own.before, after, own.rollouts, "wasted")
+
+    def _harms_like_its_kind(self, step: Node, drop: float) -> bool:
+        """This task's rollouts pick the step out, and those of the other tasks confirm it."""
+        if drop < 2 * LEAST_DROP or step.turn.done or (step.trial and step.trial.z < _DOUBT):
+            return False
+        others = self._pooled.on(step, other_tasks_only=True)
+        clear = others.tasks >= ENOUGH_TASKS and others.z >= _POOLED_PROOF and others.drop >= 2 * LEAST_DROP
+        return clear and others.agreement >= _POOLED_AGREEMENT
+
+    def _is_wasted(self, step: Node) -> bool:
+        if step.parent not in self._solvable or not self.failed(step):
+            return False
+        if self._is_superseded(step):
+            return True
+        pooled = self.pooled(step)
+        if not step.turn.valid:
+            return pooled.z > -CONFIRMED
+        # A result that only reads like an error may be what the task needed, so it must be shown to give little.
+        return pooled.drop - pooled.error / 2 > -1.5 * LEAST_DROP
+
+    def _is_superseded(self, step: Node) -> bool:
+        """Tell whether the actor also goes straight to what it does after this step, and fares as well."""
+        following = {child.turn.action for child in step.children if child in self._solvable}
+        shortcuts = (other for other in self.estimates.others(step) if other.turn.action in following)
+        return any(
+            other in self._solvable
+            and not self.failed(other)
+            and self.pooled(other).drop <= self.pooled(step).drop + LEAST_DROP
+            for other in shortcuts
+        )
+
+    def helps(self, step: Node) -> bool:
+        pooled = self.pooled(step)
+        return pooled.z <= -_DOUBT and pooled.drop <= -LEAST_DROP / 2
+
+    def _is_doubtful(self, step: Node) -> bool:
+        """Tell whether a step of a good path may be harmful or wasted, or owed its success to luck."""
+        if step.turn.reflection:
+            return False
+        if self.blame(step) or self._may_be_wasted(step):
+            return True
+        own, pooled = self.estimates.compare(step), self.pooled(step)
+        looks_harmful = pooled.drop >= LEAST_DROP and pooled.z >= 1.5 * _DOUBT
+        if step.turn.done:
+            better_kind = any(other in self._solvable and self.helps(other) for other in self.estimates.others(step))
+            guessed = looks_harmful and (better_kind or pooled.drop >= 2.5 * LEAST_DROP)
+            return guessed or bool(own and own.drop >= LEAST_DROP)
+        if own is None:
+            return looks_harmful
+        if self.helps(step):
+            return own.z >= 2 * _DOUBT
+        if looks_harmful:
+            return own.z > -2 * _DOUBT
+        return (own.drop >= LEAST_DROP and own.z >= _DOUBT) or self._is_outdone(step)
+
+    def _may_be_wasted(self, step: Node) -> bool:
+        if not self.failed(step) or self.helps(step):
+            return False
+        if self.pooled(step).tasks:
+            return True
+        # The actor never does otherwise, so only a second try at the same tool shows that this one failed.
+        return any(verb(child.turn) == verb(step.turn) for child in step.children)
+
+    def _is_outdone(self, step: Node) -> bool:
+        """Tell whether another reply is known to be good, while this one rests on a rollout or two."""
+        rivals = [other for other in self.estimates.others(step) if not other.finished]
+        return any(self._at_least(other) > self._at_least(step) + LEAST_DROP for other in rivals)
+
+    def _at_least(self, step: Node) -> float:
+        return self.estimates.chance[step] - 0.5 / math.sqrt(self.estimates.rollouts[step])
+
+    def untrained(self, success: Node) -> set[Node]:
+        """Return the steps of a good path that must carry no loss."""
+        path = success.path()
+        detours = (step for step in self._detours(path) if not (self.helps(step) or step.turn.reflection))
+        return {*filter(self.is_doubtful, path), *detours}
+
+    def _detours(self, path: Sequence[Node]) -> list[Node]:
+        """Return the steps that a shorter good path does without, if there is one with no step that this one lacks."""
+        for short in self._short_paths:
+            if len(short) < len(path) and short[-1].mean_outcome >= path[-1].mean_outcome:
+                matched, left_over = 0, []
+                for step in path:
+                    if (
+                        matched < len(short)
+                        and step.turn.action == short[matched].turn.action
+                        and not self.failed(step)
+                    ):
+                        matched += 1
+                    else:
+                        left_over.append(step)
+                if matched == len(short):
+                    return left_over
+        return []
+
+    @cached_property
+    def _short_paths(self) -> list[list[Node]]:
+        paths = (leaf.path() for leaf in sorted(self.successes, key=lambda leaf: leaf.depth)[:_SHORT_PATHS])
+        return [path for path in paths if not self.is_doubtful(path[-1])]

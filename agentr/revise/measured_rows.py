@@ -1,0 +1,142 @@
+"""The rows of one tree under measured blame.
+
+Each path's first harmful or wasted step gives a revision, or a correction where there is no way back from it. Every
+failed or erring path ends as one of these rows, or under a reason in `dropped`.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from agentr.concurrency import gather
+from agentr.revise.blame import Cut, find_error, through_later_errors
+from agentr.revise.drops import Drop, Dropped
+from agentr.revise.judges import RefusalJudge
+from agentr.revise.measured import MeasuredJudge
+from agentr.revise.pairs import ROUNDING, Pair, interleave
+from agentr.revise.replay import Repair
+from agentr.revise.rows import losses
+from agentr.revise.splicer import Spliced, Splicer
+from agentr.revise.workers import Workers
+from agentr.search.tree import Node
+
+_PATHS_TRIED = 8  # for one better reply, since checking a path may replay it
+
+
+class MeasuredRows:
+    def __init__(self, splicer: Splicer, judge: MeasuredJudge, repair: Repair | None) -> None:
+        self._splicer = splicer
+        self._judge = judge
+        self._repair = repair
+        self._workers = Workers(splicer.tree, splicer.start)
+
+    async def add(self) -> None:
+        settings, rows = self._splicer.settings, self._splicer.rows
+        errors = await self._first_errors()
+        kept = tried = 0
+        while size := min(settings.max_pairs - kept, settings.max_candidates - tried, len(errors) - tried):
+            wave, tried = errors[tried : tried + size], tried + size
+            revisions = await gather(self._revision(cut, bad) for cut, bad in wave)
+            for (cut, bad), revision in zip(wave, revisions, strict=True):
+                with rows.counting_drops():
+                    await self._keep(cut, bad, revision)
+                    kept += 1
+        rows.dropped[Drop.OVER_CAP] += len(errors) - tried
+        await self._add_good_paths()
+
+    async def _first_errors(self) -> list[tuple[Cut, Node]]:
+        """Return each first error with the worst path through it. Different errors come before repeats of one."""
+        tree, rows, judge = self._splicer.tree, self._splicer.rows, self._judge
+        if not judge.successes:
+            return []
+        failed = judge.successes[0].turn.outcome - self._splicer.settings.beta - ROUNDING
+        found: dict[Node, tuple[Cut, Node]] = {}
+        for end in sorted((node for node in tree.nodes if node.finished), key=lambda end: end.turn.outcome):
+            cut = await find_error(end.path(), judge)
+            if cut is None and end.turn.outcome >= failed:
+                continue
+            rows.counts["pairs"] += 1
+            if cut is None:
+                rows.dropped[Drop.NO_ERROR_FOUND] += 1
+            elif cut.node in found:
+                rows.dropped[Drop.SAME_CUT] += 1
+            else:
+                found[cut.node] = cut._replace(blame=judge.blame(cut.node)), end
+        ranked = sorted(found, key=lambda step: (not step.turn.valid, -step.draws))
+        return [found[step] for step in interleave(ranked, lambda step: (step.turn.action, step.turn.observation))]
+
+    async def _untrained(self, success: Node) -> set[Node]:
+        return self._judge.untrained(success) | await self._workers.idle_steps(success)
+
+    async def _cleanest(self, successes: Iterable[Node], depth: int) -> list[Node]:
+        """Rank good paths by their outcome, and then by how few of their steps below `depth` may not be trained."""
+        ranks = {}
+        for end in successes:
+            untrained = sum(step.depth > depth for step in self._judge.untrained(end))
+            ranks[end] = (-end.turn.outcome, untrained, end.depth)
+        return sorted(ranks, key=ranks.__getitem__)
+
+    async def _better(self, error: Node, bad: Node) -> Pair | None:
+        """Pair an error with a reply that led to success. Its kind is the one that does best across tasks."""
+        judge, fork = self._judge, error.depth - 1
+        others = judge.estimates.others(error)
+        for other in sorted(others, key=lambda step: (not judge.helps(step), -judge.estimates.chance[step])):
+            through = (end for end in judge.successes if other in end.lineage() and not _repeats(end, error))
+            for end in (await self._cleanest(through, fork))[:_PATHS_TRIED]:
+                if other.turn.valid and not other.turn.reflection and other not in await self._untrained(end):
+                    return Pair(bad, end, error, other)
+        return None
+
+    async def _revision(self, cut: Cut, bad: Node) -> Spliced | None:
+        """Find a way back from the error: a sibling's branch, or a repair, or else the actor's own recovery."""
+        splicer, error = self._splicer, cut.node
+        if error.turn.done:
+            return None
+        pair = await self._better(error, bad)
+        if pair:
+            most = splicer.settings.max_errors
+            longer = await through_later_errors(cut, bad.path(), RefusalJudge(), most, splicer.seed)
+            with suppress(Dropped):
+                return await splicer.splice(pair, longer, self._repair, await self._untrained(pair.good))
+        own = await self._cleanest((end for end in self._judge.successes if error in end.lineage()), error.depth)
+        if own and (pair or await self._needs_no(error, own[0])):
+            with suppress(Dropped):
+                better = pair.good_start if pair else None
+                return await splicer.splice_own(own[0], cut, bad, better, await self._untrained(own[0]))
+        return None
+
+    async def _needs_no(self, error: Node, success: Node) -> bool:
+        """Tell whether a good path replays without one of its steps."""
+        start, turns = self._splicer.start, success.turns()
+        if start is None or not error.turn.valid:
+            return not error.turn.valid
+        episode = start.at(turns[: error.depth - 1])
+        replay = await episode.replay(turns[error.depth :], use_recorded=False)
+        return not replay.diverged and episode.outcome >= self._splicer.goal(success.turn.outcome)
+
+    async def _keep(self, cut: Cut, bad: Node, revision: Spliced | None) -> None:
+        splicer, pair = self._splicer, await self._better(cut.node, bad)
+        if pair:
+            with splicer.rows.counting_drops("preference_"):
+                await splicer.add_preference(pair)
+        if revision:
+            splicer.add_revision(revision, "measured")
+        elif pair:
+            await splicer.add_correction(pair, cut, await self._losses(pair.good))
+        else:
+            raise Dropped(Drop.NO_BETTER_REPLY)
+
+    async def _losses(self, success: Node) -> Sequence[bool]:
+        path, untrained = success.path(), await self._untrained(success)
+        errors = {index for index, step in enumerate(path) if self._judge.blame(step)}
+        return [
+            loss and step not in untrained for step, loss in zip(path, losses(success.turns(), errors), strict=True)
+        ]
+
+    async def _add_good_paths(self) -> None:
+        await self._splicer.add_good_paths(await self._cleanest(self._judge.successes, 0), self._losses)
+
+
+def _repeats(success: Node, error: Node) -> bool:
+    """Tell whether a good path makes the same error further on, and so does not do without it."""
+    same = (error.turn.action, error.turn.observation)
+    return any((turn.action, turn.observation) == same for turn in success.turns()[error.depth :])

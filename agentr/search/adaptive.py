@@ -1,0 +1,123 @@
+"""Search only where that pays: play a task a few times, and then test the steps that may have cost an outcome.
+
+Each function here decides from the tree alone, so a search goes on from a checkpoint as it would have unbroken.
+"""
+
+from agentr.search.estimates import LEAST_DROP, Estimates, compare_rollouts, confirms, reward_noise
+from agentr.search.mcts import back_up, uct
+from agentr.search.reward_noise import measure_noise
+from agentr.search.rollouts import Frontier, Rollouts
+from agentr.search.suspects import Suspect, is_explained, suspect_on
+from agentr.search.tree import Comparison, Node, Tree
+
+_PLAYS_OF_A_FAILING_TASK = 3  # times the first plays: a habitual error leaves few successes
+_ENOUGH_ERRORS = 2
+_MOST_ROLLOUTS = 20  # on each side of a trial
+_DRAWS_FOR_ANOTHER_REPLY = 24  # if so many in a row repeat the step, the actor has no other reply there
+_HOPELESS = 0.5  # standard errors for each look after the first: a trial that falls behind this ends
+
+
+async def simulate(rollouts: Rollouts) -> bool:
+    """Spend one simulation where it tells most. False if there is nothing left to learn from this task."""
+    tree, settings = rollouts.tree, rollouts.settings
+    if tree.root.ending or tree.simulations >= settings.simulations:
+        return False
+    estimates = Estimates(tree)
+    best, worst = estimates.best.get(tree.root, 0.0), estimates.worst.get(tree.root, 0.0)
+    if best - worst >= LEAST_DROP:
+        suspect = _select(tree, estimates, settings.exploration)
+        if suspect:
+            await examine(rollouts, suspect)
+        return suspect is not None
+    if worst > 1 - LEAST_DROP or tree.simulations >= _PLAYS_OF_A_FAILING_TASK:
+        return False
+    await play_from(rollouts, tree.root, max(settings.rollouts, settings.width))
+    return True
+
+
+async def examine(rollouts: Rollouts, suspect: Suspect) -> None:
+    """Test the suspected step, or measure the node that narrows the search for it."""
+    if suspect.narrowed:
+        suspect.node.trial = await _trial(rollouts, suspect.node)
+    else:
+        await play_from(rollouts, suspect.node, rollouts.settings.width)
+
+
+async def play_from(rollouts: Rollouts, node: Node, count: int) -> None:
+    with rollouts.simulation():
+        ends = await rollouts.roll_out([rollouts.at(node, count)])
+        if len({each.turn.outcome for each in rollouts.tree.nodes if each.finished}) > 1:
+            await measure_noise(rollouts.tree, rollouts.start)
+        back_up(ends)
+
+
+def _select(tree: Tree, estimates: Estimates, exploration: float) -> Suspect | None:
+    """Walk down by UCT to a failed path that has a step left to examine. Unexplained failures come first."""
+    if sum(confirms(node.trial) for node in tree.nodes) >= _ENOUGH_ERRORS:
+        return None
+    failed = estimates.best[tree.root] - LEAST_DROP
+    waiting, explained = [tree.root], []
+    while waiting:
+        node = waiting.pop()
+        scores = {step: uct(step.value, step.visits, node.visits, exploration) for step in estimates.steps_from(node)}
+        waiting += sorted(scores, key=lambda step: (scores[step], -step.id))
+        if not node.finished or estimates.chance[node] > failed:
+            continue
+        if is_explained(node, estimates):
+            explained.append(node)
+        elif suspect := _worth_examining(node, estimates):
+            return suspect
+    # An earlier step of an explained failure may have been harmful too.
+    suspects = (_worth_examining(end, estimates) for end in explained)
+    return next((each for each in suspects if each and each.narrowed), None)
+
+
+def _worth_examining(end: Node, estimates: Estimates) -> Suspect | None:
+    """A refused step is never trained, and is blamed without a trial."""
+    suspect = suspect_on(end, estimates)
+    if suspect and suspect.narrowed and not suspect.node.turn.valid:
+        return None
+    return suspect
+
+
+async def _trial(rollouts: Rollouts, step: Node) -> Comparison:
+    """Hold a step against the actor's other replies, on new rollouts alone, until the answer is clear."""
+    size, ends = rollouts.settings.width, list[Frontier]()
+    trial = Comparison(0.0, 0.0, 0, 0.0)
+    with rollouts.simulation():
+        for look in range(max(1, _MOST_ROLLOUTS // size)):
+            others = await _draw_others(rollouts, step, size)
+            if not others:
+                break
+            ends += await rollouts.roll_out([*others, rollouts.at(step, size)])
+            await measure_noise(rollouts.tree, rollouts.start)
+            played = [end.node for end in ends for _ in range(end.rollouts)]
+            after = [end for end in played if step in end.lineage()]
+            before = [end for end in played if step not in end.lineage()]
+            if not (before and after):
+                break
+            trial = compare_rollouts(before, after, reward_noise(rollouts.tree))
+            both_failed = not look and not (trial.before or trial.after)  # which says nothing yet
+            if confirms(trial) or (trial.z <= _HOPELESS * look and not both_failed):
+                break
+        back_up(ends)
+    return trial
+
+
+async def _draw_others(rollouts: Rollouts, step: Node, wanted: int) -> list[Frontier]:
+    """Draw replies at the step's state until `wanted` of them differ from it."""
+    assert step.parent is not None
+    found: dict[Node, int] = {}
+    repeats = 0
+    while sum(found.values()) < wanted and repeats < _DRAWS_FOR_ANOTHER_REPLY:
+        count = max(wanted - sum(found.values()), min(repeats, 2 * wanted))
+        drawn = await rollouts.advance([rollouts.at(step.parent, count)])
+        if not drawn:
+            break
+        others = [frontier for frontier in drawn if frontier.node is not step]
+        repeats = 0 if others else repeats + count
+        for frontier in drawn:
+            frontier.episode.close()
+        for frontier in others:
+            found[frontier.node] = found.get(frontier.node, 0) + frontier.rollouts
+    return [rollouts.at(node, count) for node, count in found.items()]
