@@ -21,11 +21,11 @@ from pathlib import Path
 from typing import Any
 
 from agentr.cluster.ray_search import executor_for
+from agentr.commands.arms import IMITATION, START, arm_settings
 from agentr.commands.runs import Config, Json, OpenRun, Overrides, quickstart_by_default, run_for, searching_run
 from agentr.config import Settings, load_settings, scheduled
 from agentr.errors import AgentRError, NothingToTrain, UsageError
-from agentr.evaluation.arms import IMITATION, REFERENCE, START, arm_settings
-from agentr.evaluation.differences import compare_arms
+from agentr.evaluation.differences import REFERENCE, compare_arms
 from agentr.files import copy_whole, write_json
 from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Model

@@ -143,14 +143,17 @@ def _adapter(settings: Settings, iteration: int | str | None) -> tuple[Path | No
     chosen = best_iteration(run) if iteration == BEST else run.iteration(int(iteration))
     adapter = adapter_after(chosen, read_record(run).settings.adapter)
     name = f"RL step {chosen.step}" if isinstance(chosen, RlStep) else f"Iteration {chosen.number}"
-    log.info("%s is evaluated%s.", name, "" if adapter else ", which is the model with no adapter")
-    return given_adapter(adapter and str(adapter)), run
+    if adapter is None:
+        log.info("%s is evaluated, which is the model with no adapter.", name)
+        return None, run
+    log.info("%s is evaluated.", name)
+    return given_adapter(str(adapter)), run
 
 
 def _model_of(adapter: Path | None, home: Run | None) -> str | None:
     if home:
         return read_record(home).settings.model
-    return adapter and adapter_config(adapter).get("base_model_name_or_path")
+    return adapter_config(adapter).get("base_model_name_or_path") if adapter else None
 
 
 def _other(name: str, actor: _Actor) -> _Actor | EvalResult:

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agentr.evaluation.arms import GUIDED, REFERENCE
 from agentr.evaluation.measures import Z_95, mean_or_none, wilson_interval
 from agentr.store.results import EvalResult
 from agentr.trajectory import Start
 from agentr.types import Task
 
+REFERENCE = "agent-r"  # the arms whose lead is measured
+GUIDED = "guided"
 _DRAWS = 4000
 _STARTS = {"score": Start.PLAIN, "recovery": Start.PLANTED, "revision_from_failure": Start.FROM_FAILURE}
 _INTERVALS = {"score": "interval"}
@@ -124,15 +125,21 @@ def compare_actors(ours: EvalResult, theirs: EvalResult, tasks: Sequence[Task]) 
     return figures
 
 
+def _side(low: float, high: float) -> str:
+    if low > 0:
+        return "is above"
+    if high < 0:
+        return "is below"
+    return "is within the noise of"
+
+
 def _sentences(lead: str, differences: Sequence[Mapping[str, Any]]) -> list[str]:
     sentences = []
     for measure in _STARTS:
         sides: dict[str, list[str]] = {"is above": [], "is below": [], "is within the noise of": []}
         for each in (each for each in differences if (each["arm"], each["measure"]) == (lead, measure)):
-            side = "is above" if each["difference"] > 0 else "is below"
-            sides[side if each["exceeds_noise"] else "is within the noise of"].append(
-                f"{each['baseline']} ({100 * each['difference']:+.0f} points)"
-            )
-        if parts := [f"{side} {', '.join(names)}" for side, names in sides.items() if names]:
+            sides[_side(*each["interval"])].append(f"{each['baseline']} ({100 * each['difference']:+.0f} points)")
+        parts = [f"{side} {', '.join(names)}" for side, names in sides.items() if names]
+        if parts:
             sentences.append(f"In {measure.replace('_', ' ')}, {lead} {'; '.join(parts)}.")
     return sentences

@@ -144,8 +144,10 @@ class _Learner:
             draws[task] += 1
             seed = derive_seed(envs.seed, "rl", step, *task, draws[task])
             mistake = await play_mistake(pool, start, seed)
-            as_planned = mistake or start.kind is StartKind.PLAIN
-            kinds[(start.kind if as_planned else StartKind.NO_MISTAKE_FOUND).value] += 1
+            kind = start.kind
+            if mistake is None and kind is not StartKind.PLAIN:
+                kind = StartKind.NO_MISTAKE_FOUND
+            kinds[kind.value] += 1
             max_turns = turn_cap(pool, rl, envs.spec.eval)
             return await GroupSampler(policy, pool, task, rl, max_turns, seed, dropped, mistake).sample()
 

@@ -94,8 +94,10 @@ class GroupSampler:
 
     def __post_init__(self) -> None:
         self._method = method_of(self.rl)
-        self._origin, self._start = self.mistake or (None, Start.PLAIN)
-        self._given = list(self._origin.turns) if self._origin else []
+        self._given: list[Turn] = []
+        self._start = Start.PLAIN
+        if self.mistake:
+            self._given, self._start = list(self.mistake.episode.turns), self.mistake.start
         self._samples: dict[Node, Completion] = {}
         self._origins: dict[Node, Episode] = {}
 
@@ -122,7 +124,7 @@ class GroupSampler:
         return rng_for(self.seed, "fork", number).choice(inner or [tree.root])
 
     async def _play(self, number: int, fork: Node) -> _Branch:
-        origin = self._origins.get(fork, self._origin)
+        origin = self.mistake.episode if self.mistake else self._origins.get(fork)
         if origin is None:
             origin = episode = await Episode.start(self.pool, self.task.id, derive_seed(self.seed, "noise", number))
         else:

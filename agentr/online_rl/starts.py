@@ -164,11 +164,11 @@ async def turn_cap_warnings(envs: Environments, rl: Rl, tasks: Sequence[Task]) -
     return warnings
 
 
-async def _solution_turns(pool: EnvPool, ids: list[str]) -> int | None:
-    """Measure a typical demonstration, or say 1 if there is none. None if there is no mistake to survive."""
+async def _solution_turns(pool: EnvPool, ids: list[str]) -> int:
+    """Measure a typical demonstration, or say 1 if there is none. Return 0 if there is no mistake to survive."""
     if not pool.offers(Hooks.wrong_actions):
         limit = pool.traits.max_turns
-        return 1 if limit is None or limit > _MISTAKE_AND_REFLECTION else None
+        return int(limit is None or limit > _MISTAKE_AND_REFLECTION)
     solves = pool.offers(Hooks.demonstration) and not pool.traits.format_demonstrations
     lengths = []
     for id in shuffled(ids, "turn cap")[:_TASKS_MEASURED]:
@@ -177,4 +177,4 @@ async def _solution_turns(pool: EnvPool, ids: list[str]) -> int | None:
             episode.close()
             if await episode.wrong_actions():
                 lengths.append(max(1, len(await episode.solution())) if solves else 1)
-    return median_high(lengths) if lengths else None
+    return median_high(lengths or [0])

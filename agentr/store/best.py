@@ -106,7 +106,7 @@ def standings(run: Run, before: int | None = None) -> Standings:
 
 
 def best_iteration(run: Run) -> Iteration:
-    """What `--iteration best` names. Iteration 0 has no adapter unless the run had a warm start."""
+    """Find what `--iteration best` names. Iteration 0 has no adapter unless the run had a warm start."""
     rl = RlFolder(run)
     if rl.steps():
         step = rl.best_step()
@@ -122,13 +122,15 @@ def best_iteration(run: Run) -> Iteration:
 
 
 def _resulting_step(run: Run) -> int | None:
-    """The step of an RL run that iteration 1 holds."""
+    """Return the step of an RL run that iteration 1 holds."""
     last = run.iteration(1)
-    return read_rl_train_result(last).step if last.train_report.exists() and last.adapter.exists() else None
+    if last.train_report.exists() and last.adapter.exists():
+        return read_rl_train_result(last).step
+    return None
 
 
 def warn_unless_best(run: Run) -> None:
-    """For a command that is about to take the run's newest adapter."""
+    """Warn if the newest adapter, which a command is about to take, is not the run's best."""
     step = RlFolder(run).best_step()
     if step and step.step != _resulting_step(run):
         log.warning(

@@ -34,7 +34,9 @@ def load_failures(path: Path) -> Prefixes:
     stored = current(read_json(path, MAX_BYTES), path)
     try:
         rows = _STORED.validate_python(stored.get("prefixes"))
-        return {Task(env, id): row and row.trajectory() for env, own in rows.items() for id, row in own.items()}
+        return {
+            Task(env, id): row.trajectory() if row else None for env, own in rows.items() for id, row in own.items()
+        }
     except ValueError as error:
         problem = first_problem(error)
         raise UsageError(f"{path} holds no failure prefixes ({problem}). Name a run's {FAILURES}.") from None

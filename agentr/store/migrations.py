@@ -48,14 +48,15 @@ def current(stored: object, place: object) -> Fields:
         raise NewerFormat(f"{place} has format {stored['format']}, and this Agent-R reads up to {FORMAT}. Upgrade it.")
     if stored.get("tool_protocol") == "verbatim":
         return stored | {"tool_protocol": "text"}
+    fields: Fields = stored
     with suppress(AttributeError, LookupError, TypeError, ValueError):  # its own reader will name the damage
-        if stored["format"] == 1:
-            stored = _from_format_1(stored)
-        if "refused" in stored and "turns" not in stored:
-            return _transcript_with_turns(stored)
-        if "prefixes" in stored:
-            return stored | {"prefixes": {env: _prefixes_as_rows(env, own) for env, own in stored["prefixes"].items()}}
-    return stored
+        if fields["format"] == 1:
+            fields = _from_format_1(fields)
+        if "refused" in fields and "turns" not in fields:
+            return _transcript_with_turns(fields)
+        if "prefixes" in fields:
+            return fields | {"prefixes": {env: _prefixes_as_rows(env, own) for env, own in fields["prefixes"].items()}}
+    return fields
 
 
 def _from_format_1(stored: Fields) -> Fields:

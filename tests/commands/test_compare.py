@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
+from agentr.commands.arms import arm_settings
 from agentr.config import load_settings
-from agentr.evaluation.arms import arm_settings
 from agentr.evaluation.differences import bootstrap_interval, compare_arms
 from tests.commands.test_commands import SMALL, TRAINING, forbid_models
 from tests.support import VAULT, agentr, rows_of, sets

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from agentr.chat.messages import Call, Conversation, Message
+from agentr.commands.arms import arm_settings
 from agentr.config import load_settings
 from agentr.envs.rubric import QUESTION, REMINDER, JudgeAnswer, Rubric, parse_score
 from agentr.errors import RewardFault, UsageError
-from agentr.evaluation.arms import arm_settings
 from agentr.runtime.rubrics import grader_spec
 from agentr.samplers import backends
 from tests.support import Scripted, agentr, choosing, rows_of, sets

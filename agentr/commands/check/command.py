@@ -47,10 +47,9 @@ async def check(settings: Settings, *, trains: bool = True) -> dict[str, Any]:
                 await policy.release()
                 expected = await forecast(settings, pilot, len(tasks), findings)
         for name, pool in pools.items():
+            played = pilot.scripts(name) if pilot else []
             try:
-                await EnvironmentCheck(
-                    pool, pools.spec, settings.search, findings, pilot.scripts(name) if pilot else []
-                ).run()
+                await EnvironmentCheck(pool, pools.spec, settings.search, findings, played).run()
             except EnvironmentFault as fault:
                 report_fault(findings, name, fault)
     return {"ok": not findings.problems, **asdict(findings), "forecast": expected}

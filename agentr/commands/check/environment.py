@@ -77,12 +77,14 @@ def _guessed_calls(grammar: Grammar) -> list[str]:
     for tool in (schema["function"] for schema in grammar.schemas):
         parameters = tool["parameters"]
         fields = {name: parameters.get("properties", {}).get(name) for name in parameters.get("required", [])}
-        values = {name: _plain_value(field if isinstance(field, dict) else {}) for name, field in fields.items()}
+        values = {name: _plain_value(field) for name, field in fields.items()}
         calls.append(call_action(Call(tool["name"], values)))
     return calls
 
 
-def _plain_value(schema: dict[str, Any]) -> Any:
+def _plain_value(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return "test"
     return (schema.get("enum") or [_PLAIN_VALUES.get(str(schema.get("type")), "test")])[0]
 
 
@@ -183,8 +185,10 @@ class EnvironmentCheck:
         findings.pass_unless_failed(f"{self.name} rewards", f"in range over {steps} steps")
         repeated, mixed = first_difference(self.scripts, first, again), await self._interleaved(first)
         if uses_global and (repeated or mixed or not self.pool.spec.cls.__module__.startswith(_OUR_OWN)):
-            shown = f": {repeated or mixed}" if repeated or mixed else ", which episodes in flight would share"
-            findings.problem(check, f"It uses the global random generator{shown}.", OWN_GENERATOR)
+            problem = "It uses the global random generator, which episodes in flight would share."
+            if repeated or mixed:
+                problem = f"It uses the global random generator: {repeated or mixed}."
+            findings.problem(check, problem, OWN_GENERATOR)
         elif repeated:
             remedy = (
                 "Let reset() clear all state, and draw chance from its seed alone: no clock, no unseeded generator."

@@ -44,14 +44,20 @@ async def record(pool: EnvPool, *scripts: Script) -> list[Answers]:
         for step in range(max(len(script.actions) for script in scripts)):
             for episode, script in zip(episodes, scripts, strict=True):
                 if step < len(script.actions) and not episode.done:
-                    recorded = [] if script.recorded is None else script.recorded
-                    turn = await episode.act(script.actions[step], recorded[step] if step < len(recorded) else "")
-                    if step == len(recorded):
-                        recorded.append(turn.recorded)
+                    await _take_step(episode, script, step)
     finally:
         for episode in episodes:
             episode.close()
     return [_answers(episode) for episode in episodes]
+
+
+async def _take_step(episode: Episode, script: Script, step: int) -> None:
+    if script.recorded and step < len(script.recorded):
+        await episode.act(script.actions[step], script.recorded[step])
+        return
+    turn = await episode.act(script.actions[step])
+    if script.recorded is not None:
+        script.recorded.append(turn.recorded)
 
 
 def first_difference(scripts: Sequence[Script], ours: Sequence[Answers], theirs: Sequence[Answers]) -> str | None:

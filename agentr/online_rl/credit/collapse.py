@@ -33,7 +33,7 @@ class Alarm(NamedTuple):
 def repeated_share(groups: Sequence[Sequence[object]]) -> float:
     """The share of rollouts, after each group's first, that copy another of their group word for word."""
     later = sum(len(group) - 1 for group in groups)
-    return sum(len(group) - len(set(group)) for group in groups) / later if later else 0.0
+    return sum(len(group) - len(set(group)) for group in groups) / max(1, later)
 
 
 def input_dependence(scores: Vector, own: Sequence[int]) -> tuple[float, float]:

@@ -1,14 +1,13 @@
-"""What sets each arm of a comparison apart."""
+"""The settings that set each arm of `agentr compare` apart."""
 
 from typing import Any
 
 from agentr.config import ARMS, Settings, flatten, load_settings
 from agentr.envs.rubric import has_rubric
 from agentr.errors import UsageError
+from agentr.evaluation.differences import GUIDED, REFERENCE
 
 START = "start"
-REFERENCE = "agent-r"
-GUIDED = "guided"
 IMITATION = "imitation"
 PAPER = "paper"
 _KNOWN = (*ARMS, GUIDED, IMITATION, PAPER)
@@ -38,9 +37,10 @@ def _built_in(settings: Settings) -> dict[str, dict[str, Any]]:
 
 
 def arm_settings(settings: Settings) -> dict[str, Settings]:
-    """Each listed arm's settings, and those of `start`, on whose work the others build."""
+    """Return each listed arm's settings, and those of `start`, on whose work the others build."""
     own = settings.compare.settings
-    if unknown := [name for name in settings.compare.arms if name not in (*_KNOWN, *own)]:
+    unknown = [name for name in settings.compare.arms if name not in (*_KNOWN, *own)]
+    if unknown:
         raise UsageError(
             f"There is no arm {unknown[0]}. Choose from {', '.join(_KNOWN)}, or describe it under "
             f"[compare.settings.{unknown[0]}]."
