@@ -62,8 +62,17 @@ def _logs_text(result: dict[str, Any], out: str) -> str:
         f"Revisions, not replayed: {result['revision']:,}. Preference pairs: {result['preference']:,}.",
         *(f"{count:>7,} dropped: {reason}" for reason, count in result["dropped"].items()),
         *(f"{count:>7,} {reason}" for reason, count in result["changed"].items()),
-        f"Next: agentr train {shlex.quote(out)} --model MODEL",
     ]
+    if result["unrewarded"]:
+        lines.append(
+            f"Episodes with no reward, which give no rows: {result['unrewarded']:,}. To add one, import again with "
+            "--reward 1 if all are successes, --reward NAME for a score or a field, or --reward FILE for a file of "
+            "task ids and rewards."
+        )
+    if result["good"]:
+        lines.append(f"Next: agentr train {shlex.quote(out)} --model MODEL")
+    else:
+        lines.append(f"Next: agentr report {shlex.quote(out)}")
     return "\n".join(lines)
 
 

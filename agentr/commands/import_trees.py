@@ -114,5 +114,9 @@ def claim_run(run: Run, fingerprint: dict[str, str], settings: Settings) -> None
         return
     if run.config.exists() or run.iterations():
         raise UsageError(f"{run.folder} already holds other work. Import into a new folder: choose another --out.")
+    write_record(run, imported_record(fingerprint, settings))
+
+
+def imported_record(fingerprint: dict[str, str], settings: Settings) -> Record:
     settings = load_settings(overrides={"splice.replay": "off"}, base=settings.model_dump())
-    write_record(run, Record(settings, inputs=dict(fingerprint), imported=True))
+    return Record(settings, inputs=dict(fingerprint), imported=True)

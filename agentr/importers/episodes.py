@@ -16,7 +16,6 @@ from agentr.importers.trajectories import trajectory_of
 from agentr.trajectory import Trajectory
 from agentr.types import Task
 
-NO_REWARD = "no reward or success field"
 RewardRange = tuple[float, float]
 
 
@@ -33,9 +32,7 @@ def _episode(row: Fields, notes: Counter[str], errors: re.Pattern[str] | None, r
     outcome = _outcome(row, reward_range)
     if outcome == 0 and not any(row.get(key) for key in (*shapes.LISTS, *shapes.REPLIES, "answers")):
         raise SkippedRow("failed episode without messages")
-    whole = whole_conversation(row, notes)  # before the next check, so that a file of another kind is an error
-    if outcome is None:
-        raise SkippedRow(NO_REWARD)
+    whole = whole_conversation(row, notes)
     matched = replace(whole, messages=tuple(with_results_matched(whole.messages, notes)))
     return trajectory_of(Task(*env_and_task(row)), matched, outcome, errors)
 

@@ -42,7 +42,7 @@ def _turn(reply: Message, answers: tuple[Message, ...], errors: re.Pattern[str] 
         valid=not failed,
         reasoning=reply.reasoning,
         calls=tuple(replace(call, id="") for call in reply.tool_calls),
-        answers=answers,
+        answers=tuple(answer._replace(failed=False) if answer.failed else answer for answer in answers),
         masked=not reply.loss,
     )
 

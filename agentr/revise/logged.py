@@ -5,13 +5,15 @@ that reply visibly failed. Such a step changed nothing, so the success could rea
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from agentr.chat.calls import to_json
 from agentr.chat.messages import Conversation
+from agentr.chat.turns import Turn
 from agentr.config import Splice
+from agentr.files import json_bytes
 from agentr.revise.blame import find_error
 from agentr.revise.drops import Drop, Dropped
 from agentr.revise.judges import RefusalJudge
@@ -20,9 +22,11 @@ from agentr.revise.rows import losses
 from agentr.revise.samples import Preference, Sample
 from agentr.revise.splicer import Splicer
 from agentr.search.tree import Node, Tree
+from agentr.seeds import derive_seed
 from agentr.trajectory import Trajectory
 
 ITERATION = 1
+NO_REWARD = "no reward or success field"
 _REASONS = {
     Drop.NO_SUCCESS: "failure of a task that has no success",
     Drop.OPENS_DIFFERENTLY: "failure that opens unlike every success of its task",
@@ -37,91 +41,132 @@ _REASONS = {
 }
 
 
+class Entry(NamedTuple):
+    """What is kept in memory of a stored episode."""
+
+    place: int
+    outcome: float | None
+    opening: int  # `opening_key` of it
+
+
+@dataclass
+class _Successes:
+    """Those of one task that open alike. A prefix is a hash of what the agent chose and was told, in turn."""
+
+    reached: set[int] = field(default_factory=set)
+    best_after: dict[int, Entry] = field(default_factory=dict)  # the best success that goes on from each prefix
+
+    def add(self, entry: Entry, episode: Trajectory) -> None:
+        before = 0
+        for prefix in _prefixes(episode.turns):
+            self.reached.add(prefix)
+            self.best_after.setdefault(before, entry)
+            before = prefix
+
+    def fork(self, failure: Trajectory) -> tuple[Entry, int]:
+        """Find the best of the successes that a failure follows furthest, and the number of steps that they share."""
+        before = 0
+        for index, prefix in enumerate(_prefixes(failure.turns)):
+            if prefix not in self.reached:
+                shared, was_told = divmod(index, 2)
+                if was_told or before not in self.best_after:
+                    break
+                return self.best_after[before], shared
+            before = prefix
+        raise Dropped(Drop.NO_CHOICE)
+
+
 @dataclass
 class LoggedRows:
-    """What became of each episode: it gave one row, or it is counted under `dropped`."""
+    """Each episode gives its rows to `write`, or is counted under `dropped`. At most two are in memory at a time."""
 
-    samples: list[Sample] = field(default_factory=list)
-    preferences: list[Preference] = field(default_factory=list)
+    load: Callable[[int], Trajectory]  # by an entry's place
+    write: Callable[[Sample | Preference], None]
+    least: float  # an episode is a success if its outcome is above 0, and at least this
+    settings: Splice
+    seed: int
     counts: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
+    _written: set[str] = field(default_factory=set)  # the ids of the present task's rows
+    _room: int = 0  # for more revisions of the present task
 
-    @contextmanager
-    def counting_drops(self) -> Iterator[None]:
-        try:
-            yield
-        except Dropped as dropped:
-            self.dropped[_REASONS[dropped.reason]] += 1
+    async def add_task(self, entries: Sequence[Entry]) -> None:
+        rewarded = [entry for entry in entries if entry.outcome is not None]
+        self.dropped[NO_REWARD] += len(entries) - len(rewarded)
+        successes = sum(map(self._succeeded, rewarded))
+        self.counts.update(successes=successes, pairs=successes * (len(rewarded) - successes))
+        alike: dict[int, list[Entry]] = defaultdict(list)
+        for entry in sorted(rewarded, key=lambda entry: -(entry.outcome or 0)):
+            alike[entry.opening].append(entry)
+        self._written, self._room = set(), self.settings.max_pairs
+        for own in alike.values():
+            known, has_failure = _Successes(), not self._succeeded(own[-1])
+            for entry in own:
+                try:
+                    if self._succeeded(entry):
+                        episode = self.load(entry.place)
+                        if has_failure:
+                            known.add(entry, episode)
+                        self._add_success(entry, episode)
+                    elif not known.reached:
+                        raise Dropped(Drop.OPENS_DIFFERENTLY if successes else Drop.NO_SUCCESS)
+                    else:
+                        await self._add_failure(entry, known)
+                except Dropped as dropped:
+                    self.dropped[_REASONS[dropped.reason]] += 1
 
+    def _succeeded(self, entry: Entry) -> bool:
+        return bool(entry.outcome and entry.outcome >= self.least - ROUNDING)
 
-@dataclass
-class _Prefix:
-    """The successes that begin alike. The children go by what the agent chose and by what it was told, in turn."""
+    def _splicer(self, entry: Entry, episode: Trajectory) -> Splicer:
+        tree = Tree(*episode.task, 0, episode.opening, inline_reflections=True)
+        return Splicer(tree, self.settings, ITERATION, derive_seed(self.seed, entry.place))
 
-    best: Node  # the last step of the best of them
-    children: dict[Hashable, "_Prefix"] = field(default_factory=dict)
+    def _add_success(self, entry: Entry, episode: Trajectory) -> None:
+        splicer = self._splicer(entry, episode)
+        splicer.add_good(episode, losses(episode.turns))
+        self._keep(splicer.rows.samples)
+        failed_steps = sum(not turn.valid for turn in episode.turns)
+        self.counts.update(masked_steps=failed_steps, masked_episodes=int(failed_steps > 0))
 
-
-async def logged_rows(tasks: Iterable[Sequence[Trajectory]], least: float, settings: Splice, seed: int) -> LoggedRows:
-    """Make the rows of each task's episodes. One is a success if its outcome is above 0, and at least `least`."""
-    rows = LoggedRows()
-    for episodes in tasks:
-        await _add_task(rows, episodes, least, settings, seed)
-    return rows
-
-
-async def _add_task(
-    rows: LoggedRows, episodes: Sequence[Trajectory], least: float, settings: Splice, seed: int
-) -> None:
-    def succeeded(episode: Trajectory) -> bool:
-        return bool(episode.outcome and episode.outcome >= least - ROUNDING)
-
-    successes = sum(map(succeeded, episodes))
-    rows.counts["pairs"] += successes * (len(episodes) - successes)
-    alike: dict[Hashable, list[Trajectory]] = defaultdict(list)
-    for episode in sorted(episodes, key=lambda episode: -(episode.outcome or 0)):
-        alike[_opening_key(episode.opening)].append(episode)
-    room = settings.max_pairs
-    for own in alike.values():
-        tree = Tree(*own[0].task, 0, own[0].opening, inline_reflections=True)
-        splicer = Splicer(tree, settings, ITERATION, seed)
-        prefixes: dict[Hashable, _Prefix] = {}
-        for episode in own:
-            with rows.counting_drops():
-                if succeeded(episode):
-                    _add_success(rows, splicer, episode, prefixes)
-                elif not prefixes:
-                    raise Dropped(Drop.OPENS_DIFFERENTLY if successes else Drop.NO_SUCCESS)
-                else:
-                    await _add_failure(rows, splicer, _pair(_add_path(tree, episode), prefixes), room)
-                    room -= 1
+    async def _add_failure(self, entry: Entry, known: _Successes) -> None:
+        failure = self.load(entry.place)
+        success, shared = known.fork(failure)
+        if (success.outcome or 0) - (entry.outcome or 0) <= self.settings.beta:
+            raise Dropped(Drop.WITHIN_BETA)
+        self.counts["forks"] += 1
+        splicer = self._splicer(entry, failure)
+        bad = _add_path(splicer.tree, failure)
+        cut = await find_error([bad.path()[shared]], RefusalJudge())
+        if cut is None:
+            raise Dropped(Drop.NO_ERROR_FOUND)
+        if not self._room:
+            raise Dropped(Drop.OVER_CAP)
+        good = _add_path(splicer.tree, self.load(success.place))
+        pair = Pair(bad, good, bad.path()[shared], good.path()[shared])
+        if losses([pair.good_start.turn])[0]:
+            with suppress(Dropped):  # the episode is counted by its revision
+                await splicer.add_preference(pair)
+                self._keep(splicer.rows.preferences)
+        splicer.add_revision(await splicer.splice(pair, cut), "log")
         # No tree is stored for a node's id to point into.
-        rows.samples += (replace(sample, good_node=None, bad_node=None) for sample in splicer.rows.samples)
-        rows.preferences += {each.pair: each for each in splicer.rows.preferences}.values()
+        self._keep([replace(sample, good_node=None, bad_node=None) for sample in splicer.rows.samples])
+        self._room -= 1
+
+    def _keep(self, rows: Iterable[Sample | Preference]) -> None:
+        """Write an episode's rows. It is a duplicate only if all of them are."""
+        new = {id: row for row in rows if (id := row.id) not in self._written}
+        if not new:
+            raise Dropped(Drop.DUPLICATE)
+        self._written.update(new)
+        for row in new.values():
+            self.counts[row.kind if isinstance(row, Sample) else "preference"] += 1
+            self.write(row)
 
 
-def _add_success(rows: LoggedRows, splicer: Splicer, episode: Trajectory, prefixes: dict[Hashable, _Prefix]) -> None:
-    splicer.add_good(episode, losses(episode.turns))
-    failed_steps = sum(not turn.valid for turn in episode.turns)
-    rows.counts.update(masked_steps=failed_steps, masked_episodes=int(failed_steps > 0))
-    leaf = _add_path(splicer.tree, episode)
-    for key in _keys(leaf):
-        prefixes = prefixes.setdefault(key, _Prefix(leaf)).children
-
-
-async def _add_failure(rows: LoggedRows, splicer: Splicer, pair: Pair, room: int) -> None:
-    if pair.good.turn.outcome - pair.bad.turn.outcome <= splicer.settings.beta:
-        raise Dropped(Drop.WITHIN_BETA)
-    rows.counts["forks"] += 1
-    cut = await find_error([pair.bad_start], RefusalJudge())
-    if cut is None:
-        raise Dropped(Drop.NO_ERROR_FOUND)
-    if not room:
-        raise Dropped(Drop.OVER_CAP)
-    if losses([pair.good_start.turn])[0]:
-        with splicer.rows.counting_drops():
-            await splicer.add_preference(pair)
-    splicer.add_revision(await splicer.splice(pair, cut), "log")
+def opening_key(opening: Conversation) -> int:
+    """Hash an opening, for comparisons within this process."""
+    return hash(json_bytes([opening.tools, [message.as_chat() for message in opening.messages]]))
 
 
 def _add_path(tree: Tree, episode: Trajectory) -> Node:
@@ -133,24 +178,10 @@ def _add_path(tree: Tree, episode: Trajectory) -> Node:
     return node
 
 
-def _pair(bad: Node, prefixes: dict[Hashable, _Prefix]) -> Pair:
-    """Pair a failure with the best of the successes that it follows furthest."""
-    for index, key in enumerate(_keys(bad)):
-        if key not in prefixes:
-            fork, was_told = divmod(index, 2)
-            if was_told or not prefixes:
-                break
-            good = next(iter(prefixes.values())).best
-            return Pair(bad, good, bad.path()[fork], good.path()[fork])
-        prefixes = prefixes[key].children
-    raise Dropped(Drop.NO_CHOICE)
-
-
-def _opening_key(opening: Conversation) -> Hashable:
-    return to_json(opening.tools), *((message.role, message.content) for message in opening.messages)
-
-
-def _keys(leaf: Node) -> Iterator[Hashable]:
-    for turn in leaf.turns():
-        yield turn.action
-        yield tuple((answer.role, answer.content) for answer in turn.answers or ())
+def _prefixes(turns: Iterable[Turn]) -> Iterator[int]:
+    prefix = 0
+    for turn in turns:
+        told: Hashable = tuple((answer.role, answer.content) for answer in turn.answers or ())
+        for key in (turn.action, (told, turn.prompt and opening_key(turn.prompt))):
+            prefix = hash((prefix, key))
+            yield prefix

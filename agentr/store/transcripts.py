@@ -1,8 +1,10 @@
-"""transcripts.jsonl: every episode of an evaluation, as the actor saw it and so that it can be replayed.
+"""transcripts.jsonl: every episode of an evaluation or an import, as the actor saw it and so that it can be replayed.
 
 A row has `env`, `task`, `start` (`plain`, `planted` or `from_failure`), the number of steps `given` to the actor, the
 steps `refused`, `outcome`, `ending` and `messages`. For a replay it has the environment's `seed`, the number of
 messages in the `opening`, and `turns` as a tree stores them, less whatever the messages say already.
+
+An imported episode is `logged`. Its `seed` is null, and so is its `outcome` if the log has no reward.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +15,7 @@ from pydantic import Field, NonNegativeInt
 
 from agentr.chat.messages import Conversation, Message
 from agentr.files import json_line, staged
-from agentr.store.messages import Stored, StoredMessage, Tools, conversation_of
+from agentr.store.messages import Stored, StoredMessage, Tools, conversation_of, message_fields
 from agentr.store.samples import read_rows
 from agentr.store.turns import StoredTurn, turn_fields, without_empty
 from agentr.trajectory import Start, Trajectory
@@ -32,12 +34,13 @@ class StoredTrajectory(Stored):
     task: str
     start: Annotated[Start, Field(strict=False)]
     given: NonNegativeInt
-    outcome: float
+    outcome: float | None
     ending: Annotated[Ending | None, Field(strict=False)]
     tools: Tools = Field(default_factory=list)
     messages: list[StoredMessage]
     seed: int | None
     measures: dict[str, float] = Field(default_factory=dict)
+    logged: bool = False
     opening: NonNegativeInt
     turns: list[dict[str, Any]]
 
@@ -48,7 +51,7 @@ class StoredTrajectory(Stored):
         if len(exchanges) != len(self.turns):
             raise ValueError(f"it has {len(exchanges)} replies for {len(self.turns)} turns")
         turns = tuple(
-            StoredTurn.model_validate(_said(exchange, own.get("from_tool", False)) | own).turn(opening)
+            StoredTurn.model_validate(_said(exchange, own.get("from_tool", False), self.logged) | own).turn(opening)
             for exchange, own in zip(exchanges, self.turns, strict=True)
         )
         task = Task(self.env, self.task)
@@ -60,9 +63,10 @@ class StoredTrajectory(Stored):
 def as_row(trajectory: Trajectory) -> dict[str, Any]:
     """Return what `StoredTrajectory` reads back."""
     opening, whole = trajectory.opening, trajectory.conversation
+    logged = any(turn.answers is not None for turn in trajectory.turns)
     turns = []
     for turn, exchange in zip(trajectory.turns, _exchanges(whole, len(opening.messages)), strict=True):
-        said = _said(exchange, turn.from_tool)
+        said = _said(exchange, turn.from_tool, logged)
         fields = turn_fields(turn, opening)
         turns.append({name: value for name, value in fields.items() if (name, value) not in said.items()})
     return {
@@ -74,7 +78,7 @@ def as_row(trajectory: Trajectory) -> dict[str, Any]:
         "outcome": trajectory.outcome,
         "ending": trajectory.ending,
         "refused": [step for step, turn in enumerate(trajectory.turns, 1) if not turn.valid],
-        **without_empty({"tools": list(whole.tools), "measures": dict(trajectory.measures)}),
+        **without_empty({"tools": list(whole.tools), "measures": dict(trajectory.measures), "logged": logged}),
         "messages": [message.as_dict() for message in whole.messages],
         "seed": trajectory.seed,
         "opening": len(opening.messages),
@@ -92,7 +96,7 @@ def _exchanges(whole: Conversation, opening: int) -> list[list[Message]]:
     return exchanges
 
 
-def _said(exchange: Sequence[Message], from_tool: bool) -> dict[str, Any]:
+def _said(exchange: Sequence[Message], from_tool: bool, logged: bool) -> dict[str, Any]:
     """Return the stored fields of a turn, as far as its messages tell them."""
     reply, *answers = exchange
     results = [answer.content for answer in answers]
@@ -106,7 +110,9 @@ def _said(exchange: Sequence[Message], from_tool: bool) -> dict[str, Any]:
         "reflection": reply.reflection,
         "tool_calls": [{"function": call.as_dict()["function"]} for call in reply.tool_calls],
     }
-    if len(reply.tool_calls) > 1:
+    if logged:
+        said["answers"] = list(map(message_fields, answers))
+    elif len(reply.tool_calls) > 1:
         said["results"] = results
     return said
 

@@ -2,7 +2,8 @@
 
 A turn has `from_tool` if its reply's text holds a call, so that the observation is a result. `recorded` is what an
 unrepeatable tool or another model returned. `prompt` is the next prompt of an agent's program, where that did not
-extend this turn: `kept` messages of the opening, then `messages`, and `tools` if they changed.
+extend this turn: `kept` messages of the opening, then `messages`, and `tools` if they changed. A turn of a log has
+`answers`, the messages that followed it.
 """
 
 from typing import Any
@@ -36,6 +37,7 @@ class _Unchanged(Stored):
     reflection: bool = False
     from_tool: bool = False
     recorded: str = ""
+    masked: bool = False
 
 
 _UNCHANGED = tuple(_Unchanged.model_fields)
@@ -50,6 +52,7 @@ class StoredTurn(_Unchanged):
     results: list[str] | None = None
     refused: bool = False
     prompt: _Prompt | None = None
+    answers: list[StoredMessage] | None = None
 
     def turn(self, opening: Conversation, *, ended: bool = False) -> Turn:
         """Rebuild the turn. `ended` is for a tree, which says apart from the turn that the episode was done."""
@@ -61,9 +64,11 @@ class StoredTurn(_Unchanged):
                 raise ValueError("a turn has neither a reply nor an action")
             reply = format_reply(self.action)
         if self.tool_calls:
-            if len(self.tool_calls) != (len(results) or 1):
+            if self.answers is None and len(self.tool_calls) != (len(results) or 1):
                 raise ValueError("a turn lacks a result for each of its calls")
             fields["calls"] = tuple(call.call() for call in self.tool_calls)
+        if self.answers is not None:
+            fields["answers"] = tuple(answer.message() for answer in self.answers)
         if self.prompt:
             fields["prompt"] = self.prompt.conversation(opening)
         valid, reasoning = not self.refused, self.reasoning_content
@@ -72,9 +77,11 @@ class StoredTurn(_Unchanged):
 
 def turn_fields(turn: Turn, opening: Conversation) -> dict[str, Any]:
     """Return what `StoredTurn` reads back."""
-    fields = {"reply": turn.reply, "action": turn.action, "observation": turn.observation}
+    fields: dict[str, Any] = {"reply": turn.reply, "action": turn.action, "observation": turn.observation}
     if turn.action is not None and turn.reply == format_reply(turn.action):
         del fields["reply"]
+    if turn.answers is not None:
+        fields["answers"] = list(map(message_fields, turn.answers))
     optional = {
         "reasoning_content": turn.reasoning,
         "tool_calls": [{"function": call.as_dict()["function"]} for call in turn.calls],

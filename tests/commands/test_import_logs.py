@@ -6,6 +6,9 @@ from itertools import pairwise
 import pytest
 
 from agentr.chat.failures import is_error
+from agentr.importers.counts import ReadCounts
+from agentr.importers.episodes import read_episodes
+from agentr.store.transcripts import read_transcripts
 from tests import tiny
 from tests.importers.dialects import ANSWER, DIALECTS, said
 from tests.support import ROOT, agentr, rows_of, sets
@@ -31,7 +34,7 @@ def bring(tmp_path):
         (tmp_path / "logs.jsonl").write_text("\n".join(map(json.dumps, episodes)))
         result = agentr("import", tmp_path / "logs.jsonl", "--out", tmp_path / out, "--json", *options)
         if result.exit_code == 0:
-            figures, result.rows = result.json, rows_of(result.json["samples"])
+            figures, result.rows = result.json, rows_of(result.json["samples"]) if result.json["samples"] else []
             assert figures["episodes"] == len(episodes) == len(result.rows) + sum(figures["dropped"].values())
         return result
 
@@ -137,13 +140,27 @@ def test_rewards_keep_to_their_stated_range_and_a_logs_word_on_success_counts_fi
 
 def test_logs_that_give_nothing_are_refused_before_any_write(bring, tmp_path):
     for episodes, options, status, words in (
-        ([{"messages": [ASK, DONE]}], (), 2, "has a reward"),
-        ([logged(0)], (), 1, "no success to train on"),
+        ([{"reward": 0}], (), 1, "no episode to import"),
         ([GOOD, {"reward": 1, "text": "hello"}], (), 2, "line 2"),
         ([GOOD], ("--errors", "("), 2, "not a regular expression"),
     ):
         result = bring(*episodes, options=options)
-        assert result.exit_code == status and words in result.stderr and not (tmp_path / "run").exists()
+        assert result.exit_code == status and words in result.stderr
+        assert [path.name for path in tmp_path.iterdir()] == ["logs.jsonl"]
+
+
+def test_every_episode_is_stored_as_it_was_read_even_if_none_gives_a_row(bring, tmp_path):
+    steps = [*call("steal", "no", is_error=True), said("user", "Hurry."), said("assistant", "Hm.", weight=0), ASK]
+    unrewarded, lost = logged(None, *steps), logged(0, *call("look", "rope"), end=call("submit", "")[:1])
+    assert bring(unrewarded).json["unrewarded"] == 1 and not (tmp_path / "run/iter-01/samples.jsonl").exists()
+    assert bring(unrewarded | {"reward": 1}).json["good"] == 1  # the same folder takes the reward
+    refused = bring(unrewarded, lost, out="lost")
+    assert refused.exit_code == 1 and "no success to train on" in refused.stderr
+    read = list(read_episodes(str(tmp_path / "logs.jsonl"), ReadCounts()))
+    stored = list(read_transcripts(tmp_path / "lost/iter-01/transcripts.jsonl"))
+    assert [(each.opening.messages, each.turns) for each in stored] == [(e.opening.messages, e.turns) for e in read]
+    assert [(each.seed, each.outcome) for each in stored] == [(None, None), (None, 0)]
+    assert [(turn.valid, turn.masked) for turn in stored[0].turns] == [(False, False), (True, True), (True, False)]
 
 
 def test_the_run_is_shown_reported_trained_and_exported(bring, tmp_path):
