@@ -6,7 +6,6 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -17,12 +16,18 @@ from agentr.errors import AgentRError
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-_SPARE_BYTES = 2**30  # for the CUDA context of vLLM's own process, and for fragments
+GIB = 2**30
+_SPARE_BYTES = GIB  # for the CUDA context of vLLM's own process, and for fragments
 _reserved: dict[torch.device, int] = {}
 
 
 class OutOfMemory(AgentRError):
     """A device or the host refused an allocation."""
+
+    @property
+    def reason(self) -> str:
+        """The message without its remedy."""
+        return str(self).partition("\n")[0]
 
 
 @contextmanager
@@ -79,27 +84,11 @@ def free_memory() -> None:
 
 
 def free_bytes(device: torch.device) -> int:
+    """Measure what this process could still allocate, within any cap that torch or a container sets."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        free, total = torch.cuda.mem_get_info(device)
+        cap = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+        return min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
     limits = (path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists())
     used = psutil.Process().memory_info().rss
     return int(min([psutil.virtual_memory().available, *(int(limit) - used for limit in limits if limit.isdecimal())]))
-
-
-def activation_bytes(model: Any) -> int:
-    """Estimate generously what the backward pass needs kept for one token, without gradient checkpointing."""
-    config = model.config.get_text_config()
-    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    if isinstance(inner, list):
-        inner = max(inner)
-    inner *= getattr(config, "num_experts_per_tok", None) or 1
-    return int(config.num_hidden_layers * (20 * config.hidden_size + 5 * inner) * model.dtype.itemsize)
-
-
-def pass_bytes(model: Any, tokens: int, checkpointing: bool) -> int:
-    """Estimate the same for a whole pass, with the logits of every token and their gradients."""
-    config, size = model.config.get_text_config(), model.dtype.itemsize
-    kept = activation_bytes(model)
-    if checkpointing:  # each layer's input, and all of one layer
-        kept = config.num_hidden_layers * config.hidden_size * size + kept // config.num_hidden_layers
-    return int(tokens * (kept + 2 * config.vocab_size * size))

@@ -7,6 +7,7 @@ from pathlib import Path
 from agentr.config import ModelSpec
 from agentr.model.memory import needing_memory, reserving
 from agentr.training.distributed.launch import current_group
+from agentr.training.plan import fitted_to_memory
 from agentr.training.trainable import load_trainable, training_dtype
 from agentr.training.trainer import LESS_MEMORY, Trainer
 
@@ -14,7 +15,7 @@ from agentr.training.trainer import LESS_MEMORY, Trainer
 @contextmanager
 def open_trainer(spec: ModelSpec, start: Path | None, seed: int, *, critic: bool = False) -> Iterator[Trainer]:
     """Load the model with the adapter `start`, or a new one, and give its memory back when the block ends."""
-    group = current_group()
+    spec, group = fitted_to_memory(spec), current_group()
     with ExitStack() as held:
         with needing_memory(f"{spec.model} does not fit. {LESS_MEMORY}"):
             if group is None:

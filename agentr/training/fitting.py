@@ -7,14 +7,16 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from hashlib import blake2b
+from itertools import compress
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from agentr.errors import AgentRError
 from agentr.training.checkpoints import load_state, save_state
 from agentr.training.examples import Example, plan_steps
 from agentr.training.objectives import Dpo, Objective, Sft
-from agentr.training.trainer import Trainer
+from agentr.training.trainer import NoRowFits, Trainer
 
 log = logging.getLogger(__name__)
 _NOT_SHAPING = {"batch_tokens", "packing", "gradient_checkpointing", "min_reward"}  # the last only chooses the rows
@@ -65,6 +67,11 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint | None, fingerprint: str) -
     return losses
 
 
+def _fitting(trainer: Trainer, examples: Sequence[Example], objective: Objective) -> list[Example]:
+    """Return those parts of the rows that have not been left out for lack of memory."""
+    return [Example(unit) for unit in objective.units(examples) if trainer.passes.fits(unit)]
+
+
 async def fit(
     trainer: Trainer,
     examples: Sequence[Example],
@@ -84,19 +91,25 @@ async def fit(
     fingerprint = _fingerprint(trainer, steps)
     losses = _resume(trainer, checkpoint, fingerprint)
     for number in range(len(losses), len(steps)):
-        losses.append(trainer.backward(steps[number], objective)["loss"])
-        norm = trainer.update(settings.learning_rate * learning_rate_factor(number, len(steps), settings.warmup))
-        if not math.isfinite(losses[-1] + norm):
+        rate = settings.learning_rate * learning_rate_factor(number, len(steps), settings.warmup)
+        try:
+            losses.append(trainer.backward(steps[number], objective)["loss"])
+        except NoRowFits:
+            if not _fitting(trainer, examples, objective):
+                raise
+            losses.append(0.0)  # it counts in no mean
+        if not math.isfinite(losses[-1] + trainer.update(rate)):
             raise AgentRError(f"Training diverged at step {number + 1}. Lower train.learning_rate.")
         if checkpoint and time.monotonic() - saved >= checkpoint.seconds:
             save_state(trainer, checkpoint.path, fingerprint, losses)
             saved = time.monotonic()
         on_step(len(losses), len(steps), losses[-1])
         await asyncio.sleep(0)  # where Ctrl-C takes effect
-    last_epoch = zip(losses[-len(plans[-1]) :], plans[-1], strict=True)
+    counts = [objective.count(_fitting(trainer, step, objective)) for step in steps]
+    last_epoch = slice(-len(plans[-1]), None)
     return {
-        "loss": sum(loss * objective.count(step) for loss, step in last_epoch) / objective.count(examples),
-        "first_loss": losses[0],
+        "loss": fmean(losses[last_epoch], counts[last_epoch]),
+        "first_loss": next(compress(losses, counts)),
         "steps": len(steps),
         "epochs": epochs,
         "packed": trainer.scorer.packed,

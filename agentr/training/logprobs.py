@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CHUNK_ROWS = {"cpu": 32}
-_ACCELERATOR_CHUNK_ROWS = 1024
+_CPU_ROWS = 32  # at a time, so that they stay in its cache
+_ACCELERATOR_LOGITS = 2**26
 
 
 def _tempered(logits: Tensor, temperature: float) -> Tensor:
@@ -20,7 +20,7 @@ class _TokenLogprobs(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool
     ) -> tuple[Tensor, Tensor]:
-        ctx.chunk = _CHUNK_ROWS.get(logits.device.type, _ACCELERATOR_CHUNK_ROWS)
+        ctx.chunk = _CPU_ROWS if logits.is_cpu else _ACCELERATOR_LOGITS // logits.shape[-1]
         ctx.temperature, ctx.with_entropy = temperature, with_entropy
         normalisers, entropies = logits.new_zeros((2, len(logits)), dtype=torch.float32)
         for start in range(0, len(logits), ctx.chunk):
@@ -45,12 +45,10 @@ class _TokenLogprobs(torch.autograd.Function):
             factor = -weights[part, None]
             if ctx.with_entropy:  # dH/dz = -p (log p + H); the clamp keeps 0 * -inf out
                 factor = factor - entropy_weights[part, None] * (logprobs.clamp(min=-1e4) + entropies[part, None])
-            inside = (rows >= start) & (rows < part.stop)
-            gradient[part] = (
-                logprobs.exp_()
-                .mul_(factor)
-                .index_put_((rows[inside] - start, targets[inside]), upstream[inside], accumulate=True)
-            )
+            # Targets of other parts add 0. Selecting this part's own would make the host wait for the device.
+            own_rows = (rows - start).clamp(0, len(logprobs) - 1)
+            of_targets = upstream * (own_rows == rows - start)
+            gradient[part] = logprobs.exp_().mul_(factor).index_put_((own_rows, targets), of_targets, accumulate=True)
         return gradient, None, None, None, None
 
 

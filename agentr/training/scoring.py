@@ -13,6 +13,8 @@ from agentr.errors import UsageError
 from agentr.model.attention import Indices, LayoutMaker, tree_logits
 from agentr.model.blocks import BlockLayout
 from agentr.model.probe import enable_tree_attention
+from agentr.model.sizes import chunk_rows
+from agentr.training.chunking import chunked_logprobs, output_layer_inputs, output_logits
 from agentr.training.examples import Tokens
 from agentr.training.logprobs import token_logprobs
 from agentr.training.packing import Batch, Unit, pack_tree, split_packed, split_padded
@@ -74,6 +76,7 @@ class Scorer(torch.nn.Module):
             self.critic = ValueHead(model.get_output_embeddings().in_features).to(model.device)
         self.computed_tokens = 0
         self.flex = False
+        self.chunking = False  # if true, the logits of a long pass never exist all at once
         self._layout = layout
         if packing and layout is None:
             self._layout = self._choose_layout(dtype or model.dtype)
@@ -111,13 +114,15 @@ class Scorer(torch.nn.Module):
         return split_padded(units, budget)
 
     def forward(self, sequences: Sequence[Tokens], reading: Reading = Reading()) -> list[Scores]:  # noqa: B008
-        hidden: list[Tensor] = []
-        head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0].flatten(0, -2))):
+        targets = np.concatenate([sequence.ids[sequence.trained] for sequence in sequences]).astype(np.int64)
+        chunked = self.chunking and len(targets) > chunk_rows(self.model)
+        with output_layer_inputs(self.model, skip_layer=chunked) as hidden:
             logits, places = self._logits(sequences)
         rows = self._tensor(places)
-        targets = np.concatenate([sequence.ids[sequence.trained] for sequence in sequences]).astype(np.int64)
-        logprobs, entropies = token_logprobs(logits, rows, self._tensor(targets), *reading)
+        if chunked:
+            logprobs, entropies = chunked_logprobs(self.model, hidden[-1], places, targets, *reading)
+        else:
+            logprobs, entropies = token_logprobs(logits, rows, self._tensor(targets), *reading)
         values = None
         if self.critic is not None:
             if len(hidden[-1]) != len(logits):
@@ -125,6 +130,17 @@ class Scorer(torch.nn.Module):
             values = self.critic(hidden[-1])[rows]
         sizes = [len(sequence.trained) for sequence in sequences]
         return list(map(Scores, logprobs.split(sizes), _split(entropies, sizes), _split(values, sizes)))
+
+    @torch.no_grad()
+    def can_chunk(self) -> bool:
+        """Try whether the logits can be computed outside the model, which may scale or cap them in its own way."""
+        computed = self.computed_tokens
+        with output_layer_inputs(self.model, skip_layer=False) as hidden:
+            own, _ = self._logits([Tokens(np.arange(8, dtype=np.int32), np.arange(4, 8))])
+        self.computed_tokens = computed
+        if not hidden or len(hidden[-1]) != len(own):
+            return False
+        return torch.allclose(output_logits(self.model, hidden[-1]).float(), own.float(), rtol=0.02, atol=1e-3)
 
     def _tensor(self, array: Indices) -> Tensor:
         return torch.from_numpy(array).to(self.model.device)

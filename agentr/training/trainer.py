@@ -1,39 +1,37 @@
 """The one trainer: scores, gradients and updates for any objective."""
 
-import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 
 from agentr.config import Train
 from agentr.cpu import prepare_training
-from agentr.model.memory import (
-    OutOfMemory,
-    activation_bytes,
-    free_bytes,
-    free_memory,
-    needing_memory,
-    pass_bytes,
-    reuse_freed_memory,
-)
+from agentr.model.memory import OutOfMemory, free_bytes, free_memory, needing_memory, reuse_freed_memory
 from agentr.training.examples import Example, Floats, Tokens
 from agentr.training.objectives import Objective
-from agentr.training.packing import Batch, Unit, unit_tokens
+from agentr.training.packing import Batch, Unit
+from agentr.training.passes import PassPlanner
 from agentr.training.scoring import Reading, Scorer, Scores
 from agentr.training.trainable import save_trained, without_wrapper
 
-log = logging.getLogger(__name__)
-T = TypeVar("T")
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 _STATE_BYTES = 12  # for each trained weight: its gradient and two moments, in float32
-LESS_MEMORY = "Lower train.rank, set train.load_in_4bit=true, or split the model over several GPUs with --use_fsdp."
+LESS_MEMORY = (
+    'Lower train.rank, run pip install ".[4bit]" and set train.load_in_4bit=true, or split the model over several GPUs '
+    "with --use_fsdp."
+)
+
+
+class NoRowFits(OutOfMemory):
+    """Every row of a step was left out, so there is no gradient to apply."""
 
 
 class Scored(NamedTuple):
@@ -58,7 +56,6 @@ class Trainer:
         """`dtype` is what the passes compute in, where that is not the dtype of the model's weights."""
         self.adapted = adapted
         self.settings = settings
-        self.batch_tokens = settings.batch_tokens  # lowered if memory runs out
         model = without_wrapper(adapted)
         self._dtype = dtype or model.dtype
         self._autocast = self._dtype == torch.bfloat16
@@ -68,11 +65,8 @@ class Trainer:
         self.scorer = self._make_scorer(model, critic)
         self.parameters = {name: each for name, each in self.scorer.named_parameters() if each.requires_grad}
         self._state_bytes = _STATE_BYTES * sum(self._local(each).numel() for each in self.parameters.values())
-        self._activation_room = (free_bytes(model.device) - self._state_bytes) / 2
-        self._checkpointing = False
-        self._batch: Batch = []  # the one that is being computed
-        if settings.gradient_checkpointing:
-            self._enable_checkpointing()
+        room = (free_bytes(model.device) - self._state_bytes) / 2
+        self.passes = PassPlanner(self.scorer, settings, room, may_chunk=self._can_chunk())
         reuse_freed_memory()
         model.train()
         for module in model.modules():  # a shared prefix could not have a dropout mask for each row
@@ -94,8 +88,12 @@ class Trainer:
 
     def working_bytes(self) -> int:
         """Estimate the memory that steps will need beside the weights."""
-        self._make_room([])
-        return self._state_bytes + pass_bytes(self.scorer.model, self.batch_tokens, self._checkpointing)
+        self.passes.make_room([])
+        return self._state_bytes + self.passes.pass_bytes(self.passes.batch_tokens)
+
+    def count_left_out(self, examples: Sequence[Example]) -> int:
+        """Count the rows of which a sequence has not fitted in memory."""
+        return sum(not self.passes.fits(example.sequences) for example in examples)
 
     def score(self, sequences: Sequence[Tokens], temperature: float = 1.0, *, starting: bool = False) -> list[Scored]:
         """Score without gradients. With `starting`, use the weights as they were loaded, not any restored since."""
@@ -103,10 +101,13 @@ class Trainer:
             if starting:
                 held.enter_context(self._holding(self._starting))
             found = self._score([(sequence,) for sequence in sequences], temperature)
+        for sequence in set(sequences) - found.keys():  # it was left out, and will be in every backward pass too
+            zeros = np.zeros(len(sequence.trained), dtype=np.float32)
+            found[sequence] = Scored(zeros, self.scorer.critic and zeros)
         return [found[sequence] for sequence in sequences]
 
     def _score(self, units: Sequence[Unit], temperature: float) -> dict[Tokens, Scored]:
-        return self._within_memory(units, lambda batches: self.score_batches(batches, temperature))
+        return self.passes.run(units, lambda batches: self.score_batches(batches, temperature))
 
     def score_batches(self, batches: Sequence[Batch], temperature: float) -> dict[Tokens, Scored]:
         """Score in this process alone."""
@@ -119,8 +120,19 @@ class Trainer:
         return found
 
     def backward(self, examples: Sequence[Example], objective: Objective) -> dict[str, float]:
-        """Add one step's gradients, and return its means. Neither depends on the batches or the processes."""
-        return self._backward(list(objective.units(examples)), objective, objective.count(examples))
+        """Add one step's gradients, and return its means. Neither depends on the batches or the processes.
+
+        A row that does not fit in memory is left out. The others keep their weights in the gradient.
+        """
+        units, count = list(objective.units(examples)), objective.count(examples)
+        means = self._backward(units, objective, count)
+        left_out = [Example(unit) for unit in units if not self.passes.fits(unit)]
+        if not left_out:
+            return means
+        if len(left_out) == len(units):
+            raise NoRowFits(f"No row of a step fits in memory. Lower train.max_length. Or: {LESS_MEMORY}")
+        share = 1 - objective.count(left_out) / count
+        return {name: mean / share for name, mean in means.items()}
 
     def _backward(self, units: Sequence[Unit], objective: Objective, count: float) -> dict[str, float]:
         earlier = {each: each.grad for each in self.parameters.values() if each.grad is not None}
@@ -131,14 +143,14 @@ class Trainer:
                 each.grad = gradient.clone()
             return self.backward_batches(batches, objective, count)
 
-        return self._within_memory(units, attempt)
+        return self.passes.run(units, attempt)
 
     def backward_batches(self, batches: Sequence[Batch], objective: Objective, count: float) -> dict[str, float]:
         """Add gradients in this process alone. `count` is the whole step's."""
         means: dict[str, float] = defaultdict(float)
         with self._computing():
             for batch in batches:
-                self._make_room(batch)
+                self.passes.make_room(batch)
                 sums = objective.sums(batch, self._forward(batch, objective.reading))
                 (sums["loss"] / count).backward()
                 for name, total in sums.items():
@@ -193,52 +205,13 @@ class Trainer:
     def save(self, folder: Path) -> None:
         save_trained(self.adapted, folder, self._weights_to_save())
 
-    def _within_memory(self, units: Sequence[Unit], compute: Callable[[list[Batch]], T]) -> T:
-        """If memory runs out, start again with smaller passes, and keep to that size."""
-        while True:
-            try:
-                with needing_memory(f"A single row does not fit. Lower train.max_length. Or: {LESS_MEMORY}"):
-                    return compute(self.scorer.batches(units, self.batch_tokens))
-            except OutOfMemory:
-                if not self._shrink():
-                    raise
-            free_memory()  # only now, since the error held on to the failed pass's activations
-
-    def _shrink(self) -> bool:
-        """Make the batch that failed need less memory, if that can be done."""
-        if len(self._batch) > 1:
-            self.batch_tokens = max(1, self.batch_tokens // 2)
-            while len(self.scorer.batches(self._batch, self.batch_tokens)) == 1:
-                self.batch_tokens //= 2
-            log.warning("Memory ran out, so the step is redone with train.batch_tokens = %d.", self.batch_tokens)
-            return True
-        if self.settings.gradient_checkpointing is None and not self._checkpointing:
-            self._enable_checkpointing()
-            log.warning("Memory ran out, so the step is redone with train.gradient_checkpointing = true.")
-            return True
-        return False
-
-    def _enable_checkpointing(self) -> None:
-        model = self.scorer.model
-        if model.supports_gradient_checkpointing and not self._checkpointing:
-            # transformers renamed it within the versions that vLLM and we support.
-            (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
-        self._checkpointing = True
-
-    def _make_room(self, batch: Batch) -> None:
-        """Turn checkpointing on, from the first batch that may not fit."""
-        if self.settings.gradient_checkpointing is None:
-            tokens = max([self.batch_tokens, *map(unit_tokens, batch)])
-            if tokens * activation_bytes(self.scorer.model) > self._activation_room:
-                self._enable_checkpointing()
-
     def _computing(self) -> AbstractContextManager[None]:
         # Under autocast the adapter computes in the model's dtype, so peft's copy of each input is wasted.
         uncast: AbstractContextManager[None] = disable_input_dtype_casting(self.adapted, active=self._autocast)
         return uncast
 
     def _forward(self, batch: Batch, reading: Reading) -> list[Scores]:
-        self._batch = batch
+        self.passes.batch = batch
         with torch.autocast(self.scorer.model.device.type, torch.bfloat16, enabled=self._autocast):
             scores: list[Scores] = self._module()(_sequences(batch), reading)
         return scores
@@ -257,6 +230,9 @@ class Trainer:
 
     def _make_scorer(self, model: Any, critic: bool) -> Scorer:
         return Scorer(model, self.settings.packing, critic=critic, dtype=self._dtype, layout=self._cpu_layout)
+
+    def _can_chunk(self) -> bool:
+        return self.scorer.can_chunk()
 
     def _module(self) -> torch.nn.Module:
         return self.scorer

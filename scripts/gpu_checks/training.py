@@ -17,6 +17,7 @@ from agentr.training.factory import open_trainer
 from agentr.training.flex import FlexLayout
 from agentr.training.objectives import Sft
 from agentr.training.packing import pack_tree
+from agentr.training.plan import plan_memory
 from gpu_checks import plain
 from gpu_checks.shared import GIB, Rig, require
 
@@ -138,20 +139,22 @@ def peak_memory(rig: Rig, gib: int, *, in_4bit: bool = False) -> str:
         torch.cuda.reset_peak_memory_stats()
     elif in_4bit:  # a CPU has no cap to force the choice
         spec = rig.spec("qwen3-8b", {"train.load_in_4bit": True})
-    losses = []
+    losses, plan = [], plan_memory(spec, torch.device(rig.device))
     with open_trainer(spec, None, 0) as trainer:
         _require_flex(rig, trainer)
         require(getattr(trainer.scorer.model, "is_loaded_in_4bit", False) == in_4bit, "4 bits were wrongly chosen.")
         for _ in range(3):
             losses.append(trainer.backward(_examples(rows), Sft())["loss"])
             trainer.update(rig.sized(1e-4, tiny=1e-2))
+        require(not trainer.count_left_out(_examples(rows)), "A row was left out.")
     figures = f"rows of {length:,} tokens, loss from {losses[0]:.2f} to {losses[-1]:.2f}"
     require(losses[-1] < losses[0], figures)
     if rig.cpu:
         return figures
     refused = torch.cuda.memory_stats()["num_ooms"]
-    figures += f", peak {torch.cuda.max_memory_allocated() / GIB:.1f} of {gib} GiB, {refused} passes redone"
-    require(not refused, figures)
+    figures += f", peak {torch.cuda.max_memory_allocated() / GIB:.1f} of {gib} GiB"
+    figures += f" (planned: {plan.needed / GIB:.1f}), {refused} passes redone"
+    require(not refused and torch.cuda.max_memory_allocated() <= plan.needed, figures)
     return figures
 
 

@@ -61,6 +61,7 @@ class FakeEngine:
     def __init__(self, arguments):
         self.arguments = arguments
         self.model_config = Namespace(max_model_len=arguments["max_model_len"])
+        self.vllm_config = Namespace(cache_config=Namespace(kv_cache_size_tokens=12_345))
         self.weights, self.kv, self.requests, self.sleeps = {}, {}, [], []
         self.asleep = self.damaged = self.errored = self.gone = False
 
@@ -94,7 +95,7 @@ class FakeEngine:
         self.gone = True
 
 
-def install(monkeypatch, *, cpu=False):
+def install(monkeypatch, *, cpu=False, host_gib=64):
     """Stand in for the `vllm` package. Returns the list of the engines started."""
     started = []
 
@@ -124,6 +125,7 @@ def install(monkeypatch, *, cpu=False):
     }
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr("agentr.samplers.vllm.engine.free_bytes", lambda device: host_gib * 2**30)
     return started
 
 

@@ -4,21 +4,24 @@ import asyncio
 import os
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
 
 from agentr.config import Train, load_settings
 from agentr.errors import AgentRError, BackendError
+from agentr.model import sizes
 from agentr.model.memory import reserving
 from agentr.samplers.vllm.engine import VllmSampler
 from agentr.training import factory, flex, scoring
-from agentr.training.examples import Example
+from agentr.training.examples import Example, Tokens
+from agentr.training.fitting import fit
 from agentr.training.objectives import Sft
 from agentr.training.trainer import Trainer
 from tests import tiny
 from tests.samplers import fake_vllm
 from tests.samplers.fake_server import closing
-from tests.training.test_trainer import adapted, gradients, random_tree
+from tests.training.test_trainer import adapted, gradients, pairs, random_tree
 
 GB = 2**30
 
@@ -48,7 +51,7 @@ def test_a_step_is_redone_in_smaller_passes_and_has_the_same_gradients(caplog):
         trainer.backward(rows(1)[:1], Sft())  # these must not be lost
     assert tight.backward(rows(), Sft()) == pytest.approx(roomy.backward(rows(), Sft()), rel=1e-5)
     assert (gradients(tight.adapted) - gradients(roomy.adapted)).norm() < 1e-5 * gradients(roomy.adapted).norm()
-    assert tight.batch_tokens < 100 and f"train.batch_tokens = {tight.batch_tokens}." in caplog.text
+    assert tight.passes.batch_tokens < 100 and f"train.batch_tokens = {tight.passes.batch_tokens}." in caplog.text
     caplog.clear()
     tight.backward(rows(), Sft())
     assert not caplog.text
@@ -61,8 +64,55 @@ def test_scoring_is_redone_too():
 
 def test_a_row_that_does_not_fit_alone_gets_checkpointing_and_then_an_error_that_names_the_setting(caplog):
     assert limited(lambda *_: "gradient_checkpointing = true" in caplog.text).backward(rows(), Sft())["loss"] > 0
-    with pytest.raises(AgentRError, match=r"no room for 3 GiB\n.*train\.max_length"):
-        limited(lambda *_: False).backward(rows(), Sft())
+    with pytest.raises(AgentRError, match=r"No row .*train\.max_length"):
+        asyncio.run(fit(limited(lambda *_: False, batch_rows=4), rows(), 1, 0))
+    assert "no room for 3 GiB" in caplog.text
+
+
+def test_a_row_that_cannot_fit_is_counted_and_the_others_keep_their_gradients():
+    short, long = rows(), Example((Tokens(np.arange(300, dtype=np.int32), np.arange(200, 300)),))
+    roomy, tight = limited(lambda *_: True), limited(lambda tokens, _: tokens < 250)
+    assert tight.backward([*short, long], Sft()) == pytest.approx(roomy.backward(short, Sft()), rel=1e-5)
+    share = Sft().count(short) / Sft().count([*short, long])
+    assert torch.allclose(gradients(tight.adapted), share * gradients(roomy.adapted), atol=1e-5)
+    assert tight.count_left_out([*short, long]) == 1
+
+
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_a_step_without_a_row_that_fits_stops_nothing(objective):
+    long = Tokens(np.arange(300, dtype=np.int32), np.arange(200, 300))
+    examples = [*pairs(), Example((long, Tokens(long.ids[::-1], long.trained)))]
+    settings = {"objective": objective, "batch_rows": 1, "learning_rate": 1e-9}
+    tight, roomy = limited(lambda tokens, _: tokens < 250, **settings), limited(lambda *_: True, **settings)
+    report = asyncio.run(fit(tight, examples, 2, 0))
+    assert report["loss"] == pytest.approx(asyncio.run(fit(roomy, pairs(), 2, 0))["loss"], rel=1e-4)
+    assert report["first_loss"] > 0 and tight.count_left_out(examples) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "packing"),
+    [("llama", {}, True), ("llama", {}, False), ("gemma3_text", {"final_logit_softcapping": 2.0}, True)],
+)
+def test_the_output_layer_in_chunks_gives_the_same_scores_and_gradients(kind, changes, packing, monkeypatch):
+    monkeypatch.setattr(sizes, "_CHUNK_LOGITS", 400 * 7)
+    found, widest = [], []
+    for chunking in (False, True):
+        scorer = scoring.Scorer(tiny.model(kind, **changes), packing, critic=True)
+        scorer.chunking = chunking and scorer.can_chunk()
+        made = []
+        scorer.model.lm_head.register_forward_hook(lambda _, inputs, logits, made=made: made.append(logits.numel()))
+        scores = torch.cat([torch.cat(each) for each in scorer(random_tree(0), scoring.Reading(0.7, entropies=True))])
+        (scores * torch.linspace(-1, 1, len(scores))).sum().backward()
+        found.append((scores, gradients(scorer)))
+        widest.append(max(made))
+    assert all((one - two).norm() < 1e-5 * one.norm() for one, two in zip(*found, strict=True))
+    assert widest[1] == 400 * 7 < widest[0]
+
+
+def test_a_model_that_changes_its_logits_in_an_unknown_way_is_not_chunked():
+    model = tiny.model()
+    model.register_forward_hook(lambda _, inputs, output: output.logits.mul_(1.1) is None or None)
+    assert not scoring.Scorer(model, packing=True).can_chunk()
 
 
 def test_another_error_is_not_taken_for_lack_of_memory():
@@ -71,12 +121,12 @@ def test_another_error_is_not_taken_for_lack_of_memory():
 
 
 def test_a_trainer_reserves_its_optimiser_and_its_activations(tiny_model, monkeypatch):
-    sizes = []
-    monkeypatch.setattr(factory, "reserving", contextmanager(lambda device, size: (yield sizes.append(size))))
+    reserved = []
+    monkeypatch.setattr(factory, "reserving", contextmanager(lambda device, size: (yield reserved.append(size))))
     for changes in ({}, {"train.batch_tokens": 8192}, {"train.rank": "full"}):
         with factory.open_trainer(load_settings(overrides={"model": tiny_model} | changes), None, 0) as trainer:
-            sizes[-1] -= 12 * sum(each.numel() for each in trainer.parameters.values())
-    assert sizes[0] > 0 and sizes[1] == 2 * sizes[0] and sizes[2] >= sizes[0]
+            reserved[-1] -= 12 * sum(each.numel() for each in trainer.parameters.values())
+    assert reserved[0] > 0 and reserved[1] == 2 * reserved[0] and reserved[2] >= reserved[0]
 
 
 def test_vllm_starts_again_with_the_share_that_a_trainer_leaves(tiny_model, monkeypatch):

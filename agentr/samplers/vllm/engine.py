@@ -23,7 +23,8 @@ from agentr.concurrency import in_passing_thread
 from agentr.config import ModelSpec
 from agentr.errors import AgentRError, BackendError, RequestFault, UsageError
 from agentr.model.loading import choose_dtype, save_merged
-from agentr.model.memory import free_memory, spare_share, trainer_on_gpu
+from agentr.model.memory import free_bytes, free_memory, spare_share, trainer_on_gpu
+from agentr.model.sizes import empty_model, weight_bytes
 from agentr.model.source import MODEL_CONFIG, MODEL_WEIGHTS, check_same_shape
 from agentr.samplers.base import Completion, Once, Request
 from agentr.samplers.tokens import Generated, TokenSampler
@@ -39,6 +40,7 @@ SHARED_ARGUMENTS = {
     "trust_remote_code": "engine.trust_remote_code",
 }
 MOST_SEQUENCES, BATCHED_TOKENS = 1024, 8192  # those of `vllm serve` on an H100
+_PINNED_FACTOR = 2  # a sleeping engine pins its weights in blocks that torch rounds up to powers of two
 
 
 class VllmSampler(TokenSampler):
@@ -140,11 +142,16 @@ class VllmSampler(TokenSampler):
         free_memory()
         await engine.start(arguments)
         self.text = replace(self.text, context=min(self.text.context, engine.llm.model_config.max_model_len))
+        cached = engine.llm.vllm_config.cache_config.kv_cache_size_tokens
+        if cached:
+            log.info("vLLM's cache holds %s tokens, which all requests in flight share.", f"{cached:,}")
 
     def _merge(self, adapter: Adapter, folder: Path) -> None:
         engine, arguments = self.spec.engine, self._arguments
         if arguments["dtype"] == "auto":  # on a GPU, where vLLM would round float32 weights again
             engine = engine.model_copy(update={"dtype": "bfloat16"})
+        elif arguments["dtype"] == "float32":
+            engine = engine.model_copy(update={"dtype": "float32"})
         if save_merged(arguments["model"], engine, adapter.folder, folder) == torch.float32:
             arguments["dtype"] = engine.vllm.get("dtype", "float32")
 
@@ -168,7 +175,7 @@ class VllmSampler(TokenSampler):
             "logprobs_mode": "processed_logprobs",
             "enable_prefix_caching": True,
             "enable_lora": not platform.is_cpu(),  # the CPU's LoRA kernels are several times slower than merging
-            "enable_sleep_mode": platform.is_sleep_mode_available(),
+            "enable_sleep_mode": platform.is_sleep_mode_available() and self._host_has_room(),
             "disable_log_stats": True,
             "use_tqdm_on_load": False,
         }
@@ -181,6 +188,8 @@ class VllmSampler(TokenSampler):
             arguments["enable_prefix_caching"] = not self.text.recurrent  # caching a state needs split prompts
         else:
             arguments["gpu_memory_utilization"] = self._gpu_share()
+            if self.text.recurrent:  # with whole graphs, vLLM refuses to start unless every sequence has a state block
+                arguments["compilation_config"] = {"cudagraph_mode": "PIECEWISE"}
         arguments |= engine.vllm
         if adapter is not None and adapter.whole:
             arguments["enable_lora"] = False
@@ -190,6 +199,11 @@ class VllmSampler(TokenSampler):
                 raise UsageError(f"Bad setting engine.vllm.max_lora_rank = {asked}: it must be a whole number.")
             arguments["max_lora_rank"] = lora_rank(max(asked, highest_rank(self.spec.train, adapter)))
         return arguments
+
+    def _host_has_room(self) -> bool:
+        """Say whether the weights can wait in host memory during training. If not, the engine is stopped instead."""
+        pinned = _PINNED_FACTOR * weight_bytes(empty_model(self.spec, torch.bfloat16))
+        return pinned < free_bytes(torch.device("cpu"))
 
     def _gpu_share(self) -> float:
         most, spare = self.spec.engine.gpu_memory, round(spare_share(), 2)

@@ -39,11 +39,13 @@ class ParallelTrainer(Trainer):
         return shard_batches(units, self.scorer.batches, self.settings.batch_tokens, self._calls.size)
 
     def _gather(self, compute: Callable[[], Any]) -> list[Any]:
-        """Collect each process's result. `computed_tokens` counts the work of them all."""
+        """Collect each process's result. Each then knows the work of them all, and the rows that any left out."""
         before = self.scorer.computed_tokens
-        results = self._calls.gather((compute(), self.scorer.computed_tokens - before))
-        self.scorer.computed_tokens = before + sum(tokens for _, tokens in results)
-        return [result for result, _ in results]
+        own = (compute(), self.scorer.computed_tokens - before, self.passes.left_out)
+        results, tokens, left_out = zip(*self._calls.gather(own), strict=True)
+        self.scorer.computed_tokens = before + sum(tokens)
+        self.passes.left_out.update(*left_out)
+        return list(results)
 
     def _score_share(self, shares: list[list[Batch]], temperature: float) -> dict[Tokens, Scored]:
         raise NotImplementedError
@@ -140,6 +142,9 @@ class FsdpTrainer(ParallelTrainer):
     """Each process holds a slice of every weight, gradient and moment, and needs the others in every pass."""
 
     method = "FSDP"
+
+    def _can_chunk(self) -> bool:
+        return False  # the output layer is whole only during the model's own pass
 
     def _make_scorer(self, model: Any, critic: bool) -> Scorer:
         """Shard the model, which goes from host memory to the devices a layer at a time."""
