@@ -194,6 +194,10 @@ async def searching_run(
             held.enter_context(metering(settings.budget, run))
             if evaluates:
                 _repair(run)
+            if evaluates and not run.iteration(settings.iters).adapter.exists():
+                from agentr.training.plan import check_training_memory
+
+                check_training_memory(settings.actor)
             async with open_policy(settings.actor, today) as policy:
                 yield OpenRun(settings, run, Model(policy, start), envs)
 

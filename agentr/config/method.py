@@ -181,7 +181,7 @@ class Train(Section):
     [all weights are trained](training-at-scale.md#training-all-weights)."""
     load_in_4bit: bool = False
     """If true, the frozen model is [held in 4 bits](training-at-scale.md#one-gpu) while its adapter is trained. It
-    needs the `4bit` extra."""
+    needs the `4bit` extra. With that extra, a GPU does so unasked where a row of `train.max_length` would not fit."""
     target_modules: Annotated[list[str], OneOrMore] = []
     """A new adapter covers only the layers whose names end in one of these, such as `q_proj` and `v_proj`. By default
     it covers the [language model's linear layers](models.md#adapters)."""

@@ -133,7 +133,7 @@ def save_merged(name: str, engine: Engine, adapter: Path, folder: Path) -> torch
     if holds_all_weights(adapter):
         model = load_merged(name, engine, adapter, cpu)
     else:
-        adapted = attach_adapter(load_base(name, engine, cpu), adapter)
+        adapted = attach_adapter(load_base(name, _in_stored_dtype(name, engine), cpu), adapter)
         error, dtype = merge_error(adapted), str(adapted.dtype).removeprefix("torch.")
         if error > TOLERATED_ERROR and dtype != "float32":
             lost = f"Merged in {dtype}, the adapter's update is off by {error:.0%} through rounding"
@@ -150,6 +150,14 @@ def save_merged(name: str, engine: Engine, adapter: Path, folder: Path) -> torch
         _copy_processor_files(name, folder)
     written: torch.dtype = model.dtype
     return written
+
+
+def _in_stored_dtype(name: str, engine: Engine) -> Engine:
+    """Resolve `auto` to the checkpoint's own dtype. What this CPU computes in says nothing of where it will run."""
+    if engine.dtype != "auto":
+        return engine
+    stored = load_config(name, engine).dtype or torch.float32
+    return engine.model_copy(update={"dtype": str(stored).removeprefix("torch.")})
 
 
 def _copy_processor_files(name: str, folder: Path) -> None:

@@ -8,6 +8,7 @@ from agentr.config import ModelSpec
 from agentr.model.families import auto_class
 from agentr.model.source import load_config
 
+TRAINED_BYTES = 16  # a weight, its gradient and two moments, in float32
 _FOUR_BIT_BYTES = 0.52  # with the scales
 _CHUNK_LOGITS = 2**26  # computed at once, where the output layer is chunked
 _FLOAT32_COPIES = 2  # of a chunk, while its softmax and its gradient are computed

@@ -122,6 +122,7 @@ class _Learner:
         if kept:
             temperature, seed = self._start.spec.sampling.temperature, derive_seed(self._envs.seed, "rl", step)
             figures |= update_policy(self._trainer, kept, rl, temperature=temperature, step=step, seed=seed)
+            dropped["out_of_memory"] = figures.pop("out_of_memory")
         figures |= {"groups_kept": len(kept), "dropped": dict(+dropped)}
         figures["failed_tasks"] = dropped["fault"] // rl.group_size
         figures |= self._check_health(step, figures, warnings)

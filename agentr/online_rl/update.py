@@ -16,7 +16,7 @@ from agentr.online_rl.sampled import joined, sampled_example, with_values
 from agentr.training.examples import Example, plan_steps
 from agentr.training.fitting import with_reference
 from agentr.training.objectives import Clipped
-from agentr.training.trainer import Trainer
+from agentr.training.trainer import NoRowFits, Trainer
 
 
 def weighted_examples(trainer: Trainer, groups: Sequence[Group], rl: Rl, temperature: float) -> list[Example]:
@@ -53,14 +53,20 @@ def update_policy(
     norms = []
     for epoch in range(rl.epochs):
         for rows in plan_steps(examples, math.ceil(len(examples) / rl.minibatches), seed, epoch):
-            means = trainer.backward(rows, objective)
+            try:
+                means = trainer.backward(rows, objective)
+            except NoRowFits:
+                continue
             means["logprob_gap"] /= means.pop("scored_share")
             _require_small_gap(means["logprob_gap"], rl.max_logprob_gap, step)
             norms.append(trainer.update(rate, rl.value_learning_rate))
             if not math.isfinite(norms[-1] + means["loss"]):
                 raise AgentRError(f"Training diverged at step {step}. Lower rl.learning_rate, in a new --out.")
             totals.update(means)
-    figures = {name: total / len(norms) for name, total in totals.items()}
+    figures: dict[str, Any] = {"out_of_memory": trainer.count_left_out(examples)}
+    if not norms:
+        return figures
+    figures |= {name: total / len(norms) for name, total in totals.items()}
     return figures | {"grad_norm": fmean(norms), "trained_tokens": objective.count(examples)}
 
 

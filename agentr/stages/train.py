@@ -99,6 +99,7 @@ async def train_adapter(
             bar.update(done - bar.n)
 
         fitted = await fit(trainer, examples, epochs, seed, on_step, checkpoint)
+        data.dropped["out_of_memory"] += trainer.count_left_out(examples)
         result = TrainResult(
             rows=len(examples),
             trained_tokens=sum(example.trained_tokens for example in examples),

@@ -13,13 +13,13 @@ from agentr.errors import UsageError
 from agentr.model.families import lora_targets
 from agentr.model.loading import choose_device
 from agentr.model.memory import GIB, free_bytes
-from agentr.model.sizes import empty_model, pass_bytes, weight_bytes
+from agentr.model.sizes import TRAINED_BYTES, empty_model, pass_bytes, weight_bytes
+from agentr.model.source import load_config
 from agentr.training.distributed.launch import current_group
 from agentr.training.trainable import training_dtype
 from agentr.training.trainer import LESS_MEMORY
 
 log = logging.getLogger(__name__)
-_TRAINED_BYTES = 16  # a weight, its gradient and two moments, in float32
 
 
 @dataclass(frozen=True)
@@ -55,19 +55,23 @@ def plan_memory(spec: ModelSpec, device: torch.device) -> MemoryPlan:
         return MemoryPlan(in_4bit, longest, fitting, needed(longest), free)
 
     asked = plan(train.load_in_4bit)
-    can_quantise = device.type == "cuda" and train.rank != "full" and find_spec("bitsandbytes") is not None
-    if asked.fits or not can_quantise:
+    if asked.fits or not may_quantise(spec, device):
         return asked
     return plan(in_4bit=True)
+
+
+def may_quantise(spec: ModelSpec, device: torch.device) -> bool:
+    """Say whether 4 bits can be chosen unasked."""
+    return device.type == "cuda" and spec.train.rank != "full" and find_spec("bitsandbytes") is not None
 
 
 def _fixed_bytes(model: Any, spec: ModelSpec, in_4bit: bool) -> int:
     """Count the weights, and the gradients and moments of those that are trained."""
     if spec.train.rank == "full":
-        return int(_TRAINED_BYTES * model.num_parameters())
+        return int(TRAINED_BYTES * model.num_parameters())
     layers = map(model.get_submodule, lora_targets(model, spec.train.target_modules))
     adapter = spec.train.rank * sum(sum(layer.weight.shape) for layer in layers)
-    return int(weight_bytes(model, in_4bit=in_4bit) + _TRAINED_BYTES * adapter)
+    return int(weight_bytes(model, in_4bit=in_4bit) + TRAINED_BYTES * adapter)
 
 
 def _is_sharded() -> bool:
@@ -87,6 +91,13 @@ def fitted_to_memory(spec: ModelSpec) -> ModelSpec:
 def check_training_memory(spec: ModelSpec) -> None:
     """Say before any search what training will need, and refuse a model for which the GPU has no room."""
     device = choose_device(spec.engine)
+    try:
+        config = load_config(spec.require_model(), spec.engine).get_text_config()
+    except UsageError:  # whatever loads the model first will say why
+        return
+    linear = "linear_attention" in (getattr(config, "layer_types", None) or ())
+    if linear and device.type == "cuda" and find_spec("fla") is None:
+        log.warning("This model's linear attention trains slowly without a kernel: pip install flash-linear-attention")
     if _is_sharded():
         return
     plan = plan_memory(spec, device)

@@ -209,5 +209,35 @@ def test_weights_that_were_widened_for_a_merge_are_served_so(run, monkeypatch, t
         return torch.float32 if engine.dtype == "auto" else torch.bfloat16
 
     monkeypatch.setattr(vllm_engine, "save_merged", merge)
+    monkeypatch.setattr(vllm_engine, "choose_dtype", lambda engine, device: torch.bfloat16)
     run(lambda sampler: reply(sampler, make_adapter(tmp_path, "one")), {"engine.vllm.enable_lora": False})
     assert (asked, engines[0].arguments["dtype"]) == ([merged_in], served_in)
+
+
+@pytest.mark.parametrize(("host_gib", "sleeps"), [(64, True), (16, False)])
+def test_the_engine_sleeps_only_if_the_host_can_hold_its_weights(host_gib, sleeps, tmp_path, monkeypatch, caplog):
+    engines = fake_vllm.install(monkeypatch, host_gib=host_gib)  # the fake's configuration is that of a 7B model
+
+    async def main():
+        spec = load_settings(overrides={"model": fake_vllm.make_model(tmp_path)}).actor
+        async with closing(VllmSampler(spec, fake_vllm.TODAY)) as sampler:
+            await sampler.sample(fake_vllm.ask())
+            await sampler.release()
+            assert (engines[0].asleep, engines[0].gone) == (sleeps, not sleeps)
+
+    with caplog.at_level("INFO", "agentr"):
+        asyncio.run(main())
+    assert "cache holds 12,345 tokens" in caplog.text and "compilation_config" not in engines[0].arguments
+
+
+def test_a_recurrent_model_needs_no_state_block_for_each_sequence(tmp_path, monkeypatch):
+    engines = fake_vllm.install(monkeypatch)
+    model = fake_vllm.make_model(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_5_text"}')
+
+    async def main():
+        async with closing(VllmSampler(load_settings(overrides={"model": model}).actor, fake_vllm.TODAY)) as sampler:
+            await sampler.sample(fake_vllm.ask())
+
+    asyncio.run(main())
+    assert engines[0].arguments["compilation_config"] == {"cudagraph_mode": "PIECEWISE"}

@@ -11,14 +11,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from agentr.config import Train, load_settings
+from agentr.config import Engine, Train, load_settings
 from agentr.errors import UsageError
+from agentr.model.loading import save_merged
 from agentr.training import plan
 from agentr.training.examples import Example, Tokens
 from agentr.training.objectives import Sft
 from agentr.training.scoring import Scorer
 from agentr.training.trainer import Trainer
 from scripts.gpu_checks.models import SHAPES
+from tests import tiny
+from tests.support import VAULT, agentr
 
 GIB, GPU = 2**30, torch.device("cuda")
 
@@ -109,3 +112,19 @@ def test_what_will_not_fit_is_said_before_any_search(card, caplog):
     for spec in (lambda: card(15, bitsandbytes=False), lambda: card(80, rank="full")):
         with pytest.raises(UsageError, match="No row would fit"):
             plan.check_training_memory(spec())
+
+
+def test_a_run_is_refused_before_it_searches(tiny_model, tmp_path, scripted, monkeypatch):
+    monkeypatch.setattr(plan, "choose_device", lambda engine: GPU)
+    monkeypatch.setattr(plan, "free_bytes", lambda device: 1000)
+    result = agentr("self-train", "--env", VAULT, "--model", tiny_model, "--out", tmp_path)
+    assert result.exit_code == 2 and "No row would fit" in result.stderr and not list(tmp_path.glob("iter-*/*"))
+
+
+def test_a_merged_model_keeps_the_dtype_that_it_was_stored_in(tmp_path, monkeypatch):
+    monkeypatch.setattr("agentr.model.loading._cpu_has_fast_bfloat16", lambda: False)
+    model = tiny.model().bfloat16()
+    model.save_pretrained(tmp_path / "base")
+    tiny.tokenizer().save_pretrained(tmp_path / "base")
+    get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False)).save_pretrained(tmp_path)
+    assert save_merged(str(tmp_path / "base"), Engine(), tmp_path, tmp_path / "merged") == torch.bfloat16

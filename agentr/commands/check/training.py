@@ -84,8 +84,8 @@ def _take_steps(trainer: Trainer, actor: Model, findings: Findings) -> None:
     findings.pass_unless_failed("training", passed)
     if length < longest:
         findings.notes.append(f"Training takes rows of up to {longest:,} tokens, which a CPU is too slow to try here.")
-    if trainer.batch_tokens < train.batch_tokens:
-        findings.notes.append(f"Memory ran out in a step. Set train.batch_tokens={trainer.batch_tokens}.")
+    if trainer.passes.batch_tokens < train.batch_tokens:
+        findings.notes.append(f"Memory ran out in a step. Set train.batch_tokens={trainer.passes.batch_tokens}.")
 
 
 def _attention_of(trainer: Trainer) -> str:

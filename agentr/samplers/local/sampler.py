@@ -107,6 +107,8 @@ class TransformersSampler(TokenSampler):
     def _load(self) -> TreeEngine | PlainEngine:
         name = self.spec.require_model()
         engine = load_engine(name, self.spec.engine, self._adapter)
+        if isinstance(engine, TreeEngine) and engine.model.device.type == "cuda":
+            log.info("The cache holds %s tokens; see engine.cache_gb.", f"{engine.cache.capacity:,}")
         self._swap = AdapterSwap(engine.model, name, self.spec.engine, self._adapter)
         return engine
 
