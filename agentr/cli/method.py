@@ -12,7 +12,7 @@ _iteration_option = click.option("--iteration", type=click.IntRange(1), help="Wh
 
 
 @click.command("self-train")
-@flags("iters", "env", "tasks", *MODEL_FLAGS, *SPLICE_FLAGS, "ray", "out")
+@flags("iters", "minutes", "env", "tasks", *MODEL_FLAGS, *SPLICE_FLAGS, "ray", "out")
 def self_train(as_json: bool, **given: Any) -> None:
     """Search, splice, train and evaluate, N times.
 

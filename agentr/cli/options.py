@@ -44,6 +44,7 @@ _FLAGS = {
     "ray": click.option("--ray", metavar="ADDRESS", help='Search on a Ray cluster: its address, or "local".'),
     "shard": click.option("--shard", metavar="I/N", help="Search only this share of the tasks, for a job array."),
     "iters": click.option("--iters", type=click.IntRange(0), help="Rounds of search, splicing and training."),
+    "minutes": click.option("--minutes", type=float, metavar="N", help="Plan the run to end in about this time."),
     "arms": click.option("--arms", metavar="A,B", help="Default: start, good-only, direct-revision, dpo and agent-r."),
     "seeds": click.option("--seeds", type=click.IntRange(1), help="How many seeds, counting up from --seed."),
     "algorithm": click.option(
@@ -61,6 +62,7 @@ MODEL_FLAGS = ("model", "adapter", "backend", "server", "seed", "concurrency")
 SPLICE_FLAGS = ("judge", "alpha", "beta", "replay")
 _SECTIONS = {
     "splice": SPLICE_FLAGS,
+    "budget": ("minutes",),
     "cluster": ("ray", "shard"),
     "compare": ("arms", "seeds"),
     "rl": ("algorithm", "steps"),

@@ -8,6 +8,7 @@ from agentr.loop import Scored, self_train
 from agentr.runtime.roles import check_judge
 from agentr.samplers.backends import check_backend
 from agentr.store.best import standings
+from agentr.store.plan import read_plan
 from agentr.store.rl import RlFolder
 from agentr.store.run import Run
 
@@ -73,12 +74,13 @@ def _row(scored: Scored) -> Json:
 def _result(run: Run, rows: list[Json]) -> Json:
     adapters = {row["iteration"]: run.iteration(row["iteration"]).adapter for row in rows}
     trained = {number: run.as_typed(adapter) for number, adapter in adapters.items() if adapter.exists()}
-    found = standings(run, before=len(rows))
+    found, plan = standings(run, before=len(rows)), read_plan(run)
     return {
         "run": run.as_typed(),
         "iterations": [row | {"harm": found.harm.get(row["iteration"])} for row in rows],
         "adapter": trained.get(max(trained, default=None)),
         "best": found.best,
         "best_adapter": trained.get(found.best),
+        "plan": plan and plan.model_dump(),
         "failed_tasks": sum(row["failed_tasks"] for row in rows),
     }

@@ -96,6 +96,9 @@ class Budget(Section):
     tokens: Count | None = None
     """A run stops with status 1 once its prompts and replies have used this many tokens, and resumes under a higher
     number. By default there is no limit."""
+    minutes: Positive | None = None
+    """`self-train` times a pilot, and takes as many tasks, iterations and simulations as fit into this many minutes.
+    `--minutes` sets it."""
 
 
 class Cluster(Section):

@@ -22,7 +22,7 @@ from agentr.config.fields import (
 from agentr.config.method import Compare, Eval, Guide, JudgeEngine, Search, Splice, Teacher, Train, WarmStart
 from agentr.config.rl import Rl
 from agentr.config.running import Budget, Cluster, Engine, Pool, Sampling
-from agentr.config.specs import EnvironmentsSpec, ModelSpec, SearchSpec, SpliceSpec, TrainSpec, WarmStartSpec
+from agentr.config.specs import EnvironmentsSpec, ModelSpec, PlanSpec, SearchSpec, SpliceSpec, TrainSpec, WarmStartSpec
 
 
 class Settings(Section):
@@ -107,6 +107,11 @@ class Settings(Section):
     def teacher_spec(self) -> ModelSpec | None:
         """The model that `teacher.model` names."""
         return self._other_model(self.teacher.model, self.teacher)
+
+    @property
+    def plan_spec(self) -> PlanSpec:
+        sections = {name: getattr(self, name) for name in PlanSpec.model_fields.keys() - {"minutes"}}
+        return PlanSpec(minutes=self.budget.minutes, **sections)
 
     @property
     def splice_spec(self) -> SpliceSpec:

@@ -63,6 +63,17 @@ class SearchSpec(Section):
     checkpoint_seconds: NonNegative
 
 
+class PlanSpec(Section):
+    """What a run is asked to do, and in how long."""
+
+    minutes: float | None
+    iters: int
+    search: Search
+    splice: Splice
+    train: Train
+    eval: Eval
+
+
 class TrainSpec(Section):
     """How an adapter is trained."""
 

@@ -3,6 +3,7 @@
 Each function here decides from the tree alone, so a search goes on from a checkpoint as it would have unbroken.
 """
 
+from agentr.config import Search
 from agentr.search.estimates import LEAST_DROP, Estimates, compare_rollouts, confirms, reward_noise
 from agentr.search.mcts import back_up, uct
 from agentr.search.reward_noise import measure_noise
@@ -10,7 +11,7 @@ from agentr.search.rollouts import Frontier, Rollouts
 from agentr.search.suspects import Suspect, is_explained, suspect_on
 from agentr.search.tree import Comparison, Node, Tree
 
-_PLAYS_OF_A_FAILING_TASK = 3  # times the first plays: a habitual error leaves few successes
+PLAYS_OF_A_FAILING_TASK = 3  # times the first plays: a habitual error leaves few successes
 _ENOUGH_ERRORS = 2
 _MOST_ROLLOUTS = 20  # on each side of a trial
 _DRAWS_FOR_ANOTHER_REPLY = 24  # if so many in a row repeat the step, the actor has no other reply there
@@ -29,10 +30,14 @@ async def simulate(rollouts: Rollouts) -> bool:
         if suspect:
             await examine(rollouts, suspect)
         return suspect is not None
-    if worst > 1 - LEAST_DROP or tree.simulations >= _PLAYS_OF_A_FAILING_TASK:
+    if worst > 1 - LEAST_DROP or tree.simulations >= PLAYS_OF_A_FAILING_TASK:
         return False
-    await play_from(rollouts, tree.root, max(settings.rollouts, settings.width))
+    await play_from(rollouts, tree.root, first_plays(settings))
     return True
+
+
+def first_plays(settings: Search) -> int:
+    return max(settings.rollouts, settings.width)
 
 
 async def examine(rollouts: Rollouts, suspect: Suspect) -> None:

@@ -33,14 +33,21 @@ _SEED_PLACES = {Start.PLAIN: False, Start.PLANTED: True, Start.FROM_FAILURE: "fr
 
 
 async def evaluate_iteration(
-    actor: Model, envs: Environments, settings: Eval, folder: Iteration, *, starting: Model, search: Search
+    actor: Model,
+    envs: Environments,
+    settings: Eval,
+    folder: Iteration,
+    *,
+    starting: Model,
+    search: Search,
+    tasks: Sequence[Task] = (),
 ) -> EvalResult:
     """Evaluate an iteration's actor and store the result. A stored one is returned, unless some of its tasks failed."""
     if folder.evaluation.exists():
         stored = read_eval_result(folder)
         if not stored.failed_tasks:
             return stored
-    tasks = await envs.eval_tasks()
+    tasks = tasks or await envs.eval_tasks()
     result = await evaluate(
         actor,
         envs,

@@ -6,7 +6,14 @@ from typing import Any
 from agentr.commands.adapters import given_adapter
 from agentr.commands.check.environment import EnvironmentCheck, report_fault
 from agentr.commands.check.findings import Findings
-from agentr.commands.check.model import check_replies, check_template, check_thinking, forecast, run_pilot
+from agentr.commands.check.model import (
+    check_replies,
+    check_template,
+    check_thinking,
+    forecast,
+    pilot_scripts,
+    try_search,
+)
 from agentr.commands.runs import portable
 from agentr.config import Settings
 from agentr.errors import EnvironmentFault
@@ -35,7 +42,7 @@ async def check(settings: Settings, *, trains: bool = True) -> dict[str, Any]:
 
                 check_hardware(settings.actor, findings, trains=trains)
             if not findings.problems:
-                pilot = await run_pilot(actor, pools, settings.search, tasks, findings)
+                pilot = await try_search(actor, pools, settings.search, tasks, findings)
                 await check_thinking(policy, settings.seed, settings.warm_start, pilot, findings)
                 check_replies(pools, settings, pilot, findings)
                 if trains:
@@ -47,7 +54,7 @@ async def check(settings: Settings, *, trains: bool = True) -> dict[str, Any]:
                 await policy.release()
                 expected = await forecast(settings, pilot, len(tasks), findings)
         for name, pool in pools.items():
-            played = pilot.scripts(name) if pilot else []
+            played = pilot_scripts(pilot, name) if pilot else []
             try:
                 await EnvironmentCheck(pool, pools.spec, settings.search, findings, played).run()
             except EnvironmentFault as fault:

@@ -1,9 +1,7 @@
 """Does the chat template work, do replies parse, and what will the full run cost?"""
 
 import asyncio
-import time
 from collections import Counter
-from dataclasses import dataclass, field
 from datetime import date
 from typing import Any
 
@@ -15,42 +13,30 @@ from agentr.commands.check.findings import Findings
 from agentr.commands.check.transcripts import Script
 from agentr.config import ModelSpec, Search, Settings, WarmStart, scheduled
 from agentr.envs.tools.grammar import ToolGrammar
-from agentr.errors import EnvironmentFault, RequestFault, UsageError
+from agentr.errors import EnvironmentFault, UsageError
 from agentr.model.source import load_text
 from agentr.revise.evidence import ValueJudge
 from agentr.revise.splicer import Splicer
 from agentr.revise.tree_rows import tree_rows
 from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Model, Policy
-from agentr.search.grow import grow_tree
-from agentr.search.tree import Tree
-from agentr.seeds import derive_seed
+from agentr.stages.pilot import ENVIRONMENT_WORK, Pilot, run_pilot
 from agentr.types import Task
 
 _PILOT_TREES = 3  # for each environment
 _PILOT_SECONDS = 40.0
-_ENVIRONMENT_WORK = ("env_resets", "env_steps", "tool_runs")
 _PARSED_SHARE = 0.8
 _WARM_START = "Use a stronger model, or a warm start: --set warm_start.demonstrations=10"
 
 
-@dataclass
-class Pilot:
-    search: Search
-    started: int
-    trees: list[Tree] = field(default_factory=list)
-    openings: dict[Task, Conversation] = field(default_factory=dict)
-    counts: Counter[str] = field(default_factory=Counter)  # of trees that ran out of time too
-    seconds: float = 0.0
-
-    def scripts(self, env: str) -> list[Script]:
-        """Return the best episode of each tree, for the environment's own checks."""
-        ends = ((tree, max(tree.nodes, key=lambda n: (n.turn.outcome, n.depth))) for tree in self.trees)
-        return [
-            Script(tree.task, tree.seed, [turn.action for turn in end.turns() if turn.action])
-            for tree, end in ends
-            if tree.env == env
-        ]
+def pilot_scripts(pilot: Pilot, env: str) -> list[Script]:
+    """Return the best episode of each tree, for the environment's own checks."""
+    ends = ((tree, max(tree.nodes, key=lambda n: (n.turn.outcome, n.depth))) for tree in pilot.trees)
+    return [
+        Script(tree.task, tree.seed, [turn.action for turn in end.turns() if turn.action])
+        for tree, end in ends
+        if tree.env == env
+    ]
 
 
 def check_template(spec: ModelSpec, today: date, findings: Findings) -> None:
@@ -76,67 +62,27 @@ def check_template(spec: ModelSpec, today: date, findings: Findings) -> None:
     findings.pass_unless_failed("chat template", "loss falls on the marked replies alone")
 
 
-async def run_pilot(model: Model, pools: Environments, full: Search, tasks: list[Task], findings: Findings) -> Pilot:
+async def try_search(model: Model, pools: Environments, full: Search, tasks: list[Task], findings: Findings) -> Pilot:
     """Grow a few small trees, and then the same at full size, if that fits in the time left."""
     chosen = [task for name in pools for task in [t for t in tasks if t.env == name][:_PILOT_TREES]]
-    policy = await model.load()
-    greeting = Conversation((Message("user", "Hello."),))
-    await policy.actor(chosen[0]).complete(greeting, 0, 1, 0.0)  # so that loading is not timed
     small = full.model_copy(update={"simulations": 1, "rollouts": min(full.rollouts, 2)})
-    pilot = await _build_trees(policy, pools, chosen, small, findings, _PILOT_SECONDS)
+    pilot = await run_pilot(model, pools, chosen, small, _PILOT_SECONDS)
+    _report_faults(pilot, findings)
     left = _PILOT_SECONDS - pilot.seconds
-    if small != full and len(pilot.trees) == len(chosen) and pilot.seconds * _scale(small, full) < left:
-        larger = await _build_trees(policy, pools, chosen, full, findings, left)
+    if small != full and len(pilot.trees) == len(chosen) and pilot.seconds * pilot.scale(full) < left:
+        larger = await run_pilot(model, pools, chosen, full, left)
+        _report_faults(larger, findings)
         if len(larger.trees) == len(chosen):
             return larger
     return pilot
 
 
-def _scale(pilot: Search, full: Search) -> float:
-    return full.simulations * full.rollouts / (pilot.simulations * pilot.rollouts)
-
-
-async def _build_trees(
-    policy: Policy,
-    pools: Environments,
-    tasks: list[Task],
-    search: Search,
-    findings: Findings,
-    seconds: float,
-) -> Pilot:
-    pilot, started = Pilot(search, len(tasks)), time.monotonic()
-
-    async def build(task: Task) -> None:
-        actor = policy.actor(task)
-        try:
-            start = await pools.start(task, 1)
-            pilot.openings[task] = start.opening
-            pilot.trees.append(await grow_tree(actor, start, search, derive_seed(pools.seed, *task)))
-        except EnvironmentFault as fault:
+def _report_faults(pilot: Pilot, findings: Findings) -> None:
+    for task, fault in pilot.faults:
+        if isinstance(fault, EnvironmentFault):
             report_fault(findings, task.env, fault)
-        except RequestFault as fault:
+        else:
             findings.problem("requests", str(fault), "See the server's log.")
-        finally:
-            pilot.counts.update(actor.counts)
-
-    before = _environment_work(pools)
-    running = [asyncio.create_task(build(task)) for task in tasks]
-    try:
-        done, _ = await asyncio.wait(running, timeout=seconds)
-    finally:
-        for task in running:
-            task.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
-    for task in done:
-        task.result()
-    pilot.seconds = time.monotonic() - started
-    pilot.counts.update(_environment_work(pools) - before)
-    return pilot
-
-
-def _environment_work(pools: Environments) -> Counter[str]:
-    """Count resets, steps and tool runs, replays included."""
-    return Counter({key: sum(pool.counts[key] for pool in pools.values()) for key in _ENVIRONMENT_WORK})
 
 
 async def check_thinking(policy: Policy, seed: int, warm_start: WarmStart, pilot: Pilot, findings: Findings) -> None:
@@ -202,7 +148,7 @@ def check_replies(pools: Environments, settings: Settings, pilot: Pilot, finding
 async def forecast(settings: Settings, pilot: Pilot, tasks: int, findings: Findings) -> dict[str, Any]:
     """Scale the pilot's means to the full search. Judging and training come on top."""
     search = settings.search
-    per_tree = _scale(pilot.search, search) / pilot.started
+    per_tree = pilot.scale(search) / pilot.started
     if search.max_calls and pilot.counts["model_calls"]:
         per_tree = min(per_tree, search.max_calls / pilot.counts["model_calls"])
     samples = 0.0
@@ -210,14 +156,14 @@ async def forecast(settings: Settings, pilot: Pilot, tasks: int, findings: Findi
         rows = await tree_rows(Splicer(tree, settings.splice, 1, settings.seed), ValueJudge(tree, settings.splice))
         kinds = Counter[str](row.kind for row in rows.samples)
         for kind, cap in (("revision", settings.splice.max_pairs), ("good", settings.splice.max_good)):
-            samples += min(cap, kinds[kind] * _scale(pilot.search, search)) / len(pilot.trees)
+            samples += min(cap, kinds[kind] * pilot.scale(search)) / len(pilot.trees)
     if len(pilot.trees) < pilot.started:
         findings.notes.append(
             f"Only {len(pilot.trees)} of {pilot.started} pilot trees finished: the forecast is a floor."
         )
     trees = tasks * max(1, settings.iters)
     figures = {
-        key: pilot.counts[key] for key in ("model_calls", "prompt_tokens", "completion_tokens", *_ENVIRONMENT_WORK)
+        key: pilot.counts[key] for key in ("model_calls", "prompt_tokens", "completion_tokens", *ENVIRONMENT_WORK)
     }
     scaled = {key: round(value * per_tree * trees) for key, value in (figures | {"seconds": pilot.seconds}).items()}
     return {"iterations": max(1, settings.iters), "trees": trees, **scaled, "samples": round(samples * trees)}
