@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from agentr.chat.messages import Call, Conversation, Message, Schema, call_id
+from agentr.chat.rules import Rules
 
 Json = dict[str, Any]
 
@@ -11,20 +12,11 @@ Json = dict[str, Any]
 class Refusal(ValueError):
     """What a dialect cannot read or honour. At the endpoint it is an HTTP error, and `param` is the field at fault."""
 
-    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
         self.param = param
         self.status = status
-
-
-class Rules(NamedTuple):
-    """What a call demands of its reply."""
-
-    stop: tuple[str, ...] = ()
-    tool_choice: str = "auto"  # none, auto or required
-    tool: str = ""  # the one that is required, if one is named
-    parallel: bool = True  # the reply may hold several calls
-    max_tokens: int | None = None
+        self.code = code
 
 
 class ModelRequest(NamedTuple):
@@ -39,6 +31,7 @@ class ModelReply(NamedTuple):
     completion_tokens: int = 0
     reasoning_tokens: int = 0  # some providers hide the reasoning, and only count it
     unread_calls: str = ""  # as text, if any call is malformed; `message` then has none
+    stopped_by: str = ""  # the request's stop string that ended it
 
 
 class Dialect(Protocol):
@@ -60,6 +53,9 @@ class Dialect(Protocol):
 
     def write_error(self, refusal: Refusal) -> Json:
         """Write the body of an HTTP error."""
+
+    def overflow(self, detail: str) -> Refusal:
+        """Say that a prompt is too long, in the words and with the code that the provider's clients look for."""
 
 
 def refuse_unsupported(body: Json, harmless: Mapping[str, tuple[Any, ...]]) -> None:

@@ -9,7 +9,16 @@ import orjson
 from agentr.chat.calls import as_text, to_json, unread_call
 from agentr.chat.messages import Call, Message
 from agentr.dialects.base import Json, ModelReply, ModelRequest, Refusal, objects_in, prompt_of, refuse_unsupported
-from agentr.dialects.openai_common import OpenAIDialect, read_call, read_role, read_rules, read_text, read_tools
+from agentr.dialects.openai_common import (
+    OpenAIDialect,
+    read_call,
+    read_effort,
+    read_format,
+    read_role,
+    read_rules,
+    read_text,
+    read_tools,
+)
 from agentr.errors import RequestFault
 from agentr.files import sanitize
 
@@ -18,7 +27,6 @@ _UNSUPPORTED = {
     "logprobs": (False,),
     "top_logprobs": (0,),
     "logit_bias": ({},),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "functions": ([],),
     **dict.fromkeys(("function_call", "audio", "web_search_options"), ()),
@@ -39,7 +47,11 @@ class OpenAIChat(OpenAIDialect):
         limit = "max_completion_tokens"
         if body.get(limit) is None:
             limit = "max_tokens"
-        return ModelRequest(prompt_of(messages, tools, "messages"), read_rules(body, tools, limit))
+        rules = read_rules(body, tools, limit)._replace(
+            response_format=read_format(body.get("response_format"), "response_format"),
+            effort=read_effort(body.get("reasoning_effort"), "reasoning_effort"),
+        )
+        return ModelRequest(prompt_of(messages, tools, "messages"), rules)
 
     def write_reply(self, body: Json, reply: ModelReply, number: int) -> Json:
         message, ending = write_message(reply.message), "stop"
@@ -101,17 +113,32 @@ def write_message(message: Message) -> Json:
 
 
 def write_request(request: ModelRequest) -> Json:
-    """Write the prompt, its limit, its tools and the choice among them. The caller adds the model and sampling."""
+    """Write the prompt, its tools and its rules, but for the stop strings. The caller adds the model and sampling."""
     prompt, rules = request
-    body: Json = {"messages": list(map(write_message, prompt.messages)), "max_tokens": rules.max_tokens}
+    demands = {
+        "max_tokens": rules.max_tokens,
+        "response_format": orjson.loads(rules.response_format or "null"),
+        "chat_template_kwargs": orjson.loads(rules.template or "null"),
+        "reasoning_effort": rules.effort,
+    }
+    body: Json = {"messages": list(map(write_message, prompt.messages))}
+    body |= {name: value for name, value in demands.items() if value}
     if not prompt.tools:
         return body
-    body["tools"] = list(prompt.tools)
+    body["tools"] = [_write_tool(tool, rules.strict) for tool in prompt.tools]
+    if not rules.parallel:
+        body["parallel_tool_calls"] = False
     if rules.tool:
         body["tool_choice"] = {"type": "function", "function": {"name": rules.tool}}
     elif rules.tool_choice != "auto":
         body["tool_choice"] = rules.tool_choice
     return body
+
+
+def _write_tool(tool: Json, strict: tuple[str, ...]) -> Json:
+    if tool["function"]["name"] not in strict:
+        return tool
+    return tool | {"function": tool["function"] | {"strict": True}}
 
 
 def read_reply(body: Any) -> ModelReply:

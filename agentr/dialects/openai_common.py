@@ -4,22 +4,38 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from agentr.chat.calls import BadCall, call_of
+from agentr.chat.calls import BadCall, call_of, to_json
 from agentr.chat.messages import Call, Schema, tool_schema
-from agentr.dialects.base import Json, Refusal, Rules, objects_in
+from agentr.chat.rules import Rules
+from agentr.dialects.base import Json, Refusal, objects_in
 
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # to the text's key
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _REMEMBERED_CHARACTERS = 4096
+_MAX_SCHEMA_CHARACTERS = 1_000_000
+# These steer transformers' own call of a template, which is ours to make.
+_RESERVED_ARGUMENTS = {
+    *("chat_template", "conversation", "messages", "tools", "documents", "tokenize", "padding", "truncation"),
+    *("add_generation_prompt", "continue_final_message", "max_length", "return_tensors", "return_dict"),
+    *("return_assistant_tokens_mask", "tokenizer_kwargs"),
+}
 
 
 class OpenAIDialect:
     def read_key(self, headers: Mapping[str, str]) -> str:
-        return headers.get("Authorization", "").removeprefix("Bearer ").strip()
+        """Azure's client sends it as `api-key`."""
+        return (headers.get("api-key") or headers.get("Authorization", "").removeprefix("Bearer ")).strip()
 
     def write_error(self, refusal: Refusal) -> Json:
-        error = {"message": str(refusal), "type": "invalid_request_error", "param": refusal.param, "code": None}
-        return {"error": error}
+        error = {"message": str(refusal), "type": "invalid_request_error", "param": refusal.param}
+        return {"error": error | {"code": refusal.code}}
+
+    def overflow(self, detail: str) -> Refusal:
+        said = (
+            "This model's maximum context length is too short: your input exceeds the context window. Please reduce "
+            f"the length of the messages. {detail}"
+        )
+        return Refusal(said, "messages", code="context_length_exceeded")
 
 
 def write_key(key: str) -> dict[str, str]:
@@ -91,7 +107,53 @@ def read_rules(body: Json, tools: tuple[Schema, ...], limit: str) -> Rules:
         raise Refusal(f"`{limit}` must be a whole number above 0.", limit)
     choice, tool = _read_choice(body.get("tool_choice") or "auto", [schema["function"]["name"] for schema in tools])
     parallel = body.get("parallel_tool_calls") is not False
-    return Rules(tuple(filter(None, stop)), choice, tool, parallel=parallel, max_tokens=max_tokens)
+    functions = (each.get("function", each) for each in body.get("tools") or ())
+    return Rules(
+        tuple(filter(None, stop)),
+        choice,
+        tool,
+        parallel=parallel,
+        max_tokens=max_tokens,
+        strict=tuple(function["name"] for function in functions if function.get("strict") is True),
+        template=_read_template(body.get("chat_template_kwargs")),
+    )
+
+
+def read_format(given: Any, param: str) -> str:
+    """Read a demand for JSON, and return it as chat completions spell it. The other APIs do not nest its fields."""
+    match given:
+        case None | {"type": "text"}:
+            return ""
+        case {"type": "json_object"}:
+            return to_json({"type": "json_object"})
+        case {"type": "json_schema", "json_schema": {"schema": dict()} as fields}:
+            pass
+        case {"type": "json_schema", "schema": dict()}:
+            fields = {name: value for name, value in given.items() if name != "type"}
+        case _:
+            raise Refusal(f"`{param}` must be of type text, json_object, or json_schema with a `schema`.", param)
+    text = to_json({"type": "json_schema", "json_schema": {"name": "result", **fields}})
+    if len(text) > _MAX_SCHEMA_CHARACTERS:
+        raise Refusal(f"`{param}` may hold {_MAX_SCHEMA_CHARACTERS:,} characters.", param)
+    return text
+
+
+def read_effort(effort: Any, param: str) -> str:
+    if effort is not None and not (isinstance(effort, str) and effort.isalpha()):
+        raise Refusal(f"`{param}` must be a word, such as none, low or high.", param)
+    return effort or ""
+
+
+def _read_template(options: Any) -> str:
+    param = "chat_template_kwargs"
+    if not options:
+        return ""
+    if not isinstance(options, dict):
+        raise Refusal(f"`{param}` must be an object.", param)
+    reserved = _RESERVED_ARGUMENTS.intersection(options)
+    if reserved:
+        raise Refusal(f"Agent-R cannot honour `{min(reserved)}` in `{param}`.", param)
+    return to_json(options)
 
 
 def _read_choice(choice: Any, names: list[str]) -> tuple[str, str]:

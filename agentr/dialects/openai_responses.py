@@ -2,14 +2,23 @@
 
 import time
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import orjson
 
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Message
 from agentr.dialects.base import Json, ModelReply, ModelRequest, Refusal, objects_in, prompt_of, refuse_unsupported
-from agentr.dialects.openai_common import OpenAIDialect, read_call, read_role, read_rules, read_text, read_tools
+from agentr.dialects.openai_common import (
+    OpenAIDialect,
+    read_call,
+    read_effort,
+    read_format,
+    read_role,
+    read_rules,
+    read_text,
+    read_tools,
+)
 
 _UNSUPPORTED = {"background": (False,), "top_logprobs": (0,), "conversation": (), "prompt": ()}
 Event = tuple[str, Json]  # of a stream: its name and its data
@@ -23,9 +32,6 @@ class OpenAIResponses(OpenAIDialect):
 
     def read_request(self, body: Json) -> ModelRequest:
         refuse_unsupported(body, _UNSUPPORTED)
-        text = body.get("text")
-        if isinstance(text, dict) and text.get("format") not in (None, {"type": "text"}):
-            raise Refusal("Agent-R cannot honour `text.format`. Ask for the result through a tool.", "text.format")
         instructions = read_text(body.get("instructions"), "instructions")
         messages = [Message("system", instructions)] if instructions else []
         for message in map(read_item, self._input(body)):
@@ -33,7 +39,11 @@ class OpenAIResponses(OpenAIDialect):
                 message = _joined(messages.pop(), message)
             messages.append(message)
         tools = read_tools(body.get("tools"))
-        return ModelRequest(prompt_of(messages, tools, "input"), read_rules(body, tools, "max_output_tokens"))
+        rules = read_rules(body, tools, "max_output_tokens")._replace(
+            response_format=read_format(_nested(body, "text", "format"), "text.format"),
+            effort=read_effort(_nested(body, "reasoning", "effort"), "reasoning.effort"),
+        )
+        return ModelRequest(prompt_of(messages, tools, "input"), rules)
 
     def write_reply(self, body: Json, reply: ModelReply, number: int) -> Json:
         status, details = "completed", None
@@ -76,6 +86,11 @@ class OpenAIResponses(OpenAIDialect):
             param = "previous_response_id"
             raise Refusal(f"`{param}` names no response of the actor in this episode.", param)
         return [*self._earlier.get(str(previous), ()), *objects_in(given, "input")]
+
+
+def _nested(body: Json, outer: str, inner: str) -> Any:
+    given = body.get(outer)
+    return given.get(inner) if isinstance(given, dict) else None
 
 
 def is_item(item: Json) -> bool:

@@ -25,9 +25,10 @@ from typing import Any
 from agentr.chat.markup import markup_in
 from agentr.chat.messages import Conversation, Message, without_system_role, without_user_after_tool
 from agentr.chat.replies import answer_start, split_reasoning
+from agentr.chat.rules import Rules
 from agentr.chat.text_protocol import escaped_result, spelled_out
 from agentr.config import ModelSpec
-from agentr.dialects.base import ModelReply, ModelRequest, Rules
+from agentr.dialects.base import ModelReply, ModelRequest
 from agentr.dialects.openai_chat import OpenAIChat, read_reply, write_request
 from agentr.errors import BackendError, ContextOverflow, RequestFault, UsageError
 from agentr.files import sanitize

@@ -13,9 +13,10 @@ from agentr.chat.messages import (
     without_system_role,
     without_user_after_tool,
 )
+from agentr.chat.rules import Rules
 from agentr.config import load_settings
 from agentr.dialects import DIALECTS
-from agentr.dialects.base import ModelReply, ModelRequest, Refusal, Rules
+from agentr.dialects.base import ModelReply, ModelRequest, Refusal
 from agentr.dialects.openai_chat import OpenAIChat, read_reply, write_message, write_request
 from agentr.dialects.openai_responses import OpenAIResponses
 from agentr.importers.messages import read_messages

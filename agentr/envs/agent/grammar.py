@@ -9,8 +9,8 @@ from agentr.chat.calls import CallSyntax
 from agentr.chat.grammar import Grammar
 from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import Reply, answer_start, format_reply
+from agentr.chat.rules import Rules
 from agentr.chat.turns import Turn
-from agentr.dialects.base import Rules
 from agentr.envs.agent.others import RecordedAnswer
 from agentr.envs.tools.grammar import Answer, ToolGrammar, answer_action, read_action
 

@@ -47,7 +47,7 @@ def test_what_cannot_be_honoured_gets_a_400_that_names_it(tmp_path):
     refused = {
         "`n`": HELLO | {"n": 2},
         "logprobs": HELLO | {"logprobs": True},
-        "response_format": HELLO | {"response_format": {"type": "json_object"}},
+        "response_format": HELLO | {"response_format": {"type": "yaml"}},
         "image_url": {"messages": image},
         "tool_choice": HELLO | {"tool_choice": "required"},
         "messages": {"messages": "Hello."},
