@@ -22,6 +22,7 @@ BUILT_IN = {
     "textcraft": "agentr.envs.builtin.textcraft.env:TextCraft",
     "sciworld": "agentr.envs.builtin.sciworld.env:ScienceWorld",
     "webshop": "agentr.envs.builtin.webshop.env:WebShop",
+    "alfworld": "agentr.envs.builtin.alfworld.env:ALFWorld",
     "qa": "agentr.envs.builtin.qa.env:MultiHopQA",
     "bandit": "agentr.envs.builtin.games.bandit:Bandit",
     "sokoban": "agentr.envs.builtin.games.sokoban:Sokoban",

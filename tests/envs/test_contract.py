@@ -53,6 +53,13 @@ def _(folder):
     yield "webshop", {"data": str(write_catalogue(folder))}, ["search[mug]"]
 
 
+@case("alfworld")
+def _(folder):
+    from tests.envs.builtin.alfworld_games import write_download
+
+    yield "alfworld", {"data": write_download(folder)}, ["look"]
+
+
 @case("sciworld")
 def _(folder):
     if not (find_spec("scienceworld") and shutil.which("java")):

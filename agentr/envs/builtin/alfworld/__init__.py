@@ -1,0 +1,1 @@
+"""ALFWorld: household tasks in text, played by our own rules over its game files."""
