@@ -46,7 +46,7 @@ async def _add_judged_rows(splicer: Splicer, judge: Judge, values: ValueJudge, r
     splicer.rows.counts["pairs"] = len(pairs)
     revisions = await _revisions(splicer, pairs, judge, values, repair)
     splicer.blamed.update(error for spliced in revisions for error in spliced.cut.errors)
-    splicer.blamed.update(filter(values.failed, splicer.tree.nodes))
+    splicer.blamed.update(node for node in splicer.tree.nodes if node.turn.valid and values.failed(node))
     for spliced in revisions:
         with splicer.rows.counting_drops():
             splicer.add_revision(spliced, splicer.settings.judge)
