@@ -71,7 +71,7 @@ def _room(base: Game, other: Game, habits: Habits, rng: random.Random) -> Game:
 
 def _receptacles(base: Game, other: Game, rng: random.Random) -> dict[str, tuple[Game, str]]:
     own, borrowed = _by_kind(base.places), _by_kind(other.places)
-    receptacles = {}
+    receptacles: dict[str, tuple[Game, str]] = {}
     for kind in sorted(own | borrowed):
         game, models = (base, own[kind]) if kind in own else (other, borrowed[kind])
         kept = 1.0 if kind in _APPLIANCES else 1 - _DROPPED if kind in own else _BORROWED
