@@ -60,6 +60,7 @@ class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Schema, ...] = field(default=(), hash=False)
     group: str = field(default="", compare=False)  # its environment and task, where known: such rows share a prefix
+    steps: tuple[int, ...] = field(default=(), compare=False)  # in a row: the actor's step that each reply is, or 0
 
     @property
     def uses_tools(self) -> bool:

@@ -1,7 +1,8 @@
 """Flags that mean the same in every command, and how results are printed."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from tempfile import TemporaryFile
 from typing import Any, TypeVar
 
 import click
@@ -129,9 +130,9 @@ def say(text: str) -> None:
     _echo(harmless(text))
 
 
-def _echo(text: str) -> None:
+def _echo(text: str, *, end: bool = True) -> None:
     """Write to the real standard output. Everything else that prints is sent to standard error."""
-    click.echo(text, file=click.get_current_context().meta.get(_STDOUT))
+    click.echo(text, file=click.get_current_context().meta.get(_STDOUT), nl=end)
 
 
 def keep_stdout(context: click.Context, stream: Any) -> None:
@@ -141,8 +142,24 @@ def keep_stdout(context: click.Context, stream: Any) -> None:
 def emit(result: Mapping[str, Any], as_json: bool, text: str, *, styled: bool = False) -> None:
     """Print a result. `styled` text has had its own control characters escaped before it was coloured."""
     if as_json:
-        _echo(_CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", json_bytes(result).decode()))
+        _echo(_harmless_json(result))
     elif styled:
         _echo(text)
     else:
         say(text)
+
+
+def emit_streamed(key: str, items: Iterable[Any], rest: Callable[[], Mapping[str, Any]]) -> None:
+    """Print a JSON result whose list `key` may not fit in memory. If an item fails, none of it is printed."""
+    with TemporaryFile("w+", encoding="utf-8") as spool:
+        spool.write(f"{{{_harmless_json(key)}:[")
+        for place, item in enumerate(items):
+            spool.write(f"{',' if place else ''}{_harmless_json(item)}")
+        spool.write(f"],{_harmless_json(rest()).removeprefix('{')}\n")
+        spool.seek(0)
+        while piece := spool.read(1 << 20):
+            _echo(piece, end=False)
+
+
+def _harmless_json(value: Any) -> str:
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", json_bytes(value).decode())

@@ -1,17 +1,20 @@
 """`agentr report`, `agentr show` and `agentr audit`."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import click
 
-from agentr.cli.options import emit, flags, harmless, json_option, overrides
+from agentr.cli.options import emit, emit_streamed, flags, harmless, json_option, overrides
 from agentr.cli.summaries import table
 from agentr.errors import UsageError
 
 _run = click.argument("run", type=click.Path(path_type=Path))
+_EPISODES, _ROWS = 5, 20  # that are shown by default
 _STYLES: dict[str, dict[str, Any]] = {"heading": {"bold": True}, "trained": {"fg": "green"}, "context": {}}
 
 
@@ -39,7 +42,8 @@ def report_command(run: Path, to: Path | None, max_megabytes: int, as_json: bool
 @click.option("--id", metavar="ID", help="A row's id, or its start.")
 @click.option("--task", metavar="T", help="Show this task's first revision or, with --failures, its episodes.")
 @click.option("--failures", is_flag=True, help="Show the episodes that an evaluation's actor failed.")
-@click.option("--limit", metavar="N", type=click.IntRange(1), default=5, show_default=True, help="How many failures.")
+@click.option("--limit", metavar="N", type=click.IntRange(1), help="How many episodes (5) or a file's rows (20).")
+@click.option("--all", "every", is_flag=True, help="Show every episode or row, as --json does for a file's rows.")
 @click.option("--iteration", metavar="N", type=click.IntRange(0), help="Default: the newest that has a match.")
 @flags("model")
 def show_command(
@@ -47,59 +51,75 @@ def show_command(
     id: str | None,
     task: str | None,
     failures: bool,
-    limit: int,
+    limit: int | None,
+    every: bool,
     iteration: int | None,
     as_json: bool,
     **given: Any,
 ) -> None:
     """Print a run's revision or, with --model, a file's rows as they would be trained. What carries loss is marked.
 
-    With --failures, or for a folder of agentr eval --out, print the episodes that the actor failed.
+    With --failures, or for a folder that has episodes and no rows, print the episodes that the actor failed.
     """
-    from agentr.report.episodes import is_evaluation
-
+    folder = Path(os.path.expanduser(source))  # noqa: PTH111  (never raises)
     if failures and (id is not None or any(given.values())):
         raise UsageError("--failures reads stored transcripts. It goes only with --task, --iteration and --limit.")
-    if failures or (os.path.isdir(source) and is_evaluation(Path(source))):  # noqa: PTH112  (never raises)
-        _show_failures(Path(source).expanduser(), task, iteration, limit, as_json)
-        return
-    if not (any(given.values()) or os.path.isfile(source)):  # noqa: PTH113  (never raises)
-        _show_revision(Path(source), id, task, iteration, as_json)
-        return
-    if (id, task, iteration) != (None, None, None):
-        raise UsageError("--id, --task and --iteration choose a revision of a run. They do not go with a file's rows.")
+    if any(given.values()) or os.path.isfile(source):  # noqa: PTH113  (never raises)
+        if (id, task, iteration) != (None, None, None):
+            raise UsageError(
+                "--id, --task and --iteration choose a revision of a run. They do not go with a file's rows."
+            )
+        _show_rows(source, given, None if every else limit or (None if as_json else _ROWS), as_json)
+    elif failures or (id is None and _has_only_episodes(folder)):
+        _show_failures(folder, task, iteration, sys.maxsize if every else limit or _EPISODES, as_json)
+    else:
+        _show_revision(folder, id, task, iteration, as_json)
+
+
+def _has_only_episodes(folder: Path) -> bool:
+    from agentr.store.diagnosis import has_diagnosis
+    from agentr.store.evaluations import EVALUATION
+
+    if not os.path.isdir(folder) or any(folder.glob("iter-*/samples.jsonl")):  # noqa: PTH112  (never raises)
+        return False
+    return has_diagnosis(folder) or (folder / EVALUATION).exists() or any(folder.glob("iter-*/transcripts.jsonl"))
+
+
+def _print(lines: Iterable[tuple[str, str]]) -> None:
+    """Print lines as they come. Whatever is found later must not hold back the first."""
+    coloured = not os.environ.get("NO_COLOR")
+    for style, text in lines:
+        emit({}, False, click.style(harmless(text), **_STYLES[style]) if coloured else harmless(text), styled=True)
+
+
+def _show_rows(source: str, given: Mapping[str, Any], most: int | None, as_json: bool) -> None:
     from agentr.commands.show import lines_of, show
 
     shown = show(source, given["config"], overrides(given))
-    emit(shown.as_json(), as_json, "" if as_json else "\n".join(_styled(lines_of(shown))), styled=True)
-
-
-def _styled(lines: Iterable[tuple[str, str]]) -> list[str]:
-    if os.environ.get("NO_COLOR"):
-        return [harmless(text) for _, text in lines]
-    return [click.style(harmless(text), **_STYLES[style]) for style, text in lines]
+    if as_json:
+        emit_streamed("rows", (row.as_json() for row in islice(shown.rows, most)), lambda: shown.reasons)
+    else:
+        _print(lines_of(shown, most))
 
 
 def _show_failures(folder: Path, task: str | None, iteration: int | None, limit: int, as_json: bool) -> None:
-    from agentr.report.episodes import failure_lines, failures_in, find_transcripts
-    from agentr.store.transcripts import as_row
+    from agentr.report.episodes import Chosen
 
-    path = find_transcripts(folder, iteration)
-    found = failures_in(path, task, limit)
-    result = {"path": str(path), "episodes": found.episodes, "failed": found.total}
-    result["transcripts"] = [as_row(each) for each in found.shown]
-    emit(result, as_json, "\n".join(_styled(failure_lines(found))), styled=True)
+    chosen = Chosen(folder, iteration, task, limit)
+    if as_json:
+        emit(chosen.as_json(), True, "")
+    else:
+        _print(chosen.lines())
 
 
 def _show_revision(run: Path, id: str | None, task: str | None, iteration: int | None, as_json: bool) -> None:
-    from agentr.report.transcript import find_row, sample_lines
+    from agentr.report.transcript import find_row, found_lines
 
-    row, matches = find_row(run, id, task, iteration)
-    lines = _styled(sample_lines(row))
-    if matches > 1:
-        kind = "revisions" if row.kind == "revision" else "good rows"
-        lines.append(f"\nThe first of {matches:,} {kind}. Choose another with --task or --id.")
-    emit(row.as_row() | {"matches": matches}, as_json, "\n".join(lines), styled=True)
+    found = find_row(run, id, task, iteration)
+    if as_json:
+        emit(found.row.as_row() | {"matches": found.count()}, True, "")
+    else:
+        _print(found_lines(found))
 
 
 @click.command("audit")

@@ -6,27 +6,31 @@ Most rows are one token sequence. A preference pair is two, the chosen one first
 turns, such as Qwen3's, can make several. `sequence_starts` holds the index of each sequence's first span.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
-from itertools import accumulate, groupby
+from functools import partial
+from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from agentr.commands.runs import newest_iteration, settings_of
 from agentr.config import Train, load_settings
-from agentr.errors import NothingToTrain
 from agentr.importers.counts import ReadCounts
 from agentr.model.source import load_text
-from agentr.report.printing import Line, Speech, escaped, heading, margin_lines
+from agentr.report.dialogue import Speech
+from agentr.report.printing import Line, escaped, heading, margin_lines
 from agentr.seeds import derive_seed
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import read_preferences, read_samples
-from agentr.training.data import Item, item_of, read_source, training_examples
-from agentr.training.examples import Example, Tokens
+from agentr.training.data import Item, general_examples, item_of, read_source
+from agentr.training.examples import Example, Tokens, tokenise
 
 _CONTEXT_TOKENS = 8
+_READ_AHEAD = 20
 _EXPLAINED = {"too_long": "skipped: longer than train.max_length, or than the model's window"}
 
 
@@ -52,22 +56,25 @@ class ShownRow:
         }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shown:
-    rows: list[ShownRow]
-    skipped: dict[str, int]  # rows and files that are left out
-    changed: dict[str, int]  # in the rows that are kept
+    """The counts are complete once `rows` has ended."""
+
+    rows: Iterator[ShownRow]
+    skipped: Counter[str]  # rows and files that are left out
+    counts: ReadCounts
     pairs: bool
 
-    def as_json(self) -> dict[str, Any]:
-        return {"rows": [row.as_json() for row in self.rows], "skipped": self.skipped, "changed": self.changed}
+    @property
+    def reasons(self) -> dict[str, dict[str, int]]:
+        return {"skipped": dict(self.counts.skipped + self.skipped), "changed": dict(+self.counts.changed)}
 
 
 def show(source: str, config: str | Path | None, overrides: Mapping[str, Any]) -> Shown:
-    """Tokenise the rows of a source. A run stands for its newest rows."""
+    """Tokenise the rows of a source, each when it is asked for. A run stands for its newest rows."""
     settings = load_settings(config, overrides)
     settings.require_model()
-    run, counts = Run(source), ReadCounts()
+    run, counts, skipped = Run(source), ReadCounts(), Counter[str]()
     if run.iterations():
         iteration = newest_iteration(run, None, lambda each: each.samples.exists(), "samples", "splice")
         # A run may be a stranger's, so it cannot ask for remote code.
@@ -75,47 +82,54 @@ def show(source: str, config: str | Path | None, overrides: Mapping[str, Any]) -
         settings = settings_of(run, config, {**overrides, **trust})
         items = _stored_items(iteration, settings.train)
     else:
-        items = list(read_source(source, settings.train, counts))  # a bad row is found before the tokenizer loads
-    text = load_text(settings.actor, date.today())
-    skipped = counts.skipped
-    examples: list[Example] = []
-    with suppress(NothingToTrain):  # the counts say why
+        items = read_source(source, settings.train, counts)
+    first = list(islice(items, _READ_AHEAD))  # a bad file is found before the tokenizer loads
+    text, train = load_text(settings.actor, date.today()), settings.train
+
+    def examples() -> Iterator[Example]:
+        limit, rows = min(train.max_length, text.window), 0
+        for example in tokenise(chain(first, items), text.template, limit, skipped, changed=counts.changed):
+            rows += 1
+            yield example
         seed = derive_seed(settings.seed, "train", 1)
-        examples, _ = training_examples(items, settings.train, text, seed, skipped, None, counts.changed)
-    return Shown(
-        rows=[_row(example, text.template.tokenizer) for example in examples],
-        skipped=dict(+skipped),
-        changed=dict(+counts.changed),
-        pairs=settings.train.objective == "dpo",
-    )
+        yield from general_examples(rows, train, text, seed, skipped, changed=counts.changed)
+
+    rows = (_row(example, text.template.tokenizer) for example in examples())
+    return Shown(rows, skipped, counts, pairs=train.objective == "dpo")
 
 
-def _stored_items(iteration: Iteration, train: Train) -> list[Item]:
+def _stored_items(iteration: Iteration, train: Train) -> Iterator[Item]:
     if train.objective == "dpo":
-        return list(map(item_of, read_preferences(iteration.preferences)))
-    return list(map(item_of, read_samples(iteration.samples)))
+        return map(item_of, read_preferences(iteration.preferences))
+    return map(item_of, read_samples(iteration.samples))
 
 
 def _row(example: Example, tokenizer: Any) -> ShownRow:
-    sequences = [list(_spans(sequence, tokenizer)) for sequence in example.sequences]
+    sequences = [_spans(sequence, tokenizer) for sequence in example.sequences]
     return ShownRow(sequences, sum(len(sequence.ids) for sequence in example.sequences), example.trained_tokens)
 
 
-def _spans(sequence: Tokens, tokenizer: Any) -> Iterator[Span]:
-    def decode(start: int, end: int) -> str:
-        return str(tokenizer.decode(sequence.ids[start:end].tolist(), clean_up_tokenization_spaces=False))
-
-    trained, start = set(sequence.trained.tolist()), 0
-    for loss, places in groupby(range(len(sequence.ids)), key=trained.__contains__):
-        end = start + len(list(places))
+def _spans(sequence: Tokens, tokenizer: Any) -> list[Span]:
+    ids, decode = sequence.ids.tolist(), partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    trained = np.zeros(len(ids), bool)
+    trained[sequence.trained] = True
+    edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
+    spans = []
+    for start, end in pairwise(edges):
         # Decoded alone, a span would lose its opening space in SentencePiece.
         context = max(0, start - _CONTEXT_TOKENS)
-        yield Span(decode(context, end)[len(decode(context, start)) :], loss)
-        start = end
+        spans.append(Span(decode(ids[context:end])[len(decode(ids[context:start])) :], bool(trained[start])))
+    return spans
 
 
-def lines_of(shown: Shown) -> Iterator[Line]:
+def lines_of(shown: Shown, most: int | None) -> Iterator[Line]:
+    """Print up to `most` rows. The totals need every row's tokens, so they come only after the last."""
+    number = trained = 0
     for number, row in enumerate(shown.rows, 1):
+        if most and number > most:
+            yield heading(f"These are the first {most:,} rows. Add --all for every row, and the totals.")
+            return
+        trained += row.trained_tokens
         yield heading(f"Row {number}: {row.tokens:,} tokens, {row.trained_tokens:,} trained")
         for index, spans in enumerate(row.sequences):
             if len(row.sequences) > 1:
@@ -124,7 +138,7 @@ def lines_of(shown: Shown) -> Iterator[Line]:
             for text, loss in spans:
                 yield from margin_lines(Speech("", text.removesuffix("\n"), loss))
         yield heading()
-    trained = sum(row.trained_tokens for row in shown.rows)
-    yield heading(f"Rows to train on: {len(shown.rows):,}. Tokens that carry loss: {trained:,}.")
-    for reason, count in (shown.skipped | shown.changed).items():
-        yield Line("context", escaped(f"{count:>7,} {_EXPLAINED.get(reason, reason)}"))
+    yield heading(f"Rows to train on: {number:,}. Tokens that carry loss: {trained:,}.")
+    for counts in shown.reasons.values():
+        for reason, count in counts.items():
+            yield Line("context", escaped(f"{count:>7,} {_EXPLAINED.get(reason, reason)}"))

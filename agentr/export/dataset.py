@@ -155,7 +155,8 @@ class DatasetWriter:
 
 def _origin(stored: StoredRow) -> ExportRow:
     """All that a stored row says besides its conversation."""
-    return {name: value for name, value in stored.as_row().items() if name not in ("tools", *MESSAGE_COLUMNS)}
+    left_out = ("tools", "steps", "first_error", *MESSAGE_COLUMNS)
+    return {name: value for name, value in stored.as_row().items() if name not in left_out}
 
 
 def _token_bound(conversation: Conversation) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from agentr.errors import UsageError
-from agentr.report.episodes import Failures, gather_failures, is_evaluation
+from agentr.report.episodes import Chosen, Tally, is_evaluation
 from agentr.report.explorer import TreeSummary, pack_trees
 from agentr.report.figures import Arm, Audited, Comparison, RevisionLength, checked, read_figures
 from agentr.report.funnel import FunnelGroup, funnel
@@ -30,7 +30,7 @@ from agentr.store.results import (
 from agentr.store.rl import RlFolder, RlValidationLine
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import lost_rows
-from agentr.store.transcripts import TRANSCRIPTS, read_transcripts
+from agentr.store.transcripts import TRANSCRIPTS
 
 Auditor = Callable[[Run, Iteration], dict[str, Any] | None]
 _EPISODES_SHOWN = 50
@@ -53,7 +53,8 @@ class Contents:
     funnels: dict[int, list[FunnelGroup]] = field(default_factory=dict)
     trees: list[TreeSummary] = field(default_factory=list)
     standings: Standings = field(default_factory=Standings)
-    failed_episodes: Failures | None = None  # of the iteration `shown`, or of a lone evaluation
+    failed_episodes: Tally | None = None  # of the iteration `shown`, or of a lone evaluation
+    episodes: list[Any] = field(default_factory=list)
     shown: int | None = None  # the iteration that the headline figures end on: the best, or else the newest
 
     @property
@@ -105,7 +106,8 @@ def gather(folder: Path, auditor: Auditor, room: int) -> Contents:
 
 def _add_failed_episodes(contents: Contents, folder: Path) -> None:
     if (folder / TRANSCRIPTS).exists():
-        contents.failed_episodes = gather_failures(read_transcripts(folder / TRANSCRIPTS), _EPISODES_SHOWN)
+        chosen = Chosen(folder if contents.shown is None else folder.parent, contents.shown, None, _EPISODES_SHOWN)
+        contents.episodes, contents.failed_episodes = list(chosen), chosen.tally
 
 
 def _arm_run(folder: Path, comparison: Comparison, contents: Contents) -> Run | None:

@@ -14,7 +14,7 @@ import jinja2
 import orjson
 
 from agentr.config import flatten
-from agentr.report import charts, episodes, findings
+from agentr.report import charts, dialogue, facts, findings
 from agentr.report.contents import Contents
 from agentr.report.curves import audit_charts, iteration_charts, rl_alarms, rl_charts, rl_losses, validation_charts
 from agentr.report.figures import Comparison, Interval
@@ -82,7 +82,7 @@ def report_templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(charts=charts, episodes=episodes, findings=findings)
+    templates.globals.update(charts=charts, dialogue=dialogue, facts=facts, findings=findings)
     templates.filters.update(number=charts.number, rounded=charts.rounded, commas="{:,}".format)
     return templates
 

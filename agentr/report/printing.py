@@ -1,12 +1,11 @@
-"""A conversation for a person to read: its messages by speaker, and their lines for a terminal."""
+"""Lines for a terminal, in which no text can pass for a heading or for a trained reply."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from agentr.chat.messages import Conversation
 from agentr.chat.replies import with_reasoning
-from agentr.chat.text_protocol import spelled_out
+from agentr.report.dialogue import Speech, clipped
 
 _INVISIBLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}  # controls, direction marks and line breaks
 
@@ -16,33 +15,25 @@ class Line(NamedTuple):
     text: str
 
 
-class Speech(NamedTuple):
-    """One message as text, with its calls and its reasoning written out."""
-
-    speaker: str  # a role, or the actor's step; empty for a span of tokens
-    text: str
-    trained: bool = False
-    step: int = 0  # counts the actor's replies from 1; 0 for any other message
-    note: str = ""  # a word for the margin of an untrained message
-
-
-def speeches(conversation: Conversation) -> Iterator[Speech]:
-    step = 0
-    for message in spelled_out(conversation).messages:
-        text = with_reasoning(message.reasoning, message.content)
-        if message.role == "assistant":
-            step += 1
-            yield Speech(f"step {step}", text, message.loss, step)
-        else:
-            yield Speech(message.role, text)
+def dialogue_lines(speeches: Iterable[Speech]) -> Iterator[Line]:
+    """Print each message. Of a prompt that an agent rebuilt, print what has not been printed yet."""
+    seen: set[str] = set()
+    for speech in speeches:
+        if speech.part:
+            yield heading(f"-- {speech.part} --")
+        new = [each._replace(note="prompt") for each in speech.prompt if not each.step and each.text not in seen]
+        for each in (*new, speech):
+            seen.add(each.text)
+            yield from margin_lines(each)
 
 
 def margin_lines(speech: Speech) -> Iterator[Line]:
-    """Give every line a margin, so that no text can pass for a heading or for a trained turn."""
+    """Give every line of a message a margin."""
     note = speech.note
-    speaker = speech.speaker and f"{speech.speaker:>11}"
-    for text in speech.text.split("\n"):
-        if speech.trained:
+    speaker = speech.speaker and f"{escaped(clipped(speech.speaker, 30)):>11}"
+    said = "\n".join(filter(None, (with_reasoning(speech.reasoning, speech.text), *speech.calls)))
+    for text in said.split("\n"):
+        if speech.loss:
             yield Line("trained", f"TRAINED{speaker} | {escaped(text)}")
         else:
             yield Line("context", f"{note:7}{speaker} | {escaped(text)}")

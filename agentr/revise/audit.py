@@ -17,7 +17,7 @@ audit.json has these fields. `flagged_by_values` says how good the labels of ver
 - `values`, `solver`: `agreement`: the share of the `compared` parsed verdicts that say what their class asks. `solver`
   is null where there is none.
 - their `classes`: for each class: its `steps`, those `judged` with a parsed verdict, those `flagged` bad, those
-  `flagged_by_values`, and the `cuts` on it.
+  `flagged_by_values`, and the `cuts` on it. A revision that blames several steps counts for the first.
 - `solver.first_error`: cuts `at`, `before` and `after` the first refused or useless step after the fork; `none` if the
   branch has no such step.
 - `skipped`: verdicts, revisions and trees that could not be checked, by reason.
@@ -27,15 +27,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from agentr.chat.messages import Conversation
-from agentr.chat.turns import Turn, conversation
+from agentr.chat.messages import Message
+from agentr.chat.turns import Turn
 from agentr.config import Splice
 from agentr.errors import ReplayMismatch
 from agentr.revise.evidence import STRAY, ValueJudge
-from agentr.revise.rows import without_thoughts
-from agentr.revise.samples import Sample, identity
+from agentr.revise.numbering import repeats, replies_of
+from agentr.revise.samples import Sample
 from agentr.search.tree import Node, Tree
-from agentr.seeds import digest
 
 LABELS = ("good", "bad", "uncertain", "unparsed")
 # For each class of step, whether a judge should call it bad. None: the reference cannot tell.
@@ -51,32 +50,25 @@ class StoredCut(NamedTuple):
     cut: int
     found: bool
     bad_node: int | None
-    context: str  # a digest of the replies that it keeps of the bad path
+    first_error: int
+    replies: list[tuple[int, Message]]  # those that it keeps of the bad path, each with its step
 
     @classmethod
     def of(cls, sample: Sample) -> "StoredCut | None":
         if sample.kind != "revision" or sample.fork is None or sample.cut is None:
             return None
-        context = _replies_digest(sample.conversation, sample.cut)
-        return cls(sample.fork, sample.cut, bool(sample.cut_found), sample.bad_node, context)
+        numbered = zip(sample.steps(), replies_of(sample.conversation), strict=True)
+        replies = [(step, reply) for step, reply in numbered if 0 < step <= sample.cut]
+        return cls(sample.fork, sample.cut, bool(sample.cut_found), sample.bad_node, sample.errors.start, replies)
 
     def bad_path(self, tree: Tree) -> list[Node] | None:
         """None if the revision was not made from this tree."""
         if self.bad_node is None or not 0 < self.bad_node < len(tree.nodes):
             return None
         path = tree.nodes[self.bad_node].path()
-        if not 0 <= self.fork < self.cut <= len(path):
+        if not 0 <= self.fork < self.first_error <= self.cut <= len(path):
             return None
-        turns = [node.turn for node in path[: self.cut]]
-        # As it was played, or as `splice.drop_thoughts` shows it.
-        forms = (without_thoughts(turns, first) for first in range(self.cut, self.fork - 1, -1))
-        fits = any(_replies_digest(conversation(tree.opening, form), self.cut) == self.context for form in forms)
-        return path if fits else None
-
-
-def _replies_digest(row: Conversation, count: int) -> str:
-    replies = [message._replace(loss=False) for message in row.messages if message.role == "assistant"]
-    return digest(identity(Conversation(tuple(replies[:count]))))
+        return path if all(repeats(reply, path[step - 1].turn) for step, reply in self.replies) else None
 
 
 def value_class(node: Node, evidence: ValueJudge) -> str:
@@ -164,7 +156,7 @@ class Audit:
                 self._add_cut(cut, path, truth, evidence)
 
     def _add_cut(self, cut: StoredCut, path: list[Node], truth: Mapping[Node, str], evidence: ValueJudge) -> None:
-        node = path[cut.cut - 1]
+        node = path[cut.first_error - 1]  # what the judge found; `splice.max_errors` only keeps more
         last = all(later.turn.reflection for later in path[cut.cut :])
         self._cuts.update(total=1, found=int(cut.found), on_last_step=int(last))
         self._from_start[cut.cut] += 1
@@ -173,7 +165,7 @@ class Audit:
         if truth:
             self._solver.classes[truth[node]]["cuts"] += 1
             first = next((step.depth for step in path[cut.fork :] if BY_SOLVER.get(truth[step])), None)
-            self._first_error[_place(cut.cut, first)] += 1
+            self._first_error[_place(cut.first_error, first)] += 1
 
     def figures(self) -> dict[str, Any]:
         verdicts = self._verdicts.total()

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from agentr.chat.messages import Conversation
 from agentr.chat.replies import format_reply
-from agentr.chat.turns import Turn, conversations
+from agentr.chat.turns import Turn
+from agentr.revise.numbering import numbered_conversations
 from agentr.revise.reflections import Reflection
 from agentr.search.tree import Node
 
@@ -76,7 +77,7 @@ def training_rows(opening: Conversation, turns: Sequence[Turn], loss: Sequence[b
     """Return one row, or more where an agent's program changed its prompt. Each ends on a trained reply."""
     assert len(loss) == len(turns)
     rows = []
-    for row in conversations(opening, turns, loss):
+    for row in numbered_conversations(opening, turns, loss):
         trained = [index for index, message in enumerate(row.messages) if message.loss]
         if trained:
             rows.append(row.before(trained[-1] + 1))

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Conversation, Message, PreferencePair
+from agentr.revise.numbering import count_examples, replies_of
 from agentr.seeds import digest
 from agentr.types import FORMAT
 
@@ -41,7 +42,8 @@ def _unflagged(messages: Iterable[Message]) -> list[dict[str, Any]]:
 def _row(sample: "Sample | Preference", structured: str, conversation: Conversation) -> dict[str, Any]:
     plain = {field.name: getattr(sample, field.name) for field in fields(sample) if field.name != structured}
     tools = {"tools": list(conversation.tools)} if conversation.tools else {}
-    return {"format": sample.format, "id": sample.id} | plain | tools
+    steps = list(conversation.steps[: len(replies_of(conversation))])
+    return {"format": sample.format, "id": sample.id} | plain | tools | ({"steps": steps} if steps else {})
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,16 +66,38 @@ class Sample:
     format: int = FORMAT  # that it was stored in
     guide: Literal["expert", "teacher"] | None = None  # who played the trained steps, if not the actor
     blame: Blame | None = None  # where the error was measured
+    first_error: int | None = None  # where the reflection blames several steps: from this one through the cut
 
     @property
     def id(self) -> str:
         return digest(self.kind, self.env, self.task, self.iteration, identity(self.conversation))
 
+    @property
+    def errors(self) -> range:
+        """The steps that a revision blames."""
+        if self.cut is None:
+            return range(0)
+        return range(self.first_error or (self.blame.step if self.blame else self.cut), self.cut + 1)
+
+    def steps(self, opening: Conversation | None = None) -> list[int]:
+        """Return the actor's step that each reply is, or 0 for one that the prompt brought.
+
+        An older release stored none. Its revisions are counted from the cut, and `opening` tells the examples apart.
+        """
+        replies = replies_of(self.conversation)
+        if self.conversation.steps:
+            return list(self.conversation.steps[: len(replies)])
+        examples = count_examples(self.conversation, opening) if opening else 0
+        first = 1 - examples
+        if self.cut is not None:
+            first = self.cut + 1 - next((place for place, reply in enumerate(replies) if reply.loss), self.cut)
+        return [max(0, first + place) * (place >= examples) for place in range(len(replies))]
+
     def as_row(self) -> dict[str, Any]:
         messages = [message.as_dict() for message in self.conversation.messages]
         row = _row(self, "conversation", self.conversation) | {"messages": messages}
         row["blame"] = self.blame and asdict(self.blame)
-        return {name: value for name, value in row.items() if value or name not in ("guide", "blame")}
+        return {name: value for name, value in row.items() if value or name not in ("guide", "blame", "first_error")}
 
 
 @dataclass(frozen=True, slots=True)

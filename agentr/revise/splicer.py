@@ -17,6 +17,7 @@ from agentr.envs.episode import Episode
 from agentr.revise.blame import Cut
 from agentr.revise.drops import Drop, Dropped
 from agentr.revise.guidance import Guide
+from agentr.revise.numbering import numbered_conversations
 from agentr.revise.pairs import ROUNDING, Pair
 from agentr.revise.reflections import reflection_for
 from agentr.revise.replay import Repair, after_reflection, play_again, reflecting_in_its_role, unplayed, verify
@@ -174,6 +175,8 @@ class Splicer:
         if spliced.guide:
             origin["guide"] = spliced.guide.source
         place = {"fork": spliced.fork, "cut": cut.node.depth, "cut_found": cut.found, "blame": cut.blame}
+        if len(cut.errors) > 1:
+            place["first_error"] = cut.errors[0].depth
         failure = {"bad_node": bad.id, "bad_reward": bad.turn.outcome, "judge": judge, "replay": spliced.replay}
         self._add_with_later_rows("revision", rows, origin, **place, **failure)
         self.rows.counts["cuts_by_value"] += cut.by_value
@@ -235,7 +238,7 @@ class Splicer:
         if episode := await self._played_again(pair.good_start):
             path, reply = episode.trajectory(), episode.in_this_play(rejected.as_reply())
             rejected = replace(rejected, reply=reply.text, reasoning=reply.reasoning, calls=reply.calls)
-        good = through_last_reply(conversation(path.opening, path.turns))
+        good = through_last_reply(numbered_conversations(path.opening, path.turns)[-1])
         bad = through_last_reply(conversation(path.opening, [*path.turns[:-1], rejected]))
         replies = PreferencePair(good.before(-1), good.messages[-1], bad.messages[-1])
         place = (tree.env, tree.task, tree.seed, self.iteration)

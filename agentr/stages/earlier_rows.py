@@ -29,7 +29,8 @@ def earlier_good_rows(samples: Samples, wanted: int, seed: int) -> list[Sample]:
         if sample.kind == "good":
             taken.add(_name(sample))
         elif sample.cut:
-            blamed.update(step for step, _ in _steps(sample, _without_thought)[sample.cut - 1 : sample.cut])
+            numbered = zip(sample.steps(), _steps(sample, _without_thought), strict=True)
+            blamed.update(step for number, (step, _) in numbered if number in sample.errors)
     drawn: dict[str, list[tuple[str, Sample]]] = defaultdict(list)
     for sample in _still_good(samples, blamed):
         name = _name(sample)

@@ -2,14 +2,16 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Self
 
 from agentr.config import scheduled
 from agentr.config.specs import TrainSpec
 from agentr.files import staged
 from agentr.model.source import load_text
+from agentr.revise.samples import Preference, Sample
 from agentr.runtime.policy import Model
 from agentr.runtime.progress import progress
 from agentr.seeds import derive_seed
@@ -17,7 +19,7 @@ from agentr.stages.earlier_rows import earlier_good_rows
 from agentr.stages.values import Samples
 from agentr.store.adapters import weights_digest, whole_adapter
 from agentr.store.prompts import PromptCounter, write_prompts
-from agentr.store.results import DIGESTS, TrainResult, write_result
+from agentr.store.results import DIGESTS, TRAINED, TrainResult, write_result
 from agentr.store.run import Iteration
 from agentr.store.samples import read_preferences, read_samples, rows_digest
 from agentr.training.data import Item, item_of, training_examples
@@ -33,6 +35,18 @@ class TrainingSet:
     dropped: Counter[str]  # by reason; it grows as the items are read
     earlier_rows: int = 0  # how many of the items come from earlier iterations
     digest: str = ""  # of the files, if they are an iteration's own
+    ids: list[str] = field(default_factory=list)  # of the items that are stored rows, which come first
+
+    @classmethod
+    def of(cls, rows: Iterable[Sample | Preference], earlier_rows: int, digest: str) -> Self:
+        ids: list[str] = []
+
+        def items() -> Iterator[Item]:
+            for row in rows:
+                ids.append(row.id)
+                yield item_of(row)
+
+        return cls(items(), Counter(), earlier_rows, digest, ids)
 
 
 async def train(actor: Model, samples: Samples, spec: TrainSpec, rows: int | None = None) -> Model:
@@ -49,9 +63,9 @@ def _training_set(samples: Samples, spec: TrainSpec) -> TrainingSet:
     folder = samples.folder
     digest = rows_digest(folder, spec.train)
     if spec.train.objective == "dpo":
-        return TrainingSet(map(item_of, read_preferences(folder.preferences)), Counter(), digest=digest)
+        return TrainingSet.of(read_preferences(folder.preferences), 0, digest)
     earlier = earlier_good_rows(samples, spec.train.earlier_rows, spec.seed)
-    return TrainingSet(map(item_of, chain(read_samples(folder.samples), earlier)), Counter(), len(earlier), digest)
+    return TrainingSet.of(chain(read_samples(folder.samples), earlier), len(earlier), digest)
 
 
 def rows_for_tokens(actor: Model, samples: Samples, spec: TrainSpec, tokens: int) -> int:
@@ -71,7 +85,8 @@ async def train_adapter(
     text = load_text(actor.spec, actor.policy.today)
     prompts = PromptCounter()
     items = prompts.counting(data.items)
-    examples, sources = training_examples(items, spec.train, text, seed, dropped=data.dropped, rows=rows)
+    left_out: dict[int, str] = {}
+    examples, sources = training_examples(items, spec.train, text, seed, data.dropped, rows=rows, left_out=left_out)
     log.info(
         "Training on %d agent rows and %d general rows%s.",
         sources["agent"],
@@ -108,6 +123,7 @@ async def train_adapter(
             dropped=dict(+data.dropped),
             earlier_rows=data.earlier_rows,
             rows_digest=data.digest,
+            row_fates={id: left_out.get(place, TRAINED) for place, id in enumerate(data.ids)},
             **fitted,
         )
         write_prompts(folder, prompts.result())

@@ -81,7 +81,7 @@ async def _training_set(actor: Model, envs: Environments, spec: WarmStartSpec, f
     rows: list[Item] = [item_of(sample) for sample in samples]
     if warm.data:
         rows += _not_held_out(read_items(warm.data, spec.training.train, dropped), envs, dropped)
-    return TrainingSet(rows, dropped)
+    return TrainingSet(rows, dropped, ids=[sample.id for sample in samples])
 
 
 async def more_demonstrations(

@@ -18,7 +18,8 @@ from agentr.trajectory import Start, Trajectory
 from agentr.types import Task
 
 Interval = tuple[float, float]  # 95%
-DIGESTS = ("rows_digest", "weights_digest")  # in train.json, and no figures
+DIGESTS = ("rows_digest", "weights_digest", "row_fates")  # in train.json, and no figures
+TRAINED = "trained"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +108,7 @@ class TrainResult(Result):
     earlier_rows: int = 0  # the good rows of earlier iterations that were offered beside this one's own
     rows_digest: str = ""  # of the iteration's rows and the general data, if it trained on its own
     weights_digest: str = ""
+    row_fates: dict[str, str] | None = None  # by a stored row's id: TRAINED, or the reason in `dropped`
 
     def __post_init__(self) -> None:
         if not {"agent", "general"} <= self.sources.keys():

@@ -1,14 +1,15 @@
 """Reading what splicing stored: samples, preference pairs, verdicts and the report. Rows are streamed."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import orjson
-from pydantic import Field, TypeAdapter
+from pydantic import Field, NonNegativeInt, TypeAdapter
 
-from agentr.chat.messages import PreferencePair
+from agentr.chat.messages import Conversation, PreferencePair
 from agentr.config import Train
 from agentr.errors import UsageError
 from agentr.files import open_text
@@ -35,20 +36,30 @@ class _FlaggedMessage(StoredMessage):
     loss: bool  # required: a guess could train a mistake
 
 
-class _Conversation(Stored):
+class _Row(Stored):
     tools: Tools = Field(default_factory=list)
+    steps: list[NonNegativeInt] = Field(default_factory=list)
+
+    def conversation(self, messages: Sequence[StoredMessage]) -> Conversation:
+        """Steps that no longer fit, since someone edited the messages, are passed over."""
+        fit = len(self.steps) == sum(message.role == "assistant" for message in messages)
+        return replace(conversation_of(messages, self.tools), steps=tuple(self.steps) if fit else ())
+
+
+class _Conversation(_Row):
     messages: list[_FlaggedMessage] = Field(min_length=1)
 
 
-class _Pair(Stored):
-    tools: Tools = Field(default_factory=list)
+class _Pair(_Row):
     prompt: list[StoredMessage] = Field(min_length=1)
     chosen: list[StoredMessage]
     rejected: list[StoredMessage]
 
 
-def read_samples(path: Path) -> Iterator[Sample]:
-    return read_rows(path, _sample, _SPLICE_AGAIN)
+def read_samples(path: Path, kind: Kind | None = None) -> Iterator[Sample]:
+    """Yield every row, or only those of one `kind`, which is quicker."""
+    rows = read_rows(path, lambda row: _sample(row) if kind in (None, row.get("kind")) else None, _SPLICE_AGAIN)
+    return filter(None, rows)
 
 
 def read_preferences(path: Path) -> Iterator[Preference]:
@@ -158,7 +169,7 @@ def _sample(row: dict[str, Any]) -> Sample:
     stored = _Conversation.model_validate(row)
     if stored.messages[-1].role != "assistant":
         raise ValueError("the last message must be the assistant's")
-    return _SAMPLE.validate_python(row | {"conversation": conversation_of(stored.messages, stored.tools)})
+    return _SAMPLE.validate_python(row | {"conversation": stored.conversation(stored.messages)})
 
 
 def _preference(row: dict[str, Any]) -> Preference:
@@ -166,6 +177,6 @@ def _preference(row: dict[str, Any]) -> Preference:
     for side, messages in (("chosen", stored.chosen), ("rejected", stored.rejected)):
         if [message.role for message in messages] != ["assistant"]:
             raise ValueError(f"{side} must be one assistant message")
-    prompt = conversation_of(stored.prompt, stored.tools)
+    prompt = stored.conversation(stored.prompt)
     pair = PreferencePair(prompt, stored.chosen[0].message(), stored.rejected[0].message())
     return _PREFERENCE.validate_python(row | {"pair": pair})

@@ -7,7 +7,7 @@ messages in the `opening`, and `turns` as a tree stores them, less whatever the 
 An imported episode is `logged`. Its `seed` is null, and so is its `outcome` if the log has no reward.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,12 +29,15 @@ STARTS = {
 }
 
 
-class StoredTrajectory(Stored):
+class Header(Stored):
     env: str
     task: str
     start: Annotated[Start, Field(strict=False)]
     given: NonNegativeInt
     outcome: float | None
+
+
+class StoredTrajectory(Header):
     ending: Annotated[Ending | None, Field(strict=False)]
     tools: Tools = Field(default_factory=list)
     messages: list[StoredMessage]
@@ -122,6 +125,12 @@ def write_transcripts(path: Path, trajectories: Iterable[Trajectory]) -> None:
         stream.writelines(json_line(as_row(each)) for each in trajectories)
 
 
-def read_transcripts(path: Path) -> Iterator[Trajectory]:
-    remedy = "delete the eval.json beside it and evaluate again"
-    return read_rows(path, lambda row: StoredTrajectory.model_validate(row).trajectory(), remedy)
+def read_transcripts(path: Path, wanted: Callable[[Header], bool] | None = None) -> Iterator[Trajectory]:
+    """Yield every episode, or only those that are `wanted`, which is quicker."""
+
+    def convert(row: dict[str, Any]) -> Trajectory | None:
+        if wanted and not wanted(Header.model_validate(row)):
+            return None
+        return StoredTrajectory.model_validate(row).trajectory()
+
+    return filter(None, read_rows(path, convert, "delete the eval.json beside it and evaluate again"))

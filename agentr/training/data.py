@@ -89,31 +89,41 @@ def training_examples(
     seed: int,
     dropped: Counter[str],
     rows: int | None,
-    changed: Counter[str] | None = None,
+    left_out: dict[int, str] | None = None,
 ) -> tuple[list[Example], dict[str, int]]:
-    """Tokenise the agent's rows and mix in general ones. `dropped` and `changed` are as in `tokenise`."""
-    if changed is None:
-        changed = dropped
+    """Tokenise the agent's rows and mix in general ones. `dropped` and `left_out` are as in `tokenise`."""
     limit = min(train.max_length, text.window)
-    agent = list(tokenise(items, text.template, limit, dropped, train.reflection_weight, changed))
+    agent = list(tokenise(items, text.template, limit, dropped, train.reflection_weight, left_out=left_out))
     if not agent:
         reasons = ", ".join(f"{count} {reason}" for reason, count in (+dropped).items()) or "there are no rows"
         remedy = f" Rows may hold {limit} tokens; see train.max_length." if dropped["too_long"] else ""
         raise NothingToTrain(f"Nothing to train on: {reasons}.{remedy}", {"rows": 0, "dropped": dict(+dropped)})
-    distinct = len(agent)
-    if rows is not None and rows != distinct:
-        dropped["over_budget"] += max(0, distinct - rows)
+    distinct = {example.place for example in agent}
+    if rows is not None and rows != len(distinct):
         agent = resized(agent, rows, seed)
-    general: list[Example] = []
-    if train.general_data and (needed := general_rows_needed(len(agent), train.eta)):
-        counts, unusable = ReadCounts(), Counter[str]()
-        chats = read_conversations(train.general_data, counts, train.min_reward)
-        general = draw(tokenise(chats, text.template, limit, unusable, changed=counts.changed), needed, seed)
-        for total, own in ((dropped, counts.skipped + unusable), (changed, counts.changed)):
-            total.update({f"general data, {reason}": count for reason, count in own.items()})
-        if not general:
-            raise UsageError(f"No row of train.general_data fits in {limit} tokens. Raise train.max_length.")
+        spare = distinct - {example.place for example in agent}
+        dropped["over_budget"] += len(spare)
+        if left_out is not None:
+            left_out.update(dict.fromkeys(spare, "over_budget"))
+    general = general_examples(len(agent), train, text, seed, dropped, changed=dropped)
     sources = {"agent": len(agent), "general": len(general), "general_distinct": len(set(general))}
-    sources["agent_distinct"] = min(distinct, len(agent))
+    sources["agent_distinct"] = min(len(distinct), len(agent))
     # Each general row is a group of its own, so that they spread evenly over the steps.
     return agent + [replace(example, group=f"general {index}") for index, example in enumerate(general)], sources
+
+
+def general_examples(
+    agent_rows: int, train: Train, text: ModelText, seed: int, dropped: Counter[str], *, changed: Counter[str]
+) -> list[Example]:
+    """Draw the rows of `train.general_data` that go with this many of the agent's."""
+    needed, limit = general_rows_needed(agent_rows, train.eta), min(train.max_length, text.window)
+    if not (train.general_data and needed):
+        return []
+    counts, unusable = ReadCounts(), Counter[str]()
+    chats = read_conversations(train.general_data, counts, train.min_reward)
+    general = draw(tokenise(chats, text.template, limit, unusable, changed=counts.changed), needed, seed)
+    for total, own in ((dropped, counts.skipped + unusable), (changed, counts.changed)):
+        total.update({f"general data, {reason}": count for reason, count in own.items()})
+    if not general:
+        raise UsageError(f"No row of train.general_data fits in {limit} tokens. Raise train.max_length.")
+    return general

@@ -34,6 +34,7 @@ class Example:
 
     sequences: tuple[Tokens, ...]
     group: str = ""
+    place: int = 0  # among the items that were tokenised
 
     @property
     def trained_tokens(self) -> int:
@@ -67,24 +68,32 @@ def tokenise(
     dropped: Counter[str],
     reflection_weight: float = 1.0,
     changed: Counter[str] | None = None,
+    left_out: dict[int, str] | None = None,
 ) -> Iterator[Example]:
     """Turn rows into tokens. One that is too long is dropped whole: a cut would remove just the part that is trained.
 
-    Changes to the rows that are kept are counted in `changed` or, without it, in `dropped`.
+    Changes to the rows that are kept are counted in `changed` or, without it, in `dropped`. `left_out` gains the
+    reason for each dropped row, by its place.
     """
     if changed is None:
         changed = dropped
-    for item in items:
+
+    def drop(place: int, reason: str) -> None:
+        dropped[reason] += 1
+        if left_out is not None:
+            left_out[place] = reason
+
+    for place, item in enumerate(items):
         notes: Counter[str] = Counter()
         try:
             rows = _rows(item, template, notes)
         except TemplateRefusal as refusal:
-            dropped[f"skipped: refused by the chat template ({refusal.reason[:120]})"] += 1
+            drop(place, f"skipped: refused by the chat template ({refusal.reason[:120]})")
             continue
         if not rows:
-            dropped["nothing_to_train"] += 1
+            drop(place, "nothing_to_train")
         elif max(len(row.ids) for row in rows) > max_length:
-            dropped["too_long"] += 1
+            drop(place, "too_long")
         else:
             changed.update(notes)
             conversation = item if isinstance(item, Conversation) else item.prompt
@@ -93,7 +102,7 @@ def tokenise(
             sequences: Iterable[Tokens] = map(tokens_of, rows)
             if reflection_weight != 1 and isinstance(item, Conversation):
                 sequences = (_weighted(row, reflection_weight) for row in rows)
-            yield Example(tuple(sequences), conversation.group or opening)
+            yield Example(tuple(sequences), conversation.group or opening, place)
 
 
 def resized(examples: Sequence[Example], count: int, seed: int) -> list[Example]:
