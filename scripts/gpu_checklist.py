@@ -2,7 +2,7 @@
 
     python scripts/gpu_checklist.py [--only CHECK ...] [--logs FOLDER]
 
-The models have random weights of real shapes, and take 25 GB in the temporary folder. Beside a checkout, it needs
+The models have random weights of real shapes, and take 30 GB in the temporary folder. Beside a checkout, it needs
 torch, transformers and peft, and these wheels, of about 7 MB in all:
 
     aiohappyeyeballs aiohttp aiosignal annotated-types attrs click frozenlist ijson jsonschema jsonschema-specifications

@@ -42,6 +42,6 @@ def test_every_check_passes_or_says_what_it_lacks(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, env=variables)
     print(result.stdout, result.stderr)
     statuses = {name: status for status, name in re.findall(r"^(\w+) +(\w+) +\d+ s ", result.stdout, re.MULTILINE)}
-    assert result.returncode == 0 and len(statuses) == 21
-    assert {name for name, status in statuses.items() if status != "ok"} == OPTIONAL
+    assert result.returncode == 0 and len(statuses) == 27
+    assert {name for name, status in statuses.items() if status != "ok"} == OPTIONAL | {"row_too_long"}
     assert result.stdout.count("is not installed") == len(OPTIONAL)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from gpu_checks.generation import adapters, generation
-from gpu_checks.loops import benchmark, rl, self_train
+from gpu_checks.loops import benchmark, hand_over, rl, self_train
 from gpu_checks.shared import Rig
-from gpu_checks.training import flex_attention, packed_training, peak_memory, training_speed
+from gpu_checks.training import all_weights, flex_attention, packed_training, peak_memory, row_too_long, training_speed
 
-SMOLLM, QWEN, GEMMA = "smollm2-135m", "qwen3-8b-cut", "gemma3-1b"
+SMOLLM, QWEN, GEMMA, LINEAR = "smollm2-135m", "qwen3-8b-cut", "gemma3-1b", "qwen3.5-cut"
 
 
 @dataclass(frozen=True)
@@ -19,16 +19,23 @@ class Check:
     gib: int  # of the card's memory, with its process's CUDA context
     alone: bool = False  # it is timed, or its engine takes a share of the whole card
     needs: tuple[str, ...] = ()  # optional packages
+    gpu_only: bool = False  # it has no tiny form
 
 
 CHECKS = [
     Check("memory", partial(peak_memory, gib=22), 23),
+    Check("hand_over", partial(hand_over, gib=22), 23),
     Check("self_train", self_train, 6),
     Check("rl", rl, 4),
+    Check("rl_ppo", partial(rl, algorithm="ppo"), 4),
     Check("training_gemma", partial(packed_training, shape=GEMMA, dtype="bfloat16"), 10),
     Check("training_qwen", partial(packed_training, shape=QWEN, dtype="bfloat16"), 12),
     Check("training_smollm", partial(packed_training, shape=SMOLLM, dtype="bfloat16"), 7),
     Check("training_float32", partial(packed_training, shape=SMOLLM, dtype="float32"), 10),
+    Check("training_linear", partial(packed_training, shape=LINEAR, dtype="bfloat16", packs=False), 20),
+    Check("generation_linear", partial(generation, shape=LINEAR), 18),
+    Check("all_weights", all_weights, 8),
+    Check("row_too_long", row_too_long, 7, gpu_only=True),
     Check("flex_gemma", partial(flex_attention, shape=GEMMA), 4),
     Check("four_bits", partial(peak_memory, gib=14, in_4bit=True), 16, needs=("bitsandbytes",)),
     Check("flex_qwen", partial(flex_attention, shape=QWEN), 8),

@@ -1,20 +1,24 @@
 """Whole runs through the Python API, and the benchmark's rows."""
 
+import io
 import json
 import subprocess
 import sys
+from contextlib import redirect_stdout
 
 import agentr
+from agentr.cli.main import main
 from gpu_checks.shared import ROOT, Rig, require
 
 _SHAPE = "smollm2-135m"
+_VAULT = f"{ROOT}/envs/vault.py:Vault"
 
 
 def self_train(rig: Rig, backend: str = "transformers") -> str:
     """A random model, which cannot write an action, learns to open vaults, and trains on its own revisions."""
     changes = {
         "backend": backend,
-        "env": f"{ROOT}/envs/vault.py:Vault",
+        "env": _VAULT,
         "envs.vault.places": 2,
         "out": str(rig.work / f"self-train-{backend}"),
         "iters": 1,
@@ -33,22 +37,39 @@ def self_train(rig: Rig, backend: str = "transformers") -> str:
     return figures
 
 
-def rl(rig: Rig, backend: str = "transformers") -> str:
+def rl(rig: Rig, backend: str = "transformers", algorithm: str = "grpo") -> str:
     """The engine and the trainer share the card. Every step checks that they are the same policy."""
-    out = rig.work / f"rl-{backend}"
+    out = rig.work / f"rl-{backend}-{algorithm}"
     changes = {
         "backend": backend,
         "out": str(out),
+        "sampling.max_tokens": 16,
+        "rl.algorithm": algorithm,
         "warm_start.epochs": 40,
         "train.learning_rate": rig.sized(1e-3, tiny=1e-2),
         "rl": {"steps": rig.sized(5, tiny=2), "groups": 4, "group_size": rig.sized(64, tiny=16)},
         "eval.tasks": 8,
     }
-    agentr.rl(ROOT / "configs/rl-bandit-cpu.toml", **rig.settings(_SHAPE, changes))
+    result = agentr.rl(ROOT / "configs/rl-bandit-cpu.toml", **rig.settings(_SHAPE, changes))
     lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
     gaps = [line["logprob_gap"] for line in lines if "logprob_gap" in line]
     require(gaps, "No step made an update.")
-    return f"{len(gaps)} updates, with a gap in log-probability of at most {max(gaps):.3f}"
+    require(result["after"]["invalid_share"] < 0.5, "The policy cannot play.")
+    return f"{len(gaps)} updates, with a gap in log-probability of at most {max(gaps):.4f}"
+
+
+def hand_over(rig: Rig, gib: int, backend: str = "transformers") -> str:
+    """`agentr check` searches with Qwen3-8B, trains the longest rows and samples through the adapter, under a cap."""
+    changes = {"backend": backend, "env": _VAULT, "tasks": 1, "sampling.max_tokens": 8}
+    changes |= {"search.simulations": 1, "search.depth": 1, "search.rollouts": 1}
+    options = [f"--set={key}={value}" for key, value in rig.settings("qwen3-8b", changes).items()]
+    rig.cap_memory(gib)
+    with redirect_stdout(io.StringIO()) as printed:
+        main(["check", "--json", *options], standalone_mode=False)
+    found = json.loads(printed.getvalue())
+    passed = [line for line in found["passed"] if line.startswith(("training", "adapter"))]
+    require(len(passed) == 2, f"Problems: {found['problems']}")  # others are expected of a random model
+    return "; ".join(passed)
 
 
 def benchmark(rig: Rig, rows: tuple[str, ...]) -> str:

@@ -43,6 +43,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
     "qwen3-8b": _QWEN3_8B,
     "qwen3-8b-cut": _QWEN3_8B | {"num_hidden_layers": 4},  # so that a reference in float32 fits beside other checks
+    # The default shape of transformers, with three layers of linear attention and one of full attention.
+    "qwen3.5-cut": {"model_type": "qwen3_5_text", "vocab_size": 248_320, "num_hidden_layers": 4},
     "gemma3-1b": {
         "model_type": "gemma3_text",
         "vocab_size": 262_144,
@@ -66,7 +68,16 @@ _TINY = {
     "head_dim": 16,
     "initializer_range": 0.12,
 }
-_TINY_WINDOWS = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+_TINY_LAYERS = {
+    "gemma3-1b": {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3.5-cut": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    },
+}
 
 
 def make_tokenizer(size: int) -> Any:
@@ -95,9 +106,7 @@ def save_model(shape: str, folder: Path, device: str) -> Path:
     """Write a random model in bfloat16. For a CPU, it keeps only the shape's architecture."""
     sizes = SHAPES[shape]
     if device == "cpu":
-        sizes = sizes | _TINY
-        if "sliding_window" in sizes:
-            sizes |= _TINY_WINDOWS
+        sizes = sizes | _TINY | _TINY_LAYERS.get(shape, {})
     tokenizer = make_tokenizer(sizes["vocab_size"])
     config = AutoConfig.for_model(**sizes, bos_token_id=None, eos_token_id=tokenizer.eos_token_id, pad_token_id=None)
     torch.manual_seed(0)

@@ -102,6 +102,8 @@ class Runner:
         for package in check.needs:
             if find_spec(package) is None:
                 return f"{package} is not installed"
+        if check.gpu_only and self._rig.cpu:
+            return "it needs a GPU"
         if check.gib > self._gib:
             return f"it needs {check.gib} GiB, and the card has {self._gib:.0f}"
         return None

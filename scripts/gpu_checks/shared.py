@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock
 
 from agentr.config import ModelSpec, load_settings
@@ -35,6 +36,12 @@ class Rig:
 
     def sized(self, real: Any, *, tiny: Any) -> Any:
         return tiny if self.cpu else real
+
+    def cap_memory(self, gib: float) -> None:
+        """Let torch allocate only this much in this process, as a smaller card would."""
+        if not self.cpu:
+            torch.cuda.set_per_process_memory_fraction(min(1.0, gib * GIB / torch.cuda.mem_get_info()[1]))
+            torch.cuda.reset_peak_memory_stats()
 
     def model(self, shape: str) -> str:
         """Return the folder of a random model. The first check that asks for it makes it."""

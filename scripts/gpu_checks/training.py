@@ -12,12 +12,15 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoConfig
 
 from agentr.model.memory import free_memory
+from agentr.training.checkpoints import load_state, save_state
 from agentr.training.examples import Example, Tokens
 from agentr.training.factory import open_trainer
+from agentr.training.fitting import with_reference
 from agentr.training.flex import FlexLayout
-from agentr.training.objectives import Sft
+from agentr.training.objectives import Dpo, Sft
 from agentr.training.packing import pack_tree
 from agentr.training.plan import plan_memory
+from agentr.training.trainer import Trainer
 from gpu_checks import plain
 from gpu_checks.shared import GIB, Rig, require
 
@@ -40,7 +43,7 @@ def _examples(rows: Sequence[Tokens]) -> list[Example]:
     return [Example((row,)) for row in rows]
 
 
-def _require_flex(rig: Rig, trainer: object) -> None:
+def _require_flex(rig: Rig, trainer: Trainer) -> None:
     require(trainer.scorer.packed, "The rows were not packed.")
     require(rig.cpu or trainer.scorer.flex, "FlexAttention was not used.")
 
@@ -51,7 +54,7 @@ def _compilations() -> int:
     return counters["stats"]["unique_graphs"]
 
 
-def packed_training(rig: Rig, shape: str, dtype: str) -> str:
+def packed_training(rig: Rig, shape: str, dtype: str, *, packs: bool = True) -> str:
     """Scores and gradients of trees of many sizes equal those of separate rows, as far as the dtype allows."""
     model = rig.model(shape)
     adapter = plain.save_adapter(model, rig.work / f"adapter-{shape}-{dtype}", rig.device, seed=0, size=0.005)
@@ -71,7 +74,8 @@ def packed_training(rig: Rig, shape: str, dtype: str) -> str:
     scores, gradients = [], []
     spec = rig.spec(shape, {"engine.dtype": dtype, "train.gradient_checkpointing": shape != "smollm2-135m"})
     with open_trainer(spec, adapter, 0) as trainer:
-        _require_flex(rig, trainer)
+        if packs:
+            _require_flex(rig, trainer)
         for tree in trees:
             scores += [each.logprobs for each in trainer.score(tree)]
             trainer.backward(_examples(tree), Sft())
@@ -134,10 +138,8 @@ def peak_memory(rig: Rig, gib: int, *, in_4bit: bool = False) -> str:
     """Under default settings, Qwen3-8B learns from the longest rows, every token trained, in this much memory."""
     spec, length = rig.spec("qwen3-8b", {}), rig.sized(8192, tiny=64)
     rows = [Tokens(tree_rows(length, seed=seed)[0].ids, np.arange(1, length)) for seed in range(2)]
-    if not rig.cpu:
-        torch.cuda.set_per_process_memory_fraction(min(1.0, gib * GIB / torch.cuda.mem_get_info()[1]))
-        torch.cuda.reset_peak_memory_stats()
-    elif in_4bit:  # a CPU has no cap to force the choice
+    rig.cap_memory(gib)
+    if rig.cpu and in_4bit:  # a CPU has no cap to force the choice
         spec = rig.spec("qwen3-8b", {"train.load_in_4bit": True})
     losses, plan = [], plan_memory(spec, torch.device(rig.device))
     with open_trainer(spec, None, 0) as trainer:
@@ -155,6 +157,47 @@ def peak_memory(rig: Rig, gib: int, *, in_4bit: bool = False) -> str:
     figures += f", peak {torch.cuda.max_memory_allocated() / GIB:.1f} of {gib} GiB"
     figures += f" (planned: {plan.needed / GIB:.1f}), {refused} passes redone"
     require(not refused and torch.cuda.max_memory_allocated() <= plan.needed, figures)
+    return figures
+
+
+def row_too_long(rig: Rig) -> str:
+    """When memory really runs out, the row at fault is left out, and the others give their own gradient."""
+    short, long = _examples(tree_rows(200)), _examples(tree_rows(8192, count=1, seed=1))
+    with open_trainer(rig.spec("qwen3-8b-cut", {}), None, 0) as trainer:
+        trainer.backward(short, Sft())
+        expected = plain.take_gradient(trainer.adapted) * Sft().count(short) / Sft().count(short + long)
+        free_memory()
+        rig.cap_memory(torch.cuda.memory_reserved() / GIB + 1.5)
+        trainer.backward(short + long, Sft())
+        error = plain.relative_error(plain.take_gradient(trainer.adapted), expected)
+        left_out = (trainer.count_left_out(long), trainer.count_left_out(short))
+    figures = f"{left_out[0]} long and {left_out[1]} short rows left out, and the gradient within {error:.3f}"
+    require(left_out == (1, 0) and error < 0.05, figures)
+    return figures
+
+
+def all_weights(rig: Rig) -> str:
+    """DPO trains every weight, and a second trainer goes on from the stored state as the first does."""
+    spec = rig.spec("smollm2-135m", {"train.rank": "full", "engine.dtype": "bfloat16"})
+    pairs = [Example(tuple(tree_rows(rig.sized(300, tiny=20), count=2, seed=seed))) for seed in range(4)]
+    state = rig.work / "all-weights.safetensors"
+
+    def steps(trainer: Trainer, count: int) -> list[float]:
+        rows, losses = with_reference(trainer, pairs), []
+        for _ in range(count):
+            losses.append(trainer.backward(rows, Dpo(0.01))["loss"])
+            trainer.update(rig.sized(1e-5, tiny=1e-4))
+        return losses
+
+    with open_trainer(spec, None, 0) as trainer:
+        first = steps(trainer, 2)[0]
+        save_state(trainer, state, "checklist")
+        before, unbroken = steps(trainer, 2)
+    with open_trainer(spec, None, 0) as trainer:
+        load_state(trainer, state, "checklist")
+        resumed = steps(trainer, 2)[-1]
+    figures = f"loss from {first:.3f} to {before:.3f}, then {unbroken:.3f}, and {resumed:.3f} after resuming"
+    require(abs(first - np.log(2)) < 0.01 and abs(resumed - unbroken) < (before - unbroken) / 4, figures)
     return figures
 
 
