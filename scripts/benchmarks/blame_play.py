@@ -18,6 +18,7 @@ from agentr.types import Step
 HARM = 0.1  # a step is harmful if it lies this far below the actor's other replies
 JUDGE_ACCURACY = 0.8
 CHATTER = " ~"  # free text follows it, which the world ignores
+_ONE_TEXT = {"type": "object", "properties": {"x": {"type": "string"}}}
 
 
 class Next(NamedTuple):
@@ -124,8 +125,7 @@ class Program:
         self._world = world = self._worlds[int(task)]
         self._seed, self._place = seed, Place(world.start, world.turns)
         self._past: tuple[tuple[str, str], ...] = ()
-        parameters = {"type": "object", "properties": {"x": {"type": "string"}}}
-        tools = tuple({"type": "function", "function": {"name": name, "parameters": parameters}} for name in world.tools)
+        tools = tuple({"type": "function", "function": {"name": name, "parameters": _ONE_TEXT}} for name in world.tools)
         first = world.prompt(world.start, ()) or [Message("system", "Help."), Message("user", f"Do job {world.task}.")]
         self._send(Conversation(tuple(first), tools))
         self.reply_grammar = AgentGrammar(tools, first=self._prompt)

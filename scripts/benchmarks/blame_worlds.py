@@ -286,7 +286,8 @@ class Workers(World):
 
     def prompt(self, state: Any, past: Sequence[tuple[str, str]]) -> list[Message] | None:
         worker, query, _ = state
-        return None if query else [Message("system", f"You are worker {worker}."), Message("user", f"Jars {self.task}?")]
+        first = [Message("system", f"You are worker {worker}."), Message("user", f"Count jars {self.task}.")]
+        return None if query else first
 
 
 TUNED: tuple[type[World], ...] = (

@@ -10,6 +10,7 @@ import psutil
 from tests.support import ROOT, VAULT, agentr, sets
 
 SEARCH = sets(search__simulations=3, search__rollouts=3, search__depth=5, splice__max_pairs=3, splice__max_good=1)
+SEARCH += sets(search__adaptive="false")  # every tree takes several simulations, so a stop leaves checkpoints
 
 
 def searching(run, *servers, tasks=8, env=VAULT):

@@ -20,6 +20,7 @@ from tests.worlds import Flaky, Lamp
 
 SMALL = sets(search__simulations=2, search__rollouts=3, search__depth=5, splice__max_pairs=3, splice__max_good=1)
 TRAINING = sets(train__epochs=1, train__rank=2, eval__tasks=3, train__gradient_checkpointing="false")
+PAPER = sets(search__adaptive="false", splice__judge="actor")
 LAMP_PLAYER = choosing("take", "strike", "look")
 
 
@@ -109,7 +110,7 @@ def test_play_goes_through_the_parser_of_the_search():
 
 
 def test_build_then_splice_then_splice_another_way(tmp_path, scripted):
-    built = build(tmp_path).json
+    built = build(tmp_path, *PAPER).json
     assert (built["trees"], built["failed_tasks"], built["model_calls"]) == (4, 0, len(scripted.requests))
     assert built["solved_tasks"] > 0 and built["nodes"] > 40 and built["env_steps"] >= built["nodes"] - 4
     spliced = agentr("splice", tmp_path, "--json").json
@@ -172,7 +173,7 @@ def test_a_splice_that_fails_everywhere_keeps_the_old_samples_and_its_flags_do_n
     def refuse(request):
         raise RequestFault("HTTP 400")
 
-    build(tmp_path, *sets(search__simulations=4))  # so that every tree has a question for the judge
+    build(tmp_path, *PAPER, *sets(search__simulations=4))  # so that every tree has a question for the judge
     agentr("splice", tmp_path, "--judge", "end", "--replay", "off")
     before, scripted.policy = rows_of(tmp_path / "iter-01/samples.jsonl"), refuse
     result = agentr("splice", tmp_path)
@@ -219,7 +220,7 @@ def test_an_actor_that_always_says_the_same_stops_the_run(tmp_path, scripted):
 
 @pytest.mark.parametrize(("answer", "warning"), [("Hm.", "unparsed"), ("Judgement: Good", "all alike")])
 def test_a_useless_judge_is_pointed_out(answer, warning, tmp_path, scripted):
-    build(tmp_path)
+    build(tmp_path, *PAPER)
     assert "Warning" not in agentr("splice", tmp_path, "--out", tmp_path.with_suffix(".fair")).stderr
     scripted.policy = lambda request: answer
     assert warning in agentr("splice", tmp_path).stderr
@@ -237,7 +238,8 @@ def test_each_iteration_uses_the_newest_adapter_and_a_run_resumes(tmp_path, scri
     searched = [a.parent.name for a, r in zip(scripted.adapters, scripted.requests, strict=True) if r.temperature][-1]
     assert searched == scripted.adapters[used].parent.name == "iter-01"
     assert len({(tmp_path / name / "adapter/adapter_model.safetensors").read_bytes() for name in order}) == 3
-    assert {row["kind"] for row in rows_of(tmp_path / "iter-02/samples.jsonl")} == {"revision", "good", "verdict"}
+    kinds = {row["kind"] for row in rows_of(tmp_path / "iter-02/samples.jsonl")}
+    assert kinds == {"revision", "correction", "good", "verdict"}
 
     evaluated = agentr("eval", "--adapter", tmp_path, "--json").json
     assert (evaluated["score"], evaluated["tasks"]) == (result["iterations"][2]["score"], 3)
@@ -289,12 +291,12 @@ main()
 
 def test_kills_in_mid_write_lose_nothing(tmp_path, scripted):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
-    expected = build(whole).json, agentr("splice", whole, "--json").json
-    search = ["build-trees", "--env", VAULT, "--model", "m", "--tasks", "4", "--out", broken, *SMALL]
+    expected = build(whole, *PAPER).json, agentr("splice", whole, "--json").json
+    search = ["build-trees", "--env", VAULT, "--model", "m", "--tasks", "4", "--out", broken, *SMALL, *PAPER]
     for _ in range(2):
         assert subprocess.run([sys.executable, "-c", KILLED, "2", *search], cwd=ROOT).returncode == 9
     (broken / "metrics.jsonl").write_text('{"format": 1, "itera')
-    assert build(broken).json | {"run": ""} == expected[0] | {"run": ""}
+    assert build(broken, *PAPER).json | {"run": ""} == expected[0] | {"run": ""}
     assert subprocess.run([sys.executable, "-c", KILLED, "2", "splice", broken], cwd=ROOT).returncode == 9
     assert agentr("splice", broken, "--json").json["dropped"] == expected[1]["dropped"]
     assert rows_of(broken / "iter-01/samples.jsonl") == rows_of(whole / "iter-01/samples.jsonl")

@@ -6,6 +6,7 @@ import pytest
 from agentr.commands.arms import arm_settings
 from agentr.config import load_settings
 from agentr.evaluation.differences import bootstrap_interval, compare_arms
+from agentr.store.trees import load_tree
 from tests.commands.test_commands import SMALL, TRAINING, forbid_models
 from tests.support import VAULT, agentr, rows_of, sets
 
@@ -30,7 +31,8 @@ def test_arms_share_their_start_and_their_budget_and_a_finished_comparison_loads
         kinds[name] = {(row["kind"], row["judge"]) for row in samples} - {("good", None)}
         rows.add(json.loads((run / "iter-02/train.json").read_text())["rows"])
         assert any(adapter == run / "iter-01/adapter" for adapter in scripted.adapters)
-    assert (kinds["good-only"], kinds["agent-r"]) == (set(), {("revision", "actor")}) and len(rows) == 1
+    assert (kinds["good-only"], kinds["agent-r"]) == (set(), {("revision", "measured"), ("correction", "measured")})
+    assert len(rows) == 1
     assert kinds["direct-revision"] == {("revision", "end")}
     assert json.loads((tmp_path / "seed-0/dpo/iter-01/train.json").read_text())["objective"] == "dpo"
     searched = [r for r, a in zip(scripted.requests, scripted.adapters, strict=True) if a is None and r.temperature]
@@ -50,6 +52,18 @@ def test_imitation_and_a_baseline_get_the_methods_trained_tokens(scripted, tiny_
     imitation = tmp_path / "seed-0/imitation/iter-01"
     assert {row["guide"] for row in rows_of(imitation / "samples.jsonl")} == {"expert"}
     assert not list(imitation.glob("trees/*")) and agentr("report", tmp_path).exit_code == 0
+
+
+def test_the_paper_arm_grows_its_own_trees_and_lets_the_actor_judge(scripted, tiny_model, tmp_path):
+    result = compare(tmp_path, tiny_model, "--iters", 1, "--seeds", 1, "--arms", "agent-r,paper")
+    assert result.exit_code == 0, result.stderr
+    assert result.json["arms"]["paper"]["steps"] == result.json["arms"]["agent-r"]["steps"]
+    found = {}
+    for arm in ("agent-r", "paper"):
+        folder = tmp_path / "seed-0" / arm / "iter-01"
+        expanded = all(load_tree(path).root.expanded for path in folder.glob("trees/*.json"))
+        found[arm] = expanded, {row["judge"] for row in rows_of(folder / "samples.jsonl")} - {None}
+    assert found == {"agent-r": (False, {"measured"}), "paper": (True, {"actor"})}
 
 
 def test_only_the_guided_arm_has_a_guide():

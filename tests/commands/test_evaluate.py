@@ -99,7 +99,8 @@ def test_a_run_stops_at_its_budget_and_resumes_to_the_same_trees(tmp_path, scrip
         assert json.loads((tmp_path / "run/tokens.json").read_text())["tokens"] == 100 * len(scripted.requests)
     assert agentr(*searching(tmp_path / "run", tasks=2), *sets(budget__tokens=3 * whole)).exit_code == 0
     assert stored(tmp_path / "run") == stored(tmp_path / "whole")
-    judging = agentr("splice", tmp_path / "run", *sets(budget__tokens=100 * len(scripted.requests) + 1))
+    one_more = sets(budget__tokens=100 * len(scripted.requests) + 1)
+    judging = agentr("splice", tmp_path / "run", "--judge", "actor", *one_more)
     assert judging.exit_code == 1 and "budget.tokens" in judging.stderr
 
 

@@ -17,6 +17,7 @@ from tests.worlds import Lamp
 
 HERE = "tests.envs.test_unrepeatable"
 SEARCH = sets(search__simulations=4, search__rollouts=3, search__depth=4, splice__judge="value", splice__verdict_rows=4)
+SEARCH += sets(search__adaptive="false")
 _numbers = itertools.count(1000)
 
 

@@ -9,7 +9,7 @@ from agentr.evaluation.measures import TaskResult, longest_loop, reactions, summ
 from agentr.store.failures import load_failures
 from agentr.trajectory import Start, Trajectory
 from agentr.types import Task
-from tests.commands.test_commands import SMALL, build, self_train
+from tests.commands.test_commands import PAPER, SMALL, build, self_train
 from tests.samplers.fake_server import FakeServer, chat
 from tests.support import VAULT, agentr, in_background, rows_of, sets, vault_player
 
@@ -91,7 +91,7 @@ def test_search_at_test_time_is_reported_apart(scripted):
 
 @pytest.mark.parametrize("fallback", ["last", "value", "drop"])
 def test_where_the_judge_finds_nothing(fallback, scripted, tmp_path):
-    build(tmp_path)
+    build(tmp_path, *PAPER)
     scripted.policy = lambda _: "Judgement: Good"
     report = agentr("splice", tmp_path, "--json", *sets(splice__fallback=fallback)).json
     assert report["cuts_found"] == 0 and (report["cuts_by_value"] > 0) == (fallback == "value")
@@ -99,7 +99,7 @@ def test_where_the_judge_finds_nothing(fallback, scripted, tmp_path):
 
 
 def test_another_model_judges(scripted, tmp_path, monkeypatch):
-    build(tmp_path)
+    build(tmp_path, *PAPER)
     monkeypatch.undo()
 
     with in_background(FakeServer(chat("It is wrong.\nJudgement: Bad"))) as server:

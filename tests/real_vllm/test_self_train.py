@@ -48,6 +48,7 @@ def self_train(model, run, probes, *backend):
     given = sets(warm_start__demonstrations=8, warm_start__epochs=15, train__learning_rate=3e-3, train__epochs=8)
     given += sets(search__simulations=1, search__rollouts=1, search__depth=2, sampling__max_tokens=8)
     given += sets(sampling__context=256, splice__judge_max_tokens=4, engine__cache_gb=1)
+    given += sets(search__adaptive="false", splice__judge="actor")  # the engine also serves the judge
     given += sets(eval__tasks=2, eval__max_turns=1, eval__recovery="false")
     flags = ("--env", f"{__file__}:Doors", "--model", model, "--tasks", 6, "--out", run, "--json")
     result = agentr("self-train", "--iters", 2, *flags, *given, *backend)

@@ -101,6 +101,7 @@ def test_native_calls_are_searched_spliced_and_exported(backend, settings, clerk
     actor = ("--model", "clerk") if backend == "openai" else ("--model", settings.model, "--adapter", clerk)
     server = ("--backend", backend, "--server", settings.server[0], *actor)
     search = sets(search__simulations=1, search__width=8, search__rollouts=4, search__depth=2, sampling__max_tokens=80)
+    search += sets(search__adaptive="false")
     depot, run = (
         ("--env", f"{ROOT}/tests/envs/tool_worlds.py:Depot", "--tasks", tmp_path / "tasks.txt"),
         tmp_path / "run",

@@ -38,7 +38,7 @@ def run(tmp_path):
 
     run, tree = Run(tmp_path / "run"), asyncio.run(grow())
     alias = {"model": "m", "env": "craft", "envs.craft.use": "textcraft", "envs.craft.level": "easy"}
-    write_record(run, Record(load_settings(overrides=alias | {"splice.fallback": "last"})))
+    write_record(run, Record(load_settings(overrides=alias | {"splice.judge": "actor", "splice.fallback": "last"})))
     save_tree(tree, run.iteration(1).tree_path(tree.env, tree.task))
     return run
 

@@ -26,7 +26,7 @@ DAMAGE = {
 
 @pytest.fixture
 def run(tmp_path, scripted):
-    agentr(*searching(tmp_path / "run", tasks=3))
+    agentr(*searching(tmp_path / "run", tasks=3), *sets(splice__judge="actor"))  # which stores verdicts
     spliced(tmp_path / "run")
     return tmp_path / "run"
 

@@ -14,6 +14,7 @@ from tests.support import ROOT, VAULT, agentr, choosing, rows_of, sets, vault_pl
 from tests.worlds import Lamp
 
 TRAINING = sets(train__epochs=1, train__rank=2, eval__tasks=2)
+ASKING = sets(splice__judge="actor")  # so that there are verdicts to go stale
 PAID = """
 from pathlib import Path
 from tests.worlds import Lamp
@@ -26,7 +27,7 @@ class Paid(Lamp):
 
 
 def build(run, *more, model="m", env=VAULT):
-    return agentr(*searching(run, tasks=2, env=env), "--model", model, *TRAINING, *more)
+    return agentr(*searching(run, tasks=2, env=env), "--model", model, *TRAINING, *ASKING, *more)
 
 
 def refused(tmp_path, *arguments):

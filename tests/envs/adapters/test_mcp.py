@@ -70,7 +70,7 @@ def searched_and_spliced(tmp_path, monkeypatch, options):
     monkeypatch.setattr(backends, "make_sampler", lambda settings, today: Scripted(clerk))
     (tmp_path / "ids.txt").write_text("rope")
     settings = {f"envs.mcp.{name}": value for name, value in options.items()}
-    settings |= {"search.simulations": 1, "search.width": 8, "search.rollouts": 1}
+    settings |= {"search.adaptive": False, "search.simulations": 1, "search.width": 8, "search.rollouts": 1}
     flags = [part for name, value in settings.items() for part in ("--set", f"{name}={json.dumps(value)}")]
     run = tmp_path / "run"
     built = agentr("build-trees", "--env", "mcp", "--model", "m", "--tasks", tmp_path / "ids.txt", "--out", run, *flags)

@@ -15,6 +15,7 @@ from tests.support import sets
 
 PROGRAMS = Path(__file__).with_name("programs.py")
 SEARCH = sets(search__simulations=3, search__rollouts=2, search__depth=4, splice__judge="value", splice__max_pairs=2)
+SEARCH += sets(search__adaptive="false")
 
 
 def options_for(folder, agent, kind="function", tasks=1, **task):

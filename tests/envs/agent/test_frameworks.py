@@ -15,6 +15,7 @@ from tests.support import agentr, rows_of, sets
 PYTHON = os.environ.get("AGENTS_PYTHON")
 AGENTS = sorted(Path(__file__).with_name("frameworks").glob("on_*.py"))
 SEARCH = sets(search__simulations=1, search__width=2, search__rollouts=1, search__depth=3, splice__judge="value")
+SEARCH += sets(search__adaptive="false")
 
 
 def model_that_errs_once():

@@ -37,7 +37,8 @@ def test_trees_splice_into_verified_revisions(env, options, scripted, tmp_path):
     spliced = agentr("splice", tmp_path, "--json").json
     revisions = [row for row in rows_of(tmp_path / "iter-01/samples.jsonl") if row["kind"] == "revision"]
     assert len(revisions) == spliced["revision"] > 0 and spliced["good"] > 0
-    assert {(row["replay"], row["good_reward"], row["bad_reward"]) for row in revisions} == {("verified", 1, 0)}
+    assert {(row["replay"], row["good_reward"]) for row in revisions} == {("verified", 1)}
+    assert all(row["bad_reward"] == 0 or row["blame"]["ground"] == "wasted" for row in revisions)
 
 
 @pytest.mark.parametrize(("env", "options"), GAMES)
