@@ -10,6 +10,7 @@ from aiohttp import web
 from agentr.chat.grammar import read_reply
 from agentr.chat.messages import Call, Message
 from agentr.errors import EnvironmentFault
+from agentr.revise.failed_steps import reads_as_failed
 from agentr.rollout import play_out
 from agentr.samplers.base import Completion
 from tests.envs.agent.programs import TOOLS
@@ -35,7 +36,7 @@ def play(options, *replies, **settings):
 def test_both_apis_stream_to_the_real_client_and_give_one_conversation(agent, tmp_path):
     calls = (Call("price", {"item": "moon"}), Call("price", {"item": "tea"}))
     episode = play(options_for(tmp_path, agent), Message("assistant", "Let me see.", tool_calls=calls), CALL, "3")
-    assert episode.outcome == 1 and [turn.valid for turn in episode.turns] == [False, True, True]
+    assert episode.outcome == 1 and [reads_as_failed(turn) for turn in episode.turns] == [True, False, False]
     assert not any(turn.prompt for turn in episode.turns)
     texts = [message.content for message in episode.conversation.messages[:5]]
     assert texts == ["Be\nbrief.", "What does tea cost?", "Let me see.", "Error: no such item.", "3"]
