@@ -4,7 +4,8 @@ One agent plays one episode against a scripted model. The model and the collecto
 every exporter points there. The SDKs are no dependency of Agent-R, so run this in a throwaway environment:
 
     pip install langfuse langsmith openai langchain-openai opentelemetry-exporter-otlp-proto-http \
-        openinference-instrumentation-openai opentelemetry-instrumentation-openai-v2
+        openinference-instrumentation-openai opentelemetry-instrumentation-openai-v2 \
+        opentelemetry-util-genai==0.4b0
     python scripts/make_traces.py
 """
 
@@ -226,7 +227,9 @@ def main():
     threading.Thread(target=server.serve_forever, daemon=True).start()
     url = f"http://127.0.0.1:{server.server_port}"
     environment = {
-        **dict.fromkeys(("LOOPBACK", "OPENAI_BASE_URL", "LANGFUSE_BASE_URL", "LANGFUSE_HOST", "LANGSMITH_ENDPOINT"), url),
+        **dict.fromkeys(
+            ("LOOPBACK", "OPENAI_BASE_URL", "LANGFUSE_BASE_URL", "LANGFUSE_HOST", "LANGSMITH_ENDPOINT"), url
+        ),
         **dict.fromkeys(("OPENAI_API_KEY", "LANGFUSE_PUBLIC_KEY", "LANGFUSE_SECRET_KEY", "LANGSMITH_API_KEY"), "none"),
         "OTEL_EXPORTER_OTLP_ENDPOINT": url,
         "OTEL_SEMCONV_STABILITY_OPT_IN": "gen_ai_latest_experimental",

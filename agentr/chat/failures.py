@@ -1,7 +1,7 @@
 """Tell whether a tool's result reads like an error.
 
 It does if it opens like one, as with `Error:`, `KeyError:` or `Traceback`, or if it is a JSON object with an `error`,
-with `status: "error"`, or with `success` or `ok` false.
+with `status: "error"`, with `success` or `ok` false, or with a `returncode` or `exit_code` other than 0.
 """
 
 import re
@@ -12,6 +12,7 @@ _ERROR_TEXT = re.compile(
     r"error(?:\s*(?:[:!(\[]|[-.]\s|\.?$)|\s+(?:\d{3}|code|executing|calling|invoking|running|while|when|during)\b)"
     r"|[\w.]{0,80}(?:error|exception)[:(]"
     r"|\[error\]|<(?:tool_use_)?error>|mcp error\b"
+    r"|<returncode>-?[1-9]|exit code:? -?[1-9]\d*\s*(?:\n|$)"
     r"|traceback \(most recent call last\)"
     r"|an (?:unexpected )?error (?:has )?occurred"
     r"|(?:tool|function|code|command) (?:call |execution )?failed",
@@ -59,6 +60,7 @@ def is_error(result: str, errors: re.Pattern[str] | None = None) -> bool:
     return (
         any(fields.get(key) for key in ("error", "errors", "is_error", "iserror"))
         or any(fields.get(key) is False for key in ("success", "ok"))
+        or any(type(fields.get(key)) is int and fields[key] != 0 for key in ("returncode", "exit_code"))
         or str(fields.get("status")).lower() == "error"
         or (len(fields) == 1 and bool(_HINT.search(str(fields.get("detail", "")))))
     )

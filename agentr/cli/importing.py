@@ -13,6 +13,12 @@ from agentr.errors import UsageError
 @click.argument("path")
 @click.option("--out", required=True, metavar="RUN", help="The run folder to make.")
 @click.option("--env", metavar="NAME", help="A label for the environment, such as textcraft. None is started.")
+@click.option("--format", metavar="NAME", help="The logs' format, such as langfuse. By default it is recognised.")
+@click.option(
+    "--reward",
+    metavar="X",
+    help="A number for every episode, the name of a score or field, or a file that maps task ids to rewards.",
+)
 @click.option("--errors", metavar="REGEX", help="In logs, a result in which this is found also marks a failed call.")
 @click.option(
     "--reward-range",
@@ -26,6 +32,8 @@ def import_command(
     path: str,
     out: str,
     env: str | None,
+    format: str | None,
+    reward: str | None,
     errors: str | None,
     reward_range: tuple[float, float],
     as_json: bool,
@@ -33,8 +41,9 @@ def import_command(
 ) -> None:
     """Make a run from logged episodes, or from the Agent-R authors' tree files.
 
-    PATH holds conversations with a reward, in any form that train reads. Or it is one search_results_N.json, or a
-    folder of them.
+    PATH is a file or a folder of logs: of SWE-agent, mini-swe-agent, OpenHands, tau-bench, tau2-bench, Harbor,
+    Inspect, verifiers, Claude Code, Langfuse, LangSmith, OpenTelemetry, a gateway or agentr eval, or conversations in
+    any form that train reads. Or it is one search_results_N.json, or a folder of them.
     """
     from agentr.commands.import_logs import import_logs
     from agentr.commands.import_trees import holds_trees, import_trees
@@ -42,19 +51,22 @@ def import_command(
     from agentr.config import load_settings
 
     settings = portable(load_settings(given["config"], overrides(given)))
-    if not holds_trees(path):
-        result = import_logs(path, out, settings, env, errors, reward_range)
+    if format or not holds_trees(path):
+        result = import_logs(path, out, settings, env, errors, reward_range, reward, format)
         emit(result, as_json, _logs_text(result, out))
-    elif errors:
-        raise UsageError(f"--errors is for logged episodes, and {path} holds trees. Leave it out.")
+    elif errors or reward:
+        flag = "--errors" if errors else "--reward"
+        raise UsageError(f"{flag} is for logged episodes, and {path} holds trees. Leave it out.")
     else:
         result = import_trees(path, out, env, settings)
         emit(result, as_json, _trees_text(result, out))
 
 
 def _logs_text(result: dict[str, Any], out: str) -> str:
+    from agentr.importers.formats import OWN
+
     lines = [
-        f"Imported {result['episodes']:,} episodes into {out}.",
+        f"Imported {result['episodes']:,} episodes into {out}. Format: {result['format']}. Tasks: {result['tasks']:,}.",
         f"Good rows: {result['good']:,}. Steps in them that failed, and get no loss: {result['masked_steps']:,}, "
         f"in {result['masked_episodes']:,} episodes.",
         f"Pairs of a success and a failure of one task: {result['pairs']:,}. Failures that part from a success at a "
@@ -69,6 +81,12 @@ def _logs_text(result: dict[str, Any], out: str) -> str:
             "--reward 1 if all are successes, --reward NAME for a score or a field, or --reward FILE for a file of "
             "task ids and rewards."
         )
+    if result["scores"]:
+        lines.append(
+            f"Their scores and fields: {', '.join(result['scores'])}. High must mean good in the one you name."
+        )
+    if result["format"] == OWN and result["good"]:
+        lines.append("These are an evaluation's tasks. Once you train on them, evaluate on others.")
     if result["good"]:
         lines.append(f"Next: agentr train {shlex.quote(out)} --model MODEL")
     else:

@@ -19,7 +19,10 @@ from typing import Any
 from agentr.config import Settings, load_settings
 from agentr.errors import UsageError
 from agentr.files import sanitize
-from agentr.importers.sources import source_rows
+from agentr.importers.formats import SPREAD
+from agentr.importers.formats.inspect_ai import is_archive
+from agentr.importers.log_files import log_files, may_be_text
+from agentr.importers.rows import read_rows
 from agentr.revise.samples import identity
 from agentr.search.tree import Tree
 from agentr.seeds import digest
@@ -40,7 +43,10 @@ def holds_trees(path: str) -> bool:
     files = place.rglob("*") if os.path.isdir(place) else [place]  # noqa: PTH112
     if any(file.name.lower().startswith("search_results_") for file in files):
         return True
-    first = next(source_rows(path, Counter()), None)
+    name, file = next(log_files(path, Counter()))
+    if is_archive(file) or may_be_text(file):
+        return False
+    first = next(read_rows(file, name, SPREAD), None)
     return (
         first is not None and isinstance(first.value, dict) and any(keys <= first.value.keys() for keys in _TREE_KEYS)
     )

@@ -50,7 +50,7 @@ from agentr.importers.shapes import Column
 from agentr.importers.sources import source_rows
 from agentr.importers.tools import tools_of
 
-_TASK_KEYS = ("task", "task_id", "task_num", "item_id")
+_TASK_KEYS = ("task", "task_id", "task_num", "item_id", "instance_id")
 VERDICT_KEYS = ("label", "kto_tag")  # unpaired preference data marks a bad reply on the row
 SUCCESS_KEYS = ("success", "resolved")
 _SWIFT_REJECTED = ("rejected_response", "rejected_messages")
@@ -84,10 +84,7 @@ def read_each(source: str, counts: ReadCounts, convert: Callable[[Fields, Counte
     for place, value in source_rows(source, counts.files):
         notes: Counter[str] = Counter()
         try:
-            row = shapes.flattened(value)
-            if _has_media(row):
-                raise SkippedRow(NOT_TEXT)
-            result = convert(without_copied_padding(row, notes), notes)
+            result = convert(prepared(shapes.flattened(value), notes), notes)
         except BadRow as problem:
             raise UsageError(f"{place}: {problem}.") from None
         except SkippedRow as reason:
@@ -95,6 +92,13 @@ def read_each(source: str, counts: ReadCounts, convert: Callable[[Fields, Counte
         else:
             counts.changed.update(+notes)
             yield result
+
+
+def prepared(row: Fields, notes: Counter[str]) -> Fields:
+    """Skip a row that has media, and take Arrow's padding out of any other."""
+    if _has_media(row):
+        raise SkippedRow(NOT_TEXT)
+    return without_copied_padding(row, notes)
 
 
 def _conversation(row: Fields, notes: Counter[str], min_reward: float | None) -> Conversation:
@@ -162,7 +166,7 @@ def _with_losses(row: Fields, columns: list[Column], notes: Counter[str]) -> lis
     for key, items, is_prompt in columns:
         entries, flags = read_messages(items, key, notes, flags), flags[len(items) :]
         replies = [entry for entry in entries if entry.message.role == "assistant"]
-        is_revision = _label(row.get("kind")) == "revision" or "low_log" in row
+        is_revision = label_of(row.get("kind")) == "revision" or "low_log" in row
         if is_revision and len(columns) == 1 and len(replies) > 1 and not any(entry.flags for entry in replies):
             raise BadRow("this revision has no loss flags, so its mistake would be trained. Use a copy that has them")
         if is_prompt:
@@ -266,7 +270,7 @@ def _without_ids(message: Message) -> Message:
     return message._replace(tool_calls=calls, tool_call_id="")
 
 
-def _label(value: Any) -> str:
+def label_of(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():  # as pandas writes a column with gaps
         value = int(value)
     return sanitize(str(value)) if isinstance(value, str | int) else ""
@@ -274,8 +278,8 @@ def _label(value: Any) -> str:
 
 def env_and_task(row: Fields) -> tuple[str, str]:
     """Read the names of a row's environment and task. Either is empty if the row does not name it."""
-    labels = (_label(row.get(key)) for key in _TASK_KEYS)
-    return _label(row.get("env")), next(filter(None, labels), "")
+    labels = (label_of(row.get(key)) for key in _TASK_KEYS)
+    return label_of(row.get("env")), next(filter(None, labels), "")
 
 
 def _group(row: Fields) -> str:

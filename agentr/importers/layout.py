@@ -49,6 +49,13 @@ def folder_files(
         yield str(folder / name), folder / name
 
 
+def is_dataset(folder: Path) -> bool:
+    """Whether the folder itself says which files are its data: it was saved by `datasets`, or its card lists them."""
+    if (folder / "dataset_dict.json").is_file() or _is_saved(folder):
+        return True
+    return (folder / CARD).is_file() and bool(_declared(folder / CARD)[0])
+
+
 def _is_saved(folder: Path) -> bool:
     """Whether `save_to_disk` wrote it. Only its state says which Arrow files are data and which are caches."""
     return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
@@ -137,13 +144,13 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _declared(card: Path) -> tuple[dict[str, Splits], list[str]]:
     """Read a card's configs, and those to use when none is named: all of an export of ours, else the default one."""
+    text = read_text(card, MAX_CARD_BYTES)
+    if not text.lstrip().startswith("---"):  # the library would warn that there is no header
+        return {}, []
     from datasets.data_files import sanitize_patterns
     from datasets.utils.metadata import MetadataConfigs
     from huggingface_hub import DatasetCard
 
-    text = read_text(card, MAX_CARD_BYTES)
-    if not text.lstrip().startswith("---"):  # the library would warn that there is no header
-        return {}, []
     configs: dict[str, Splits] = {}
     try:
         header = DatasetCard(text, ignore_metadata_errors=True).data

@@ -56,7 +56,7 @@ _ROLES = {
 _CONTENT_KEYS = ("content", "value", "text", "parts", "output", "refusal")
 _REASONING_PARTS = ("reasoning", "thinking", "reasoning_text", "summary_text", "redacted_thinking")
 _CALL_PARTS = ("tool_call", "tool_use", "function_call", "functioncall")
-_RESULT_PARTS = ("tool_result", "tool_response", "function_response", "functionresponse")
+_RESULT_PARTS = ("tool_result", "tool_response", "function_response", "functionresponse", "tool_call_response")
 _MEDIA_KEYS = ("source", "data", "image_url", "value", "file_id")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "input_file")
 
@@ -77,6 +77,13 @@ def items_of(value: Any, key: str, role: str | None = None) -> list[Any]:
     if role == "system" and not _all_have_roles(items):  # Anthropic's blocks
         return [{"role": role, "content": value}]
     return items
+
+
+def plain_text(content: Any) -> str:
+    """Return the text of a content, and pass over its other parts."""
+    if isinstance(content, list):
+        return "".join(_content(part) for part in content if _is_text_part(part))
+    return content if isinstance(content, str) else ""
 
 
 def _all_have_roles(items: list[Any]) -> bool:
@@ -190,6 +197,8 @@ def _spoken(fields: Fields, speaker: str, what: str, notes: Counter[str]) -> lis
         elif kind in _CALL_PARTS and role == "assistant":
             calls += calls_of(first_value(part, kind, "value", "content") or part)
         elif kind in _RESULT_PARTS and role in ("user", "tool"):
+            if kind == "tool_call_response":  # OpenTelemetry
+                part["tool_call_id"] = part.get("id")
             results.append(_result(fields_of(part.get(kind, part), what), what))
         else:
             raise SkippedRow(NOT_TEXT)
@@ -197,7 +206,7 @@ def _spoken(fields: Fields, speaker: str, what: str, notes: Counter[str]) -> lis
     if results and not text.strip():
         return results
     if role != "assistant":
-        return [*results, Message(role, text)]
+        return [*results, Message(role, text, failed=role == "user" and _failed(fields))]
     if fields.get("invalid_tool_calls"):
         raise SkippedRow(UNREADABLE_CALL)
     # LangChain repeats the provider's blocks in these fields, so they replace the blocks.

@@ -25,14 +25,14 @@ def alternating(messages: Sequence[Message], notes: Counter[str], *, tools: bool
         answers = begun and (tools or turns[-1].tool_calls or turns[-1].role == "tool")
         if (message.role == "tool" and not answers) or (message.role == "system" and begun):
             notes[f"changed: {message.role} turn given to the user"] += 1
-            message = Message("user", message.content)
+            message = Message("user", message.content, failed=message.failed)
         if message.role == "assistant" and not begun:
             if message.tool_calls:
                 raise SkippedRow("call before any user turn")
             notes["cut: assistant turn before any user turn"] += 1
         elif turns and _continues(turns[-1], message):
             notes["changed: two turns of one role joined"] += bool(turns[-1].content and message.content)
-            turns[-1] = _joined(turns[-1], message)
+            turns[-1] = joined(turns[-1], message)
         else:
             turns.append(message)
     return turns
@@ -45,12 +45,13 @@ def _continues(first: Message, second: Message) -> bool:
     return bool(second.tool_calls) or not (first.tool_calls and second.content.strip())
 
 
-def _joined(first: Message, second: Message) -> Message:
+def joined(first: Message, second: Message) -> Message:
     return first._replace(
         content="\n\n".join(filter(None, (first.content, second.content))),
         reasoning="\n\n".join(filter(None, (first.reasoning, second.reasoning))),
         tool_calls=first.tool_calls + second.tool_calls,
         reflection=first.reflection or second.reflection,
+        failed=first.failed or second.failed,
     )
 
 

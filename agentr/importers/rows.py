@@ -1,8 +1,12 @@
 """Stream the rows of a data file, each with the place that an error should name."""
 
+import gzip
+import io
 import json
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -16,7 +20,8 @@ _CHUNK = 1 << 20
 _MARGIN = 64  # a value or an error this near the buffer's end may only have been cut by it
 _ARROW_MARKS = {b"PAR1": PARQUET, b"\xff\xff\xff\xff": ARROW, b"ARRO": FEATHER}
 _CONTENT = re.compile(r"[^\s\ufeff\x1a]")  # files joined with cat or copy keep their marks
-_PACKED = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd"}
+_GZIP, _ZSTD, ZIP = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PK\x03\x04"
+Spread = Mapping[str, str]  # the key of a long list in a file's one object, to a key that comes before it
 
 
 class SourceRow(NamedTuple):
@@ -24,10 +29,10 @@ class SourceRow(NamedTuple):
     value: Any
 
 
-def read_rows(path: Path, name: str | None = None) -> Iterator[SourceRow]:
+def read_rows(path: Path, name: str | None = None, spread: Spread | None = None) -> Iterator[SourceRow]:
     """Stream a file's rows. The content decides the format; only CSV is known by its suffix.
 
-    `name` stands for the path in places.
+    `name` stands for the path in places. `spread` is as in `json_rows`.
     """
     name = name or str(path)
     if path.is_dir():
@@ -38,34 +43,71 @@ def read_rows(path: Path, name: str | None = None) -> Iterator[SourceRow]:
             head = raw.read(4)
     except OSError as error:
         raise UsageError(f"Cannot read {name}: {error.strerror}.") from error
-    for mark, packer in _PACKED.items():
-        if head.startswith(mark):
-            raise UsageError(f"{name} is packed with {packer}. Unpack it first.")
+    if head == ZIP:
+        raise UsageError(f"{name} is packed with zip. Unpack it first.")
     if head in _ARROW_MARKS:
         yield from starmap(SourceRow, arrow_rows(path, name, _ARROW_MARKS[head]))
         return
-    with open_text(path) as stream:
-        if path.suffix.lower() in (".csv", ".tsv") and not head.startswith((b"{", b"[")):
+    packed = head.startswith((_GZIP, _ZSTD))
+    suffix = Path(path.stem).suffix if packed else path.suffix
+    with _unpacked(path, name, head) if packed else open_text(path) as stream:
+        if suffix.lower() in (".csv", ".tsv") and not head.startswith((b"{", b"[")):
             yield from starmap(SourceRow, csv_rows(stream, name, MAX_ROW_CHARACTERS))
         else:
-            yield from json_rows(stream, name)
+            yield from json_rows(stream, name, spread=spread)
 
 
-def json_rows(stream: TextIO, name: str, decoder: json.JSONDecoder | None = None) -> Iterator[SourceRow]:
-    """Stream each top-level value, or each item where that value is a list. Only one row is held at a time."""
+@contextmanager
+def _unpacked(path: Path, name: str, head: bytes) -> Iterator[TextIO]:
+    raw: Any
+    if head.startswith(_GZIP):
+        raw = gzip.open(path)  # noqa: SIM115  (the wrapper closes it)
+    else:
+        import pyarrow
+
+        raw = io.BufferedReader(pyarrow.CompressedInputStream(str(path), "zstd"))
+    try:
+        with raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as stream:
+            yield stream
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise UsageError(f"{name} does not unpack to whole text ({error}). Copy it again.") from error
+
+
+def json_rows(
+    stream: TextIO, name: str, decoder: json.JSONDecoder | None = None, spread: Spread | None = None
+) -> Iterator[SourceRow]:
+    """Stream each top-level value, or each item where that value is a list. Only one row is held at a time.
+
+    If the file opens with an object that has a list named in `spread`, each item of that list gives a row: the object
+    as far as it has been read, with that one item in the list.
+    """
     scanner = _Scanner(stream, name, decoder or json.JSONDecoder())
+    if spread and scanner.peek() == "{":
+        yield from _spread_rows(scanner, spread)
     while mark := scanner.peek():
-        if mark != "[":
+        if mark == "[":
+            yield from (scanner.row() for _ in scanner.members("]"))
+        else:
             yield scanner.row()
-            continue
+
+
+def _spread_rows(scanner: "_Scanner", spread: Spread) -> Iterator[SourceRow]:
+    place, was_spread = scanner.place, False
+    head: dict[str, Any] = {}
+    for _ in scanner.members("}"):
+        key = scanner.row().value
+        if not isinstance(key, str) or scanner.peek() != ":":
+            raise scanner.invalid("a name or its colon is missing")
         scanner.skip()
-        while scanner.peek() != "]":
-            yield scanner.row()
-            if scanner.peek() == ",":
-                scanner.skip()
-            elif scanner.peek() != "]":
-                raise scanner.invalid("a comma or the closing ] is missing")
-        scanner.skip()
+        if scanner.peek() == "[" and key in spread and (not spread[key] or spread[key] in head):
+            was_spread = True
+            for _ in scanner.members("]"):
+                item = scanner.row()
+                yield SourceRow(item.place, head | {key: [item.value]})
+        else:
+            head[key] = scanner.row().value
+    if not was_spread:
+        yield SourceRow(place, head)
 
 
 class _Scanner:
@@ -80,11 +122,11 @@ class _Scanner:
         self._text, self._position, self._line = "", 0, 1
 
     @property
-    def _place(self) -> str:
+    def place(self) -> str:
         return f"{self._name}, line {self._line}"
 
     def invalid(self, reason: str) -> UsageError:
-        return UsageError(f"{self._place}: not valid JSON ({reason}). Correct or remove that row.")
+        return UsageError(f"{self.place}: not valid JSON ({reason}). Correct or remove that row.")
 
     def peek(self) -> str:
         """The next character that is not blank, or nothing at the end."""
@@ -97,6 +139,17 @@ class _Scanner:
 
     def skip(self) -> None:
         self._position += 1
+
+    def members(self, closing: str) -> Iterator[None]:
+        """Step through a list or an object. The caller reads one member each time."""
+        self.skip()
+        while self.peek() != closing:
+            yield
+            if self.peek() == ",":
+                self.skip()
+            elif self.peek() != closing:
+                raise self.invalid(f"a comma or the closing {closing} is missing")
+        self.skip()
 
     def row(self) -> SourceRow:
         while True:
@@ -116,7 +169,7 @@ class _Scanner:
                 raise self.invalid("a number is too long") from None
             else:
                 if end + _MARGIN <= len(self._text) or not self._read_more():
-                    row = SourceRow(self._place, value)
+                    row = SourceRow(self.place, value)
                     self._advance(end)
                     return row
 
@@ -127,7 +180,7 @@ class _Scanner:
     def _read_more(self) -> bool:
         held = len(self._text) - self._position
         if held > MAX_ROW_CHARACTERS:
-            raise UsageError(f"{self._place}: a row may hold {MAX_ROW_CHARACTERS:,} characters. Split this one.")
+            raise UsageError(f"{self.place}: a row may hold {MAX_ROW_CHARACTERS:,} characters. Split this one.")
         more = self._stream.read(max(_CHUNK, min(held, MAX_ROW_CHARACTERS - held)))
         if more:
             self._text, self._position = self._text[self._position :] + more, 0

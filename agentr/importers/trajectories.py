@@ -1,6 +1,7 @@
 """Turn a logged conversation into a `Trajectory`, and tell which of its steps failed.
 
-A step has failed if the log marks its result as an error, or if the result reads like one.
+A step has failed if the log marks its result as an error, or if the result reads like one, or if
+the user's pattern is found in whatever answered it.
 """
 
 import json
@@ -10,10 +11,11 @@ from dataclasses import replace
 from itertools import pairwise
 
 from agentr.chat.failures import is_error
-from agentr.chat.messages import Conversation, Message
+from agentr.chat.messages import Message
 from agentr.chat.replies import parse_reply
 from agentr.chat.turns import Turn
 from agentr.importers.fields import SkippedRow
+from agentr.importers.stretches import Stretch, as_prompt
 from agentr.trajectory import Trajectory
 from agentr.types import Task
 
@@ -21,20 +23,28 @@ _LABEL = re.compile(r"\s*[*#]{0,4} ?observation(?: ?\d{1,4})?\**[:\uff1a]\**", r
 _TAGGED = re.compile(r"<(tool_response|tool_result|information|interpreter|observation)>")
 
 
-def trajectory_of(task: Task, log: Conversation, outcome: float | None, errors: re.Pattern[str] | None) -> Trajectory:
-    """Split a conversation, whose results are matched with their calls, at each reply."""
-    messages = log.messages
-    starts = [index for index, message in enumerate(messages) if message.role == "assistant"]
-    if not starts:
+def trajectory_of(
+    task: Task, stretches: Sequence[Stretch], outcome: float | None, errors: re.Pattern[str] | None
+) -> Trajectory:
+    """Split each stretch at its replies. The turn before a stretch holds that stretch's prompt."""
+    if not stretches:
         raise SkippedRow("episode without a reply")
-    bounds = pairwise([*starts, len(messages)])
-    turns = tuple(_turn(messages[start], messages[start + 1 : end], errors) for start, end in bounds)
-    return Trajectory(task, None, log.before(starts[0]), turns, outcome)
+    turns: list[Turn] = []
+    for stretch in stretches:
+        if turns:
+            turns[-1] = replace(turns[-1], prompt=as_prompt(stretch))
+        messages = stretch.conversation.messages
+        starts = [index for index in range(stretch.start, len(messages)) if messages[index].role == "assistant"]
+        bounds = pairwise([*starts, len(messages)])
+        turns += (_turn(messages[start], messages[start + 1 : end], errors) for start, end in bounds)
+    return Trajectory(task, None, as_prompt(stretches[0]), tuple(turns), outcome)
 
 
 def _turn(reply: Message, answers: tuple[Message, ...], errors: re.Pattern[str] | None) -> Turn:
-    marked = any(answer.failed for answer in answers)
+    marked = reply.failed or any(answer.failed for answer in answers)
     failed = marked or any(is_error(text, errors) for text in _results(reply, answers))
+    if errors and not failed:  # the user's own pattern counts in whatever role the result came
+        failed = any(errors.search(answer.content.strip()) for answer in answers)
     return Turn(
         reply.content,
         _action(reply),

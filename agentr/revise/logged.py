@@ -95,6 +95,7 @@ class LoggedRows:
         self.dropped[NO_REWARD] += len(entries) - len(rewarded)
         successes = sum(map(self._succeeded, rewarded))
         self.counts.update(successes=successes, pairs=successes * (len(rewarded) - successes))
+        self.counts["below_alpha"] += sum(bool(entry.outcome) for entry in rewarded) - successes
         alike: dict[int, list[Entry]] = defaultdict(list)
         for entry in sorted(rewarded, key=lambda entry: -(entry.outcome or 0)):
             alike[entry.opening].append(entry)
@@ -182,6 +183,6 @@ def _prefixes(turns: Iterable[Turn]) -> Iterator[int]:
     prefix = 0
     for turn in turns:
         told: Hashable = tuple((answer.role, answer.content) for answer in turn.answers or ())
-        for key in (turn.action, (told, turn.prompt and opening_key(turn.prompt))):
+        for key in (turn.action, (told or turn.observation, turn.prompt and opening_key(turn.prompt))):
             prefix = hash((prefix, key))
             yield prefix

@@ -6,8 +6,7 @@ from itertools import pairwise
 import pytest
 
 from agentr.chat.failures import is_error
-from agentr.importers.counts import ReadCounts
-from agentr.importers.episodes import read_episodes
+from agentr.importers.episodes import LogReader
 from agentr.store.transcripts import read_transcripts
 from tests import tiny
 from tests.importers.dialects import ANSWER, DIALECTS, said
@@ -156,7 +155,7 @@ def test_every_episode_is_stored_as_it_was_read_even_if_none_gives_a_row(bring, 
     assert bring(unrewarded | {"reward": 1}).json["good"] == 1  # the same folder takes the reward
     refused = bring(unrewarded, lost, out="lost")
     assert refused.exit_code == 1 and "no success to train on" in refused.stderr
-    read = list(read_episodes(str(tmp_path / "logs.jsonl"), ReadCounts()))
+    read = list(LogReader().episodes(str(tmp_path / "logs.jsonl")))
     stored = list(read_transcripts(tmp_path / "lost/iter-01/transcripts.jsonl"))
     assert [(each.opening.messages, each.turns) for each in stored] == [(e.opening.messages, e.turns) for e in read]
     assert [(each.seed, each.outcome) for each in stored] == [(None, None), (None, 0)]
