@@ -18,7 +18,7 @@ def _one_of(names: tuple[str, ...]) -> "click.Choice[str]":
 @click.option("--format", type=_one_of(FORMATS), default="messages", show_default=True, help="What to write.")
 @click.option("--to", metavar="DIR", type=click.Path(path_type=Path), help="The folder. Your own files there stay.")
 @click.option("--push", metavar="REPO", help="Upload to this Hugging Face repository.")
-@click.option("--public", is_flag=True, help="Make the repository public, or push to one that is.")
+@click.option("--public", is_flag=True, help="Make a new repository public, or push to one that is.")
 @click.option("--license", metavar="ID", help="The licence for the card, such as apache-2.0.")
 @click.option("--iteration", "iterations", type=NumberOrBest(), multiple=True, help="Only this iteration. Repeatable.")
 @click.option("--env", "envs", metavar="E", multiple=True, help="Only this environment. Repeatable.")

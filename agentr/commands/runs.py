@@ -27,6 +27,7 @@ from agentr.runtime.tracking import check_trackers, tracking
 from agentr.seeds import digest
 from agentr.store.best import warn_unless_best
 from agentr.store.digests import content_digest, data_digest
+from agentr.store.private import is_stub
 from agentr.store.record import Record, public_settings, read_record, write_record
 from agentr.store.repair import repair_adapter, repair_evaluation, repair_samples
 from agentr.store.resume import (
@@ -39,6 +40,7 @@ from agentr.store.resume import (
     same_file,
 )
 from agentr.store.run import Iteration, Run
+from agentr.store.secrets import is_hidden
 from agentr.training.data import check_training_inputs
 from agentr.types import Task
 
@@ -117,13 +119,28 @@ def settings_of(run: Run, config: Config, overrides: Overrides) -> Settings:
 
 
 def note_withheld(run: Run, settings: Settings) -> None:
-    """Warn of environment options that the run did not store, and that this command lacks."""
-    given = {path for path, _ in flatten(settings.model_dump())}
-    for path in sorted(read_record(run).withheld):
-        if path[0] == "envs" and not any(each[: len(path)] == path for each in given):
+    """Warn of settings that the run does not pass on, and that this command lacks."""
+    given = {path: value for path, value in flatten(public_settings(settings)) if value is not None}
+    for path, stored in sorted(read_record(run).withheld.items()):
+        name = ".".join(path)
+        if is_stub(stored) and given.get(path, stored) != stored:
+            log.warning(
+                "%s is not the command that %s was made with, so check that it does the same.", name, run.folder
+            )
+        elif any(each[: len(path)] == path for each in given):
+            continue
+        elif is_stub(stored):
+            log.warning("A run does not pass on %s, which is kept where it was given. Give it with --set.", name)
+        elif path[0] == "envs" and is_hidden(stored):
             log.warning(
                 "A run does not pass on %s. Give it with --set; a secret is best given as env:VARIABLE, which is kept.",
-                ".".join(path),
+                name,
+            )
+        elif isinstance(stored, str | list) and not is_hidden(stored):
+            log.warning(
+                "A run does not pass on %s = %s, since you have not sent that variable to its server from this "
+                "machine. If you trust the server, give it with --set.",
+                *(name, stored),
             )
 
 

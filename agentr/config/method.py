@@ -135,8 +135,8 @@ class JudgeEngine(Section):
     """The judge's model runs on this backend, which has the same choices as `backend`."""
     server: Servers = []
     """The judge's backend calls this base URL, or a list of replicas."""
-    api_key_env: str = "OPENAI_API_KEY"
-    """The key of the judge's server is read from the environment variable of this name."""
+    api_key_env: str | None = None
+    """The key of the judge's server is read from this environment variable. The default is as for the actor."""
 
 
 class Guide(Section):
@@ -155,8 +155,8 @@ class Teacher(Section):
     """The teacher runs on this backend, which has the same choices as `backend`."""
     server: Servers = []
     """The teacher's backend calls this base URL, or a list of replicas."""
-    api_key_env: str = "OPENAI_API_KEY"
-    """The key of the teacher's server is read from the environment variable of this name."""
+    api_key_env: str | None = None
+    """The key of the teacher's server is read from this environment variable. The default is as for the actor."""
 
 
 class Train(Section):

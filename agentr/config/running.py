@@ -70,8 +70,9 @@ class Engine(Section):
     tokenizer: str | None = None
     """Set this to a tokenizer's Hub id or folder where a server's model name is neither. By default the tokenizer is
     loaded from `model`."""
-    api_key_env: str = "OPENAI_API_KEY"
-    """The server's key is read from the environment variable of this name."""
+    api_key_env: str | None = None
+    """The server's key is read from the environment variable of this name. By default `OPENAI_API_KEY` goes to OpenAI's
+    own address or the one in `OPENAI_BASE_URL`, and any other server gets [no key](backends.md#keys)."""
     timeout: Positive = 600.0
     """A server has this many seconds to answer a request."""
     retries: Natural = 6

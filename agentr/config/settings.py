@@ -19,6 +19,7 @@ from agentr.config.fields import (
     Share,
     Tasks,
 )
+from agentr.config.keys import OPENAI_KEY
 from agentr.config.method import Compare, Eval, Guide, JudgeEngine, Search, Splice, Teacher, Train, WarmStart
 from agentr.config.rl import Rl
 from agentr.config.running import Budget, Cluster, Engine, Pool, Sampling
@@ -137,10 +138,11 @@ class Settings(Section):
     def environments(self) -> EnvironmentsSpec:
         """All that opening the environments and choosing their tasks depends on."""
         shared = ("env", "envs", "pool", "tasks", "eval", "seed", "concurrency", "max_failed")
+        named = [section.api_key_env for section in (self.engine, self.judge, self.teacher)]
         return EnvironmentsSpec.model_construct(
             **{name: getattr(self, name) for name in shared},
             new_tasks=self.search.new_tasks,
-            key_variables=[section.api_key_env for section in (self.engine, self.judge, self.teacher)],
+            key_variables=[OPENAI_KEY, *filter(None, named)],
             actor=self.actor,
             judge=self.judge_spec,
             judge_max_tokens=self.splice.judge_max_tokens,

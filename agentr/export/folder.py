@@ -1,7 +1,7 @@
 """Put an export in a folder that may hold an earlier export and the user's own files.
 
-`.agentr-export.json` lists the files of an export, each with its size and time of writing. The next export to that
-folder replaces or removes the files that still have both, and no others. If it would overwrite any other, it stops and
+`.agentr-export.json` lists the files of an export with their digests, which also hold in a copy or a clone. The next
+export to that folder replaces or removes those files and no others. If it would overwrite any other, it stops and
 names it. Files move into place only after all are written, so an export that fails leaves the last one whole.
 """
 
@@ -22,7 +22,7 @@ CARD = "README.md"
 MANIFEST = ".agentr-export.json"
 MAX_MANIFEST_BYTES = 200_000_000
 
-Manifest = dict[str, list[int | str]]  # a file's name to its stamp
+Manifest = dict[str, list[str]]  # a file's name to its digests
 
 
 @contextmanager
@@ -79,16 +79,11 @@ def _stays_inside(name: str) -> bool:
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and not set(name) & set("\\:\0")
 
 
-def _stamp(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
-
-
 def _is_ours(folder: Path, name: str, old: Manifest) -> bool:
     path = folder / name
     if name not in old or not path.is_file() or path.resolve() != folder.resolve() / name:  # a link is the user's
         return False
-    return _stamp(path) == old[name] or file_digest(path) in old[name]  # earlier releases listed digests
+    return file_digest(path) in old[name]
 
 
 def _refuse_to_overwrite(folder: Path, name: str, old: Manifest) -> None:
@@ -97,13 +92,13 @@ def _refuse_to_overwrite(folder: Path, name: str, old: Manifest) -> None:
         if (folder / parent).is_symlink() or (folder / parent).is_file():
             raise UsageError(f"{folder / parent} is in the way of the export. Move it, or choose another --to.")
     if (path.exists() or path.is_symlink()) and not _is_ours(folder, name, old):
-        cause = "was changed or copied after the last export" if name in old else "was not written by an export"
+        cause = "was changed after the last export" if name in old else "was not written by an export"
         raise UsageError(f"{path} {cause}, and would be overwritten. Move it, or choose another --to.")
 
 
 def _install(staging: Path, folder: Path, old: Manifest) -> None:
     written = sorted(path for path in staging.rglob("*") if path.is_file())
-    new = {path.relative_to(staging).as_posix(): _stamp(path) for path in written}
+    new = {path.relative_to(staging).as_posix(): [file_digest(path)] for path in written}
     for name in new:
         _refuse_to_overwrite(folder, name, old)
     # In this order, the manifest lists every exported file in the folder, wherever the process is killed.

@@ -66,6 +66,11 @@ def _push(api: HfApi, folder: Path, repo: str, repo_type: str, public: bool) -> 
     private = api.repo_info(repo, repo_type=repo_type).private  # creating leaves an existing repository as it is
     if not private and not public:
         raise UsageError(f"{repo} exists and is public. Pass --public to push there, or choose another name.")
+    if private and public:
+        raise UsageError(
+            f"{repo} exists and is private, and --public never publishes its files or history. Push without --public, "
+            "choose a new name, or change its visibility on the Hub."
+        )
     remote = set(api.list_repo_files(repo, repo_type=repo_type))
     pushed: set[str] = set()
     if MANIFEST in remote:
@@ -79,9 +84,6 @@ def _push(api: HfApi, folder: Path, repo: str, repo_type: str, public: bool) -> 
     replaced = sorted((remote & names) - pushed)
     if replaced:
         log.warning("Replaced in %s, and still in its history: %s", repo, ", ".join(replaced))
-    if private and public:
-        api.update_repo_settings(repo, private=False, repo_type=repo_type)
-        log.warning("%s was private. It is public now, with its earlier commits.", repo)
     return str(url)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from agentr.concurrency import PriorityGate
 from agentr.config import ModelSpec, Sampling
+from agentr.config.keys import OPENAI_KEY
 from agentr.errors import RequestFault
 from agentr.rollout import Actor
 from agentr.runtime.budget import Metered
@@ -98,7 +99,7 @@ class Model:
 @asynccontextmanager
 async def open_policy(spec: ModelSpec, today: date | None = None) -> AsyncIterator[Policy]:
     """Open a model. Nothing loads until it is first sampled."""
-    remember_secrets([spec.engine.api_key_env], [spec.engine.vllm])
+    remember_secrets([spec.engine.api_key_env or OPENAI_KEY], [spec.engine.vllm])
     policy = Policy(spec, today or date.today())
     try:
         yield policy

@@ -9,7 +9,6 @@ are not followed. `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY` apply, except to lo
 import itertools
 import json
 import logging
-import os
 import random
 import re
 import time
@@ -24,6 +23,7 @@ import orjson
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
 from agentr.config import ModelSpec
+from agentr.config.keys import how_to_give_a_key, key_for
 from agentr.dialects.openai_common import write_key
 from agentr.errors import AgentRError, BackendError, ContextOverflow, RequestFault, UsageError
 from agentr.files import sanitize
@@ -43,9 +43,13 @@ MAX_REPLY_BYTES = 64 * 2**20
 
 _OVERFLOW = re.compile(
     r"context[ _](length|window|size)|maximum model length|max_model_len|(prompt|input) is too long"
-    r"|too many (input )?tokens|`inputs` tokens \+|input token count",
+    r"|too many (input )?tokens|`inputs` tokens \+|input token count|maximum (allowed|prompt) length",
     re.IGNORECASE,
 )
+# No retry mends these, whatever their status. llama.cpp gives 500 for a request that it will never take.
+_NO_CREDIT = re.compile(r"insufficient_quota|credit balance is too low", re.IGNORECASE)
+_NEVER_TAKEN = re.compile(r"--jinja|unsupported param|jinja exception|roles must alternate", re.IGNORECASE)
+_LIMIT_REACHED = re.compile(r"max_tokens or model output limit was reached", re.IGNORECASE)
 _FLAGGED = re.compile(r"flagged|moderat|guardrail|content.(policy|filter)", re.IGNORECASE)
 _NO_MODEL = re.compile(r"(invalid|unknown|no such) model|model\b.{0,200}(does not exist|not found)", re.IGNORECASE)
 
@@ -60,6 +64,10 @@ class Transient(Exception):
         self.status, self.down, self.silent, self.retry_after = status, down, silent, retry_after
 
 
+class LimitReached(RequestFault):
+    """The reply used up `max_tokens`, and the server reports that as an error."""
+
+
 class NotFound(BackendError):
     """The server does not know the model or the route."""
 
@@ -72,9 +80,7 @@ class Servers:
         self._answered: set[str] = set()
         self._engine = spec.engine
         self._rounds_at_home = min(ROUNDS_AT_HOME, spec.engine.retries)
-        self._key = os.environ.get(spec.engine.api_key_env, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise UsageError("The API key holds a line break or a character outside ASCII. Set its variable again.")
+        self._keys = {url: key_for(url, spec.engine.api_key_env) for url in self.urls}
         self._proxies = {url: _proxy(url) for url in self.urls}
         self._session: aiohttp.ClientSession | None = None
         self._turns = itertools.count()
@@ -136,6 +142,7 @@ class Servers:
                 method,
                 url + route,
                 data=data,
+                headers=write_key(self._keys.get(url, "")),
                 timeout=aiohttp.ClientTimeout(total=self._engine.timeout, sock_connect=connect),
                 proxy=self._proxies[url],
                 allow_redirects=False,  # the key and the prompts go only where the user said
@@ -157,7 +164,7 @@ class Servers:
         except (aiohttp.ClientError, OSError) as error:  # the text of these may quote the request's headers
             raise Transient(f"{url} dropped the connection ({type(error).__name__})") from None
         if not 200 <= response.status < 300:
-            raise self._refusal(url, route, response, bytes(content))
+            raise self._refusal(url, route, response.status, bytes(content), response.headers.get("Retry-After", ""))
         return bytes(content)
 
     async def fetch(self, url: str, route: str, body: dict[str, Any] | None, read: Callable[[Any], T]) -> T:
@@ -166,6 +173,9 @@ class Servers:
         try:
             return read(_parse(content))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            status = _status_within(content)
+            if status:
+                raise self._refusal(url, route, status, content) from None
             raise Transient(f"{url} sent a malformed reply: {self._quote(content)}") from None
 
     async def close(self) -> None:
@@ -203,7 +213,7 @@ class Servers:
 
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:
-            headers = {"Content-Type": "application/json"} | write_key(self._key)
+            headers = {"Content-Type": "application/json"}
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)  # uvicorn hangs up after 5 s
             self._session = aiohttp.ClientSession(connector=connector, headers=headers)
         return self._session
@@ -245,23 +255,26 @@ class Servers:
             )
         return RequestFault(f"A request failed {rounds} times; the last: {failure}.")
 
-    def _refusal(self, url: str, route: str, response: aiohttp.ClientResponse, content: bytes) -> Exception:
-        status = response.status
+    def _refusal(self, url: str, route: str, status: int, content: bytes, retry_after: str = "") -> Exception:
+        """Tell what an error means. Its words come first, since servers disagree on the status."""
         said = self._quote(content)
         if status == 403 and _FLAGGED.search(said):  # OpenRouter's answer to one prompt; the key is good
             return RequestFault(f"{url} refused a prompt (HTTP 403): {said}.")
         if status in (401, 403):  # the body may quote a part of the key
-            problem = "rejected the key" if self._key else "wants a key"
-            return BackendError(
-                f"{url} {problem} (HTTP {status}). Put a valid one in the variable {self._engine.api_key_env}, or "
-                "name another variable in engine.api_key_env."
-            )
+            problem = "rejected the key" if self._keys.get(url) else "wants a key"
+            remedy = how_to_give_a_key(url, self._engine.api_key_env, "engine.api_key_env")
+            others = "A judge has judge.api_key_env, and a teacher has teacher.api_key_env."
+            return BackendError(f"{url} {problem} (HTTP {status}). {remedy} {others}")
         what = f"{url}{route} answered HTTP {status}: {said}"
-        if status in (408, 429) or status >= 500:
-            wait = _retry_after(response.headers.get("Retry-After", ""))
-            return Transient(what, status=status, down=status in (502, 503), retry_after=wait)
+        if _NO_CREDIT.search(said):
+            return BackendError(f"{what}. Your account there has no credit left. The same command resumes the run.")
+        overflow = status == 413 or (status != 429 and bool(_OVERFLOW.search(said)))  # a 429 may count tokens too
+        if (status in (408, 429) or status >= 500) and not (overflow or _NEVER_TAKEN.search(said)):
+            return Transient(what, status=status, down=status in (502, 503), retry_after=_retry_after(retry_after))
         kind: type[AgentRError] = RequestFault
-        if status == 413 or _OVERFLOW.search(said):
+        if _LIMIT_REACHED.search(said):
+            kind = LimitReached
+        elif overflow:
             kind, what = ContextOverflow, f"{what}. That limit is the server's: give it a longer context there."
         elif status in (404, 405) or _NO_MODEL.search(said):
             kind, what = NotFound, f"{what}. Check --model and --server."
@@ -277,12 +290,14 @@ class Servers:
             if not isinstance(said, dict):
                 said = {"message": said}
             text = str(said["message"])
+            if isinstance(said.get("metadata"), dict) and said["metadata"].get("raw"):  # OpenRouter's provider's own
+                text += f": {said['metadata']['raw']}"
             if isinstance(said.get("code"), str):
                 text += f" ({said['code']})"
         except (ValueError, LookupError, AttributeError, RecursionError):
             text = content.decode(errors="replace")
-        if self._key:
-            text = text.replace(self._key, "[key]")
+        for key in filter(None, self._keys.values()):
+            text = text.replace(key, "[key]")
         words = "".join(c if c.isprintable() else " " for c in sanitize(text[:500])).split()
         return " ".join(words).rstrip(".") or "(nothing)"
 
@@ -302,6 +317,15 @@ def _parse(content: bytes) -> Any:
         return orjson.loads(content)
     except orjson.JSONDecodeError:
         return json.loads(content)  # takes half an emoji and -Infinity, which servers do send
+
+
+def _status_within(content: bytes) -> int | None:
+    """Read the status of an error that came with HTTP 200, as OpenRouter's does once a provider has the request."""
+    try:
+        status = _parse(content)["error"]["code"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+    return status if isinstance(status, int) and 400 <= status < 600 else None
 
 
 def _retry_after(header: str) -> float:

@@ -122,6 +122,9 @@ def migrate_record(stored: Fields) -> None:
         retire_settings(section, values)
     if "earlier_defaults" not in stored:
         stored["earlier_defaults"] = []
+        for values in map(settings.get, ("engine", "judge", "teacher")):
+            if isinstance(values, dict) and values.get("api_key_env") == "OPENAI_API_KEY":  # the default, not a choice
+                del values["api_key_env"]
         for name, earlier in EARLIER_DEFAULTS.items():
             section, key = name.split(".")
             values = settings.setdefault(section, {})

@@ -23,8 +23,9 @@ from agentr.masking import HIDDEN
 from agentr.store.damage import reading
 from agentr.store.messages import Stored
 from agentr.store.migrations import migrate_record, read_stored, write_stored
+from agentr.store.private import approve_pairings, is_stub, keep_command, kept_command, unapproved_pairings
 from agentr.store.run import Run
-from agentr.store.secrets import is_hidden, without_secrets
+from agentr.store.secrets import is_command, is_hidden, remember_command, without_secrets
 
 # Environment options that say where or how fast it runs, not what it does.
 PLACEMENT_OPTIONS = {"url", "timeout", "jvms", "handles"}
@@ -49,7 +50,7 @@ class Record:
     sources: dict[str, str] = field(default_factory=dict)  # environment name to a digest of its files
     searched_by: str = ""  # in a copy for another model: the model that grew the trees
     earlier_defaults: list[str] = field(default_factory=list)  # settings whose value is an older release's default
-    withheld: set[KeyPath] = field(default_factory=set)  # settings that a run does not pass on: secrets and trust
+    withheld: dict[KeyPath, Any] = field(default_factory=dict)  # stored settings that a run does not pass on
 
 
 _RECORD = TypeAdapter(Record)
@@ -61,7 +62,7 @@ class _StoredSettings(Stored):
 
 
 def public_settings(settings: Settings) -> dict[str, Any]:
-    """Return the settings as they may be written down: an option that is named like a key is hidden."""
+    """Return the settings as they may be written down: with no secret, and with a stub for each command."""
     values = settings.model_dump(mode="json", exclude={"out"})
     values["envs"] = {name: without_secrets(options) for name, options in values["envs"].items()}
     values["engine"]["vllm"] = without_secrets(values["engine"]["vllm"])
@@ -75,10 +76,15 @@ def read_record(run: Run) -> Record:
         stored = read_stored(run.config)
         old_folder = _StoredSettings.model_validate(stored).folder
         migrate_record(stored)
-        # Anyone may have made the run, so it cannot ask for a model's code to be trusted.
-        options = flatten(stored["settings"])
-        withheld = {path for path, value in options if is_hidden(value) or (value and _is_trust(path[-1]))}
-        settings = load_settings(base=_without(stored["settings"], withheld))
+        # Anyone may have made the run, so it cannot ask for trust in a model's code, or for one of this user's keys.
+        unapproved = unapproved_pairings(stored["settings"])
+        _restore_commands(stored["settings"])
+        withheld = {
+            path: value
+            for path, value in flatten(stored["settings"])
+            if path in unapproved or is_hidden(value) or is_stub(value) or (value and _is_trust(path[-1]))
+        }
+        settings = load_settings(base=_without(stored["settings"], set(withheld)))
         if old_folder not in ("", str(run.folder.resolve())):
             settings = load_settings(base=_moved_along(settings.model_dump(exclude_unset=True), old_folder, run))
         return _RECORD.validate_python(stored | {"settings": settings, "withheld": withheld})
@@ -86,12 +92,28 @@ def read_record(run: Run) -> Record:
 
 def write_record(run: Run, record: Record) -> None:
     settings = public_settings(record.settings)
-    for *tables, key in record.withheld:  # so that the next command also knows of a secret that this one was not given
-        if tables[:1] == ["envs"] and not _is_trust(key):
+    approve_pairings(settings)
+    for path, value in flatten(record.settings.envs):
+        if is_command(path[-1], value):
+            keep_command(value)
+    for (*tables, key), value in record.withheld.items():  # so that the next command also knows what this one lacked
+        if not _is_trust(key):
             with suppress(KeyError, TypeError, AttributeError):  # this command's options have no such table
-                reduce(getitem, tables, settings).setdefault(key, HIDDEN)
+                table = reduce(getitem, tables, settings)
+                if table.get(key) is None:
+                    table[key] = HIDDEN if is_hidden(value) else value
     stored = _RECORD.dump_python(record, mode="json", by_alias=True, exclude={"settings", "withheld"})
     write_stored(run.config, {"settings": settings, **stored, "folder": str(run.folder.resolve())}, indent=True)
+
+
+def _restore_commands(settings: dict[str, Any]) -> None:
+    """Put back each command that this user has kept. An older release stored them whole."""
+    for (*tables, key), value in list(flatten(settings)):
+        if tables[:1] == ["envs"] and is_command(key, value):
+            command = kept_command(value) if is_stub(value) else value
+            if command is not None:
+                remember_command(command)
+                reduce(getitem, tables, settings)[key] = command
 
 
 def _is_trust(key: str) -> bool:

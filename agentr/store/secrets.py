@@ -1,8 +1,8 @@
 """Which of a user's options are secrets, and options that name an environment variable instead.
 
 A secret is an option named like `api_key`, `token`, `password` or `clientSecret`; one named `key`, `*_key` or `auth`
-whose value looks like a key; or the credentials in a URL or a command line. It is stored as `<not stored>`, so a change
-to one goes unnoticed.
+whose value looks like a key; or the credentials in a URL. It is stored as `<not stored>`, so a change
+to one goes unnoticed. Of an option named `command`, only the program's name and a hash are stored.
 """
 
 import os
@@ -12,16 +12,18 @@ from typing import Any
 
 from agentr.config import flatten
 from agentr.errors import UsageError
-from agentr.masking import HIDDEN, credentials_in, remember, without_credentials
+from agentr.files import exists, file_part
+from agentr.masking import HIDDEN, LIKE_A_KEY, credentials_in, remember, without_credentials
+from agentr.store.private import command_stub, command_words
 
 _SECRET_WORDS = {"apikey", "password", "passwd", "passphrase", "pwd", "secret", "authorization", "credentials"}
 _SECRET_ENDINGS = ("_api_key", "_token", "_access_key", "_private_key", "_pass", "_dsn", "_cookie")
 _TOKENS_OF_TEXT = {"stop", "end", "start", "eos", "bos", "pad", "unk", "sep", "mask", "special"}  # as in stop_token
 # These also name harmless options, such as sort_key, so the value decides: 16 characters or more, with a digit.
 _DOUBTFUL_WORDS = {"key", "keys", "auth", "bearer", "tokens", "headers"}
-_CREDENTIAL = re.compile(r"(?<!\S)(?=\S*\d)\S{16}")
 _SECRET_HEADER = re.compile(r"(?:authorization|cookie|key|token)\s*:|^bearer ", re.IGNORECASE)
 _SMALLEST_PIN = 1000
+_SHORTEST_VALUE = 7  # in a command; a shorter one, such as `python`, is a word of many messages
 _VARIABLE = re.compile(r"env:([A-Za-z_]\w*)", re.ASCII)
 
 
@@ -38,7 +40,7 @@ def _is_secret(key: str, value: Any, in_headers: bool) -> bool:
     if not names_text and (f"_{'_'.join(words)}".endswith(_SECRET_ENDINGS) or _SECRET_WORDS.intersection(words)):
         return True
     if isinstance(value, list):
-        if all(isinstance(item, str) for item in value) and any(credentials_in(" ".join(value))):
+        if any(isinstance(item, str) and without_credentials(item) != item for item in value):
             return True
         return any(
             _is_secret(key, item, in_headers) or (isinstance(item, Mapping) and without_secrets(item) != item)
@@ -47,14 +49,16 @@ def _is_secret(key: str, value: Any, in_headers: bool) -> bool:
     if not isinstance(value, str):
         return False
     if in_headers or words[-1] == "headers":
-        return words[-1] in ("key", "auth") or bool(_SECRET_HEADER.search(value) or _CREDENTIAL.search(value))
-    return (names_text or words[-1] in _DOUBTFUL_WORDS) and bool(_CREDENTIAL.search(value))
+        return words[-1] in ("key", "auth") or bool(_SECRET_HEADER.search(value) or LIKE_A_KEY.search(value))
+    return (names_text or words[-1] in _DOUBTFUL_WORDS) and bool(LIKE_A_KEY.search(value))
 
 
 def without_secrets(values: Mapping[str, Any], in_headers: bool = False) -> dict[str, Any]:
     """Hide the secrets among options. A secret is replaced whole, and a URL loses just its credentials."""
 
     def public(key: str, value: Any) -> Any:
+        if is_command(key, value):
+            return command_stub(value)
         if _is_secret(key, value, in_headers):
             return HIDDEN
         if isinstance(value, Mapping):
@@ -62,6 +66,24 @@ def without_secrets(values: Mapping[str, Any], in_headers: bool = False) -> dict
         return without_credentials(value) if isinstance(value, str) else value
 
     return {key: public(key, value) for key, value in values.items()}
+
+
+def is_command(key: str, value: Any) -> bool:
+    """Whether an option holds a command. One that names a variable holds none."""
+    if key.lower().rpartition("_")[2] != "command" or not value:
+        return False
+    return isinstance(value, list) or (isinstance(value, str) and not _VARIABLE.fullmatch(value))
+
+
+def remember_command(command: Any) -> None:
+    """Mask a command's values, which a program may print, as in a usage error. Flags and files are no secrets."""
+    program, *arguments = command_words(command) or [""]
+    for word in " ".join([program.partition("=")[2], *arguments]).split():
+        for secret in credentials_in(word):
+            remember(secret)
+        value = re.sub(r"^[\w.-]+=(?=[^=])", "", word)
+        if len(value) >= _SHORTEST_VALUE and not (value.startswith("--") or "://" in value or exists(file_part(value))):
+            remember(value, in_episodes=bool(LIKE_A_KEY.match(value)))
 
 
 def is_hidden(value: Any) -> bool:
@@ -73,9 +95,11 @@ def remember_secrets(key_variables: Iterable[str], tables: Iterable[Mapping[str,
     for name in key_variables:
         remember(os.environ.get(name, "").strip())
     for options in tables:
-        for path, name in flatten(options):
-            if path[-1] == "api_key_env" and isinstance(name, str):
-                remember(os.environ.get(name, "").strip())
+        for path, value in flatten(options):
+            if path[-1] == "api_key_env" and isinstance(value, str):
+                remember(os.environ.get(value, "").strip())
+            elif is_command(path[-1], value):
+                remember_command(value)
         for secret in _secrets_in(options, without_secrets(options)):
             remember(secret)
 
@@ -85,11 +109,7 @@ def _secrets_in(value: Any, public: Any) -> Iterator[str]:
         for key, item in value.items():
             yield from _secrets_in(item, public if public == HIDDEN else public[key])
     elif isinstance(value, list):
-        texts = [item for item in value if isinstance(item, str)]
-        found = list(credentials_in(" ".join(texts)))
-        if found:  # a command's other words are no secrets
-            yield from found
-        elif public == HIDDEN:
+        if public == HIDDEN:
             for item in value:
                 yield from _secrets_in(item, without_secrets(item) if isinstance(item, Mapping) else HIDDEN)
     elif isinstance(value, str) and not _VARIABLE.fullmatch(value):
@@ -112,6 +132,6 @@ def with_variables(value: Any, setting: str) -> Any:
             return value
         raise UsageError(f"{setting} names the variable {named[1]}, which is not set. Run: export {named[1]}=...")
     text = os.environ[named[1]].strip()
-    for secret in (text, *credentials_in(text), *filter(_CREDENTIAL.match, text.split())):
+    for secret in (text, *credentials_in(text), *filter(LIKE_A_KEY.match, text.split())):
         remember(secret)
     return text

@@ -1,4 +1,5 @@
 import json
+import shutil
 from hashlib import sha256
 from pathlib import Path
 
@@ -44,6 +45,13 @@ def test_an_export_whose_manifest_lists_digests_is_replaced(run, out):
     (out / MANIFEST).write_text(json.dumps({"format": 2, "files": {"README.md": [sha256(b"card").hexdigest()]}}))
     exported(run, out)
     assert files(out)["README.md"] != b"card"
+
+
+def test_a_copy_of_an_export_is_replaced_as_the_export_is(run, out, tmp_path):
+    exported(run, out)
+    clone = shutil.copytree(out, tmp_path / "clone", copy_function=shutil.copyfile)  # as git does, without the times
+    exported(run, clone, "openai")
+    assert set(files(clone)) == {MANIFEST, "README.md", "train.jsonl"}
 
 
 def test_a_failed_export_leaves_the_last_one(run, out):

@@ -39,10 +39,14 @@ def test_a_public_repository_needs_the_flag(run, hub):
     assert hub.repos[KEY].commits == 1
 
 
-def test_the_flag_publishes_a_private_repository_and_says_so(run, hub, caplog):
-    exported(run, None, push="me/roof")
-    exported(run, None, push="me/roof", public=True)
-    assert not hub.repos[KEY].private and "public now" in caplog.text
+def test_the_flag_makes_a_new_repository_public_and_refuses_a_private_one(run, hub):
+    mine = {"customers.csv": b"private", "README.md": b"my own card"}
+    hub.repos[KEY] = Repo(True, dict(mine))
+    with pytest.raises(UsageError, match="is private"):
+        exported(run, None, push="me/roof", public=True)
+    assert (hub.repos[KEY].private, hub.repos[KEY].files) == (True, mine) and not hub.blobs
+    exported(run, None, push="me/new", public=True)
+    assert not hub.repos["dataset", "me/new"].private
 
 
 @pytest.mark.parametrize("step", ["create", "preupload", "batch", "blobs", "commit"])

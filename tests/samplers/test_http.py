@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from agentr.config import load_settings
-from agentr.errors import BackendError, RequestFault, UsageError
+from agentr.errors import BackendError, ContextOverflow, RequestFault, UsageError
 from agentr.samplers import http
 from agentr.samplers.http import Servers
 from tests.samplers.fake_server import FakeServer, chat, closing, refuse
@@ -19,7 +19,7 @@ KEY = "test-key-1234"
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     monkeypatch.setattr(http, "FIRST_WAIT", 0.001)
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("SERVER_KEY", KEY)
 
 
 def post(client, group=""):
@@ -30,6 +30,8 @@ def post(client, group=""):
 
 
 def run(steps, *servers, **engine):
+    engine = {"api_key_env": "SERVER_KEY"} | engine
+
     async def main():
         async with AsyncExitStack() as stack:
             urls = [(await stack.enter_async_context(server)).url for server in servers]
@@ -73,6 +75,39 @@ def test_the_key_comes_from_the_named_variable(monkeypatch):
     monkeypatch.setenv("AGENTR_TEST_KEY", "two\nlines")
     with pytest.raises(UsageError, match="line break"):
         run(post, server, api_key_env="AGENTR_TEST_KEY")
+
+
+def saying(status, **error):
+    async def respond():
+        return web.json_response({"error": error}, status=status)
+
+    return respond
+
+
+TOO_LONG = {"message": "Provider returned error", "code": 400, "metadata": {"raw": '{"error": "prompt is too long"}'}}
+
+
+@pytest.mark.parametrize(
+    ("answer", "kind"),
+    [
+        (refuse(500, "Context size has been exceeded."), ContextOverflow),
+        (refuse(500, "tools param requires --jinja flag"), RequestFault),
+        (saying(400, **TOO_LONG), ContextOverflow),
+        (saying(200, **TOO_LONG), ContextOverflow),
+        (refuse(400, "Input length (9000 tokens) exceeds the maximum allowed length (8186 tokens)."), ContextOverflow),
+        (refuse(400, "Could not finish: max_tokens or model output limit was reached."), http.LimitReached),
+        (saying(429, message="You exceeded your current quota.", code="insufficient_quota"), BackendError),
+    ],
+)
+def test_an_error_that_no_retry_mends_is_known_by_its_words(answer, kind):
+    server = FakeServer(answer)
+    with pytest.raises(kind) as caught:
+        run(post, server)
+    assert type(caught.value) is kind and len(server.bodies) == 1
+
+
+def test_a_rate_limit_on_tokens_is_no_overflow():
+    assert run(post, FakeServer(refuse(429, "Too many tokens, please wait."), chat("fine"))) == "fine"
 
 
 def test_retry_after_is_obeyed():

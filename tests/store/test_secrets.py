@@ -58,14 +58,13 @@ def test_an_option_may_name_a_variable_which_later_commands_read(tmp_path, scrip
     [
         *((name, "short", HIDDEN) for name in ("dsn", "db_pass", "pwd", "hf_token")),
         ("database", "postgres://ann:sh@rt@db/shop", f"postgres://ann:{HIDDEN}@db/shop"),
-        ("command", "python agent.py --api-key abc --fast", f"python agent.py --api-key {HIDDEN} --fast"),
-        ("command", ["python", "agent.py", "--api-key", "abc"], HIDDEN),
+        ("databases", ["postgres://ann:short@db/shop"], HIDDEN),
         ("headers", {"Accept": "text/html", "X-Key": "abc"}, {"Accept": "text/html", "X-Key": HIDDEN}),
         ("headers", ["Authorization: Basic abc"], HIDDEN),
         ("headers", ["name", "price"], ["name", "price"]),
         ("max_pass", 3, 3),
         ("stop_token", "</s>", "</s>"),
-        ("command", "python agent.py --max-tokens 5", "python agent.py --max-tokens 5"),
+        ("command", "env:MY_COMMAND", "env:MY_COMMAND"),
     ],
 )
 def test_credentials_are_hidden_and_the_rest_is_kept(name, value, public):
@@ -80,8 +79,8 @@ def test_trust_in_a_models_code_is_never_taken_from_a_run(tmp_path, scripted, mo
     monkeypatch.setattr(
         "agentr.samplers.backends.make_sampler", lambda given, _: engines.append(given.engine) or scripted
     )
-    agentr("splice", tmp_path, "--out", tmp_path / "a")
-    agentr("splice", tmp_path, "--out", tmp_path / "b", *trust)
+    agentr("splice", tmp_path, "--judge", "actor", "--out", tmp_path / "a")
+    agentr("splice", tmp_path, "--judge", "actor", "--out", tmp_path / "b", *trust)
     assert [(each.trust_remote_code, bool(each.vllm)) for each in engines] == [(False, False), (True, True)]
 
 

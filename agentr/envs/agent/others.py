@@ -1,7 +1,6 @@
 """Calls for models other than the actor, such as a simulated user. They are passed on once, and then replayed."""
 
 import json
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import aiohttp
 from pydantic import ValidationError
 
 from agentr.config import Engine, ModelSpec
+from agentr.config.keys import how_to_give_a_key, key_for
 from agentr.dialects.base import Json, Refusal
 from agentr.dialects.openai_common import write_key
 from agentr.seeds import digest
@@ -32,7 +32,7 @@ def read_others(table: Any) -> dict[str, ModelSpec]:
     for name, fields in _entries(table):
         if not fields.keys() <= _KEYS or not all(isinstance(field, str) for field in fields.values()):
             raise ValueError(f"others.{name} must be a URL, or a table with server, and perhaps model and api_key_env.")
-        model, engine = fields.get("model", name), Engine(api_key_env=fields.get("api_key_env", "OPENAI_API_KEY"))
+        model, engine = fields.get("model", name), Engine(api_key_env=fields.get("api_key_env"))
         try:
             others[name] = ModelSpec(model=model, backend="openai", server=[fields["server"]], engine=engine)
         except ValidationError:
@@ -64,7 +64,7 @@ class Forwarder:
         name = body["model"]
         spec, server = self.others[name], f"The server of envs.agent.others.{name}"
         self._client = self._client or aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), trust_env=True)
-        key = os.environ.get(spec.engine.api_key_env, "").strip()
+        key = key_for(spec.server[0], spec.engine.api_key_env)
         url, sent = spec.server[0] + route, body | {"model": spec.model}
         try:
             async with self._client.post(url, json=sent, headers=write_key(key), allow_redirects=False) as reply:
@@ -73,7 +73,8 @@ class Forwarder:
             raise Refusal(f"{server} failed: {type(error).__name__}.", status=502) from None
         if reply.status != 200:
             if reply.status in (401, 403):  # the words that refuse a key may quote a part of it
-                text = f"Check the key in {spec.engine.api_key_env}."
+                setting = f"envs.agent.others.{name}.api_key_env"
+                text = f"It wants a key. {how_to_give_a_key(spec.server[0], spec.engine.api_key_env, setting)}"
             elif key:
                 text = text.replace(key, "<key>")
             status = reply.status if reply.status >= 400 else 502
