@@ -112,7 +112,7 @@ def test_the_shops_expert_earns_what_the_demonstration_does_from_any_page(real, 
             if (step := env.step(again[0])).done:
                 break
         assert step.done and step.reward >= wanted and env.expert() == []
-    assert pages == {"Start", "Results", "Item", "Details"} and shortcuts > 30
+    assert pages == {"StartPage", "Results", "Item", "Details"} and shortcuts > 30
     env.reset(task, 0)
     assert play(env, [*env.wrong_actions(), "click[Buy Now]"])[-1].done and env.expert() is None
 
