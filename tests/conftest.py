@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -14,6 +15,45 @@ def _own_state_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+# These wait on processes, a browser or Java, or play thousands of episodes.
+SLOW = (
+    "cluster", "families", "real_vllm", "training", "test_soak.py", "test_browser.py", "test_sciworld.py",
+    "test_experts.py", "test_contract.py", "test_programs.py", "test_replicas.py", "test_mcp.py", "test_bfcl.py",
+    "test_games_grids.py", "test_gpu_checklist.py", "test_frameworks.py",
+)  # fmt: skip
+
+
+class NoModels:
+    """An import hook that skips whichever test would load a model."""
+
+    def find_spec(self, name, path=None, target=None):
+        importing = sys._getframe(1).f_back.f_code.co_name != "find_spec"  # and not just asking whether it is there
+        if importing and name in ("torch", "transformers", "datasets", "numba"):
+            pytest.skip("--fast loads no model", allow_module_level=True)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="Run only the quick tests that need no model.")
+
+
+def pytest_configure(config):
+    if config.getoption("--fast"):
+        sys.meta_path.insert(0, NoModels())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Forget a module that was skipped half-way, so that one that imports it is skipped too."""
+    report = yield
+    if report.skipped and isinstance(collector, pytest.Module):
+        sys.modules.pop(collector.nodeid.removesuffix(".py").replace("/", "."), None)
+    return report
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("--fast") and collection_path.name in SLOW) or None
 
 
 @pytest.fixture(scope="session")

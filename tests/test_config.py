@@ -128,7 +128,7 @@ def test_a_files_keys_may_be_in_any_case_but_an_environments_keep_theirs(tmp_pat
         ("seed = 1\nSeed = 2", "sets seed twice"),
         ('"search.width" = 2', "without quotes"),
         ("[search]\nseed = 2", "above the first"),
-        ("search = 2", "such as search.simulations"),
+        ("search = 2", "such as search.adaptive"),
         ("tasks = true", "a number of tasks"),
         ('splice.reflections = ""', "one line"),
     ],

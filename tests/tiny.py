@@ -1,10 +1,8 @@
-"""Tiny real models and tokenizers, made on the spot."""
+"""Tiny real models and tokenizers, made on the spot. Their imports are late, so that `--fast` can skip by test."""
 
 from functools import cache
 
-import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -27,6 +25,8 @@ def _vocabulary():
 
 
 def tokenizer(template=CHATML, specials=("<|im_start|>", "<|im_end|>"), eos="<|im_end|>", bos=None):
+    from transformers import PreTrainedTokenizerFast
+
     made = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(_vocabulary()), eos_token=eos, pad_token=eos, bos_token=bos
     )
@@ -47,6 +47,9 @@ MISFITS = {"bloom": {}, "lfm2": {"layer_types": ["conv", "full_attention"]}, "ge
 
 
 def model(kind="llama", seed=0, **changes):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     sizes = {"vocab_size": 400, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     sizes |= {"intermediate_size": 48, "max_position_embeddings": 1024, "initializer_range": 0.2}
     if kind not in ("gpt2", "gpt_neox", "bloom"):
