@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from agentr.api import build_trees, compare, evaluate, rl, self_train, splice, train
+from agentr.api import build_trees, compare, diagnose, evaluate, rl, self_train, splice, train
 from agentr.errors import AgentRError
 from agentr.types import Step
 
@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from agentr.envs.tools import Tool, ToolEnv
 
 __all__ = [
-    "AgentRError", "Step", "Tool", "ToolEnv", "build_trees", "compare", "evaluate", "rl", "self_train", "splice",
-    "train",
+    "AgentRError", "Step", "Tool", "ToolEnv", "build_trees", "compare", "diagnose", "evaluate", "rl", "self_train",
+    "splice", "train",
 ]  # fmt: skip
 
 

@@ -51,15 +51,40 @@ def evaluate(
     *,
     iteration: int | str | None = None,
     against: str | Path | None = None,
+    by: str | None = None,
     **settings: Any,
 ) -> Result:
     """Score a model, with `adapter` if given, on held-out tasks.
 
-    If `adapter` is a run, `iteration` is a number or "best". `against` is a second actor for the same tasks.
+    If `adapter` is a run, `iteration` is a number or "best". `against` is a second actor for the same tasks. `by` is a
+    field of the tasks, whose values are scored apart.
     """
     from agentr.commands.evaluate import run_evaluate
 
-    return run_blocking(run_evaluate(config, settings, iteration, against))
+    return run_blocking(run_evaluate(config, settings, iteration, against, by))
+
+
+def diagnose(
+    source: str | Path | None = None,
+    config: str | Path | None = None,
+    *,
+    iteration: int | str | None = None,
+    against: str | Path | None = None,
+    by: str | None = None,
+    **settings: Any,
+) -> Result:
+    """Find the step that lost each failed episode, and group the findings. Tools really run again.
+
+    `source` is a folder that `evaluate`, `build_trees`, `self_train` or an import wrote, or a settings file. `tasks`
+    and `split` stand for `eval.tasks` and `eval.split`. `against` is an earlier diagnosis.
+    """
+    from agentr.commands.diagnose import run_diagnose
+    from agentr.commands.diagnosed import Question
+
+    if source is not None and config is None and (source == "quickstart" or Path(source).suffix == ".toml"):
+        source, config = None, source
+    renamed = {f"eval.{key}" if key in ("tasks", "split") else key: value for key, value in settings.items()}
+    return run_blocking(run_diagnose(Question(source, config, renamed, iteration, against, by)))
 
 
 def compare(config: str | Path | None = None, **settings: Any) -> Result:

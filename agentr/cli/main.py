@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from agentr.cli import method, reporting
 from agentr.cli.checking import check_command
+from agentr.cli.diagnosing import diagnose_command
 from agentr.cli.exporting import export_command
 from agentr.cli.importing import import_command
 from agentr.cli.options import emit, harmless, keep_stdout
@@ -118,6 +119,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
+        diagnose_command,
         *method.COMMANDS,
         *reporting.COMMANDS,
         play_command,

@@ -60,14 +60,17 @@ def train(source: str, iteration: int | None, as_json: bool, **given: Any) -> No
 @click.command("eval")
 @click.option("--iteration", type=NumberOrBest(), help="Which adapter of the run in --adapter. Default: the newest.")
 @click.option("--against", metavar="OTHER", help="Compare with this model, adapter, run or stored eval.json.")
+@click.option("--by", metavar="FIELD", help="Also score each value of this field of the tasks.")
 @flags("env", "tasks", *MODEL_FLAGS, "out")
-def evaluate(iteration: int | str | None, against: str | None, as_json: bool, **given: Any) -> None:
+def evaluate(iteration: int | str | None, against: str | None, by: str | None, as_json: bool, **given: Any) -> None:
     """Score a model on held-out tasks.
 
     With --adapter from a run and no --env or --config, the run's settings apply. --out gets eval.json and every
     transcript, for agentr show and agentr report.
     """
-    result = api.evaluate(given["config"], iteration=iteration, against=against, **overrides(given, tasks="eval.tasks"))
+    result = api.evaluate(
+        given["config"], iteration=iteration, against=against, by=by, **overrides(given, tasks="eval.tasks")
+    )
     emit(result, as_json, summaries.evaluation(result))
 
 

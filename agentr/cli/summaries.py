@@ -6,6 +6,7 @@ from typing import Any
 
 Result = Mapping[str, Any]
 _TASKS_NAMED = 5
+_VALUES_SHOWN = 20
 _ROW_COUNTS = {
     "revisions": "revision",
     "corrections": "correction",
@@ -62,13 +63,35 @@ def evaluation(result: Result) -> str:
         parts["all"] = result
     rows = [[name, part["tasks"], *_measures(part)] for name, part in parts.items()]
     lines = [table(["environment", "tasks", *_MEASURES], rows), *_behaviour(result)]
+    if "by" in result:
+        lines += ["", breakdown(result["by"])]
     if "against" in result:
         lines += _against(result)
     if result.get("transcripts"):
-        lines.append(f"To read the failures: agentr show {Path(result['transcripts']).parent} --failures")
+        folder = Path(result["transcripts"]).parent
+        lines += [
+            f"To read the failures: agentr show {folder} --failures",
+            f"To find their causes: agentr diagnose {folder}",
+        ]
     elif "transcripts" in result:
         lines.append("To keep the transcripts and read the failures, add --out DIR.")
     return "\n".join(lines)
+
+
+def breakdown(by: Result) -> str:
+    """Tabulate `--by`, the lowest scores first."""
+    scores = by["scores"]
+    rows = [
+        [
+            " ".join(each["value"].split())[:40],
+            each["episodes"],
+            each["failed"],
+            _estimate(each["score"], each["interval"]),
+        ]
+        for each in scores[:_VALUES_SHOWN]
+    ]
+    text = table([by["field"], "episodes", "failed", _MEASURES[0]], rows)
+    return text if len(rows) == len(scores) else f"{text}\n{len(scores) - len(rows):,} more values are in --json."
 
 
 def _against(result: Result) -> list[str]:

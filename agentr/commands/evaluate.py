@@ -2,14 +2,24 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import date
 from pathlib import Path
 
 from agentr.commands.adapters import adapter_after, given_adapter
-from agentr.commands.runs import Config, Json, Overrides, note_withheld, portable, settings_of, warn_of_leaks
+from agentr.commands.runs import (
+    Config,
+    Json,
+    Overrides,
+    note_withheld,
+    portable,
+    settings_of,
+    wanted_record,
+    warn_of_leaks,
+)
 from agentr.config import Settings, load_settings
 from agentr.errors import UsageError
+from agentr.evaluation.breakdown import breakdown, task_values
 from agentr.evaluation.differences import compare_actors
 from agentr.model.source import adapter_config
 from agentr.runtime.budget import metering
@@ -19,9 +29,9 @@ from agentr.runtime.tasks import require_no_failures
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate
 from agentr.store.best import BEST, best_iteration, warn_unless_best
-from agentr.store.evaluations import EVALUATION, actor_digest, read_evaluation, require_room
+from agentr.store.evaluations import EVALUATION, actor_digest, actor_run, read_evaluation, require_room
 from agentr.store.failures import FAILURES
-from agentr.store.record import read_record
+from agentr.store.record import read_record, write_record
 from agentr.store.results import EvalResult, write_result
 from agentr.store.rl import RlFolder, RlStep
 from agentr.store.run import Run
@@ -33,7 +43,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Actor:
+class Evaluated:
+    """The actor that the options of `eval` name."""
+
     settings: Settings
     adapter: Path | None
     starting: Path | None = None  # the adapter whose failures it plays on from
@@ -42,19 +54,24 @@ class _Actor:
 
 
 async def run_evaluate(
-    config: Config, overrides: Overrides, iteration: int | str | None = None, against: str | Path | None = None
+    config: Config,
+    overrides: Overrides,
+    iteration: int | str | None = None,
+    against: str | Path | None = None,
+    by: str | None = None,
 ) -> Json:
-    actor = _actor(config, overrides, iteration)
+    actor = evaluated_actor(config, overrides, iteration)
     settings = actor.settings
     check_backend(settings.actor, adapters=actor.adapter is not None)
     other = _other(str(against), actor) if against is not None else None
     async with open_environments(settings.environments) as envs:
         if actor.home and settings.eval.split == "validation":
-            await _hold_out_as_in(actor.home, envs)
+            await hold_out_as_in(actor.home, envs)
         await warn_of_leaks(envs, settings, evaluates=True, searches=False)
         tasks = await envs.eval_tasks()
         if isinstance(other, EvalResult) and other.outcomes(Start.PLAIN).keys().isdisjoint(tasks):
             raise UsageError(f"--against {against} holds none of these tasks. Evaluate both on the same ones.")
+        values = await task_values(envs, tasks, by) if by else {}
         with ExitStack() as held:
             folder = None
             if settings.out:
@@ -64,10 +81,13 @@ async def run_evaluate(
                 folder = out.folder
             held.enter_context(metering(settings.budget, None))
             scores = await _score(actor, envs, tasks, folder)
-            if isinstance(other, _Actor):
+            if isinstance(other, Evaluated):
                 other = await _score(other, envs, tasks, folder and folder / "against")
     result: Json = scores.as_json("episodes", "actor")
     result["transcripts"] = folder and str(folder / TRANSCRIPTS)
+    if by:
+        outcomes = scores.outcomes(Start.PLAIN)  # a task that crashed has none, and scores 0
+        result["by"] = asdict(breakdown(by, ((values[task], outcomes.get(task, 0.0)) for task in tasks)))
     if other is not None:
         result |= compare_actors(scores, other, tasks)
         result["against"] = other.as_json("episodes", "actor") | {"name": str(against)}
@@ -77,7 +97,7 @@ async def run_evaluate(
     return result
 
 
-async def _hold_out_as_in(home: Run, envs: Environments) -> None:
+async def hold_out_as_in(home: Run, envs: Environments) -> None:
     """Set aside the validation tasks that the run did, by its own settings and not this command's."""
     own = read_record(home).settings
     theirs = Environments(own.environments)
@@ -85,7 +105,7 @@ async def _hold_out_as_in(home: Run, envs: Environments) -> None:
     await theirs.hold_out_validation(required=bool(RlFolder(home).steps() and own.rl.validate_every))
 
 
-async def _score(actor: _Actor, envs: Environments, tasks: list[Task], folder: Path | None) -> EvalResult:
+async def _score(actor: Evaluated, envs: Environments, tasks: list[Task], folder: Path | None) -> EvalResult:
     settings, adapter = actor.settings, actor.adapter
     failures = None
     if folder and not Run(folder).config.exists():  # a run's own are left alone
@@ -104,10 +124,19 @@ async def _score(actor: _Actor, envs: Environments, tasks: list[Task], folder: P
         )
     if folder:
         write_result(folder / EVALUATION, replace(scores, actor=actor_digest(settings, adapter)), indent=False)
+        record_actor(folder, actor, envs)
     return scores
 
 
-def _actor(config: Config, overrides: Overrides, iteration: int | str | None) -> _Actor:
+def record_actor(folder: Path, actor: Evaluated, envs: Environments) -> None:
+    """Store who played and where, so that `agentr diagnose` can replay the folder's episodes."""
+    adapter = actor.adapter and str(actor.adapter.resolve())
+    record = wanted_record(actor.settings.model_copy(update={"adapter": adapter}), envs, {})
+    actor_run(folder).create()
+    write_record(actor_run(folder), replace(record, today=actor.today or record.today))
+
+
+def evaluated_actor(config: Config, overrides: Overrides, iteration: int | str | None) -> Evaluated:
     settings = portable(load_settings(config, overrides))
     adapter, home = _adapter(settings, iteration)
     if home and config is None and "env" not in overrides:
@@ -116,10 +145,10 @@ def _actor(config: Config, overrides: Overrides, iteration: int | str | None) ->
         settings = _with_failures_of(home, settings_of(home, None, overrides))
         note_withheld(home, settings)
         starting = adapter_after(home.iteration(0), record.settings.adapter)
-        return _Actor(settings, adapter, starting, record.today, home)
+        return Evaluated(settings, adapter, starting, record.today, home)
     if not settings.model:
         settings = settings.model_copy(update={"model": _model_of(adapter, home)})
-    return _Actor(settings, adapter, today=read_record(home).today if home else None)
+    return Evaluated(settings, adapter, today=read_record(home).today if home else None)
 
 
 def _adapter(settings: Settings, iteration: int | str | None) -> tuple[Path | None, Run | None]:
@@ -156,7 +185,7 @@ def _model_of(adapter: Path | None, home: Run | None) -> str | None:
     return adapter_config(adapter).get("base_model_name_or_path") if adapter else None
 
 
-def _other(name: str, actor: _Actor) -> _Actor | EvalResult:
+def _other(name: str, actor: Evaluated) -> Evaluated | EvalResult:
     """Find what `--against` names: an adapter, a run, a model, or a stored evaluation."""
     path = Path(name).expanduser()
     is_run = bool(Run(path).iterations())
@@ -179,7 +208,7 @@ def _other(name: str, actor: _Actor) -> _Actor | EvalResult:
             changes["sampling"] = settings.sampling.model_copy(update={"tools": "auto"})
     settings = settings.model_copy(update=changes)
     check_backend(settings.actor, adapters=adapter is not None)
-    return _Actor(portable(settings), adapter, today=today)
+    return Evaluated(portable(settings), adapter, today=today)
 
 
 def _is_adapter(folder: Path) -> bool:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -97,12 +97,12 @@ async def evaluate(
     if unplayed and not is_starting:
         policy = await actor.with_adapter(starting).load()
         policy.expect(len(unplayed))
-        first = _Evaluation(policy, envs, settings, prefixes, keeps_failures=True)
+        first = Evaluation(policy, envs, settings, prefixes, keeps_failures=True)
         await runner.run("failures", unplayed, lambda task: first.play(TaskResult(task), Start.PLAIN))
 
     policy = await actor.load()
     policy.expect(len(tasks))
-    evaluation = _Evaluation(policy, envs, settings, prefixes, keeps_failures=bool(unplayed) and is_starting)
+    evaluation = Evaluation(policy, envs, settings, prefixes, keeps_failures=bool(unplayed) and is_starting)
     results: list[TaskResult] = []
     faults = await runner.run(stage, tasks, lambda task: evaluation.play_task(task, search), results.append)
 
@@ -124,17 +124,25 @@ def _stored_prefixes(settings: Eval, own: Path | None) -> Prefixes:
     return {}
 
 
-class _Evaluation:
+class Evaluation:
     """One adapter's play. If it `keeps_failures`, they fill the gaps in `prefixes`."""
 
     def __init__(
-        self, policy: Policy, envs: Environments, settings: Eval, prefixes: Prefixes, *, keeps_failures: bool
+        self,
+        policy: Policy,
+        envs: Environments,
+        settings: Eval,
+        prefixes: Prefixes,
+        *,
+        keeps_failures: bool,
+        seeds: Mapping[Task, int] | None = None,
     ) -> None:
         self._policy = policy
         self._envs = envs
         self._settings = settings
         self._prefixes = prefixes
         self._keeps_failures = keeps_failures
+        self._seeds = seeds or {}  # the environment's, for tasks that do not take the evaluation's own
         self._counts: Counter[str] = Counter()
         self._search_calls = 0
         self._share = 1 / (1 + settings.recovery + settings.from_failure + settings.search)  # of a task's progress
@@ -185,7 +193,9 @@ class _Evaluation:
                 self._prefixes.setdefault(task, cut_failure(trajectory))
 
     async def _start(self, task: Task) -> Episode:
-        return await Episode.start(self._envs[task.env], task.id, derive_seed("evaluation", *task))
+        return await Episode.start(
+            self._envs[task.env], task.id, self._seeds.get(task, derive_seed("evaluation", *task))
+        )
 
     async def _give_turns(self, episode: Episode, task: Task, start: Start) -> bool:
         """Play the turns that come before the actor's own, and say whether it can go on from them."""

@@ -127,6 +127,7 @@ class Diagnosis(Result):
     score: float | None = None  # None for logs without rewards
     replayed: bool = True  # False for logs
     actor: str = ""  # the model and its adapter, for a person
+    digest: str = ""  # of the actor and its environments
     split: str = ""  # empty for logs
     played: dict[str, list[str]] = field(default_factory=dict)  # the ids of each environment's tasks
     by: Breakdown | None = None

@@ -26,6 +26,11 @@ def actor_digest(settings: Settings, adapter: Path | None) -> str:
     return ACTOR_DIGEST_PREFIX + digest(actor, settings.env, options, settings.seed, settings.eval.split)
 
 
+def actor_run(folder: Path) -> Run:
+    """Return where a folder keeps the record of its actor. A config.json at its top would make it a run."""
+    return Run(folder / ".actor")
+
+
 def read_evaluation(path: Path) -> EvalResult:
     with reading(path, "Delete it, and evaluate again."):
         return EvalResult.of(read_stored(path))

@@ -95,6 +95,9 @@ class Mcp(ToolEnv):
                 raise UsageError(f"{fault}\nCheck envs.mcp.{'url' if self._server.url else 'command'}.") from None
         return self._tasks.of(split)
 
+    def task_fields(self, task: str) -> dict[str, Any]:
+        return self._tasks.rows[task]
+
     async def reset(self, task: str, seed: int) -> str:  # type: ignore[override]
         if task not in self._tasks.rows:
             raise EnvironmentFault(f"envs.mcp.tasks has no task {task!r}.")
