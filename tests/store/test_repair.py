@@ -10,8 +10,9 @@ import pytest
 
 from agentr.errors import BackendError, DiskFull
 from agentr.files import staged
+from tests.commands import support
 from tests.commands.players import Player
-from tests.commands.support import family_of, launched, searching, spliced, stored, survivors, wait_until
+from tests.commands.support import family_of, launched, spliced, stored, survivors, wait_until
 from tests.commands.worlds import Oddly
 from tests.support import VAULT, agentr, choosing, in_background, rows_of, sets, vault_player
 
@@ -24,9 +25,13 @@ DAMAGE = {
 }
 
 
+def searching(*arguments, **options):
+    return [*support.searching(*arguments, **options), *sets(splice__judge="actor")]  # which stores verdicts
+
+
 @pytest.fixture
 def run(tmp_path, scripted):
-    agentr(*searching(tmp_path / "run", tasks=3), *sets(splice__judge="actor"))  # which stores verdicts
+    agentr(*searching(tmp_path / "run", tasks=3))
     spliced(tmp_path / "run")
     return tmp_path / "run"
 
