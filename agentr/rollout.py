@@ -1,17 +1,23 @@
 """The agent loop: the actor proposes a reply, and the episode takes it. Search and evaluation both use it."""
 
 from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
 
 from agentr import activity
 from agentr.chat.grammar import DEFAULT_GRAMMAR, Grammar, read_reply
 from agentr.chat.messages import Conversation
-from agentr.chat.replies import Reply
+from agentr.chat.replies import OVERFLOW, Reply
+from agentr.chat.rules import Rules
+from agentr.chat.turns import Turn
+from agentr.chat.usage import Usage, characters_in
 from agentr.concurrency import PriorityGate
 from agentr.config import Sampling
 from agentr.envs.episode import Episode
 from agentr.errors import ContextOverflow
 from agentr.files import sanitize
-from agentr.samplers.base import ANY_TOOL, Completion, Request, Sampler
+from agentr.samplers.base import Completion, Request, Sampler
+from agentr.samplers.limits import limit_of_call
 from agentr.seeds import derive_seed
 from agentr.types import Ending
 
@@ -41,30 +47,25 @@ class Actor:
         temperature: float,
         stop: tuple[str, ...] = (),
         *,
-        logprobs: bool = False,
         may_call: bool = True,
-        must_call: str = "",
     ) -> Completion | None:
         """None if the conversation no longer fits the context."""
-        request = Request(
-            history.messages,
-            seed,
-            max_tokens,
-            temperature,
-            self.sampling.top_p,
-            stop,
-            logprobs,
-            self._group,
-            history.tools,
-            may_call,
-            must_call,
-        )
+        request = self._request(history, seed, max_tokens, temperature, stop)
+        with suppress(ContextOverflow):
+            return await self._sample(replace(request, may_call=may_call))
+        self.counts["context_overflows"] += 1
+        return None
+
+    def _request(
+        self, history: Conversation, seed: int, max_tokens: int, temperature: float, stop: tuple[str, ...]
+    ) -> Request:
+        top_p, group = self.sampling.top_p, self._group
+        return Request(history.messages, seed, max_tokens, temperature, top_p, stop, group=group, tools=history.tools)
+
+    async def _sample(self, request: Request) -> Completion:
         await self._gate.enter(self._rank)
         try:
             completion = await self._sampler.sample(request)
-        except ContextOverflow:
-            self.counts["context_overflows"] += 1
-            return None
         finally:
             self._gate.leave()
         activity.replied(completion.completion_tokens)
@@ -77,19 +78,18 @@ class Actor:
         return completion
 
     async def propose(self, history: Conversation, seed: int, grammar: Grammar = DEFAULT_GRAMMAR) -> Reply | None:
-        sampling = self.sampling
+        """Sample the next reply. None if the prompt is too long, unless a program sent it and can be told so."""
+        sampling, rules, for_rl = self.sampling, grammar.rules, self.sampled is not None
         stop = tuple(dict.fromkeys([*sampling.stop, *grammar.stop]))
-        completion = await self.complete(
-            history,
-            seed,
-            min(sampling.max_tokens, grammar.max_tokens or sampling.max_tokens),
-            sampling.temperature,
-            stop,
-            logprobs=self.sampled is not None,
-            may_call=grammar.tool_choice != "none",
-            must_call=(grammar.required_tool or ANY_TOOL) if grammar.tool_choice == "required" else "",
+        request = replace(
+            self._request(history, seed, sampling.max_tokens, sampling.temperature, stop), logprobs=for_rl
         )
-        if completion is None:
+        try:
+            completion = await self._sample(self._under(rules, request) if rules else request)
+        except ContextOverflow as overflow:
+            if rules and not for_rl:  # there, each turn must have its sampled tokens
+                return Reply("", OVERFLOW, usage=Usage(overflow=str(overflow)))
+            self.counts["context_overflows"] += 1
             return None
         if self.sampled is not None:
             self.sampled.append(completion)
@@ -97,7 +97,26 @@ class Actor:
         self.counts["replies_without_action"] += reply.empty
         self.counts["replies_trimmed"] += reply.trimmed or completion.trimmed
         self.counts["replies_truncated"] += reply.truncated
-        return reply
+        if not rules:
+            return reply
+        stopped_by = next((mark for mark in rules.stop if completion.text.endswith(mark)), "")
+        usage = Usage(completion.prompt_tokens, completion.completion_tokens, characters_in(history), stopped_by)
+        return reply._replace(usage=usage)
+
+    def _under(self, rules: Rules, request: Request) -> Request:
+        """Put a request under the rules of a program's call."""
+        limit = limit_of_call(rules.max_tokens, self.sampling)
+        return replace(
+            request,
+            max_tokens=limit or self.sampling.context,
+            may_call=rules.tool_choice != "none",
+            rules=rules._replace(max_tokens=limit),
+        )
+
+
+def lost_to_overflow(turn: Turn) -> bool:
+    """Whether a program was told that its prompt is too long, and gave up. That says nothing of the actor."""
+    return turn.action == OVERFLOW and turn.done and not turn.outcome
 
 
 def ending_of(done: bool, turns_used: int, max_turns: int) -> Ending | None:
@@ -111,7 +130,11 @@ async def play_out(actor: Actor, episode: Episode, max_turns: int, seed: int) ->
         reply = await actor.propose(episode.conversation, derive_seed(seed, used), episode.grammar)
         if reply is None:
             return Ending.CONTEXT
-        await episode.take(reply)
+        if lost_to_overflow(await episode.take(reply)):
+            episode.turns.pop()
+            episode.close()
+            actor.counts["context_overflows"] += 1
+            return Ending.CONTEXT
         used += 1
         activity.advance(1 / max_turns)
     return ending

@@ -36,6 +36,11 @@ class Trajectory:
         return self.outcome is not None and self.outcome < 1
 
     @property
+    def reason(self) -> str:
+        """What the environment said of the reward, if anything."""
+        return self.turns[-1].reason if self.turns else ""
+
+    @property
     def actions(self) -> list[str | None]:
         return [turn.action for turn in self.turns]
 

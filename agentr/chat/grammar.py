@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from agentr.chat.calls import STANDARD, CallSyntax
 from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import Reply, format_reply, parse_reply, split_reasoning, with_reasoning
+from agentr.chat.rules import Rules
 from agentr.chat.turns import Turn
 from agentr.errors import EnvironmentFault
 
@@ -36,9 +37,7 @@ class Grammar:
 
     # Agent-R calls the methods below. They build on those above, and only the grammars of tools change them.
 
-    tool_choice = "auto"  # or none, or required
-    required_tool = ""  # the one that is required, if one is named
-    max_tokens: int | None = None  # it can only lower `sampling.max_tokens`
+    rules: Rules | None = None  # those of the call, where a program asks for the reply
 
     def after(self, turns: Sequence[Turn]) -> "Grammar":
         """Return the grammar of the reply that follows `turns`."""

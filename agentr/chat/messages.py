@@ -29,6 +29,7 @@ class Message(NamedTuple):
     tool_call_id: str = ""  # on a tool's result: the call that it answers
     reflection: bool = False  # the assistant admits an error here
     failed: bool = False  # on a result in a log that marks it as an error; it is not stored
+    template: str = ""  # on a prompt's first message: the chat template's arguments that its call set, as JSON
 
     def as_chat(self) -> dict[str, Any]:
         """Return the fields that a chat template takes: no flags, nothing unset, and arguments as objects."""
@@ -42,10 +43,12 @@ class Message(NamedTuple):
         return fields
 
     def as_dict(self) -> dict[str, Any]:
-        """Return the stored form: `as_chat`, with `loss`, and with `reflection` if that is set."""
+        """Return the stored form: `as_chat`, with `loss`, and with `reflection` and `template` if they are set."""
         fields = {"role": self.role, "content": self.content, "loss": self.loss} | self.as_chat()
         if self.reflection:
             fields["reflection"] = True
+        if self.template:
+            fields["template"] = self.template
         return fields
 
     def rewritten(self, rewrite: Rewrite) -> "Message":

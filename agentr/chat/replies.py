@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 from agentr.chat.calls import STANDARD
 from agentr.chat.messages import Call
+from agentr.chat.usage import Usage
 
 NOTHING = "<nothing>"  # the action of a reply that held none, for an environment that scores such replies
+OVERFLOW = "<context_overflow/>"  # the action of a turn whose prompt was too long, as its program is told
 _LABEL = re.compile(
     r"(?:(?<![^\n])[ \t>#-]{0,8}(?P<open>[*_`]{0,3})(?i:action)|(?<![\w*])(?P<inline>[*_`]{0,3})Action)"
     r"(?: ?\d{1,4})?(?P<close>[*_`]{0,3})[ \t]{0,3}[:\uff1a]"
@@ -31,6 +33,7 @@ class Reply(NamedTuple):
     truncated: bool = False  # the length limit cut the reply before it held a whole action
     reasoning: str = ""  # from the model's reasoning channel; it is not in `text`
     calls: tuple[Call, ...] = ()  # nor are these
+    usage: Usage | None = None  # only of a reply that a model sampled for a program's call
 
     @property
     def whole(self) -> str:

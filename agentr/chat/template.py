@@ -1,5 +1,6 @@
 """A conversation to token ids through the model's own chat template, the same in sampling and in training."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -49,6 +50,8 @@ class ChatTemplate:
             raise UsageError(f"{tokenizer.name_or_path} has no chat template. Use an instruction-tuned model.")
         self.tokenizer = tokenizer
         self._wanted_protocol = tools
+        self._today, self._options = today, dict(options or {})
+        self._variants: dict[str, ChatTemplate] = {}
         self._renderer = Renderer(tokenizer, today, options or {})
         self._render, self._markup = self._renderer.render, self._renderer.markup
         self._marks = self._markup or THINK_TAGS  # those around its reasoning
@@ -76,6 +79,23 @@ class ChatTemplate:
     def reasoning_end(self) -> str:
         """The mark with which the model itself ends its reasoning."""
         return self._marks.closing.strip()
+
+    @property
+    def calls_are_plain(self) -> bool:
+        """Whether the model spells a call just as `call_syntax` does, with no marks that decoding translates."""
+        return not (self.native_syntax and self._markup and self._markup.read_call)
+
+    def for_prompt(self, conversation: Conversation) -> "ChatTemplate":
+        """Return the template with the arguments that a program's call set, such as its thinking switch."""
+        own = conversation.messages[0].template if conversation.messages else ""
+        if not own:
+            return self
+        options = self._options | json.loads(own)
+        if options == self._options:
+            return self
+        if own not in self._variants:
+            self._variants[own] = ChatTemplate(self.tokenizer, self._today, options, self._wanted_protocol)
+        return self._variants[own]
 
     def require_readable(self) -> None:
         """Refuse a model whose reasoning could not be told from its answer: a rejected action would be played."""
@@ -128,6 +148,9 @@ class ChatTemplate:
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """Encode the prompt from which the assistant's next turn is sampled."""
+        template = self.for_prompt(conversation)
+        if template is not self:
+            return template.prompt(conversation)
         prepared = self._prepared(conversation, Counter())
         return self._encode(self._render(prepared.messages, prepared.tools, generate=True))
 
@@ -153,6 +176,9 @@ class ChatTemplate:
         Turns share a row while each prompt extends the last. A template that rewrites history gives several.
         `notes` gains whatever was changed or left out. Raises `TemplateRefusal`.
         """
+        template = self.for_prompt(conversation)
+        if template is not self:
+            return template.rows(conversation, notes)
         if notes is None:
             notes = Counter()
         prepared = self._prepared(conversation, notes)

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from agentr.chat.messages import Call, Conversation, Message, call_id
-from agentr.chat.replies import Reply
+from agentr.chat.replies import OVERFLOW, Reply
 from agentr.chat.text_protocol import results_as_text
+from agentr.chat.usage import Usage
 
 REFLECTION_ANSWER = "ok."
 
@@ -30,6 +31,8 @@ class Turn:
     prompt: Conversation | None = None  # what the actor was shown next, if that did not just add this turn
     answers: tuple[Message, ...] | None = None  # in a log: the messages that followed, whoever wrote them
     masked: bool = False  # in a log: the log itself says not to train this reply
+    usage: Usage | None = None  # as an agent's program was told it, and is told again in a replay
+    reason: str = ""  # on the last turn: what the environment said of its reward. No model is shown it
 
     @property
     def reaches_environment(self) -> bool:
@@ -37,7 +40,7 @@ class Turn:
 
     def as_reply(self) -> Reply:
         """The reply, to be played again."""
-        return Reply(self.reply, self.action, reasoning=self.reasoning, calls=self.calls)
+        return Reply(self.reply, self.action, reasoning=self.reasoning, calls=self.calls, usage=self.usage)
 
 
 def next_prompt(opening: Conversation, turns: Sequence[Turn]) -> Conversation:
@@ -58,11 +61,19 @@ def conversation(opening: Conversation, turns: Iterable[Turn], losses: Iterable[
 def conversations(opening: Conversation, turns: Iterable[Turn], losses: Iterable[bool] = ()) -> list[Conversation]:
     """One, unless an agent's program sent a prompt that did not extend the last. Each such prompt opens another."""
     stretches: list[tuple[Conversation, list[Turn]]] = [(opening, [])]
+    flags, kept = iter(losses), []
     for turn in turns:
+        loss = next(flags, False)
+        if turn.action == OVERFLOW:  # the actor wrote nothing, so no row holds this turn
+            if not stretches[-1][1]:
+                stretches.pop()
+            stretches.append((turn.prompt or opening, []))
+            continue
         if stretches[-1][1] and (prompt := stretches[-1][1][-1].prompt):
             stretches.append((prompt, []))
         stretches[-1][1].append(turn)
-    flags = iter(losses)
+        kept.append(loss)
+    flags = iter(kept)
     return [_continued(start, own, flags) for start, own in stretches]
 
 

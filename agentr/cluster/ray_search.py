@@ -28,6 +28,7 @@ from agentr.runtime.budget import metering
 from agentr.runtime.environments import Environments, open_environments
 from agentr.runtime.policy import Model, open_policy
 from agentr.runtime.tasks import TASK_FAULTS, Tally
+from agentr.search.grow import episodes_at_once
 from agentr.stages.search import Executor, in_this_process
 from agentr.stages.tree_job import Figures, TreeJob, figures_of
 from agentr.store.repair import stored_tree
@@ -235,5 +236,5 @@ async def _build_trees(assignment: _Assignment) -> Counter[str]:
         await policy.use(assignment.adapter)
         policy.expect(len(assignment.tasks))
         with metering(job.spec.budget, job.folder.run):
-            await envs.runner.run("search", assignment.tasks, build)
+            await envs.runner.with_episodes(episodes_at_once(job.spec.search)).run("search", assignment.tasks, build)
         return envs.repeated_work()

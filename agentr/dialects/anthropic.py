@@ -69,6 +69,12 @@ class AnthropicMessages:
         return Refusal(f"prompt is too long for the context window: {detail}", "messages")
 
 
+def write_headers(key: str) -> dict[str, str]:
+    """Return the headers of a request, with the API key if there is one."""
+    version = {"anthropic-version": "2023-06-01"}
+    return version | {"x-api-key": key} if key else version
+
+
 def read_message(item: Json) -> list[Message]:
     """Read one message, which keeps its own call ids. Each tool result is a message of its own. Raises `Refusal`."""
     role, content = read_role(item, "messages"), item.get("content")

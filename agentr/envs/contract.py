@@ -30,6 +30,7 @@ class Played(NamedTuple):
     counted: tuple[str, ...] = ()  # events that the search's figures count, such as a result that was cut
     results: tuple[str, ...] = ()  # one for each call, where a reply made several
     prompt: Conversation | None = None  # the next one, unless it is the last one, the reply and the observation
+    reason: str = ""  # for the reward of an episode that ends here. People read it, and no model
 
 
 class Environment(Protocol):
@@ -90,6 +91,9 @@ class Hooks(Protocol):
     def resolve_task(self, task: str) -> str:
         """Return a task's own id for any accepted spelling. Raise `ValueError` if there is no such task."""
 
+    def task_fields(self, task: str) -> Mapping[str, Any]:
+        """Return a task's fields, by which `--by` groups scores."""
+
     def close(self) -> None:
         """Release what the instance holds."""
 
@@ -109,7 +113,8 @@ def checked_played(value: Any) -> Played:
     if not isinstance(value, Played) or not isinstance(value.recorded, str):
         raise EnvironmentFault(f"step_reply() must return Played(step, recorded text), not {str(value)[:80]}.")
     results = tuple(map(sanitize, value.results))
-    return Played(checked_step(value.step), sanitize(value.recorded), value.counted, results, value.prompt)
+    recorded, reason = sanitize(value.recorded), sanitize(value.reason)
+    return value._replace(step=checked_step(value.step), recorded=recorded, results=results, reason=reason)
 
 
 def checked_observation(value: Any, method: str) -> str:

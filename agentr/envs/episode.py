@@ -19,7 +19,7 @@ from agentr.envs.instance import Instance
 from agentr.envs.plays import Diverged, LivePlay
 from agentr.envs.pool import EnvPool
 from agentr.envs.snapshots import Snapshots
-from agentr.envs.stepping import ATTEMPTS, give_up_or_retry, measures_of, mismatch, play, reset
+from agentr.envs.stepping import ATTEMPTS, first_difference, give_up_or_retry, measures_of, mismatch, play, reset
 from agentr.envs.tools.grammar import ToolGrammar
 from agentr.envs.traits import Hook
 from agentr.errors import EnvironmentFault
@@ -274,6 +274,8 @@ class Episode:
             calls=reply.calls,
             results=played.results,
             prompt=played.prompt,
+            usage=reply.usage,
+            reason=played.reason,
         )
 
     async def _step(self, reply: Reply, recorded: str, stored_observation: str | None) -> Turn:
@@ -352,6 +354,21 @@ class Episode:
         self._play = await Snapshots.restore(instance, nearest[1])
         return nearest[0]
 
+    def _first_change(self, turn: Turn, step: Step) -> str:
+        """Say where the live play first differed from the stored one, which `step` has just left at `turn`."""
+        assert self._play is not None
+        stored = [each.observation for each in self.turns if each.reaches_environment]
+        live = [self._play.as_stored(each.observation) for each in (*self._play.steps, step)]
+        last = (turn.observation, turn.done, turn.valid), (live[-1], step.done, step.valid)
+        openings = zip(self.opening.messages, self._play.opening.messages, strict=False)
+        pairs = [
+            *(("its opening", old.content, self._play.as_stored(new.content)) for old, new in openings),
+            *((f"step {n}", old, new) for n, (old, new) in enumerate(zip(stored, live, strict=False), 1)),
+            (f"step {len(live)}", *last),
+        ]
+        place, old, new = next(pair for pair in pairs if pair[1] != pair[2])
+        return f"{place} gave {first_difference(old, new)}."
+
     async def _replay(self, instance: Instance, turn: Turn, place: str) -> None:
         sent = self.in_this_play(turn.as_reply())
         played = await play(self.pool, instance, sent, turn.recorded)
@@ -362,8 +379,8 @@ class Episode:
             return
         if (step.done, step.valid) != (turn.done, turn.valid):
             raise Diverged(
-                f"On task {self.task!r}, {self.pool.name} could not return to a state: {place} gave "
-                f"{turn.observation[:80]!r}, and on replay {step.observation[:80]!r}. Define snapshot() and restore()."
+                f"On task {self.task!r}, {self.pool.name} could not return to a state: {self._first_change(turn, step)}"
+                f" At {place} the two plays parted. Draw all chance from the seed, or define snapshot() and restore()."
             )
         if step[:3] != stored or played.prompt != turn.prompt:
             self.counts["replays_differed"] += 1

@@ -84,8 +84,8 @@ class EnvPool:
         self.traits = Traits.of(self.name, env)
         self.instructions = instructions_of(self.name, env, default="")
         self.grammar = grammar_of(self.name, env, self.traits.reflection_action)
-        self._size = self._choose_size()
-        self._permits = asyncio.Semaphore(self._size)
+        self.size = self._choose_size()
+        self._permits = asyncio.Semaphore(self.size)
 
     def _choose_size(self) -> int:
         limits = [limit for limit in (self._limit, self.traits.max_instances) if limit]
@@ -113,7 +113,7 @@ class EnvPool:
             return instance, True
         if self._free:
             return self._free.pop(), False
-        if len(self._live) >= self._size:
+        if len(self._live) >= self.size:
             self._note_crowding()
             return self._parked.pop(next(each for each in self._parked if each not in self._lingering)), False
         try:
@@ -139,11 +139,11 @@ class EnvPool:
     def _note_crowding(self) -> None:
         self.counts["evictions"] += 1
         replays_are_harmless = self.repeatable or self.offers(Hooks.snapshot)
-        if self.counts["evictions"] == _MANY_EVICTIONS * self._size and not replays_are_harmless:
+        if self.counts["evictions"] == _MANY_EVICTIONS * self.size and not replays_are_harmless:
             log.warning(
                 "%s has more episodes under way than its %d instances, so many are replayed once more. To spare that, "
                 "raise pool.max_instances or lower concurrency.",
-                *(self.name, self._size),
+                *(self.name, self.size),
             )
 
     def release(self, owner: object) -> None:

@@ -1,5 +1,7 @@
 """One call of an instance on an episode's behalf, with what it returns checked."""
 
+from os.path import commonprefix
+
 from agentr.chat.grammar import Grammar
 from agentr.chat.messages import Conversation
 from agentr.chat.replies import Reply
@@ -53,12 +55,17 @@ async def give_up_or_retry(pool: EnvPool, instance: Instance, error: BaseExcepti
     pool.counts["env_retries"] += 1
 
 
-def mismatch(env: str, task: str, place: str, stored: object, replayed: object) -> ReplayMismatch:
+def first_difference(stored: object, replayed: object) -> str:
+    """Quote both values around the place where they first differ."""
     before, after = repr(stored), repr(replayed)
-    shared = next((i for i, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]), 0)
+    shared = len(commonprefix([before, after]))  # noqa: RUF071  (these are no paths)
     window = slice(max(0, shared - 40), shared + 80)
+    return f"{before[window]} and on replay {after[window]}"
+
+
+def mismatch(env: str, task: str, place: str, stored: object, replayed: object) -> ReplayMismatch:
     return ReplayMismatch(
-        f"{env} is not repeatable: on task {task!r}, {place} gave {before[window]} and on replay {after[window]}. "
+        f"{env} is not repeatable: on task {task!r}, {place} gave {first_difference(stored, replayed)}. "
         "Draw all chance from the seed given to reset(), and sort sets before use. If it reads a clock or is given "
         "new ids, set repeatable = False on its class."
     )

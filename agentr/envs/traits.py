@@ -32,7 +32,8 @@ class ClassTraits:
     takes_rubric: bool = False
     """Its argument `rubric` is turned into a `rubric.Rubric`, which grades episodes."""
     starts_programs: bool = False
-    """Its argument `withheld` names the variables that hold the keys of the run's models."""
+    """Its argument `withheld` names the variables that hold the keys of the run's models, and `spend` counts
+    tokens against the budget. No more episodes are begun than it has instances."""
 
     @classmethod
     def of(cls, env_class: type) -> Self:

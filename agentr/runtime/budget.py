@@ -40,7 +40,7 @@ class Meter:
     async def sample(self, sampler: Sampler, request: Request) -> Completion:
         if self._cap is None:
             completion = await sampler.sample(request)
-            self._count(completion.prompt_tokens + completion.completion_tokens)
+            self.count(completion.prompt_tokens + completion.completion_tokens)
             return completion
         prompt = _estimate(request.messages, request.tools)
         await self._reserve(prompt + request.max_tokens, self._cap)
@@ -50,7 +50,7 @@ class Meter:
             if not used and not self._estimates:
                 self._estimates = True
                 log.warning("The server reports no token counts, so budget.tokens estimates them from the text.")
-            self._count(used or prompt + _estimate([completion.message], ()))
+            self.count(used or prompt + _estimate([completion.message], ()))
             return completion
         finally:
             self._reserved -= prompt + request.max_tokens
@@ -68,7 +68,7 @@ class Meter:
                 )
             self._reserved += tokens
 
-    def _count(self, tokens: int) -> None:
+    def count(self, tokens: int) -> None:
         self._unstored += tokens
         if time.monotonic() - self._stored_at >= _SECONDS_BETWEEN_WRITES:
             self.store()
@@ -97,6 +97,13 @@ def metering(budget: Budget, run: Run | None) -> Iterator[None]:
     finally:
         _current.reset(token)
         meter.store()
+
+
+def count_tokens(tokens: int) -> None:
+    """Count tokens that no policy sampled, such as those of the other models that an agent calls."""
+    meter = _current.get()
+    if meter is not None:
+        meter.count(tokens)
 
 
 class Metered:

@@ -16,6 +16,7 @@ from agentr.envs.pool import EnvPool
 from agentr.envs.registry import EnvSpec, env_name, load_env
 from agentr.envs.splits import MIN_TASKS_TO_CARVE, choose_tasks, hold_out
 from agentr.errors import UsageError
+from agentr.runtime.budget import count_tokens
 from agentr.runtime.rubrics import with_rubric
 from agentr.runtime.tasks import TaskRunner
 from agentr.seeds import derive_seed, shuffled
@@ -135,14 +136,16 @@ async def open_environments(spec: EnvironmentsSpec) -> AsyncIterator[Environment
                 timeout=spec.pool.timeout,
             )
             envs[env.name] = await stack.enter_async_context(pool)
+        sizes = [pool.size for pool in envs.values() if pool.spec.traits.starts_programs]
+        envs.runner = replace(envs.runner, programs=min(sizes, default=None))
         yield envs
 
 
 def _withholding(env: EnvSpec, variables: list[str]) -> EnvSpec:
-    """Tell an environment that starts the user's program which variables to keep from it."""
+    """Tell an environment that starts the user's program which variables to keep from it, and where tokens count."""
     if not env.traits.starts_programs:
         return env
-    return replace(env, options={**env.options, "withheld": variables})
+    return replace(env, options={**env.options, "withheld": variables, "spend": count_tokens})
 
 
 def turn_limit(pool: EnvPool, settings: Eval) -> int:

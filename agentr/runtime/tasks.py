@@ -29,9 +29,14 @@ class TaskRunner:
     concurrency: int
     max_failed: float
     folder: Iteration | None = None
+    programs: int | None = None  # how many runs of an agent's program can be alive at once
 
     def at(self, folder: Iteration | None) -> Self:
         return replace(self, folder=folder)
+
+    def with_episodes(self, episodes: int) -> Self:
+        """Make room for tasks that each have so many episodes under way."""
+        return replace(self, programs=self.programs and max(1, self.programs // episodes))
 
     async def run(
         self,
@@ -60,7 +65,8 @@ class TaskRunner:
                 collect(result)
 
         with closing(Tally(self, stage, len(tasks), done_before)) as tally:
-            await for_each(tasks, guarded, collect_result, self.concurrency)
+            # A program that lost its place to another would have to start again, and replay, at every turn.
+            await for_each(tasks, guarded, collect_result, min(self.concurrency, self.programs or self.concurrency))
         return tally.failures
 
 

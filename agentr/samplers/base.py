@@ -10,9 +10,9 @@ from typing import Any, Protocol
 from agentr.chat.calls import CallSyntax
 from agentr.chat.messages import Call, Conversation, Message, Schema
 from agentr.chat.replies import answer_start
+from agentr.chat.rules import Rules
 
 log = logging.getLogger(__name__)
-ANY_TOOL = "*"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,8 @@ class Request:
     group: str = ""  # requests of one group share a prefix, so they should reach the same replica
     tools: tuple[Schema, ...] = ()
     may_call: bool = True  # False for the judge, who sees the tools and answers in words
-    must_call: str = ""  # a tool's name, or ANY_TOOL. Only a server with native calls can enforce it
+    rules: Rules | None = None  # of a program's call. With no `max_tokens` there, only the context ends its reply
+    schema: dict[str, Any] | None = None  # for `TokenSampler.generate`: decode one JSON value that fits it
 
     @property
     def conversation(self) -> Conversation:
@@ -59,6 +60,12 @@ class Completion:
     @property
     def message(self) -> Message:
         return Message("assistant", self.text, reasoning=self.reasoning, tool_calls=self.calls)
+
+
+@dataclass(frozen=True, slots=True)
+class Generated:
+    ids: Sequence[int]  # with the stop token, if one was sampled
+    logprobs: Sequence[float] = ()
 
 
 class Sampler(Protocol):

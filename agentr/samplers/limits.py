@@ -5,8 +5,18 @@ import logging
 from agentr.config import ModelSpec, Sampling
 
 log = logging.getLogger(__name__)
-_DEFAULT_LIMIT = Sampling().max_tokens  # the judge's too
+DEFAULT_LIMIT = Sampling().max_tokens  # the judge's too
 _SWITCH_OFF = 'sampling.template.enable_thinking=false (for gpt-oss, sampling.template.reasoning_effort="low")'
+
+
+def limit_of_call(asked: int | None, sampling: Sampling) -> int | None:
+    """Return the limit of a reply to a program's call. The default of `sampling.max_tokens` has no say in it.
+
+    A stored run holds every default, so only a value that differs from it shows that the user chose it.
+    """
+    if sampling.max_tokens == DEFAULT_LIMIT:
+        return asked
+    return min(asked or sampling.max_tokens, sampling.max_tokens)
 
 
 class ReasoningLimit:
@@ -19,7 +29,7 @@ class ReasoningLimit:
 
     def raise_for_reasoning(self, limit: int) -> int:
         """Return the limit of a reply that reasons. One that the user chose is kept."""
-        if limit != _DEFAULT_LIMIT or self._raised <= limit:
+        if limit != DEFAULT_LIMIT or self._raised <= limit:
             return limit
         if not self._said_raised:
             self._said_raised = True

@@ -33,7 +33,6 @@ from agentr.dialects.openai_chat import OpenAIChat, read_reply, write_request
 from agentr.errors import BackendError, ContextOverflow, RequestFault, UsageError
 from agentr.files import sanitize
 from agentr.samplers.base import (
-    ANY_TOOL,
     Completion,
     Request,
     announce_protocol,
@@ -55,7 +54,7 @@ _REFUSALS = {
     "reasoning": re.compile(r"reasoning_content"),
 }
 # Sampling fields that some hosted models do not take. Where a refusal names several, the least needed goes first.
-_OPTIONAL_FIELDS = ("seed", "top_p", "temperature")
+_OPTIONAL_FIELDS = ("parallel_tool_calls", "seed", "top_p", "temperature")
 _UNSUPPORTED = re.compile(
     r"HTTP 4(00|22)\b.*(un(support|known|recogni[sz]|expected)|(not|n't) (\w+ )?(support|permit|allow|accept)"
     r"|cannot both|deprecated|extra_forbidden|only .{0,30}(support|allow))",
@@ -92,6 +91,8 @@ class OpenAISampler:
     async def sample(self, request: Request) -> Completion:
         if request.logprobs:
             raise UsageError("--backend openai gives no token ids or log-probabilities. Use --backend vllm-server.")
+        if request.rules:  # a program's limit is its own
+            return (await self._sample(request, {}))[0]
         limit = self._reasoning_limit
         asked = request.max_tokens
         if self._reasons:
@@ -162,10 +163,11 @@ class OpenAISampler:
         # `stop` is not sent: a server would cut the string off, and not say whether it had been written.
         body = write_request(ModelRequest(self._prompt(request.conversation), _rules(request)))
         body |= {"model": self._model, "temperature": request.temperature, "top_p": request.top_p, "seed": request.seed}
-        if "max_tokens" in self._refused:
+        if "max_tokens" in self._refused and "max_tokens" in body:
             body["max_completion_tokens"] = body.pop("max_tokens")
         if self._template_options:
-            body["chat_template_kwargs"] = self._template_options
+            own = request.rules.template_options if request.rules else {}
+            body["chat_template_kwargs"] = self._template_options | own
         return body
 
     def _prompt(self, conversation: Conversation) -> Conversation:
@@ -197,12 +199,7 @@ def _unsupported_field(refusal: str, body: dict[str, Any]) -> str | None:
 
 
 def _rules(request: Request) -> Rules:
-    rules = Rules(max_tokens=request.max_tokens)
-    if not request.may_call:
-        return rules._replace(tool_choice="none")
-    if request.must_call:
-        return rules._replace(tool_choice="required", tool=request.must_call.removeprefix(ANY_TOOL))
-    return rules
+    return request.rules or Rules(max_tokens=request.max_tokens, tool_choice="auto" if request.may_call else "none")
 
 
 def _escaped(message: Message) -> Message:

@@ -1,8 +1,7 @@
 """What the backends that work on token ids share: the template, the context limit and the stop strings."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 
@@ -13,20 +12,16 @@ from agentr.errors import ContextOverflow
 from agentr.model.source import ModelText, load_text
 from agentr.samplers.base import (
     Completion,
+    Generated,
     Request,
     announce_protocol,
     stop_in_reasoning,
     through_answer_stop,
     through_stop,
 )
+from agentr.samplers.constrained import ConstrainedReply
 from agentr.samplers.limits import ReasoningLimit
 from agentr.seeds import derive_seed
-
-
-@dataclass(frozen=True, slots=True)
-class Generated:
-    ids: Sequence[int]  # with the stop token, if one was sampled
-    logprobs: Sequence[float] = ()
 
 
 class TokenSampler(ABC):
@@ -49,10 +44,17 @@ class TokenSampler(ABC):
 
     @abstractmethod
     async def generate(self, prompt: list[int], request: Request, max_tokens: int) -> Generated:
-        """Sample until one of `text.stop_ids`, one of the request's stop strings, or `max_tokens`."""
+        """Sample under the request's `schema`, until one of its stop strings or `text.stop_ids`, or `max_tokens`."""
 
     async def sample(self, request: Request) -> Completion:
-        template = self.text.template
+        # Online RL needs the model's own log-probabilities, so there a reply that breaks a rule is left as it is.
+        if request.rules and request.rules.constrains and not request.logprobs:
+            reply = ConstrainedReply(request, request.rules, self.text, self.generate)
+            return await reply.sample(self._sample_freely)
+        return await self._sample_freely(request)
+
+    async def _sample_freely(self, request: Request) -> Completion:
+        template = self.text.template.for_prompt(request.conversation)
         prompt = template.prompt(request.conversation)
         syntax = self._call_syntax if request.tools else None
         room = self.text.context - len(prompt)
@@ -64,12 +66,13 @@ class TokenSampler(ABC):
         text = template.decode(ids[:-1] if ended else ids, prompt)
         stopped = through_answer_stop(text, request.stop)
         cut_short = not ended and stopped is None
-        if cut_short and room < request.max_tokens:
+        unlimited = request.rules is not None and request.rules.max_tokens is None
+        if cut_short and room < request.max_tokens and not unlimited:
             raise self._overflow(f"The reply reached the end of the context, at {self.text.context} tokens.")
         reasoning, answer = "", stopped or text
         if template.thinks:
             reasoning, answer = split_reasoning(answer)
-        if cut_short and reasoning and not answer:
+        if cut_short and reasoning and not answer and not request.rules:
             self._reasoning_limit.report_cut(len(ids))
         completion = Completion(
             answer,
@@ -101,7 +104,7 @@ class TokenSampler(ABC):
             if through_answer_stop(text, request.stop):
                 break
             if len(generated.ids) >= limit:
-                if template.thinks and split_reasoning(text)[0]:
+                if template.thinks and split_reasoning(text)[0] and not request.rules:
                     limit = min(self._reasoning_limit.raise_for_reasoning(request.max_tokens), room)
                 if len(generated.ids) >= limit:
                     break

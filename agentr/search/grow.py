@@ -50,6 +50,13 @@ async def grow_tree(
     return tree
 
 
+def episodes_at_once(settings: Search) -> int:
+    """Count the episodes that one tree may have under way."""
+    if settings.adaptive:
+        return max(adaptive.first_plays(settings), 2 * settings.width)  # the two sides of a trial
+    return settings.in_flight * settings.width * settings.rollouts
+
+
 def new_tree(start: Episode) -> Tree:
     tree = Tree(start.pool.name, start.task, start.seed, start.opening, start.pool.traits.reflection_action)
     tree.reflection_form = start.reflection_form

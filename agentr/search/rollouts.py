@@ -16,7 +16,7 @@ from agentr.concurrency import gather
 from agentr.config import Search
 from agentr.envs.episode import Episode
 from agentr.envs.plays import Diverged
-from agentr.rollout import Actor, ending_of
+from agentr.rollout import Actor, ending_of, lost_to_overflow
 from agentr.search.tree import Node, Tree
 from agentr.seeds import derive_seed
 from agentr.types import Ending
@@ -31,7 +31,7 @@ class Frontier:
     rollouts: int
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Branch:
     """The replies at a frontier that chose one action."""
 
@@ -125,7 +125,11 @@ class Rollouts:
             if branch.known:
                 branch.episode.turns.append(branch.known.turn)
         await gather(self._play(branch) for branch in branches.values() if not branch.known)
-        return list(branches.values())
+        lost = [each for each in branches.values() if not each.diverged and lost_to_overflow(each.episode.turns[-1])]
+        for branch in lost:
+            branch.episode.close()
+            self._actor.counts["context_overflows"] += branch.draws
+        return [branch for branch in branches.values() if branch not in lost]
 
     async def _play(self, branch: _Branch) -> None:
         try:

@@ -12,6 +12,7 @@ from agentr.errors import TooManyFailures
 from agentr.runtime.environments import Environments
 from agentr.runtime.policy import Model, Policy
 from agentr.runtime.tasks import limit_failures
+from agentr.search.grow import episodes_at_once
 from agentr.stages.tree_job import TreeJob, figures_of
 from agentr.stages.values import Trees
 from agentr.store.repair import stored_tree
@@ -33,7 +34,8 @@ async def in_this_process(
     policy.expect(len(tasks))
     before = envs.repeated_work()
     build = partial(job.build, policy, envs)
-    failures = await envs.runner.at(job.folder).run("search", tasks, build, totals.update, totals["trees"])
+    runner = envs.runner.at(job.folder).with_episodes(episodes_at_once(job.spec.search))
+    failures = await runner.run("search", tasks, build, totals.update, totals["trees"])
     totals.update(envs.repeated_work() - before)
     return failures
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from agentr.chat.calls import json_or_text
 from agentr.chat.messages import Call, Conversation, Message, Schema
 from agentr.store.damage import reading
 from agentr.store.migrations import read_stored, write_stored
@@ -46,11 +47,19 @@ class StoredMessage(Stored):
     tool_calls: list[StoredCall] = Field(default_factory=list)
     tool_call_id: str = ""
     reflection: bool = False
+    template: str = ""
 
     @field_validator("role", mode="before")
     @classmethod
     def _in_any_case(cls, role: Any) -> Any:
         return role.strip().lower() if isinstance(role, str) else role
+
+    @field_validator("template")
+    @classmethod
+    def _holds_arguments(cls, template: str) -> str:
+        if template and not isinstance(json_or_text(template), dict):
+            raise ValueError("a template's arguments must be a JSON object")
+        return template
 
     @model_validator(mode="after")
     def _only_the_assistant_acts(self) -> Self:
@@ -60,9 +69,8 @@ class StoredMessage(Stored):
 
     def message(self) -> Message:
         calls = tuple(call.call() for call in self.tool_calls)
-        return Message(
-            self.role, self.content, self.loss, self.reasoning_content, calls, self.tool_call_id, self.reflection
-        )
+        message = Message(self.role, self.content, self.loss, self.reasoning_content, calls, self.tool_call_id)
+        return message._replace(reflection=self.reflection, template=self.template)
 
 
 Tools = list[Schema]

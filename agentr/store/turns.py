@@ -6,13 +6,14 @@ extend this turn: `kept` messages of the opening, then `messages`, and `tools` i
 `answers`, the messages that followed it.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import NonNegativeInt
+from pydantic import BeforeValidator, NonNegativeInt
 
 from agentr.chat.messages import Conversation
 from agentr.chat.replies import format_reply
 from agentr.chat.turns import Turn
+from agentr.chat.usage import Usage
 from agentr.store.messages import Stored, StoredCall, StoredMessage, Tools, message_fields
 
 
@@ -28,6 +29,10 @@ class _Prompt(Stored):
         return Conversation(messages, opening.tools if self.tools is None else tuple(self.tools))
 
 
+def _as_tuple(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
 class _Unchanged(Stored):
     """The fields of `Turn` that are stored under their own names, as they are. Declare a new one here alone."""
 
@@ -37,6 +42,8 @@ class _Unchanged(Stored):
     reflection: bool = False
     from_tool: bool = False
     recorded: str = ""
+    reason: str = ""
+    usage: Annotated[Usage, BeforeValidator(_as_tuple)] | None = None
     masked: bool = False
 
 
@@ -88,6 +95,7 @@ def turn_fields(turn: Turn, opening: Conversation) -> dict[str, Any]:
         "results": list(turn.results),
         "refused": not turn.valid,
         **{name: getattr(turn, name) for name in _UNCHANGED},
+        "usage": turn.usage and list(turn.usage),
         "prompt": turn.prompt and _prompt_fields(turn.prompt, opening),
     }
     return fields | without_empty(optional)

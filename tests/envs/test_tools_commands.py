@@ -22,8 +22,8 @@ from agentr.config import Settings
 from agentr.envs.episode import Episode
 from agentr.errors import UsageError
 from agentr.model.source import ModelText
-from agentr.samplers.base import Completion, Request
-from agentr.samplers.tokens import Generated, TokenSampler
+from agentr.samplers.base import Completion, Generated, Request
+from agentr.samplers.tokens import TokenSampler
 from agentr.store.samples import read_samples
 from tests import tiny
 from tests.chat.test_template import family, trained_text

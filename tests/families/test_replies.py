@@ -16,9 +16,9 @@ from agentr.config import load_settings
 from agentr.envs.tools.grammar import ToolGrammar
 from agentr.errors import UsageError
 from agentr.model.source import ModelText
-from agentr.samplers.base import Request
+from agentr.samplers.base import Generated, Request
 from agentr.samplers.local.sampler import TransformersSampler
-from agentr.samplers.tokens import Generated, TokenSampler
+from agentr.samplers.tokens import TokenSampler
 from agentr.training.examples import tokenise
 from tests import tiny
 from tests.families.models import template_text, tokenizer_for

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from agentr.model import gpu
+from agentr.samplers.base import Generated
 from agentr.samplers.local.sampler import TransformersSampler
-from agentr.samplers.tokens import Generated
 from agentr.training.scoring import Scorer
 from tests import tiny
 from tests.commands.test_commands import forbid_models

@@ -1,17 +1,17 @@
 """The HTTP server that the programs call. It listens on the loopback address, and a call's key names its episode.
 
-A client's retry gets the same reply, and is no new turn. Several calls at once are answered one at a time, in the order
-of their text. A call for any model that `others` does not list goes to the actor, and embeddings are served only for
-`others`. Token usage reads 0.
+A client's retry gets the same reply, and is no new turn. Embeddings are served only for the models of `others`.
 """
 
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 
 from aiohttp import web
 
 from agentr.config import ModelSpec
 from agentr.dialects import DIALECTS
+from agentr.dialects.anthropic import AnthropicMessages
 from agentr.dialects.base import Refusal
 from agentr.dialects.openai_chat import OpenAIChat
 from agentr.envs.agent.calls import ENDED, ModelCalls
@@ -20,6 +20,8 @@ from agentr.envs.agent.others import Forwarder
 log = logging.getLogger(__name__)
 MAX_REQUEST_BYTES = 64_000_000
 _REFUSALS_SHOWN = 3
+# Anthropic's client adds /v1 to whatever base URL it is given, and Azure's adds /openai and perhaps a deployment.
+_PATH = re.compile(r"(?:/v1|/openai|/deployments/(?P<deployment>[^/]+)|/(?=/))*(?P<route>.*)", re.DOTALL)
 
 
 class Endpoint:
@@ -41,8 +43,8 @@ class Endpoint:
         await self._runner.cleanup()
         await self._forwarder.close()
 
-    def admit(self) -> ModelCalls:
-        calls = ModelCalls(self._forwarder)
+    def admit(self, actor: Sequence[str]) -> ModelCalls:
+        calls = ModelCalls(self._forwarder, actor)
         self._episodes[calls.key] = calls
         return calls
 
@@ -51,8 +53,10 @@ class Endpoint:
         calls.end()
 
     async def _handle(self, request: web.Request) -> web.Response:
-        route = request.path.removeprefix("/v1")
-        dialect = DIALECTS.get(route, OpenAIChat)()
+        path = _PATH.fullmatch(request.path)
+        assert path is not None
+        route, deployment = path["route"], path["deployment"] or ""
+        dialect = AnthropicMessages() if "anthropic-version" in request.headers else DIALECTS.get(route, OpenAIChat)()
         calls = self._episodes.get(dialect.read_key(request.headers))
         if calls is None:
             return web.json_response(dialect.write_error(Refusal(ENDED)), status=401)
@@ -61,12 +65,13 @@ class Endpoint:
             models = [{"id": name, "object": "model", "created": 0, "owned_by": "agentr"} for name in names]
             return web.json_response({"object": "list", "data": models})
         try:
-            retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # OpenAI's clients send it
-            payload = await calls.serve(route, await _body(request, route), marked_as_retry=retry)
+            retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # the makers' clients send it
+            body = await _body(request, route)
+            payload = await calls.serve(route, body, deployment=deployment, marked_as_retry=retry)
         except Refusal as refusal:
             self._note(calls, refusal)
             return web.json_response(dialect.write_error(refusal), status=refusal.status)
-        return web.Response(body=payload.body, content_type=payload.content_type)
+        return web.Response(body=payload.body, content_type=payload.content_type, status=payload.status)
 
     def _note(self, calls: ModelCalls, refusal: Refusal) -> None:
         """Count and log a refusal, since a program may catch the error and say nothing."""

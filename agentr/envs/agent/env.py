@@ -1,74 +1,40 @@
 """The environment itself. A reset runs the program up to its first model call, and a step answers one call."""
 
 import asyncio
-import json
-import math
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import logging
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from agentr.chat.calls import to_json
-from agentr.chat.messages import Conversation
-from agentr.chat.replies import Reply
+from agentr.chat.replies import OVERFLOW, Reply
+from agentr.dialects.base import Json
 from agentr.envs.agent.calls import ModelCall, ModelCalls
-from agentr.envs.agent.endpoint import Endpoint
-from agentr.envs.agent.grammar import REFLECTION_ACTION, AgentGrammar, TurnRecord, is_sound, was_cut_short
-from agentr.envs.agent.others import RecordedAnswer, read_others
-from agentr.envs.agent.processes import program_variables
-from agentr.envs.agent.programs import MAX_TASK_BYTES, Command, End, Function, Program, Running
+from agentr.envs.agent.endings import MAX_REASON_CHARACTERS, End, Score, is_models_fault, read_score
+from agentr.envs.agent.grammar import REFLECTION_ACTION, AgentGrammar, flaw_of, was_cut_short
+from agentr.envs.agent.order import CallOrder, Mark
+from agentr.envs.agent.programs import Running
+from agentr.envs.agent.record import TurnRecord
+from agentr.envs.agent.shared import Shared
 from agentr.envs.agent.steps import feedback_on, results_for, with_reply
-from agentr.envs.agent.tasks import Tasks
 from agentr.envs.contract import Played
 from agentr.envs.rubric import Rubric
 from agentr.errors import EnvironmentFault, RewardFault
+from agentr.masking import remember_variable
 from agentr.types import Step
 
-_SETTLE_SECONDS = 0.2
-_OPENINGS_KEPT = 4096
+log = logging.getLogger(__name__)
 _ENDED = "The episode has ended."
+_TOO_LONG = "The prompt was too long for the context, and the program was told so."
 
-
-class _Shared:
-    """What all instances with the same settings use: the tasks, the endpoint and the program."""
-
-    def __init__(self, tasks: Any, command: Any, function: Any, others: Any, withheld: Sequence[str]) -> None:
-        if (command is None) == (function is None):
-            raise ValueError('set either command, such as "python agent.py", or function, such as agent.py:run.')
-        self.program: Program = Function(function) if command is None else Command(command)
-        self.endpoint = Endpoint(read_others(others or {}))
-        self.tasks = Tasks(tasks)
-        for id, task in self.tasks.rows.items():
-            if command is not None and len(to_json(task).encode()) > MAX_TASK_BYTES:
-                raise ValueError(
-                    f"the task {id!r} has over {MAX_TASK_BYTES:,} bytes, which AGENTR_TASK cannot hold. Move its "
-                    "data to a file, or use function."
-                )
-        self.users = 0
-        self.overlaps = False  # the program has been seen to make several calls at once
-        self.openings: OrderedDict[tuple[str, int], Sequence[RecordedAnswer]] = OrderedDict()
-        self._withheld = withheld
-        self._starting = asyncio.Lock()
-
-    async def ready(self) -> None:
-        async with self._starting:
-            if not self.endpoint.url:
-                await self.endpoint.start()
-                self.program.variables = program_variables(self._withheld, self.endpoint.url)
-        await self.program.prepare()
-
-    async def close(self) -> None:
-        try:
-            await self.program.close()
-        finally:
-            await self.endpoint.close()
-
-
-_shared: dict[tuple[object, str], _Shared] = {}
+_shared: dict[tuple[object, str], Shared] = {}
 
 
 class Agent:
-    """`withheld` is not a setting: it names the variables that hold the keys of the run's own models."""
+    """`withheld` and `spend` are no settings, but come from the run.
+
+    `withheld` names the variables that hold the keys of its models, and `spend` counts tokens against its budget.
+    """
 
     instructions = ""
     reflection_action = REFLECTION_ACTION
@@ -86,28 +52,46 @@ class Agent:
         others: Mapping[str, Any] | None = None,
         rubric: Rubric | None = None,
         reward_range: Sequence[float] = (0.0, 1.0),
+        actor: str | Sequence[str] = (),
+        errors: str | None = None,
+        lose_on: str | Sequence[str] | None = None,
+        variables: str | Sequence[str] = (),
         withheld: Sequence[str] = ("OPENAI_API_KEY",),
+        spend: Callable[[int], None] = lambda tokens: None,
     ) -> None:
+        self._actor = _names("actor", actor)
+        self._errors = _pattern(errors)
+        self._lose_on = None if lose_on is None else _names("lose_on", lose_on)
+        for name in _names("variables", variables):
+            if name not in os.environ:
+                raise ValueError(f"variables names {name:.8}..., which is not set. List names there, and no values.")
+            remember_variable(os.environ[name].strip())
         self._key = (asyncio.get_running_loop(), repr((tasks, command, function, others)))
-        if self._key not in _shared:
-            _shared[self._key] = _Shared(tasks, command, function, others, withheld)
-        self._shared = _shared[self._key]
+        self._shared = _shared.get(self._key) or Shared(tasks, command, function, others, withheld)
+        both = sorted(self._shared.others.keys() & self._actor)
+        if both:
+            raise ValueError(f"{both[0]} is listed in both actor and others. Take it out of one.")
+        _shared[self._key] = self._shared
         self._shared.users += 1
         self._rubric = rubric
+        self._spend = spend
         self.reward_range = (0.0, 1.0) if rubric else reward_range
         self.default_instances = 256 if command is None else 32  # a thread for each, or a process
         self.reply_grammar = AgentGrammar(())
         self._calls: ModelCalls | None = None
         self._running: Running | None = None
-        self._recalled: Sequence[RecordedAnswer] | None = None
+        self._recalled: TurnRecord | None = None
         self._outcome = 0.0
 
     async def tasks(self, split: str) -> list[str]:
         await self._shared.ready()  # so that a function that cannot be loaded is found before any model is
         return self._shared.tasks.of(split)
 
+    def task_fields(self, task: str) -> Json:
+        return self._shared.tasks.rows[task]
+
     def recall(self, recorded: str) -> None:
-        self._recalled = TurnRecord.of(recorded).opening
+        self._recalled = TurnRecord.of(recorded)
 
     async def reset(self, task: str, seed: int) -> str:
         shared, recalled, self._recalled = self._shared, self._recalled, None
@@ -116,22 +100,20 @@ class Agent:
         await self._end_run()
         await shared.ready()
         self._task, self._outcome = shared.tasks.rows[task], 0.0
-        self._calls = calls = shared.endpoint.admit()
-        if recalled is None:
-            recalled = shared.openings.get((task, seed), ())
-        calls.to_replay = list(recalled)
+        self._calls = calls = shared.endpoint.admit(self._actor)
+        recalled = recalled or shared.openings.get((task, seed), TurnRecord())
+        calls.to_replay = list(recalled.opening)
+        shared.overlaps |= recalled.overlaps
         self._running = await shared.program.start(self._task, calls.key, seed % 2**32)
         self._running.ended.add_done_callback(lambda _: calls.changed.set())
-        call = await self._next_call()
+        self._order = CallOrder(calls, self._running.ended)
+        call = await self._next_call(recalled.first)
         if isinstance(call, End):
             raise self._fault(call, "ended before it called the actor. It must call the base URL that it is given")
-        self._call, self._opening, calls.heard = call, calls.heard, []
-        if self._opening:
-            shared.openings.setdefault((task, seed), self._opening)
-            if len(shared.openings) > _OPENINGS_KEPT:
-                shared.openings.popitem(last=False)
         prompt, rules = call.request
-        self._transcript = prompt
+        self._call, self._transcript = call, prompt
+        self._opening, calls.heard = TurnRecord(opening=calls.heard, first=Mark.of(prompt, len(calls.waiting))), []
+        shared.keep_opening(task, seed, self._opening)
         self.reply_grammar = AgentGrammar(prompt.tools, first=prompt, rules=rules)
         return prompt.messages[-1].content
 
@@ -139,30 +121,39 @@ class Agent:
         return (await self.step_message(self.reply_grammar.reply_for(action), "")).step
 
     async def step_message(self, reply: Reply, recorded: str) -> Played:
-        calls, call = self._calls, self._call
+        calls, call, stored = self._calls, self._call, TurnRecord.of(recorded)
         assert calls is not None
-        calls.to_replay = list(TurnRecord.of(recorded).others)
+        calls.to_replay = list(stored.others)
+        self._shared.overlaps |= stored.overlaps
+        if self._opening.first:  # by now, the calls that were made with it have come
+            self._opening = self._opening._replace(first=self._opening.first._replace(among=len(calls.waiting)))
         calls.answer(call, reply, cut_short=was_cut_short(reply))
-        said, sound = with_reply(call.request.prompt, reply), is_sound(reply, call.request.rules)
-        self._transcript = self._transcript.followed_by(said.messages[-1])
-        following = await self._next_call()
-        record = TurnRecord(others=calls.heard, opening=self._opening)
-        calls.heard, self._opening = [], []
-        calls.counts.update(tool_calls=len(reply.calls), replies_against_the_rules=int(not sound))
+        said, flaw = with_reply(call.request.prompt, reply), flaw_of(reply, call.request)
+        if reply.action != OVERFLOW:
+            self._transcript = self._transcript.followed_by(said.messages[-1])
+        following = await self._next_call(stored.following)
+        record = self._opening._replace(others=calls.heard, overlaps=calls.overlapped)
+        calls.heard, self._opening = [], TurnRecord()
+        calls.counts.update(tool_calls=len(reply.calls), replies_against_the_rules=int(bool(flaw)))
         if isinstance(following, End):
-            step = Step(_ENDED, await self._reward(following), True, sound)
+            reward, reason = await self._score(following, reply, flaw)
             results = results_for([_ENDED] * len(reply.calls), len(reply.calls))
-            played = Played(step, record.as_text(), _counted(calls), results)
+            step = Step(_ENDED, reward, True, not flaw)
+            played = Played(step, record.as_text(), _counted(calls), results, reason=reason[:MAX_REASON_CHARACTERS])
             self.abandon()
             return played
         self._call = following
         prompt, rules = following.request
+        recorded = record._replace(rules=rules, following=Mark.of(prompt, len(calls.waiting))).as_text()
+        if reply.action == OVERFLOW:
+            return Played(Step(_TOO_LONG, 0.0, False), recorded, _counted(calls), prompt=prompt)
         after = feedback_on(said, prompt)
         self._transcript = self._transcript.followed_by(*after.messages)
-        calls.counts.update(tool_errors=int(after.failed), prompts_rewritten=int(after.prompt is not None))
-        step = Step("\n".join(after.texts), 0.0, False, sound)
-        results = results_for(after.texts, len(reply.calls))
-        return Played(step, record._replace(rules=rules).as_text(), _counted(calls), results, after.prompt)
+        flagged = following.reports_failure and bool(reply.calls)
+        refused = flagged or bool(self._errors and any(map(self._errors.search, after.news)))
+        calls.counts.update(tool_errors=int(after.failed or refused), prompts_rewritten=int(after.prompt is not None))
+        step = Step("\n".join(after.texts), 0.0, False, not (flaw or refused))
+        return Played(step, recorded, _counted(calls), results_for(after.texts, len(reply.calls)), after.prompt)
 
     def outcome(self) -> float:
         return self._outcome
@@ -195,48 +186,74 @@ class Agent:
         if running and running.gone:
             await asyncio.shield(running.gone)
 
-    async def _next_call(self) -> ModelCall | End:
+    async def _next_call(self, expected: Mark | None) -> ModelCall | End:
+        """Wait for the call to answer next. In a replay, that is the one `expected`."""
         calls, running, shared = self._calls, self._running, self._shared
         assert calls is not None and running is not None
-        while not (calls.waiting or running.ended.done()):
-            calls.changed.clear()
-            await calls.changed.wait()
+        await self._order.wait_for_any()
         shared.overlaps |= calls.overlapped
-        if shared.overlaps:  # calls made at once arrive in any order, and a replay must take them in the same one
-            await asyncio.sleep(_SETTLE_SECONDS)
-        if running.ended.done():
+        if shared.overlaps or not (shared.openings or expected):  # the very first run has to show whether it does
+            await self._order.wait_for_more(expected)
+        self._spend(calls.tokens_of_others)
+        calls.tokens_of_others = 0
+        if running.ended.done() and (calls.answered or not calls.waiting):
             return running.ended.result()
-        return min(calls.waiting, key=lambda call: _texts(call.request.prompt))
+        return self._order.choose(expected)
 
-    async def _reward(self, end: End) -> float:
-        assert self._calls is not None
-        if end.crash or self._calls.unheard:
-            raise self._fault(end, "stopped waiting for the actor's reply. Raise its client's timeout")
-        reward = _read_reward(end.said)
+    async def _score(self, end: End, reply: Reply, flaw: str) -> Score:
+        calls, (low, high) = self._calls, self.reward_range
+        assert calls is not None
+        if end.crash and not calls.last_refusal and self._is_lost(end, reply):
+            return Score(low, end.raised.line)
+        if end.crash or calls.unheard:
+            raise self._fault(end, "stopped waiting for the actor's reply. Raise its client's timeout", flaw)
+        score = read_score(end.said)
         if self._rubric:
-            reward = await self._rubric.grade(self._transcript, self._task)
-        if reward is None:
+            score = Score(await self._rubric.grade(self._transcript, self._task), score.reason if score else "")
+        if score is None:
             raise self._fault(
                 end,
                 f"gave no reward: it ended with {end.said[-200:]!r}. Its last line of output, or the function's "
                 'result, must be a finite number or {"reward": ...}. Or set envs.agent.rubric',
+                flaw,
             )
-        low, high = self.reward_range
-        if not low <= reward <= high:
+        if not low <= score.reward <= high:
             raise RewardFault(
-                f"The agent's reward {reward:g} is outside {low:g} to {high:g}. Set envs.agent.reward_range."
+                f"The agent's reward {score.reward:g} is outside {low:g} to {high:g}. Set envs.agent.reward_range."
             )
-        if reward == low and self._calls.last_refusal:  # our failure, which it has caught, is not the actor's
+        if score.reward == low and calls.last_refusal:  # our failure, which it has caught, is not the actor's
             raise self._fault(end, "gave up")
-        self._outcome = (reward - low) / (high - low)
-        return reward
+        self._outcome = (score.reward - low) / (high - low)
+        return score
 
-    def _fault(self, end: End, unless_crashed: str) -> EnvironmentFault:
-        sentences = [f"The agent {(end.crash or unless_crashed).removesuffix('.')}."]
-        if self._calls and self._calls.last_refusal:
-            sentences.append(f"Its last call was refused: {self._calls.last_refusal}")
+    def _is_lost(self, end: End, reply: Reply) -> bool:
+        """Whether a crash only loses the episode. Each kind of exception is reported once, and all are counted."""
+        assert self._calls is not None
+        if reply.action == OVERFLOW:
+            return True
+        if not is_models_fault(end.raised, self._lose_on, reply, self._call.request.prompt.tools):
+            return False
+        self._calls.counts["episodes_lost_on_exception"] += 1
+        name = end.raised.names[0]
+        if name not in self._shared.losses:
+            self._shared.losses.add(name)
+            log.info("The agent raised %s, which gives the lowest reward; see envs.agent.lose_on.", name)
+        return True
+
+    def _fault(self, end: End, unless_crashed: str, flaw: str = "") -> EnvironmentFault:
+        refusal = self._calls.last_refusal if self._calls else ""
+        if refusal and end.crash:  # a traceback would say no more
+            how = f"raised {end.raised.names[0]}" if end.raised.names else end.crash
+            return EnvironmentFault(f"The agent {how}. Its last call was refused: {refusal}")
+        sentences = [f"The actor's last reply {flaw}."] if flaw else []
+        sentences.append(f"The agent {(end.crash or unless_crashed).removesuffix('.')}.")
+        if refusal:
+            sentences.append(f"Its last call was refused: {refusal}")
         if not end.crash.startswith("raised"):  # a traceback is in the first sentence already
             sentences.append(self.stderr_tail)
+        if end.raised.names and self._calls and self._calls.answered:
+            name = end.raised.names[0].rpartition(".")[2]
+            sentences.append(f"If that is the model's fault, list {name} in envs.agent.lose_on.")
         return EnvironmentFault(" ".join(sentences))
 
 
@@ -246,15 +263,19 @@ def _counted(calls: ModelCalls) -> tuple[str, ...]:
     return events
 
 
-def _texts(prompt: Conversation) -> list[str]:
-    return [message.content for message in prompt.messages]
+def _names(setting: str, value: object) -> tuple[str, ...]:
+    names = value.split(",") if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) and name.strip() for name in names):
+        raise ValueError(f"{setting} must be a name or a list of names.")
+    return tuple(name.strip() for name in names)
 
 
-def _read_reward(said: str) -> float | None:
-    """Read a finite number, a truth value, or an object with either as its `reward`."""
-    is_json = said.startswith("{") or said in ("true", "false")
-    with suppress(ValueError, OverflowError, RecursionError):
-        match json.loads(said) if is_json else float(said):
-            case {"reward": int(reward) | float(reward)} | int(reward) | float(reward) if math.isfinite(reward):
-                return float(reward)
-    return None
+def _pattern(errors: object) -> re.Pattern[str] | None:
+    if errors is None:
+        return None
+    if not isinstance(errors, str) or not errors:
+        raise ValueError("errors must be a regular expression, such as '^Error'.")
+    try:
+        return re.compile(errors)
+    except re.error as error:
+        raise ValueError(f"errors is no regular expression ({error}).") from None

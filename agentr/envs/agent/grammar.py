@@ -1,17 +1,16 @@
 """Replies as a server would hand them to the program: tool calls if there are any, and otherwise the text as it is."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
 
 from agentr.chat.calls import CallSyntax
 from agentr.chat.grammar import Grammar
 from agentr.chat.messages import Conversation, Message
-from agentr.chat.replies import Reply, answer_start, format_reply
-from agentr.chat.rules import Rules
+from agentr.chat.replies import OVERFLOW, Reply, answer_start, format_reply
+from agentr.chat.rules import Rules, is_json
 from agentr.chat.turns import Turn
-from agentr.envs.agent.others import RecordedAnswer
+from agentr.dialects.base import ModelRequest
+from agentr.envs.agent.record import TurnRecord
 from agentr.envs.tools.grammar import Answer, ToolGrammar, answer_action, read_action
 
 # Only `splice.style = turn` uses it. It must be no word that a program's own protocol might have.
@@ -20,38 +19,22 @@ _CUT_SHORT = "<cut_short/>"  # ends the action of a reply that the length limit 
 _UNREADABLE = "<unreadable_call/>"
 
 
-class TurnRecord(NamedTuple):
-    """What a turn stores in `recorded`."""
-
-    rules: Rules = Rules()  # of the program's next call
-    others: Sequence[RecordedAnswer] = ()  # what other models answered during the step
-    opening: Sequence[RecordedAnswer] = ()  # on the first turn: and before the actor's first call
-
-    def as_text(self) -> str:
-        fields = {
-            name: value for name, value in self._asdict().items() if value != self._field_defaults[name] and value
-        }
-        return json.dumps(fields, ensure_ascii=False) if fields else ""
-
-    @classmethod
-    def of(cls, text: str) -> Self:
-        fields: dict[str, Any] = json.loads(text or "{}")
-        rules = Rules(*fields.get("rules", ()))
-        answers = ([RecordedAnswer(*answer) for answer in fields.get(name, ())] for name in ("others", "opening"))
-        return cls(rules._replace(stop=tuple(rules.stop)), *answers)
-
-
 def was_cut_short(reply: Reply) -> bool:
     return (reply.action or "").endswith(_CUT_SHORT)
 
 
-def is_sound(reply: Reply, rules: Rules) -> bool:
-    """Whether a server that keeps the call's rules could have sent this as a whole reply."""
-    if (reply.action or "").endswith((_CUT_SHORT, _UNREADABLE)) or not (reply.calls or reply.text):
-        return False
-    if rules.tool_choice == "required":
-        return bool(reply.calls) and all(rules.tool in ("", call.name) for call in reply.calls)
-    return True
+def flaw_of(reply: Reply, request: ModelRequest) -> str:
+    """Say why a server that keeps the call's rules could not have sent this as a whole reply, or return nothing."""
+    if reply.action == OVERFLOW:
+        return ""
+    if was_cut_short(reply):
+        return "was cut off by the length limit"
+    if (reply.action or "").endswith(_UNREADABLE):
+        return "held a tool call that cannot be read"
+    field = request.rules.broken_by(reply.text, reply.calls, request.prompt.tools)
+    if field:
+        return f"ignored the call's `{field}`"
+    return "" if reply.calls or reply.text else "was empty"
 
 
 @dataclass(frozen=True)
@@ -67,9 +50,6 @@ class AgentGrammar(ToolGrammar):
         rules = self.rules
         after_calls = self.stop if self._may_call else ()
         object.__setattr__(self, "stop", (*rules.stop, *after_calls))
-        object.__setattr__(self, "tool_choice", rules.tool_choice)
-        object.__setattr__(self, "required_tool", rules.tool)
-        object.__setattr__(self, "max_tokens", rules.max_tokens)
 
     @property
     def _may_call(self) -> bool:
@@ -89,6 +69,8 @@ class AgentGrammar(ToolGrammar):
         return replace(self, schemas=tools, rules=rules)
 
     def reply_for(self, action: str, thought: str = "") -> Reply:
+        if action == OVERFLOW:
+            return Reply("", action)
         if action != self.reflection_action and isinstance(read_action(action)[1], Answer):
             return self.parse(self.write(action.removesuffix(_CUT_SHORT).removesuffix(_UNREADABLE), thought))
         return super().reply_for(action, thought)
@@ -109,7 +91,8 @@ class AgentGrammar(ToolGrammar):
         start = self._answer_start(text)
         answer = "" if start is None else text[start:].strip()
         flaw = ""
-        if self._may_call and self._calls_in(answer):
+        schema = self.rules.schema
+        if self._may_call and self._calls_in(answer) and not (schema and is_json(answer, schema)):
             calling = super().parse(text, cut_short)
             if calling.calls:
                 return calling

@@ -69,6 +69,14 @@ def _plain(value: Any) -> Any:
     return repr(value)
 
 
+def _described(error: BaseException) -> tuple[list[str], str]:
+    """Name an exception's classes, and give its message. Of a group, as task groups raise, take the first."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    line = "".join(traceback.format_exception_only(error)).strip()
+    return [kind.__name__ for kind in type(error).__mro__], line[:4000]
+
+
 async def _awaited(pending: Any) -> Any:
     return await pending
 
@@ -89,8 +97,8 @@ class _EpisodeRunner:
             if inspect.isawaitable(result):  # in a loop of its own, so that one episode that blocks holds up no other
                 result = asyncio.run(_awaited(result))
             self.send(id=given["id"], said=json.dumps(result, default=_plain, skipkeys=True))
-        except BaseException:
-            self.send(id=given["id"], error=traceback.format_exc(limit=-6)[-4000:])
+        except BaseException as error:
+            self.send(id=given["id"], error=traceback.format_exc(limit=-6)[-4000:], raised=_described(error))
 
 
 def main() -> None:

@@ -1,19 +1,23 @@
 """Calls for models other than the actor, such as a simulated user. They are passed on once, and then replayed."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import aiohttp
 from pydantic import ValidationError
 
+from agentr.chat.usage import CHARACTERS_IN_A_TOKEN
 from agentr.config import Engine, ModelSpec
 from agentr.config.keys import how_to_give_a_key, key_for
+from agentr.dialects.anthropic import AnthropicMessages, write_headers
 from agentr.dialects.base import Json, Refusal
 from agentr.dialects.openai_common import write_key
 from agentr.seeds import digest
 
 _KEYS = {"server", "model", "api_key_env"}
+_COUNT = re.compile(r'"(prompt|completion|input|output)_tokens": ?(\d{1,12})')  # in a whole reply or in a stream
 
 
 class RecordedAnswer(NamedTuple):
@@ -66,8 +70,9 @@ class Forwarder:
         self._client = self._client or aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), trust_env=True)
         key = key_for(spec.server[0], spec.engine.api_key_env)
         url, sent = spec.server[0] + route, body | {"model": spec.model}
+        headers = write_headers(key) if route.startswith(AnthropicMessages.route) else write_key(key)
         try:
-            async with self._client.post(url, json=sent, headers=write_key(key), allow_redirects=False) as reply:
+            async with self._client.post(url, json=sent, headers=headers, allow_redirects=False) as reply:
                 text = (await reply.read()).decode(errors="replace")
         except (aiohttp.ClientError, ValueError) as error:
             raise Refusal(f"{server} failed: {type(error).__name__}.", status=502) from None
@@ -84,6 +89,12 @@ class Forwarder:
     async def close(self) -> None:
         if self._client is not None:
             await self._client.close()
+
+
+def tokens_in(body: Json, answer: RecordedAnswer) -> int:
+    """Read the tokens that a call used, or estimate them from its text if the server reports none."""
+    counts = {kind: int(count) for kind, count in _COUNT.findall(answer.body)}  # a stream's last counts are its totals
+    return sum(counts.values()) or (len(json.dumps(body)) + len(answer.body)) // CHARACTERS_IN_A_TOKEN
 
 
 def request_digest(route: str, body: Json) -> str:

@@ -14,6 +14,8 @@ from agentr.processes import supervised
 
 MAX_LINE_BYTES = 1_000_000
 _SHOWN_CHARACTERS = 1500
+KEY_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "AZURE_OPENAI_API_KEY")  # each is given the episode's key
+_OTHER_CREDENTIALS = ("ANTHROPIC_AUTH_TOKEN", "AZURE_OPENAI_AD_TOKEN")  # a client would send these in its place
 
 
 class ChildProcess(asyncio.SubprocessProtocol):
@@ -66,8 +68,12 @@ class ChildProcess(asyncio.SubprocessProtocol):
         return lines[-1].strip().lstrip("\ufeff")
 
     @property
+    def stderr(self) -> str:
+        return self._tails[2].decode(errors="replace")
+
+    @property
     def stderr_tail(self) -> str:
-        said = tail_of(self._tails[2].decode(errors="replace"))
+        said = tail_of(self.stderr)
         return f"Its standard error ends: {said}" if said else "It wrote nothing to standard error."
 
 
@@ -77,7 +83,8 @@ def tail_of(text: str) -> str:
 
 
 def program_variables(withheld: Sequence[str], url: str) -> dict[str, str]:
-    """Return our own variables, without the keys in those named `withheld`, under whatever name."""
+    """Return our own variables, without the keys of providers or those in `withheld`, under whatever name."""
+    withheld = [*withheld, *KEY_VARIABLES, *_OTHER_CREDENTIALS]
     keys = [key for name in withheld if len(key := os.environ.get(name, "").strip()) >= 8]  # not a stand-in like EMPTY
     variables = {
         name: value for name, value in os.environ.items() if name not in withheld and value.strip() not in keys
@@ -87,4 +94,5 @@ def program_variables(withheld: Sequence[str], url: str) -> dict[str, str]:
         direct = "*"
     defaults = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}  # it would upload every episode, under a key that is not OpenAI's
     ours = {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "NO_PROXY": direct, "no_proxy": direct}
+    ours |= dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL", "AZURE_OPENAI_ENDPOINT"), url.removesuffix("/v1"))
     return defaults | variables | ours

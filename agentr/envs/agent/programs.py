@@ -19,17 +19,13 @@ from typing import Any, NamedTuple, Protocol
 
 from agentr.chat.calls import to_json
 from agentr.dialects.base import Json
-from agentr.envs.agent.processes import ChildProcess, tail_of
+from agentr.envs.agent.endings import End, Raised, raised_in
+from agentr.envs.agent.processes import KEY_VARIABLES, ChildProcess, tail_of
 from agentr.errors import UsageError
 
 MAX_TASK_BYTES = 128_000  # of a command's task, since Linux allows no longer variable
 UNWIND_SECONDS = 10.0
 _HOST = str(Path(__file__).with_name("host.py"))
-
-
-class End(NamedTuple):
-    said: str  # the last line of output, or the returned value as JSON
-    crash: str = ""
 
 
 class Running(NamedTuple):
@@ -96,12 +92,15 @@ class Command(_Processes):
         """There is nothing to load."""
 
     async def start(self, task: Json, key: str, seed: int) -> Running:
-        given = {"OPENAI_API_KEY": key, "AGENTR_TASK": to_json(task), "AGENTR_SEED": str(seed)}
+        given = dict.fromkeys(KEY_VARIABLES, key) | {"AGENTR_TASK": to_json(task), "AGENTR_SEED": str(seed)}
         child = await self._spawn(self._words, given)
         ended: asyncio.Future[End] = asyncio.get_running_loop().create_future()
 
         def finish(status: asyncio.Future[int]) -> None:
-            ended.set_result(End(child.last_line, f"exited with status {status.result()}" if status.result() else ""))
+            end = End(child.last_line)
+            if status.result():
+                end = end._replace(crash=f"exited with status {status.result()}", raised=raised_in(child.stderr))
+            ended.set_result(end)
 
         child.ended.add_done_callback(finish)
         return Running(ended, child.stop, lambda: child.stderr_tail, ended)
@@ -150,7 +149,8 @@ class _Host:
                     self.ready.set_result(True)
                 else:
                     crash = f"raised: {tail_of(said['error'])}" if "error" in said else ""
-                    self._unfinished.pop(said["id"]).set_result(End(said.get("said", ""), crash))
+                    end = End(said.get("said", ""), crash, Raised(*said.get("raised", ())))
+                    self._unfinished.pop(said["id"]).set_result(end)
         except (ConnectionError, ValueError):
             self.child.stop()
         finally:
@@ -202,7 +202,7 @@ class Function(_Processes):
             lines, channel = await asyncio.open_connection(sock=ours, limit=2**26)
             command = [sys.executable, "-P", _HOST, str(theirs.fileno()), self._source, self._name]
             # A client that is made on import needs some key, and the endpoint tells it which to use.
-            given = {"OPENAI_API_KEY": "use-the-api_key-argument", "PYTHONPATH": os.pathsep.join(sys.path)}
+            given = dict.fromkeys(KEY_VARIABLES, "use-the-api_key-argument") | {"PYTHONPATH": os.pathsep.join(sys.path)}
             try:
                 return _Host(await self._spawn(command, given, theirs.fileno()), lines, channel)
             except BaseException:

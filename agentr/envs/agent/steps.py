@@ -1,5 +1,6 @@
 """What the program's next prompt says about the reply before it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ class StepFeedback(NamedTuple):
     messages: Sequence[Message]  # those that answer the reply
     prompt: Conversation | None  # unless it is just the last one, the reply and the observation
     failed: bool  # by its wording alone, which is counted and masks nothing
+    news: Sequence[str]  # the texts of `messages`, less what a rebuilt prompt only repeats
 
     @property
     def texts(self) -> list[str]:
@@ -29,9 +31,7 @@ def results_for(texts: Sequence[str], calls: int) -> tuple[str, ...]:
 
 
 def with_reply(prompt: Conversation, reply: Reply) -> Conversation:
-    turn = Turn(
-        reply.text, reply.action, "", reasoning=reply.reasoning, calls=reply.calls, results=("",) * len(reply.calls)
-    )
+    turn = Turn(reply.text, None, "", reasoning=reply.reasoning, calls=reply.calls, results=("",) * len(reply.calls))
     return conversation(prompt, [turn]).before(len(prompt.messages) + 1)
 
 
@@ -41,7 +41,7 @@ def feedback_on(said: Conversation, following: Conversation) -> StepFeedback:
     extends, new = following.messages[:size] == said.messages, following.messages[size:]
     plain = [("tool", id) for id in ids] or [("user", "")]
     if extends and following.tools == said.tools and [(each.role, each.tool_call_id) for each in new] == plain:
-        return StepFeedback(new, None, _any_error(new))
+        return StepFeedback(new, None, _any_error(new), [message.content for message in new])
     # A rewritten history numbers its calls anew, so only what follows its last reply answers ours.
     last_reply = max((i for i, message in enumerate(following.messages) if message.role == "assistant"), default=-1)
     answers = [message for message in following.messages[last_reply + 1 :] if message.role != "system"]
@@ -50,7 +50,15 @@ def feedback_on(said: Conversation, following: Conversation) -> StepFeedback:
     if answers and _was_added_to(before, answers[0]):  # the reply itself was left out
         answers[0] = answers[0]._replace(content=answers[0].content.removeprefix(before.content).strip())
         goes_on = True
-    return StepFeedback(answers, following, failed=goes_on and _any_error(answers))
+    news = [message.content for message in answers] if goes_on else _new_lines(answers, said.messages)
+    return StepFeedback(answers, following, goes_on and _any_error(answers), news)
+
+
+def _new_lines(messages: Sequence[Message], earlier: Sequence[Message]) -> list[str]:
+    def lines(of: Sequence[Message]) -> Counter[str]:
+        return Counter(line for message in of for line in message.content.splitlines())
+
+    return list(lines(messages) - lines(earlier))
 
 
 def _was_added_to(old: Message, new: Message) -> bool:

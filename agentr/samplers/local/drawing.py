@@ -4,7 +4,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,11 @@ from torch.nn.functional import pad
 
 from agentr.errors import BackendError
 
-Style = tuple[float, float]  # temperature and top-p
+if TYPE_CHECKING:
+    from agentr.samplers.local.constraint import SchemaConstraint
+
+# Temperature, top-p, and a number for any constraint. Jobs of one style draw from one distribution at one place.
+Style = tuple[float, ...]
 _GROUP = 128
 _CHUNK_ROWS = {"cpu": 16}  # a few rows at a time stay in its cache
 _ACCELERATOR_CHUNK_ROWS = 256
@@ -34,6 +38,7 @@ class Job:
     style: Style
     seed: int
     stops: Callable[[list[int]], bool]
+    constraint: "SchemaConstraint | None" = None
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finished: bool = False
@@ -46,6 +51,8 @@ class Job:
         self.uniform = self._rng.getrandbits(24) / 2**24  # exact in float32
 
     def accept(self, draw: Draw) -> None:
+        if self.constraint:
+            self.constraint.accept(draw.token)
         self.ids.append(draw.token)
         self.logprobs.append(draw.logprob)
         self.finished |= len(self.ids) == self.max_tokens or self.stops(self.ids)
@@ -70,7 +77,10 @@ def draw_tokens(logits: Tensor, wanted: Sequence[tuple[int, Job]]) -> dict[Job, 
 
 
 def _draw(logits: Tensor, style: Style, jobs: list[list[Job]]) -> dict[Job, Draw]:
-    temperature, top_p = style
+    temperature, top_p, *constrained = style
+    if constrained:
+        constraints = (row[0].constraint for row in jobs)
+        logits = torch.stack([own.masked(row) if own else row for own, row in zip(constraints, logits, strict=True)])
     width = max(map(len, jobs))
     if temperature not in (0, 1):
         logits = logits / temperature

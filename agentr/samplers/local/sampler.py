@@ -4,6 +4,7 @@ import asyncio
 import logging
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 from agentr.concurrency import in_passing_thread
 from agentr.config import Engine, ModelSpec
@@ -13,15 +14,17 @@ from agentr.model.loading import choose_device, load_merged
 from agentr.model.memory import free_memory, reuse_freed_memory
 from agentr.model.probe import enable_tree_attention
 from agentr.model.swapping import AdapterSwap
-from agentr.samplers.base import Request, through_stop
+from agentr.samplers.base import Generated, Request, through_stop
 from agentr.samplers.local.cache import PrefixCache
-from agentr.samplers.local.drawing import Job
+from agentr.samplers.local.drawing import Job, Style
 from agentr.samplers.local.plain_engine import PlainEngine
 from agentr.samplers.local.tree_engine import TreeEngine
-from agentr.samplers.tokens import Generated, TokenSampler
+from agentr.samplers.tokens import TokenSampler
+from agentr.seeds import derive_seed, digest
 
 log = logging.getLogger(__name__)
 _QUIET_ROUNDS = 24
+_FIRST_PART = 256  # tokens
 
 
 class TransformersSampler(TokenSampler):
@@ -30,6 +33,7 @@ class TransformersSampler(TokenSampler):
         self.engine: TreeEngine | PlainEngine | None = None
         self._adapter: Path | None = None
         self._swap: AdapterSwap | None = None
+        self._vocabulary: Any = None  # llguidance's, once a request has a schema
         self._arrivals: list[Job] = []
         self._answers: dict[Job, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
@@ -57,11 +61,35 @@ class TransformersSampler(TokenSampler):
     async def generate(self, prompt: list[int], request: Request, max_tokens: int) -> Generated:
         stop_ids, spelled = self.text.stop_ids, self.text.template.spelled
         tail = 4 * max(map(len, request.stop), default=0)  # a character takes at most four tokens
+        ids: list[int] = []
+        logprobs: list[float] = []
 
-        def stops(ids: list[int]) -> bool:
-            return ids[-1] in stop_ids or bool(tail and through_stop(spelled(ids[-tail:]), request.stop))
+        def stops(new: list[int]) -> bool:
+            return new[-1] in stop_ids or bool(tail and through_stop(spelled((ids + new)[-tail:]), request.stop))
 
-        job = Job(prompt, max_tokens, (request.temperature, request.top_p), request.seed, stops)
+        style: Style = (request.temperature, request.top_p)
+        constraint = None
+        if request.schema:
+            from agentr.samplers.local.constraint import SchemaConstraint, vocabulary_of
+
+            self._vocabulary = self._vocabulary or vocabulary_of(self.text)
+            constraint = SchemaConstraint(self._vocabulary, request.schema)
+            style = (*style, int(digest(request.schema, len(prompt)), 16))
+        # The cache keeps room for each job at its longest. A program's limit is often the whole context, and seldom
+        # reached, so its reply is sampled in growing parts.
+        seed, part, stopped = request.seed, _FIRST_PART if request.rules else max_tokens, False
+        while len(ids) < max_tokens and not stopped:
+            job = Job(prompt + ids, min(part, max_tokens - len(ids)), style, seed, stops, constraint)
+            await self._run(job)
+            stopped = stops(job.ids)
+            ids += job.ids
+            logprobs += job.logprobs
+            seed, part = derive_seed(request.seed, len(ids)), len(ids)
+        if constraint:
+            constraint.check()
+        return Generated(ids, logprobs if request.logprobs else ())
+
+    async def _run(self, job: Job) -> None:
         answer = self._answers[job] = asyncio.get_running_loop().create_future()
         self._arrivals.append(job)
         if self._driver is None or self._driver.done():
@@ -70,7 +98,6 @@ class TransformersSampler(TokenSampler):
             await answer
         finally:
             job.finished = True  # an abandoned request leaves the batch
-        return Generated(job.ids, job.logprobs if request.logprobs else ())
 
     async def _drive(self) -> None:
         """Step the engine in the event loop's thread, as the trainer does; see `in_passing_thread`."""

@@ -26,8 +26,8 @@ from agentr.model.loading import choose_dtype, save_merged
 from agentr.model.memory import free_bytes, free_memory, spare_share, trainer_on_gpu
 from agentr.model.sizes import empty_model, weight_bytes
 from agentr.model.source import MODEL_CONFIG, MODEL_WEIGHTS, check_same_shape
-from agentr.samplers.base import Completion, Once, Request
-from agentr.samplers.tokens import Generated, TokenSampler
+from agentr.samplers.base import Completion, Generated, Once, Request
+from agentr.samplers.tokens import TokenSampler
 from agentr.samplers.vllm.adapter import PROBE_TOKENS, Adapter, highest_rank, lora_rank, probe_prompt, read_adapter
 from agentr.samplers.vllm.process import EngineProcess, engine_arguments, load_platform
 
@@ -68,6 +68,11 @@ class VllmSampler(TokenSampler):
         return await super().sample(request)
 
     async def generate(self, prompt: list[int], request: Request, max_tokens: int) -> Generated:
+        constraint = {}
+        if request.schema:
+            from vllm.sampling_params import StructuredOutputsParams
+
+            constraint["structured_outputs"] = StructuredOutputsParams(json=request.schema)
         return await self._generate(
             prompt,
             self._lora,
@@ -80,6 +85,7 @@ class VllmSampler(TokenSampler):
             detokenize=bool(request.stop),
             skip_special_tokens=False,
             logprobs=0 if request.logprobs else None,
+            **constraint,
         )
 
     async def release(self) -> None:

@@ -26,9 +26,9 @@ from typing import Any
 from agentr.concurrency import gather
 from agentr.config import ModelSpec
 from agentr.errors import AgentRError, BackendError, RequestFault, UsageError
-from agentr.samplers.base import Completion, Once, Request
+from agentr.samplers.base import Completion, Generated, Once, Request
 from agentr.samplers.http import NotFound, Servers, Transient
-from agentr.samplers.tokens import Generated, TokenSampler
+from agentr.samplers.tokens import TokenSampler
 from agentr.samplers.vllm.adapter import PROBE_TOKENS, Adapter, highest_rank, lora_rank, probe_prompt, read_adapter
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ class VllmServerSampler(TokenSampler):
         return await super().sample(request)
 
     async def generate(self, prompt: list[int], request: Request, max_tokens: int) -> Generated:
-        fields = {
+        fields: dict[str, Any] = {
             "max_tokens": max_tokens,
             "seed": request.seed,
             "temperature": request.temperature,
@@ -106,6 +106,8 @@ class VllmServerSampler(TokenSampler):
             "stop_token_ids": sorted(self.text.stop_ids),
             "logprobs": 0 if request.logprobs else None,
         }
+        if request.schema:
+            fields["structured_outputs"] = {"json": request.schema}
 
         async def attempt(url: str) -> Generated:
             await self._prepare(url)

@@ -88,6 +88,126 @@ async def streamed_responses(task, base_url, api_key):
             news = {"input": results, "previous_response_id": response.id}
 
 
+def on_anthropic(task, base_url, api_key):
+    from anthropic import Anthropic
+
+    client, messages = Anthropic(base_url=base_url, api_key=api_key), [{"role": "user", "content": QUESTION}]
+    tools = [{"name": "price", "input_schema": PRICE["parameters"]}]
+    options = {"model": "claude", "system": [{"type": "text", "text": "Be\nbrief."}], "tools": tools}
+    options |= task.get("options", {})
+    while True:
+        counted = client.messages.count_tokens(messages=messages, **options).input_tokens
+        if task["stream"]:
+            with client.messages.stream(messages=messages, max_tokens=2000, **options) as stream:
+                reply = stream.get_final_message()
+        else:
+            reply = client.messages.create(messages=messages, max_tokens=2000, **options)
+        note(task, {"counted": counted, "reply": reply.to_dict(mode="json")})
+        if reply.stop_reason != "tool_use":
+            return reply.content[-1].text == "3"
+        results = [
+            {"type": "tool_result", "tool_use_id": use.id, "content": price(**use.input)}
+            | {"is_error": use.input["item"] != "tea"}
+            for use in reply.content
+            if use.type == "tool_use"
+        ]
+        messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
+
+
+def on_azure(task, base_url, api_key):
+    from openai import AzureOpenAI
+
+    client = AzureOpenAI(azure_endpoint=base_url.removesuffix("/v1"), api_key=api_key, api_version="2024-10-21")
+    reply = client.chat.completions.create(model="garden", messages=[{"role": "user", "content": QUESTION}])
+    return reply.choices[0].message.content == client.responses.create(model="garden", input=QUESTION).output_text
+
+
+def reads_a_ledger(task, base_url, api_key):
+    """Six pages, which together pass the window. It drops the old ones on the task's cue."""
+    import openai
+
+    client = openai.OpenAI(base_url=base_url, api_key=api_key)
+    messages, page = [{"role": "user", "content": "Read the ledger."}], 0
+    while page < 6:
+        try:
+            answer = client.chat.completions.create(model="actor", messages=messages)
+        except openai.BadRequestError as error:
+            if task["trims"] != "on error" or error.code != "context_length_exceeded":
+                raise
+            messages = [messages[0], *messages[-2:]]
+            continue
+        note(task, [page, answer.usage.prompt_tokens, answer.usage.completion_tokens])
+        page += 1
+        said = {"role": "assistant", "content": answer.choices[0].message.content}
+        messages += [said, {"role": "user", "content": f"Page {page}: " + "flour 2, salt 1; " * 40}]
+        if task["trims"] == "on usage" and answer.usage.prompt_tokens > 300:
+            messages = [messages[0], *messages[-2:]]
+    return {"reward": 1, "reason": "All six pages were read."}
+
+
+class MaxTurnsExceeded(Exception):
+    pass
+
+
+class StepLimit(Exception):
+    pass
+
+
+def raises(task, base_url, api_key):
+    reply = say(base_url, api_key, "Knock.")
+    if reply == "open":
+        return 1
+    if task["error"] == "JSONDecodeError":
+        json.loads(reply + "}")
+    try:
+        raise KeyError("an earlier error")
+    except KeyError as cause:
+        error = globals()[task["error"]]("3 steps were taken\nValueError: not the exception")
+        raise ExceptionGroup("tasks", [error]) if task.get("grouped") else error from cause
+
+
+def walks(task, base_url, api_key):
+    """Three steps, each prompt under a new time and a new id."""
+    note(task, "started")
+    texts = [f"It is {time.time()}, in session {uuid.uuid4()}. Walk."]
+    for _ in range(3):
+        texts.append(say(base_url, api_key, *texts))
+        texts.append(f"{'Blocked' if texts[-1].endswith('left') else 'Moved'} at {time.time()}.")
+    return texts[-2].endswith("right")
+
+
+def staggers(task, base_url, api_key):
+    """Two calls at once, which differ only in a number. One comes late, and in each run it is the other one."""
+    note(task, "started")
+    late = len(Path(task["notes"]).read_text().splitlines()) % 2
+
+    def ask(number):
+        time.sleep(0.3 * (number == late))
+        return say(base_url, api_key, f"At {time.time()}, repeat {number}")
+
+    with ThreadPoolExecutor(2) as threads:
+        return list(threads.map(ask, (0, 1))) == ["0", "1"]
+
+
+def typed(task, base_url, api_key):
+    options = {"response_format": task["format"], "chat_template_kwargs": {"enable_thinking": False}}
+    return json.loads(say(base_url, api_key, QUESTION, **options))["coins"] == 3
+
+
+def blabs(task, base_url, api_key):
+    say(base_url, api_key, f"Log in with {os.environ['SHOP_LOGIN']}")
+    return {"reward": 1, "reason": f"{os.environ['SHOP_LOGIN']} worked."}
+
+
+def forgets(task, base_url, api_key):
+    """Only its first run finds the door open, and goes on."""
+    door = "shut" if Path(task["notes"]).exists() else "open"
+    note(task, door)
+    texts = ["Go.", say(base_url, api_key, "Go."), f"{'A long hall. ' * 20}The door is {door}."]
+    texts += [say(base_url, api_key, *texts), "Inside."]
+    return door == "open" and bool(say(base_url, api_key, *texts))
+
+
 def impatient(task, base_url, api_key):
     from openai import OpenAI
 

@@ -104,7 +104,7 @@ def test_each_call_brings_its_own_stop_strings_and_tool_choice(tmp_path):
     assert [turn.valid for turn in episode.turns] == [True, True, True, False, False, False]
     first, second, third, fourth, *_ = sampler.requests
     assert (first.stop, first.max_tokens, first.tools) == (("END",), 7, ()) and "END" not in second.stop
-    assert (second.may_call, third.must_call, fourth.must_call) == (False, "price", "*")
+    assert (second.may_call, third.rules.tool, fourth.rules.tool_choice) == (False, "price", "required")
 
 
 def test_a_server_is_told_which_tool_is_required(tmp_path):

@@ -26,7 +26,7 @@ def model_that_errs_once():
         if not any(message.role == "assistant" for message in request.messages):
             return Completion("", calls=(Call("price", {"item": next(items)}),))
         answer = "three" if "3 coins" in request.messages[-1].content else "unknown"
-        if request.must_call:
+        if request.rules and request.rules.tool_choice == "required":
             return Completion("", calls=(Call("final_answer", {"answer": answer}),))
         return answer
 
