@@ -43,6 +43,7 @@ def hints_at_failure(result: str) -> bool:
     if is_error(text) or _ASKS_TO_RETRY.search(text):
         return True
     return len(text) <= _SHORT and not text.startswith(("{", "[")) and bool(_HINT.search(text.partition("\n")[0]))
+_FIELD_WORDS = ("error", "success", 'ok"', 'ok "', "returncode", "exit_code")
 
 
 def is_error(result: str, errors: re.Pattern[str] | None = None) -> bool:
@@ -53,6 +54,8 @@ def is_error(result: str, errors: re.Pattern[str] | None = None) -> bool:
     text = result.strip()
     if errors and errors.search(text):
         return True
+    if text.startswith("{") and not any(map(text.lower().__contains__, _FIELD_WORDS)):  # most need no parsing
+        return False
     value = json_or_text(text) if text.startswith(("{", '"')) else text
     if not isinstance(value, dict):
         return bool(_ERROR_TEXT.match(str(value)) or (len(text) <= _SHORT and _FAILURE_TEXT.match(str(value))))

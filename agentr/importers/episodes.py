@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from agentr.errors import UsageError
+from agentr.files import sanitize
 from agentr.importers import shapes
+from agentr.importers.exchanges import object_in
 from agentr.importers.conversations import label_of, prepared, whole_conversation
 from agentr.importers.counts import ReadCounts
 from agentr.importers.fields import BadRow, SkippedRow, shown, shown_keys
@@ -27,6 +29,9 @@ from agentr.importers.trajectories import trajectory_of
 from agentr.trajectory import Trajectory
 from agentr.types import Task
 
+_FIELDS, _FIELD_CHARACTERS = 32, 80
+_NO_FIELDS = {"reward", "answer", "target", "submission", "task", "task_id", *shapes.REPLIES}
+_PRIVATE = re.compile(r"key|token|secret|passw|auth|cookie|credential|url|endpoint|dsn", re.IGNORECASE)
 NO_LOG = "skipped: file that is in no known format of logs"
 
 
@@ -109,7 +114,15 @@ class LogReader:
             self.counts.rows[str(reason)] += 1
         else:
             self.counts.changed.update(+episode.notes)
-            yield trajectory
+            yield replace(trajectory, fields=_fields(episode))
+
+
+def _fields(episode: Logged) -> dict[str, str]:
+    """Keep the short values that describe an episode, by which a diagnosis may group it."""
+    values = episode.scores | object_in(episode.scores.get("metadata")) | episode.metadata
+    texts = {name: value for name, value in values.items() if isinstance(value, str | int) and name not in _NO_FIELDS}
+    short = ((name, str(value)) for name, value in texts.items() if 0 < len(str(value)) <= _FIELD_CHARACTERS)
+    return {sanitize(name): sanitize(text) for name, text in islice(short, _FIELDS) if not _PRIVATE.search(name)}
 
 
 def _stretches(episode: Logged, outcome: float | None) -> list[Stretch]:

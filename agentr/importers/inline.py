@@ -48,9 +48,12 @@ def without_inline_observations(messages: Sequence[Message], notes: Counter[str]
     for message in messages:
         # What a model imagines while it reasons is no observation. Tagged results are real there too.
         text = message.content
+        if message.role != "assistant" or not ("</" in text or "observation" in text.lower()):
+            pieces.append(message)
+            continue
         acted = _TAGGED_ACTION.search(text), _ACTION.search(text, answer_start(text) or 0)
         ends = [found.end() for found in acted if found]
-        if message.role == "assistant" and ends:
+        if ends:
             pieces += _split(message, _OBSERVATIONS.finditer(text, min(ends)), notes)
         else:
             pieces.append(message)

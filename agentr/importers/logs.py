@@ -47,6 +47,7 @@ class Logged:
     env: Any = ""
     reward: Any = None  # the log's own; a truth value is not scaled
     scores: Fields = field(default_factory=dict)  # what `--reward NAME` may name
+    metadata: Fields = field(default_factory=dict)  # what else describes it
     notes: Counter[str] = field(default_factory=Counter)  # what was changed, by reason
     skipped: str = ""  # why it cannot be read
 

@@ -22,7 +22,7 @@ from agentr.chat.calls import to_json
 from agentr.chat.messages import Call, Message
 from agentr.chat.replies import split_reasoning
 from agentr.dialects.base import Refusal
-from agentr.dialects.openai_chat import read_message
+from agentr.dialects.openai_chat import read_calls, read_message
 from agentr.dialects.openai_common import TEXT_PARTS
 from agentr.dialects.openai_responses import is_item, read_item
 from agentr.files import sanitize
@@ -53,6 +53,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "tool_result"), "tool"),
     **dict.fromkeys(("function_response", "function_call_output"), "tool"),
 }
+_PLAIN_KEYS = frozenset(("role", "content", "tool_calls", "tool_call_id", "name"))
 _CONTENT_KEYS = ("content", "value", "text", "parts", "output", "refusal")
 _REASONING_PARTS = ("reasoning", "thinking", "reasoning_text", "summary_text", "redacted_thinking")
 _CALL_PARTS = ("tool_call", "tool_use", "function_call", "functioncall")
@@ -94,6 +95,9 @@ def read_messages(items: list[Any], key: str, notes: Counter[str], row_flags: Se
     """Read messages with their flags. A result's `tool_call_id` is the file's id, or else its tool's name."""
     entries: list[Flagged] = []
     for index, item in enumerate(items):
+        if not row_flags and (plain := _plain(item)):
+            entries.append(Flagged(plain, {}))
+            continue
         what = f"message {index + 1} of {key}"
         fields = _unwrapped(decoded(item), what)
         speaker = _speaker(fields)
@@ -115,6 +119,27 @@ def read_messages(items: list[Any], key: str, notes: Counter[str], row_flags: Se
             messages = _spoken(fields, speaker, what, notes)
         entries += (Flagged(message, flags) for message in messages)
     return entries
+
+
+def _plain(item: Any) -> Message | None:
+    """Read a message that is just as OpenAI's API has it, as most are. Any other needs the slower search for fields."""
+    if type(item) is not dict or not all(key in _PLAIN_KEYS or value is None for key, value in item.items()):
+        return None
+    role, content, calls = item.get("role"), item.get("content"), item.get("tool_calls")
+    if role == "assistant" and (content is None or type(content) is str):
+        if not calls:
+            return Message(role, sanitize(content or ""))
+        try:
+            if all(type(call["function"]["arguments"]) is str and "call_id" not in call for call in calls):
+                read = read_calls(item)
+                return Message(role, sanitize(content or ""), tool_calls=read) if all(c.name for c in read) else None
+        except (Refusal, KeyError, TypeError):
+            return None
+    elif type(content) is str and role in ("system", "user"):
+        return Message(role, sanitize(content))
+    elif type(content) is str and role == "tool":
+        return Message(role, sanitize(content), tool_call_id=str(item.get("tool_call_id") or item.get("name") or ""))
+    return None
 
 
 def _unwrapped(item: Any, what: str) -> Fields:

@@ -7,7 +7,6 @@ Input`, the calls stay in that form and the tools are not listed again.
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import groupby
 
 from agentr.chat.messages import Call, Message, call_id
@@ -71,9 +70,13 @@ def with_results_matched(messages: Sequence[Message], notes: Counter[str]) -> li
         for message in group:
             if waiting:
                 raise SkippedRow("call without a result")
+            if not message.tool_calls:
+                matched.append(message)
+                continue
             waiting = {call_id(number): call for number, call in enumerate(message.tool_calls, numbered + 1)}
             numbered += len(waiting)
-            matched.append(message._replace(tool_calls=tuple(replace(call, id=id) for id, call in waiting.items())))
+            calls = tuple(Call(call.name, call.arguments, id) for id, call in waiting.items())
+            matched.append(message._replace(tool_calls=calls))
     return matched
 
 

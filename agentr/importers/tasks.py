@@ -14,16 +14,18 @@ These forms are read:
 import csv
 import io
 import json
+import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from agentr.errors import UsageError
 from agentr.files import read_text, sanitize
-from agentr.importers.rows import json_rows
+from agentr.importers.rows import SourceRow, json_rows
 
+log = logging.getLogger(__name__)
 MAX_TASK_LIST_BYTES = 100_000_000
 MAX_ID_CHARACTERS = 10_000
 # The names of the column or key that holds the id, the preferred one first.
@@ -32,6 +34,14 @@ _DELIMITERS = ("\t", ";", ",")
 _HEADER_LINES = 10  # a title may stand above the header
 _Records = list[tuple[str, list[str]]]  # each row's place and its cells
 _TOTAL = re.compile(r"(?:(?:grand|sub)[ -]?)?totals?:?", re.IGNORECASE)
+_COLUMN_NAME = re.compile(
+    r"\s*(?:[a-z]+[ _-])?(?:answer|category|comment|depth|description|difficulty|env|goal|index|instruction|label|level"
+    r"|name|note|prompt|query|question|reward|score|split|status|step|tag|text|title|type)s?\s*",
+    re.IGNORECASE,
+)
+_NO_ID_COLUMN = "this looks like a header with no column of ids. Name that column task."
+_FENCE = re.compile(r"\s*(?:`{3,}|~{3,})\w*\s*")
+_SPACES = str.maketrans("\xa0\u2007\u202f", "   ")  # no-break spaces, as pages and spreadsheets put them
 _PAIR_LINE = re.compile(r'\s*\[\s*"[^"]*"\s*,\s*\d+\s*\]\s*')
 _JSON_START = re.compile(r'\s*(?:\{|\[\s*(?:[\[\]{"]|-?\d+\s*(?:,|\]\s*$)))')
 
@@ -41,13 +51,14 @@ def read_task_ids(path: Path, counts: Counter[str]) -> list[str]:
     text = read_text(path, MAX_TASK_LIST_BYTES)
     if "\0" in text:
         raise UsageError(f"{path} is not a text file. Save the task ids as plain text, CSV or JSON.")
+    text = _unfenced(text, counts)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text):
         entries = _json_ids(path, text)
     else:
         entries = _text_ids(path, text, counts)
     ids: dict[str, None] = {}
     for place, value in entries:
-        task = sanitize(value).strip() if isinstance(value, str) else ""
+        task = sanitize(value).translate(_SPACES).strip() if isinstance(value, str) else ""
         if not 0 < len(task) <= MAX_ID_CHARACTERS:
             raise UsageError(
                 f"{place}: a task id must be a number, or text of 1 to {MAX_ID_CHARACTERS:,} characters. "
@@ -59,6 +70,38 @@ def read_task_ids(path: Path, counts: Counter[str]) -> list[str]:
     if not ids:
         raise UsageError(f"{path} holds no task ids. Put one on each line.")
     return list(ids)
+
+
+def _unfenced(text: str, counts: Counter[str]) -> str:
+    """Keep what is inside Markdown's fences, if the list was pasted with them. Lines keep their numbers."""
+    lines = text.split("\n")
+    fences = {index for index, line in enumerate(lines) if _FENCE.fullmatch(line)}
+    if not fences:
+        return text
+    inside = False
+    for index, line in enumerate(lines):
+        if index in fences:
+            inside, lines[index] = not inside, ""
+        elif len(fences) > 1 and not inside and line.strip():
+            counts["skipped: line outside the Markdown fence"] += 1
+            lines[index] = ""
+    return "\n".join(lines)
+
+
+def without_totals(rows: Iterable[SourceRow], path: Path) -> list[SourceRow]:
+    """Leave out the last rows of a table of tasks, if they are a spreadsheet's sums."""
+    kept = list(rows)
+    while len(kept) > 1 and path.suffix.lower() in (".csv", ".tsv") and isinstance(row := kept[-1].value, dict):
+        if not _is_total(list(map(str, row.values())), _id_column(list(row)) or 0):
+            break
+        log.warning("%s is a row of totals, and is left out.", kept.pop().place)
+    return kept
+
+
+def _is_total(cells: list[str], column: int) -> bool:
+    """Whether a row is labelled as sums, in the column of ids or in place of an id."""
+    label = _cell(cells, column).strip() or next(filter(None, map(str.strip, cells)), "")
+    return bool(_TOTAL.fullmatch(label))
 
 
 def _id_column(names: list[str]) -> int | None:
@@ -134,6 +177,8 @@ def _text_ids(path: Path, text: str, counts: Counter[str]) -> Iterator[tuple[str
         counts += Counter({"skipped: column after the first, with no header": width - 1})
         yield from ((place, cells[0]) for place, cells in records)
     else:
+        if path.suffix.lower() in (".csv", ".tsv") and _COLUMN_NAME.fullmatch(lines[filled[0]].strip('" ')):
+            raise UsageError(f"{path}, line {filled[0] + 1}: {_NO_ID_COLUMN}")
         for index in filled:
             line = lines[index].strip()
             quoted = re.fullmatch(r'"((?:[^"]|"")*)"', line)
@@ -147,12 +192,7 @@ def _cell(cells: list[str], column: int) -> str:
 
 
 def _without_total(records: _Records, column: int, counts: Counter[str]) -> _Records:
-    """Drop a spreadsheet's last rows of sums, whose label is in the column of ids or in place of an id."""
-    while len(records) > 1:
-        cells = [cell.strip() for cell in records[-1][1]]
-        label = _cell(cells, column) or next(filter(None, cells))
-        if not _TOTAL.fullmatch(label):
-            break
+    while len(records) > 1 and _is_total(records[-1][1], column):
         counts["skipped: row of totals"] += 1
         records = records[:-1]
     return records
@@ -167,8 +207,12 @@ def _refuse_doubtful(records: _Records) -> None:
         raise UsageError(f"{place}: this looks like a title above a table. Remove it, or add a header with task in it.")
     for column, cell in enumerate(first):
         below = [cells[column] for _, cells in rest if column < len(cells)]
-        if below and not re.search(r"\d", cell) and all(re.fullmatch(r"[-\d.,\s]+", other) for other in below):
-            raise UsageError(f"{place}: this looks like a header with no column of ids. Name that column task.")
+        differs = below and not re.search(r"\d", cell) and all(re.fullmatch(r"[-\d.,\s]+", other) for other in below)
+        if differs or _COLUMN_NAME.fullmatch(cell):
+            raise UsageError(f"{place}: {_NO_ID_COLUMN}")
+    rows = {tuple(cells) for _, cells in records}
+    if len({cells[0] for cells in rows}) < len(rows):
+        raise UsageError(f"{place}: the first column holds no ids, since rows that differ share one. Add a task column.")
 
 
 def _find_header(path: Path, lines: list[str], filled: list[int]) -> tuple[int, str, int, int] | None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from agentr.chat.failures import is_error
-from agentr.chat.messages import Message
+from agentr.chat.messages import Call, Message
 from agentr.chat.replies import parse_reply
 from agentr.chat.turns import Turn
 from agentr.importers.fields import SkippedRow
@@ -20,6 +20,7 @@ from agentr.trajectory import Trajectory
 from agentr.types import Task
 
 _LABEL = re.compile(r"\s*[*#]{0,4} ?observation(?: ?\d{1,4})?\**[:\uff1a]\**", re.IGNORECASE)
+_SORTED = json.JSONEncoder(sort_keys=True)
 _TAGGED = re.compile(r"<(tool_response|tool_result|information|interpreter|observation)>")
 
 
@@ -51,7 +52,7 @@ def _turn(reply: Message, answers: tuple[Message, ...], errors: re.Pattern[str] 
         "\n".join(answer.content for answer in answers),
         valid=not failed,
         reasoning=reply.reasoning,
-        calls=tuple(replace(call, id="") for call in reply.tool_calls),
+        calls=tuple(Call(call.name, call.arguments) for call in reply.tool_calls),
         answers=tuple(answer._replace(failed=False) if answer.failed else answer for answer in answers),
         masked=not reply.loss,
     )
@@ -60,10 +61,14 @@ def _turn(reply: Message, answers: tuple[Message, ...], errors: re.Pattern[str] 
 def _action(reply: Message) -> str:
     """Name what the agent chose. Replies with the same calls or action are one choice, whatever their thoughts."""
     if reply.tool_calls:
-        return json.dumps([(call.name, call.arguments) for call in reply.tool_calls], sort_keys=True)
-    if "Action Input" in reply.content:
+        return _SORTED.encode([(call.name, call.arguments) for call in reply.tool_calls])
+    if "Action Input" in reply.content or not _names_an_action(reply):
         return reply.content.strip()
-    return parse_reply(reply.content).action or reply.content.strip()
+    return parse_reply(reply.content).action or ""
+
+
+def _names_an_action(reply: Message) -> bool:
+    return "action" in reply.content.lower() and parse_reply(reply.content).action is not None
 
 
 def _results(reply: Message, answers: Sequence[Message]) -> Iterator[str]:
@@ -74,5 +79,5 @@ def _results(reply: Message, answers: Sequence[Message]) -> Iterator[str]:
             yield text[label.end() :]
         elif tag := _TAGGED.match(text.lstrip()):
             yield from (block.partition(f"</{tag[1]}>")[0] for block in text.split(tag[0])[1:])
-        elif answer.role == "tool" or parse_reply(reply.content).action is not None:
+        elif answer.role == "tool" or _names_an_action(reply):
             yield text

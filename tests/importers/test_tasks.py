@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from agentr.envs.agent.tasks import Tasks
 from agentr.envs.builtin.sciworld.tasks import parse_task
 from agentr.errors import UsageError
 from agentr.importers.tasks import read_task_ids
@@ -108,3 +109,28 @@ def test_a_bad_list_names_the_cause(name, text, message, read):
 def test_the_authors_lists(name, size, first):
     ids = read_task_ids(AUTHORS / f"{name}.json", Counter())
     assert (len(ids), ids[0]) == (size, first)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "```csv\ntask,level\noak planks,1\nb,2\n```\n"),
+        ("a.txt", 'Here they are:\n```json\n["oak planks", "b"]\n```\nEnjoy.'),
+        ("a.txt", "oak\xa0planks\nb\n```"),
+    ],
+)
+def test_fences_and_no_break_spaces_of_a_pasted_list_enter_no_id(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert read_task_ids(tmp_path / name, Counter()) == ["oak planks", "b"]
+
+
+@pytest.mark.parametrize("text", ["level,note\neasy,a\nhard,b", "Split\ntrain\ntest", "x,y\neasy,a\neasy,b"])
+def test_a_table_without_its_column_of_ids_is_refused(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(UsageError, match=r"line 1: .*column"):
+        read_task_ids(tmp_path / "a.csv", Counter())
+
+
+def test_a_row_of_totals_is_no_task_of_an_agent(tmp_path):
+    (tmp_path / "a.csv").write_text("id,split,amount\na,train,1\nb,test,2\nTotal,,3\n")
+    assert list(Tasks(tmp_path / "a.csv").rows) == ["a", "b"]

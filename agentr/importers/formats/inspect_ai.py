@@ -81,7 +81,8 @@ def _episode(sample: Fields, env: str | None) -> Logged:
     if reward is None and len(set(map(number_of, scores.values()))) == 1:  # one scorer, or several that agree
         reward = next(iter(scores.values()))
     skipped = "sample that was marked as invalid" if sample.get("invalidation") else ""
-    return Logged([part], task=sample["id"], env=env, reward=reward, scores=scores, skipped=skipped)
+    metadata = sample.get("metadata") or {}
+    return Logged([part], task=sample["id"], env=env, reward=reward, scores=scores, metadata=metadata, skipped=skipped)
 
 
 def _respelled(item: Fields) -> Fields:
