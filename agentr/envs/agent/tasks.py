@@ -8,6 +8,7 @@ from agentr.errors import UsageError
 from agentr.files import sanitize
 from agentr.importers.fields import shown
 from agentr.importers.rows import read_rows
+from agentr.importers.tasks import without_totals
 from agentr.seeds import digest
 
 _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation")}
@@ -25,7 +26,7 @@ class Tasks:
             )
         self.rows: dict[str, dict[str, Any]] = {}
         self._splits: dict[str, str] = {}
-        for place, row in read_rows(file):
+        for place, row in without_totals(read_rows(file), file):
             id, split = _identify(row, place)
             if id in self.rows:
                 raise UsageError(f"{place}: a second task has the id {id!r}. Give each its own.")
