@@ -43,6 +43,8 @@ def hints_at_failure(result: str) -> bool:
     if is_error(text) or _ASKS_TO_RETRY.search(text):
         return True
     return len(text) <= _SHORT and not text.startswith(("{", "[")) and bool(_HINT.search(text.partition("\n")[0]))
+
+
 _FIELD_WORDS = ("error", "success", 'ok"', 'ok "', "returncode", "exit_code")
 
 

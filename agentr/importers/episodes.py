@@ -12,9 +12,9 @@ from typing import Any
 from agentr.errors import UsageError
 from agentr.files import sanitize
 from agentr.importers import shapes
-from agentr.importers.exchanges import object_in
 from agentr.importers.conversations import label_of, prepared, whole_conversation
 from agentr.importers.counts import ReadCounts
+from agentr.importers.exchanges import object_in
 from agentr.importers.fields import BadRow, SkippedRow, shown, shown_keys
 from agentr.importers.formats import FORMATS, NAMES, SPREAD
 from agentr.importers.formats.inspect_ai import archive_rows, is_archive
@@ -114,7 +114,7 @@ class LogReader:
             self.counts.rows[str(reason)] += 1
         else:
             self.counts.changed.update(+episode.notes)
-            yield replace(trajectory, fields=_fields(episode))
+            yield trajectory
 
 
 def _fields(episode: Logged) -> dict[str, str]:

@@ -95,7 +95,7 @@ def read_messages(items: list[Any], key: str, notes: Counter[str], row_flags: Se
     """Read messages with their flags. A result's `tool_call_id` is the file's id, or else its tool's name."""
     entries: list[Flagged] = []
     for index, item in enumerate(items):
-        if not row_flags and (plain := _plain(item)):
+        if not (row_flags and row_flags[index]) and (plain := _plain(item)):
             entries.append(Flagged(plain, {}))
             continue
         what = f"message {index + 1} of {key}"

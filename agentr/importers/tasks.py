@@ -212,7 +212,9 @@ def _refuse_doubtful(records: _Records) -> None:
             raise UsageError(f"{place}: {_NO_ID_COLUMN}")
     rows = {tuple(cells) for _, cells in records}
     if len({cells[0] for cells in rows}) < len(rows):
-        raise UsageError(f"{place}: the first column holds no ids, since rows that differ share one. Add a task column.")
+        raise UsageError(
+            f"{place}: the first column holds no ids, since rows that differ share one. Add a task column."
+        )
 
 
 def _find_header(path: Path, lines: list[str], filled: list[int]) -> tuple[int, str, int, int] | None:

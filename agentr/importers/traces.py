@@ -27,7 +27,8 @@ _TABLES = """
 """
 _BY_TRACE = """
     SELECT first, place, body FROM spans
-    JOIN (SELECT trace, min(rowid) AS first FROM spans GROUP BY trace) USING (trace) ORDER BY first, spans.rowid
+    JOIN (SELECT trace, min(rowid) AS first FROM spans GROUP BY trace) USING (trace)
+    LEFT JOIN calls ON span = spans.rowid ORDER BY first, start, depth, spans.rowid
 """
 _LAST = 1 << 30  # the depth of a call whose earlier messages the server keeps
 
@@ -95,8 +96,6 @@ def _links(span: Span) -> tuple[int, int | None, int | None]:
 def _logged(spans: list[Span]) -> Logged:
     """Take the task and the scores from all spans. A later span's win, and the root's win over all."""
     fields: Fields = {}
-    if not any(span.start for span in spans) and not spans[0].trace:  # rows with no time, perhaps the newest first
-        spans.sort(key=lambda span: _links(span)[0] if not span.parent else 0)
     for span in sorted(spans, key=lambda span: (span.kind != "model" and not span.parent, span.start)):
         if span.kind != "tool":  # a tool's own success is not the episode's
             fields |= fields_of(span.fields or {}, "metadata")

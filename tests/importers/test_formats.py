@@ -55,9 +55,15 @@ def test_tasks_policies_and_errors_come_from_where_each_format_keeps_them(tmp_pa
 
     assert first("mini-swe-agent.traj.json").task.id == "pantry__pantry-31"
     assert first("harbor-trial").task.id == first("harbor-trial/agent/trajectory.json").task.id == "count-seeds"
-    assert first("tau2-results.json").opening.messages[0][:2] == ("system", sample("tau2-results.json")["info"]["environment_info"]["policy"])
+    assert first("tau2-results.json").opening.messages[0][:2] == (
+        "system",
+        sample("tau2-results.json")["info"]["environment_info"]["policy"],
+    )
     assert first("inspect-log.json").turns[0].observation == "room names are upper case"
-    assert [answer.content for answer in first("claude-code-session.jsonl").turns[1].answers] == ["size = 20", "conf.toml"]
+    assert [answer.content for answer in first("claude-code-session.jsonl").turns[1].answers] == [
+        "size = 20",
+        "conf.toml",
+    ]
 
 
 def test_verifiers_tasks_are_its_examples_and_can_be_split(tmp_path):
@@ -68,11 +74,18 @@ def test_verifiers_tasks_are_its_examples_and_can_be_split(tmp_path):
 
 def test_verifiers_graph_gives_each_branch_and_trains_only_what_was_sampled(tmp_path):
     messages = [(None, said("user", "Go."), 0), (0, said("assistant", "Example."), 0), (1, said("user", "Now."), 0)]
-    messages += [(2, said("assistant", "Own."), 1), (None, said("user", "Sum up."), 0), (4, said("assistant", "Sum."), 1)]
+    messages += [
+        (2, said("assistant", "Own."), 1),
+        (None, said("user", "Sum up."), 0),
+        (4, said("assistant", "Sum."), 1),
+    ]
     nodes = [{"parent": parent, "message": message, "sampled": bool(own)} for parent, message, own in messages]
     trace = {"task": {"key": "k"}, "nodes": nodes, "rewards": {"a": {"score": 1, "weight": 0.75}, "b": None}}
     result = imported(saved(tmp_path / "traces.jsonl", {"task": {}, "traces": [trace]}), tmp_path)
-    assert [(row["task"], row["good_reward"], trained(row)) for row in result.rows] == [("k", 0.75, ["Own."]), ("k", 0.75, ["Sum."])]
+    assert [(row["task"], row["good_reward"], trained(row)) for row in result.rows] == [
+        ("k", 0.75, ["Own."]),
+        ("k", 0.75, ["Sum."]),
+    ]
 
 
 @pytest.mark.parametrize("path", sorted(TRACES.iterdir()), ids=lambda path: path.stem)
@@ -80,22 +93,38 @@ def test_a_trace_from_its_makers_sdk_is_one_episode_whose_failed_span_masks_the_
     backwards = saved(tmp_path / "backwards.jsonl", *map(json.loads, path.read_text().splitlines()[::-1]))
     for source in (path, backwards):
         (row,) = imported(source, tmp_path).rows
-        assert (row["task"], losses(row), len(row.get("tools", []))) == ("rye", [0, 1, 1], int("genai" not in path.name))
-        texts = ["You help at a bakery.", "Is rye bread left?", "", "Try another name.", "", "3", "Three loaves are left."]
+        assert (row["task"], losses(row), len(row.get("tools", []))) == (
+            "rye",
+            [0, 1, 1],
+            int("genai" not in path.name),
+        )
+        texts = [
+            "You help at a bakery.",
+            "Is rye bread left?",
+            "",
+            "Try another name.",
+            "",
+            "3",
+            "Three loaves are left.",
+        ]
         assert [message["content"] for message in row["messages"]] == texts
 
 
 def test_a_span_that_lost_attributes_is_read_from_its_whole_input(tmp_path):
     text = (TRACES / "openinference.jsonl").read_text()
     (tmp_path / "cut.jsonl").write_text(text.replace("llm.input_messages.0.", "dropped."))
-    assert imported(tmp_path / "cut.jsonl", tmp_path).rows == imported(TRACES / "openinference.jsonl", tmp_path).rows != []
+    assert (
+        imported(tmp_path / "cut.jsonl", tmp_path).rows == imported(TRACES / "openinference.jsonl", tmp_path).rows != []
+    )
 
 
 def test_langfuses_flat_export_gives_what_the_nested_one_does(tmp_path):
     log = sample("langfuse-langchain.json")
     saved(tmp_path / "export/observations.jsonl", *log["observations"])
     saved(tmp_path / "export/scores.json", {"data": [log["trace"]["scores"][0] | {"traceId": "trace-1"}]})
-    assert imported(tmp_path / "export", tmp_path).rows == imported(LOGS / "langfuse-langchain.json", tmp_path).rows != []
+    assert (
+        imported(tmp_path / "export", tmp_path).rows == imported(LOGS / "langfuse-langchain.json", tmp_path).rows != []
+    )
 
 
 def test_a_score_that_may_mean_the_opposite_is_only_offered(tmp_path):
@@ -148,7 +177,14 @@ def test_the_openhands_sdks_parallel_calls_are_one_reply(tmp_path):
     def message(role, text):
         return {"kind": "MessageEvent", "llm_message": said(role, [{"type": "text", "text": text}])}
 
-    events = [message("user", "Go."), action("a"), action("b"), result("a", 0), result("b", 2), message("assistant", "No.")]
+    events = [
+        message("user", "Go."),
+        action("a"),
+        action("b"),
+        result("a", 0),
+        result("b", 2),
+        message("assistant", "No."),
+    ]
     log = saved(tmp_path / "events.json", [event | {"id": "-", "source": "agent"} for event in events])
     (row,) = imported(log, tmp_path, *WON).rows
     assert (losses(row), len(row["messages"][1]["tool_calls"])) == ([0, 1], 2)
@@ -160,11 +196,22 @@ def test_terminus_replies_get_back_the_form_that_their_prompt_asks_for(tmp_path)
     calls = [{"tool_call_id": "1", "function_name": "bash_command", "arguments": {"keystrokes": "ls\n"}}]
     steps = [
         {"source": "user", "message": 'Answer with "analysis", "plan" and "commands".'},
-        {"source": "agent", "message": "{", "observation": {"results": [{"content": "Previous response had parsing errors:"}]}},
-        {"source": "agent", "message": "Analysis: A.\nPlan: P.", "tool_calls": calls, "observation": {"results": [{"content": "x"}]}},
+        {
+            "source": "agent",
+            "message": "{",
+            "observation": {"results": [{"content": "Previous response had parsing errors:"}]},
+        },
+        {
+            "source": "agent",
+            "message": "Analysis: A.\nPlan: P.",
+            "tool_calls": calls,
+            "observation": {"results": [{"content": "x"}]},
+        },
     ]
     head = {"schema_version": "ATIF-v1.7", "agent": {"name": "terminus-2"}}
-    saved(trial / "agent/trajectory.json", head | {"steps": steps, "continued_trajectory_ref": "trajectory.cont-1.json"})
+    saved(
+        trial / "agent/trajectory.json", head | {"steps": steps, "continued_trajectory_ref": "trajectory.cont-1.json"}
+    )
     copied = [step | {"is_copied_context": True} for step in steps]
     saved(trial / "agent/trajectory.cont-1.json", head | {"steps": [*copied, steps[2] | {"message": "Plan: Q."}]})
     result = imported(tmp_path / "job", tmp_path)
@@ -179,9 +226,16 @@ def test_claude_codes_undone_replies_and_sub_agents_are_left_out_and_a_compactio
 
     lines = [line("1", None, "user", "Go."), line("2", "1", "assistant", "UNDONE"), line("3", "1", "assistant", "Own.")]
     lines += [line("4", None, "user", "SUB", isSidechain=True), line("5", "4", "assistant", "SUB", isSidechain=True)]
-    lines += [line("6", None, "system", "", logicalParentUuid="3"), line("7", "6", "user", "Summary."), line("8", "7", "assistant", "On.")]
+    lines += [
+        line("6", None, "system", "", logicalParentUuid="3"),
+        line("7", "6", "user", "Summary."),
+        line("8", "7", "assistant", "On."),
+    ]
     result = imported(saved(tmp_path / "s.jsonl", *lines), tmp_path, *WON)
-    assert [[message["content"] for message in row["messages"]] for row in result.rows] == [["Go.", "Own."], ["Summary.", "On."]]
+    assert [[message["content"] for message in row["messages"]] for row in result.rows] == [
+        ["Go.", "Own."],
+        ["Summary.", "On."],
+    ]
     assert result.json["changed"] == {"left out: reply of a sub-agent, or one that was undone": 2}
 
 
@@ -202,19 +256,32 @@ def test_a_log_in_one_object_may_be_longer_than_a_row(tmp_path, monkeypatch):
 
 
 def test_an_evaluations_folder_is_imported_without_training_the_steps_that_were_given(tmp_path):
-    messages = [said("user", "Go."), said("assistant", "Action: a"), said("user", "ok"), said("assistant", "Action: b"), said("user", "won")]
+    messages = [
+        said("user", "Go."),
+        said("assistant", "Action: a"),
+        said("user", "ok"),
+        said("assistant", "Action: b"),
+        said("user", "won"),
+    ]
     head = {"format": 2, "env": "e", "task": "t", "start": "planted", "given": 1, "outcome": 1.0, "ending": "done"}
     turns = [{"action": "a"}, {"action": "b"}]
     saved(tmp_path / "eval/transcripts.jsonl", head | {"messages": messages, "seed": 3, "opening": 1, "turns": turns})
     result = imported(tmp_path / "eval", tmp_path)
-    assert (result.json["format"], trained(result.rows[0]), result.rows[0]["env"]) == ("agentr-eval", ["Action: b"], "e")
+    assert (result.json["format"], trained(result.rows[0]), result.rows[0]["env"]) == (
+        "agentr-eval",
+        ["Action: b"],
+        "e",
+    )
 
 
 def test_a_log_of_no_known_format_or_a_broken_one_gets_a_message(tmp_path):
     unknown = imported(saved(tmp_path / "a.json", {"hello": 1}), tmp_path)
     assert unknown.exit_code == 2 and all(name in unknown.stderr for name in NAMES) and "'hello'" in unknown.stderr
     assert "Choose from agentr-eval" in imported(tmp_path / "a.json", tmp_path, "--format", "x").stderr
-    assert "line 1: not a whole atif log (it has no 'steps')" in imported(tmp_path / "a.json", tmp_path, "--format", "ATIF").stderr
+    assert (
+        "line 1: not a whole atif log (it has no 'steps')"
+        in imported(tmp_path / "a.json", tmp_path, "--format", "ATIF").stderr
+    )
     (tmp_path / "cut.eval").write_bytes((LOGS / "inspect-zstd.eval").read_bytes()[:-40])
     assert "not a whole .eval" in imported(tmp_path / "cut.eval", tmp_path).stderr
 
@@ -260,15 +327,21 @@ def raw_episodes(path):
     ],
 )
 def test_a_real_log_gives_the_replies_calls_and_failures_that_it_holds(tmp_path, name, format, tasks, good):
-    result = imported(REAL / name, tmp_path, *(("--reward", "check_answer_reward_func") if format == "verifiers" else ()))
+    result = imported(
+        REAL / name, tmp_path, *(("--reward", "check_answer_reward_func") if format == "verifiers" else ())
+    )
     assert [result.json[key] for key in ("format", "tasks", "good")] == [format, tasks, good]
     for episode, messages in zip(result.episodes, raw_episodes(REAL / name), strict=True):
         replies = [message for message in messages if message["role"] == "assistant"]
         assert len(episode.turns) == len(replies)
-        assert sum(len(turn.calls) for turn in episode.turns) == sum(len(each.get("tool_calls") or []) for each in replies)
+        assert sum(len(turn.calls) for turn in episode.turns) == sum(
+            len(each.get("tool_calls") or []) for each in replies
+        )
         failed = [
             each
             for each in messages
-            if each.get("error") or each.get("extra", {}).get("returncode") or "new syntax error" in str(each.get("content"))[:60]
+            if each.get("error")
+            or each.get("extra", {}).get("returncode")
+            or "new syntax error" in str(each.get("content"))[:60]
         ]
         assert sum(not turn.valid for turn in episode.turns) == len(failed)

@@ -61,7 +61,9 @@ def test_a_key_is_masked_in_messages_fields_task_ids_and_a_file_of_rewards(tmp_p
     call = calling("login")
     call["tool_calls"][0]["function"]["arguments"] = json.dumps({"with": key})
     row = {"task_id": f"use {key}", "note": key, "api_key": "another", "messages": [said("user", key), call]}
-    result = imported(saved(tmp_path / "log.jsonl", row), tmp_path, "--reward", saved(tmp_path / "a.json", {f"use {key}": 1}))
+    result = imported(
+        saved(tmp_path / "log.jsonl", row), tmp_path, "--reward", saved(tmp_path / "a.json", {f"use {key}": 1})
+    )
     stored = "".join(path.read_text() for path in result.run.rglob("*.json*"))
     assert len(result.rows) == 1 and key not in stored + result.stdout and "another" not in stored
 

@@ -27,7 +27,12 @@ def trace(tmp_path, *calls, options=()):
 def test_a_gateways_rows_join_into_their_episodes_in_any_order(tmp_path):
     rows = []
     for task in range(4):
-        steps = [calling("a"), said("tool", "Error: no", tool_call_id="c"), calling("b"), said("tool", "ok", tool_call_id="c")]
+        steps = [
+            calling("a"),
+            said("tool", "Error: no", tool_call_id="c"),
+            calling("b"),
+            said("tool", "ok", tool_call_id="c"),
+        ]
         rows += requests([said("user", f"Task {task // 2}."), *steps, said("assistant", f"Done {task}.")])
         rows[-1]["reward"] = task % 2
     for number, row in enumerate(rows):
@@ -35,7 +40,10 @@ def test_a_gateways_rows_join_into_their_episodes_in_any_order(tmp_path):
     random.Random(0).shuffle(rows)
     result = imported(saved(tmp_path / "log.jsonl", *rows), tmp_path)
     assert [result.json[key] for key in ("format", "episodes", "tasks")] == ["gateway", 4, 2]
-    assert sorted((trained(row)[-1], losses(row)) for row in result.rows) == [("Done 1.", [0, 1, 1]), ("Done 3.", [0, 1, 1])]
+    assert sorted((trained(row)[-1], losses(row)) for row in result.rows) == [
+        ("Done 1.", [0, 1, 1]),
+        ("Done 3.", [0, 1, 1]),
+    ]
 
 
 def test_a_session_holds_calls_that_do_not_extend_each_other(tmp_path):
@@ -52,9 +60,15 @@ def test_anthropics_and_the_responses_apis_rows_are_joined(tmp_path):
     done = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Done."}]}
     rows = [
         ({"system": "Be brief.", "messages": [ASK]}, use),
-        ({"system": "Be brief.", "messages": [ASK, use, failed]}, said("assistant", [{"type": "text", "text": "Done."}])),
+        (
+            {"system": "Be brief.", "messages": [ASK, use, failed]},
+            said("assistant", [{"type": "text", "text": "Done."}]),
+        ),
         ({"instructions": "Be kind.", "input": "Go."}, {"object": "response", "id": "r1", "output": [call]}),
-        ({"instructions": "Be kind.", "previous_response_id": "r1", "input": [output]}, {"object": "response", "output": [done]}),
+        (
+            {"instructions": "Be kind.", "previous_response_id": "r1", "input": [output]},
+            {"object": "response", "output": [done]},
+        ),
         ({"previous_response_id": "absent", "input": "More."}, {"object": "response", "output": [done]}),
     ]
     log = saved(tmp_path / "log.jsonl", *({"request": asked, "response": answer} for asked, answer in rows))
@@ -67,7 +81,10 @@ def test_agents_that_take_turns_are_each_trained_on_their_own_prompts(tmp_path):
     boss, worker = [said("system", "Boss."), ASK], [said("system", "Worker."), said("user", "Dig.")]
     later = [*boss, calling("delegate"), said("tool", "Dug.", tool_call_id="c")]
     result = trace(tmp_path, (boss, calling("delegate")), (worker, "Dug."), (later, "Done."))
-    assert [(row["messages"][0]["content"], trained(row)) for row in result.rows] == [("Boss.", ["", "Done."]), ("Worker.", ["Dug."])]
+    assert [(row["messages"][0]["content"], trained(row)) for row in result.rows] == [
+        ("Boss.", ["", "Done."]),
+        ("Worker.", ["Dug."]),
+    ]
 
 
 def test_a_failure_is_seen_in_a_prompt_that_was_trimmed_or_rebuilt(tmp_path):
@@ -75,7 +92,10 @@ def test_a_failure_is_seen_in_a_prompt_that_was_trimmed_or_rebuilt(tmp_path):
     assert list(map(losses, trace(tmp_path, ([ASK], calling("a")), (trimmed, "Done.")).rows)) == [[0, 1]]
     prompts = ["Go.", "Go.\nfly\nDENIED", "Go.\nfly\nDENIED\nwalk\nThere."]
     result = trace(tmp_path, *zip(prompts, ("fly", "walk", "stop"), strict=True), options=("--errors", "^DENIED"))
-    assert [[message["content"] for message in row["messages"]] for row in result.rows] == [[prompts[1], "walk"], [prompts[2], "stop"]]
+    assert [[message["content"] for message in row["messages"]] for row in result.rows] == [
+        [prompts[1], "walk"],
+        [prompts[2], "stop"],
+    ]
 
 
 def test_a_discarded_reply_a_failed_call_and_a_grader_are_not_trained(tmp_path):
