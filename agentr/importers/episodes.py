@@ -107,7 +107,7 @@ class LogReader:
         try:
             if episode.skipped:
                 raise SkippedRow(episode.skipped)
-            task = Task(label_of(episode.env), label_of(episode.task))
+            task = Task(label_of(episode.env), label_of(episode.task).strip())
             outcome = self.rewards.outcome(episode, task.id)
             trajectory = trajectory_of(task, _stretches(episode, outcome), outcome, self.errors)
         except SkippedRow as reason:

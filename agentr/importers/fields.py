@@ -5,7 +5,7 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from agentr.chat.calls import read_json_at, to_json
@@ -55,6 +55,17 @@ def number_of(value: Any) -> float:
         return float(value)
     except (TypeError, ValueError, OverflowError):
         return math.nan
+
+
+def word(value: Any) -> str:
+    """Spell a role or a kind in one way."""
+    return str(value or "").strip().lower()
+
+
+def one_of(value: Any, words: Sequence[str], what: str) -> str:
+    if word(value) not in words:
+        raise BadRow(f"{what} is {shown(value)}. Use {', '.join(words)}")
+    return word(value)
 
 
 def weight_of(value: Any, key: str) -> float:

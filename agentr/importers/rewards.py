@@ -118,7 +118,7 @@ class Rewards:
             return
         if self._by_task is not None:
             ours = f"such as {shown(self._a_task)}" if self._a_task else "which have no ids"
-            raise UsageError(f"{self.given} names none of the log's tasks, {ours}.")
+            raise UsageError(f"{self.given} gives a reward to none of the log's tasks, {ours}.")
         known = f"They have {', '.join(self.names)}" if self.names else "They have none. Give a number or a file"
         raise UsageError(
             f"No episode has a score or a field named {shown(self.given)}, and no file has that name. {known}."
@@ -150,7 +150,8 @@ def _read_rewards(path: Path) -> dict[str, Any]:
             if task in rewards and number_of(rewards[task]) != number_of(reward):
                 raise UsageError(f"{place}: the task {shown(task)} has two rewards. Keep one.")
             rewards[task] = reward
-    return rewards
+    whole = {task.partition(".")[0]: reward for task, reward in rewards.items() if re.fullmatch(r"\d+\.0+", task)}
+    return whole | rewards  # a spreadsheet writes the id 7 as 7.0
 
 
 def _entries(place: str, row: Any) -> Iterator[tuple[str, Any]]:

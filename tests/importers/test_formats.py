@@ -1,6 +1,7 @@
 """Each format of logs: the invented samples, those from the makers' SDKs, and real files where they are at hand."""
 
 import json
+import re
 import shutil
 import zipfile
 
@@ -345,3 +346,11 @@ def test_a_real_log_gives_the_replies_calls_and_failures_that_it_holds(tmp_path,
             or "new syntax error" in str(each.get("content"))[:60]
         ]
         assert sum(not turn.valid for turn in episode.turns) == len(failed)
+
+
+@pytest.mark.parametrize("name", ["mini-swe-agent.traj.json", "openhands-events.json", "harbor-trial/agent/trajectory.json", "inspect-log.json"])
+def test_roles_in_capitals_and_codes_as_text_change_nothing(tmp_path, name):
+    text = re.sub(r'("(?:role|source)": )"(\w+)"', lambda found: f'{found[1]}" {found[2].upper()}"', json.dumps(sample(name)))
+    (tmp_path / "log.json").write_text(re.sub(r'("(?:returncode|exit_code)": )(\d)', r'\1"\2"', text))
+    (changed, *_), (row, *_) = (imported(path, tmp_path, *WON).rows for path in (tmp_path / "log.json", LOGS / name))
+    assert changed["messages"] == row["messages"]

@@ -29,7 +29,7 @@ def log(tmp_path):
         ("a.json", '{"resolved_ids": ["5"], "unresolved_ids": ["1"], "total_instances": 3}'),
         ("a.json", '{"5": {"resolved": true}, "1": {"resolved": false}}'),
         ("a.jsonl", '{"task_id": 5, "reward": 1}\n{"id": "1", "success": false}'),
-        ("a.csv", "\ufeffTask ID;Reward\r\n 5 ;1,0\r\n1;0\r\nTotal;1\r\n"),
+        ("a.csv", "\ufeffTask ID;Reward\r\n 5 ;1,0\r\n1.0;0\r\nTotal;1\r\n"),
     ],
 )
 def test_a_file_gives_each_task_its_reward(tmp_path, log, name, text):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from agentr.files import read_json
-from agentr.importers.fields import Fields, first_value
+from agentr.importers.fields import one_of, Fields, first_value
 from agentr.importers.logs import Format, LogFile, Logged, Part
 from agentr.importers.messages import plain_text
 from agentr.importers.rewards import named_reward
@@ -49,14 +49,15 @@ def _part(row: Fields, episode: Logged) -> Part:
     messages: list[Fields] = []
     summarised = False
     for step in steps:
-        if step["source"] == "agent":
+        source = one_of(step["source"], ("system", "user", "agent"), "the source of a step")
+        if source == "agent":
             if agent.get("name") == "terminus-2":
                 step = _as_terminus_wrote_it(step, plain_text(steps[0]["message"]), episode)
             own = not step.get("is_copied_context") and step.get("llm_call_count") != 0
             episode.notes["not trained: reply to a summarised prompt that the log lacks"] += own and summarised
             messages += _reply_and_results(step, episode, trained=own and not summarised, last=step is steps[-1])
-        elif step["source"] == "user" or all(message["role"] == "system" for message in messages):
-            messages.append({"role": step["source"], "content": step["message"]})
+        elif source == "user" or all(message["role"] == "system" for message in messages):
+            messages.append({"role": source, "content": step["message"]})
         else:
             episode.notes["left out: system step after the opening, which is a line of the log"] += 1
             summarised |= plain_text(step["message"]).startswith(_SUMMARY)

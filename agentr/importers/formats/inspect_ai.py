@@ -10,7 +10,7 @@ from typing import Any
 
 from agentr.chat.messages import rewrite_json
 from agentr.errors import UsageError
-from agentr.importers.fields import Fields, number_of
+from agentr.importers.fields import word, Fields, number_of
 from agentr.importers.logs import Format, LogFile, Logged, Part
 from agentr.importers.rewards import named_reward
 from agentr.importers.rows import SourceRow
@@ -30,7 +30,7 @@ def archive_rows(path: Path, name: str) -> Iterator[SourceRow]:
     try:
         with zipfile.ZipFile(path) as archive:
             members = {member.filename: member for member in archive.infolist()}
-            header = next((_member(archive, members[each]) for each in _HEADERS if each in members), {})
+            header: Fields = next((_member(archive, members[each]) for each in _HEADERS if each in members), {})
             for each, member in members.items():
                 if each.startswith("samples/") and each.endswith(".json"):
                     row = {"eval": header.get("eval", {}), "samples": [_member(archive, member)]}
@@ -90,11 +90,11 @@ def _respelled(item: Fields) -> Fields:
     if isinstance(content, list):  # redacted reasoning is a cipher
         content = [part for part in content if not part.get("redacted")]
     message = {"role": item["role"], "content": content or ""}
-    if item["role"] == "assistant":
+    if word(item["role"]) == "assistant":
         calls = item.get("tool_calls") or []
         message["tool_calls"] = [{"id": c["id"], "name": c["function"], "arguments": c["arguments"]} for c in calls]
-        message["weight"] = item.get("source") in (None, "generate")  # any other is an example in the prompt
-    elif item["role"] == "tool":
+        message["weight"] = word(item.get("source")) in ("", "generate")  # any other is an example in the prompt
+    elif word(item["role"]) == "tool":
         message["tool_call_id"] = item.get("tool_call_id")
         if item.get("error"):
             message |= {"content": item["error"]["message"], "is_error": True}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from agentr.importers.exchanges import object_in, seconds
-from agentr.importers.fields import Fields
+from agentr.importers.fields import word, Fields
 from agentr.importers.logs import Format, Kind, LogFile, Span
 
 KINDS: dict[str, Kind] = {"generation": "model", "tool": "tool", "evaluator": "grader", "guardrail": "grader"}
@@ -60,7 +60,7 @@ def _scores(scores: Any) -> Fields:
 def _observation(row: Fields, trace: str) -> Span:
     metadata = object_in(row.get("metadata"))
     attributes = object_in(metadata.get("attributes"))
-    kind = KINDS.get(row["type"].lower(), "other")
+    kind = KINDS.get(word(row["type"]), "other")
     span = Span(
         trace,
         kind,
@@ -68,7 +68,7 @@ def _observation(row: Fields, trace: str) -> Span:
         row.get("parentobservationid") or "",
         seconds(row["starttime"]),
         attributes.get("gen_ai.tool.name") or row.get("name") or "",
-        failed=row.get("level") == "ERROR",
+        failed=word(row.get("level")) == "error",
         call_id=attributes.get("gen_ai.tool.call.id") or "",
         fields=metadata,
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from agentr.importers.exchanges import object_in, seconds
-from agentr.importers.fields import Fields
+from agentr.importers.fields import word, Fields
 from agentr.importers.logs import Format, Kind, LogFile, Span
 
 _KINDS: dict[str, Kind] = {"llm": "model", "tool": "tool"}
@@ -29,7 +29,7 @@ def _spans(run: Fields, trace: str) -> Iterator[Span]:
     example = {"item_id": run.get("reference_example_id")}  # the task, in an experiment on a dataset
     span = Span(
         trace,
-        _KINDS.get(run["run_type"], "other"),
+        _KINDS.get(word(run["run_type"]), "other"),
         str(run["id"]),
         str(run.get("parent_run_id") or ""),
         seconds(run.get("start_time")),

@@ -12,7 +12,7 @@ from typing import Any
 
 from agentr.files import read_json
 from agentr.importers.exchanges import object_in
-from agentr.importers.fields import Fields
+from agentr.importers.fields import word, number_of, one_of, Fields
 from agentr.importers.logs import Format, LogFile, Logged, Part
 from agentr.importers.rewards import reported
 
@@ -76,7 +76,8 @@ class _Dialogue:
         self._condensed = False
 
     def add_action(self, event: Fields) -> None:
-        action, arguments = event["action"], event.get("args") or {}
+        action, arguments = word(event["action"]), event.get("args") or {}
+        source = one_of(event["source"], ("agent", "user", "environment"), "the source of an event")
         metadata = event.get("tool_call_metadata") or {}
         if action == "system":
             self.tools = arguments.get("tools")
@@ -88,11 +89,11 @@ class _Dialogue:
             if metadata["tool_call_id"] not in self._waiting and metadata["model_response"] != self._response:
                 self._response = metadata["model_response"]
                 self._reply(self._response["choices"][0]["message"])
-        elif action == "message" and event["source"] == "agent":
+        elif action == "message" and source == "agent":
             self._reply({"content": arguments["content"]})
         elif action == "message":
             self._say({"role": "user", "content": arguments["content"]})
-        elif event["source"] == "agent" and action not in _NO_CALLS:
+        elif source == "agent" and action not in _NO_CALLS:
             self.episode.notes["changed: action written as a call, since the log lacks the model's reply"] += 1
             id = self._calls[event["id"]] = str(event["id"])
             call = {"id": id, "name": action, "arguments": {k: v for k, v in arguments.items() if k != "thought"}}
@@ -100,7 +101,7 @@ class _Dialogue:
 
     def add_observation(self, event: Fields) -> None:
         extras = event.get("extras") or {}
-        code = (extras.get("metadata") or extras).get("exit_code")
+        code = number_of((extras.get("metadata") or extras).get("exit_code") or 0)
         failed = event["observation"] == "error" or bool(code) or event.get("success") is False
         id = (event.get("tool_call_metadata") or {}).get("tool_call_id") or self._calls.get(event.get("cause"))
         if id in self._waiting and event["observation"] not in ("null", "agent_state_changed"):
@@ -127,7 +128,7 @@ class _Dialogue:
                 self._response = event["llm_response_id"]
                 self._reply(event | {"content": event.get("thought"), "tool_calls": [call]})
             case {"kind": "ObservationEvent", "observation": seen}:
-                failed = seen.get("is_error") or seen.get("exit_code") not in (None, 0, _STILL_RUNNING)
+                failed = seen.get("is_error") or number_of(seen.get("exit_code") or 0) not in (0, _STILL_RUNNING)
                 self._result(event["tool_call_id"], seen.get("content") or seen.get("output"), failed=failed)
             case {"kind": "AgentErrorEvent", "error": text} | {
                 "kind": "UserRejectObservation",

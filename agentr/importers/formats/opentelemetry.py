@@ -113,13 +113,13 @@ def _fields(attributes: Fields) -> Fields:
 
 def _exchange(attributes: Fields) -> tuple[Any, Any, Any]:
     """Return a model call's request, its response and its tools."""
-    tools = attributes.get("gen_ai.tool.definitions")
+    tools: Any = attributes.get("gen_ai.tool.definitions")
     tools = tools or object_in(attributes.get("model_request_parameters")).get("function_tools")
     tools = tools or [tool["tool.json_schema"] for tool in _listed(attributes, "llm.tools")]
     tools = tools or _listed(attributes, "llm.request.functions")
     if "gen_ai.input.messages" in attributes:
         system = unwrapped(attributes.get("gen_ai.system_instructions"))
-        request = {"system": system, "messages": unwrapped(attributes["gen_ai.input.messages"])}
+        request: Any = {"system": system, "messages": unwrapped(attributes["gen_ai.input.messages"])}
         return request, attributes.get("gen_ai.output.messages"), tools
     asked = _messages(attributes, "llm.input_messages") or _messages(attributes, "gen_ai.prompt")
     replies = _messages(attributes, "llm.output_messages") or _messages(attributes, "gen_ai.completion")[:1]

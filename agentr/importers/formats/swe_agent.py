@@ -6,7 +6,7 @@ from pathlib import Path
 
 from agentr.chat.failures import is_error
 from agentr.importers.exchanges import object_in
-from agentr.importers.fields import Fields
+from agentr.importers.fields import word, Fields
 from agentr.importers.logs import Format, LogFile, Logged, Part
 from agentr.importers.messages import plain_text
 from agentr.importers.rewards import reported
@@ -32,7 +32,7 @@ def _recognises(row: Fields, _: Path) -> bool:
 def _read(file: LogFile) -> Iterator[Logged]:
     for row in file.rows:
         problem = object_in(object_in(row.get("replay_config")).get("problem_statement"))
-        task = row.get("instance_id") or problem.get("id") or file.path.name.partition(".traj")[0]
+        task = row.get("instance_id") or problem.get("id") or re.sub(r"(?i)\.traj.*", "", file.path.name)
         history = row["history"]
         own = [_respelled(item) for item in history if item.get("agent") == history[0].get("agent")]
         episode = Logged([Part(own)], task=task, reward=reported(file.path, task), scores=row.get("info") or {})
@@ -43,7 +43,7 @@ def _read(file: LogFile) -> Iterator[Logged]:
 def _respelled(item: Fields) -> Fields:
     message = {key: item.get(key) for key in ("role", "content", "tool_calls", "reasoning_content")}
     text = plain_text(item.get("content"))
-    if item["role"] == "assistant":  # the program writes the last reply itself when it gives up
+    if word(item["role"]) == "assistant":  # the program writes the last reply itself when it gives up
         return message | {"weight": not (item.get("is_demo") or text.startswith("Exit due to"))}
     if label := _LABEL.match(text):
         text = text[label.end() :]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from agentr.importers.fields import Fields
+from agentr.importers.fields import word, Fields
 from agentr.importers.logs import Format, LogFile, Logged, Part
 
 
@@ -19,11 +19,11 @@ def _episode(simulation: Fields, environment: Fields, tasks: list[Fields]) -> Lo
     items = [each for item in simulation.get("messages") or [] for each in item.get("tool_messages") or [item]]
     seen = [item for item in items if not _is_private(item)]
     messages: list[Any] = [{"role": "system", "content": environment["policy"]}]
-    if not any(item["role"] == "user" for item in seen):  # the agent works alone, on a ticket
+    if not any(word(item["role"]) == "user" for item in seen):  # the agent works alone, on a ticket
         messages += ({"role": "user", "content": each["ticket"]} for each in tasks if each["id"] == task)
     for item in seen:
         message = {"role": item["role"], "content": item.get("content") or "", "tool_calls": item.get("tool_calls")}
-        if item["role"] == "tool":
+        if word(item["role"]) == "tool":
             message |= {"tool_call_id": item.get("id"), "is_error": item.get("error")}
         messages.append(message)
     tools = [
@@ -38,7 +38,7 @@ def _episode(simulation: Fields, environment: Fields, tasks: list[Fields]) -> Lo
 
 
 def _is_private(item: Fields) -> bool:
-    return item.get("requestor") == "user" or (item["role"] == "user" and bool(item.get("tool_calls")))
+    return word(item.get("requestor")) == "user" or (word(item["role"]) == "user" and bool(item.get("tool_calls")))
 
 
 FORMAT = Format("tau2-bench", lambda row, _: "simulations" in row and "info" in row, _read)
