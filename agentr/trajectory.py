@@ -30,6 +30,7 @@ class Trajectory:
     start: Start = Start.PLAIN
     given: int = 0  # how many of the first turns were put in the actor's mouth
     measures: Mapping[str, float] = field(default_factory=dict, hash=False)  # the environment's own figures
+    fields: Mapping[str, str] = field(default_factory=dict, hash=False)  # in a log: what describes the episode
 
     @property
     def failed(self) -> bool:

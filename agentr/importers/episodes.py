@@ -30,7 +30,7 @@ from agentr.trajectory import Trajectory
 from agentr.types import Task
 
 _FIELDS, _FIELD_CHARACTERS = 32, 80
-_NO_FIELDS = {"reward", "answer", "target", "submission", "task", "task_id", *shapes.REPLIES}
+_NO_FIELDS = {"reward", "reason", "answer", "target", "submission", "task", "task_id", *shapes.REPLIES}
 _PRIVATE = re.compile(r"key|token|secret|passw|auth|cookie|credential|url|endpoint|dsn", re.IGNORECASE)
 NO_LOG = "skipped: file that is in no known format of logs"
 
@@ -114,7 +114,15 @@ class LogReader:
             self.counts.rows[str(reason)] += 1
         else:
             self.counts.changed.update(+episode.notes)
-            yield trajectory
+            yield _described(trajectory, episode)
+
+
+def _described(trajectory: Trajectory, episode: Logged) -> Trajectory:
+    """Add what the log says about an episode. None of it enters a message."""
+    turns, reason = trajectory.turns, episode.scores.get("reason")
+    if isinstance(reason, str):
+        turns = (*turns[:-1], replace(turns[-1], reason=sanitize(reason)))
+    return replace(trajectory, turns=turns, fields=_fields(episode))
 
 
 def _fields(episode: Logged) -> dict[str, str]:

@@ -4,7 +4,8 @@ A row has `env`, `task`, `start` (`plain`, `planted` or `from_failure`), the num
 steps `refused`, `outcome`, `ending` and `messages`. For a replay it has the environment's `seed`, the number of
 messages in the `opening`, and `turns` as a tree stores them, less whatever the messages say already.
 
-An imported episode is `logged`. Its `seed` is null, and so is its `outcome` if the log has no reward.
+An imported episode is `logged`. Its `seed` is null, and so is its `outcome` if the log has no reward. Its
+`fields` are the short values that the log kept beside it.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -43,6 +44,7 @@ class StoredTrajectory(Header):
     messages: list[StoredMessage]
     seed: int | None
     measures: dict[str, float] = Field(default_factory=dict)
+    fields: dict[str, str] = Field(default_factory=dict)
     logged: bool = False
     opening: NonNegativeInt
     turns: list[dict[str, Any]]
@@ -59,7 +61,16 @@ class StoredTrajectory(Header):
         )
         task = Task(self.env, self.task)
         return Trajectory(
-            task, self.seed, opening, turns, self.outcome, self.ending, self.start, self.given, self.measures
+            task,
+            self.seed,
+            opening,
+            turns,
+            self.outcome,
+            self.ending,
+            self.start,
+            self.given,
+            self.measures,
+            self.fields,
         )
 
 
@@ -82,6 +93,7 @@ def as_row(trajectory: Trajectory) -> dict[str, Any]:
         "ending": trajectory.ending,
         "refused": [step for step, turn in enumerate(trajectory.turns, 1) if not turn.valid],
         **without_empty({"tools": list(whole.tools), "measures": dict(trajectory.measures), "logged": logged}),
+        **without_empty({"fields": dict(trajectory.fields)}),
         "messages": [message.as_dict() for message in whole.messages],
         "seed": trajectory.seed,
         "opening": len(opening.messages),

@@ -348,9 +348,14 @@ def test_a_real_log_gives_the_replies_calls_and_failures_that_it_holds(tmp_path,
         assert sum(not turn.valid for turn in episode.turns) == len(failed)
 
 
-@pytest.mark.parametrize("name", ["mini-swe-agent.traj.json", "openhands-events.json", "harbor-trial/agent/trajectory.json", "inspect-log.json"])
+@pytest.mark.parametrize(
+    "name",
+    ["mini-swe-agent.traj.json", "openhands-events.json", "harbor-trial/agent/trajectory.json", "inspect-log.json"],
+)
 def test_roles_in_capitals_and_codes_as_text_change_nothing(tmp_path, name):
-    text = re.sub(r'("(?:role|source)": )"(\w+)"', lambda found: f'{found[1]}" {found[2].upper()}"', json.dumps(sample(name)))
+    text = re.sub(
+        r'("(?:role|source)": )"(\w+)"', lambda found: f'{found[1]}" {found[2].upper()}"', json.dumps(sample(name))
+    )
     (tmp_path / "log.json").write_text(re.sub(r'("(?:returncode|exit_code)": )(\d)', r'\1"\2"', text))
     (changed, *_), (row, *_) = (imported(path, tmp_path, *WON).rows for path in (tmp_path / "log.json", LOGS / name))
     assert changed["messages"] == row["messages"]

@@ -69,8 +69,12 @@ def test_a_key_is_masked_in_messages_fields_task_ids_and_a_file_of_rewards(tmp_p
 
 
 def test_short_values_are_kept_to_group_episodes_by(tmp_path):
-    log = saved(tmp_path / "log.jsonl", episode(1, answer="GOLD", metadata={"level": 2}, team="a", long="x" * 99))
-    assert imported(log, tmp_path).episodes[0].fields == {"level": "2", "team": "a"}
+    log = saved(
+        tmp_path / "log.jsonl",
+        episode(1, answer="GOLD", metadata={"level": 2}, team="a", reason="Late.", long="x" * 99),
+    )
+    (stored,) = imported(log, tmp_path).episodes
+    assert (stored.fields, stored.reason) == ({"level": "2", "team": "a"}, "Late.")
 
 
 def test_rewards_are_never_scaled_by_the_logs_highest(tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from agentr.files import read_json
-from agentr.importers.fields import one_of, Fields, first_value
+from agentr.importers.fields import Fields, first_value, one_of
 from agentr.importers.logs import Format, LogFile, Logged, Part
 from agentr.importers.messages import plain_text
 from agentr.importers.rewards import named_reward

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from agentr.importers.fields import word, Fields
+from agentr.importers.fields import Fields, word
 from agentr.importers.logs import Format, LogFile, Logged, Part
 
 _KEPT = ("uuid", "parentUuid", "logicalParentUuid", "sessionId", "message", "isSidechain")
@@ -25,7 +25,11 @@ def _recognises(row: Fields, _: Path) -> bool:
 
 
 def _read(file: LogFile) -> Iterator[Logged]:
-    lines = {row["uuid"]: {key: row.get(key) for key in _KEPT} | {"type": word(row.get("type"))} for row in file.rows if "uuid" in row}
+    lines = {
+        row["uuid"]: {key: row.get(key) for key in _KEPT} | {"type": word(row.get("type"))}
+        for row in file.rows
+        if "uuid" in row
+    }
     sessions: dict[str, list[Fields]] = defaultdict(list)
     for line in lines.values():
         if line["type"] in ("user", "assistant") and line["message"].get("model") != "<synthetic>":

@@ -10,7 +10,7 @@ from typing import Any
 
 from agentr.chat.messages import rewrite_json
 from agentr.errors import UsageError
-from agentr.importers.fields import word, Fields, number_of
+from agentr.importers.fields import Fields, number_of, word
 from agentr.importers.logs import Format, LogFile, Logged, Part
 from agentr.importers.rewards import named_reward
 from agentr.importers.rows import SourceRow

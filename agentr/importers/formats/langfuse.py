@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from agentr.importers.exchanges import object_in, seconds
-from agentr.importers.fields import word, Fields
+from agentr.importers.fields import Fields, word
 from agentr.importers.logs import Format, Kind, LogFile, Span
 
 KINDS: dict[str, Kind] = {"generation": "model", "tool": "tool", "evaluator": "grader", "guardrail": "grader"}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from agentr.importers.exchanges import object_in, seconds
-from agentr.importers.fields import word, Fields
+from agentr.importers.fields import Fields, word
 from agentr.importers.logs import Format, Kind, LogFile, Span
 
 _KINDS: dict[str, Kind] = {"llm": "model", "tool": "tool"}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from agentr.chat.failures import is_error
-from agentr.importers.fields import word, number_of, Fields
+from agentr.importers.fields import Fields, number_of, word
 from agentr.importers.logs import Format, LogFile, Logged, Part
 from agentr.importers.messages import plain_text
 from agentr.importers.rewards import reported

@@ -12,7 +12,7 @@ from typing import Any
 
 from agentr.files import read_json
 from agentr.importers.exchanges import object_in
-from agentr.importers.fields import word, number_of, one_of, Fields
+from agentr.importers.fields import Fields, number_of, one_of, word
 from agentr.importers.logs import Format, LogFile, Logged, Part
 from agentr.importers.rewards import reported
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from agentr.chat.failures import is_error
 from agentr.importers.exchanges import object_in
-from agentr.importers.fields import word, Fields
+from agentr.importers.fields import Fields, word
 from agentr.importers.logs import Format, LogFile, Logged, Part
 from agentr.importers.messages import plain_text
 from agentr.importers.rewards import reported

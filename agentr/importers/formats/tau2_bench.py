@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from agentr.importers.fields import word, Fields
+from agentr.importers.fields import Fields, word
 from agentr.importers.logs import Format, LogFile, Logged, Part
 
 
