@@ -1,4 +1,4 @@
-"""A GPU that is there, and that CUDA cannot start."""
+"""What is particular to NVIDIA's GPUs: their attention kernels, and one that CUDA cannot start."""
 
 import logging
 import os
@@ -6,8 +6,11 @@ import subprocess
 from functools import cache
 
 import torch
+from torch.nn.attention import SDPBackend
 
 log = logging.getLogger(__name__)
+# On recent cards torch prefers cuDNN, which plans anew for each shape, and so for nearly every step of sampling.
+ATTENTION_FOR_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def idle_gpu() -> str | None:

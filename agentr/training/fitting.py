@@ -98,8 +98,9 @@ async def fit(
             if not _fitting(trainer, examples, objective):
                 raise
             losses.append(0.0)  # it counts in no mean
-        if not math.isfinite(losses[-1] + trainer.update(rate)):
-            raise AgentRError(f"Training diverged at step {number + 1}. Lower train.learning_rate.")
+        else:
+            if not math.isfinite(losses[-1] + trainer.update(rate)):
+                raise AgentRError(f"Training diverged at step {number + 1}. Lower train.learning_rate.")
         if checkpoint and time.monotonic() - saved >= checkpoint.seconds:
             save_state(trainer, checkpoint.path, fingerprint, losses)
             saved = time.monotonic()

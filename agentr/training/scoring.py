@@ -41,7 +41,7 @@ class Reading(NamedTuple):
 def _split(flat: Tensor | None, sizes: list[int]) -> Sequence[Tensor | None]:
     if flat is None:
         return [None] * len(sizes)
-    return flat.split(sizes)
+    return torch.split(flat, sizes)
 
 
 class ValueHead(torch.nn.Module):

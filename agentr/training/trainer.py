@@ -103,7 +103,7 @@ class Trainer:
             found = self._score([(sequence,) for sequence in sequences], temperature)
         for sequence in set(sequences) - found.keys():  # it was left out, and will be in every backward pass too
             zeros = np.zeros(len(sequence.trained), dtype=np.float32)
-            found[sequence] = Scored(zeros, self.scorer.critic and zeros)
+            found[sequence] = Scored(zeros, zeros if self.scorer.critic else None)
         return [found[sequence] for sequence in sequences]
 
     def _score(self, units: Sequence[Unit], temperature: float) -> dict[Tokens, Scored]:

@@ -68,7 +68,8 @@ def hand_over(rig: Rig, gib: int, backend: str = "transformers") -> str:
         main(["check", "--json", *options], standalone_mode=False)
     found = json.loads(printed.getvalue())
     passed = [line for line in found["passed"] if line.startswith(("training", "adapter"))]
-    require(len(passed) == 2, f"Problems: {found['problems']}")  # others are expected of a random model
+    problems = [each for each in found["problems"] if each["check"] != "replies"]  # a random model writes no action
+    require(len(passed) == 2 and not problems, f"Problems: {problems}")
     return "; ".join(passed)
 
 

@@ -1,6 +1,7 @@
 """Sharing one GPU between vLLM and the trainer, as far as a fake engine can show it; and doing without either."""
 
 import asyncio
+import gc
 import multiprocessing
 import os
 import re
@@ -153,3 +154,24 @@ def test_a_recipe_for_a_gpu_gives_its_peak_or_says_that_it_has_none():
     ]
     silent = [path.name for path in recipes if not re.search(r"peak of \d|not been run", path.read_text())]
     assert recipes and not silent
+
+
+@pytest.mark.parametrize("how", ["release", "use"])
+def test_the_local_engine_has_let_go_of_its_weights_when_it_gives_memory_back(how, tiny_model, monkeypatch):
+    """The trainer loads at once, before the event loop turns again."""
+    weights, alive = [], []
+
+    def free_memory():
+        gc.collect()
+        alive.append(sum(each() is not None for each in weights))
+
+    async def main():
+        spec = load_settings(overrides={"model": tiny_model, "engine.kernels": "off"}).actor
+        async with closing(TransformersSampler(spec, fake_vllm.TODAY)) as sampler:
+            await sampler.sample(fake_vllm.ask())
+            weights.extend(map(weakref.ref, sampler.engine.model.parameters()))
+            await (sampler.release() if how == "release" else sampler.use(None))
+
+    monkeypatch.setattr("agentr.samplers.local.sampler.free_memory", free_memory)
+    asyncio.run(main())
+    assert weights and alive == [0]

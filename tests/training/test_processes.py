@@ -28,7 +28,7 @@ from agentr.training.distributed import group
 from agentr.training.distributed.launch import launched
 from agentr.training.distributed.parallel import ParallelTrainer
 from agentr.training.distributed.rank import read_rank_info
-from agentr.training.examples import Example
+from agentr.training.examples import Example, Tokens
 from agentr.training.factory import open_trainer
 from agentr.training.fitting import Checkpoint, fit, with_reference
 from agentr.training.objectives import Clipped, Dpo, Sft
@@ -306,6 +306,29 @@ def test_under_ddp_one_process_redoes_its_share_in_smaller_passes(models, tmp_pa
         running.succeed()
     assert (tmp_path / "ran out").exists()
     assert float(running.text().split()[-1]) == pytest.approx(float(capsys.readouterr().out), rel=1e-5)
+
+
+def without_room_for_long_rows(rank):
+    forward = Scorer.forward
+
+    def limited(scorer, sequences, reading):
+        if any(len(each.ids) > 200 for each in sequences):
+            run_out_of_memory()
+        return forward(scorer, sequences, reading)
+
+    Scorer.forward = limited
+
+
+def step_with_two_long_rows(models):
+    long = [Example((Tokens(np.arange(start, 350, dtype=np.int32), np.array([9])),)) for start in (10, 20)]
+    with open_trainer(settings_of(models), None, 0) as trainer:
+        assert trainer.backward(rows() + long, Sft()) == pytest.approx(trainer.backward(rows(), Sft()), rel=1e-5)
+        assert trainer.count_left_out(rows() + long) == 2
+
+
+def test_under_ddp_the_rows_that_any_process_leaves_out_are_counted(models, tmp_path):
+    with ranks(tmp_path, partial(step_with_two_long_rows, models), prepare=without_room_for_long_rows) as running:
+        running.succeed()
 
 
 def search_for_ever(folder, then=lambda: None):

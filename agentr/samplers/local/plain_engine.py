@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 from transformers import GenerationConfig
 
+from agentr.model.gpu import ATTENTION_FOR_ANY_SHAPE
 from agentr.samplers.local.drawing import Job, draw_tokens
 
 _BATCH_TOKENS = {"cpu": 6_000}
@@ -25,6 +27,7 @@ class PlainEngine:
         return bool(self.waiting)
 
     @torch.inference_mode()
+    @sdpa_kernel(ATTENTION_FOR_ANY_SHAPE)
     def step(self) -> list[Job]:
         jobs = self._next_batch()
         width = max(len(job.prompt) for job in jobs)

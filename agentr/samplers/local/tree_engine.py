@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import sdpa_kernel
 
 from agentr.errors import BackendError
 from agentr.model.attention import Segment, SlotAttention, tree_logits
 from agentr.model.blocks import BlockAttention
+from agentr.model.gpu import ATTENTION_FOR_ANY_SHAPE
 from agentr.samplers.local.cache import CachedLayout, PrefixCache, Token
 from agentr.samplers.local.drawing import Job, draw_tokens
 
@@ -47,6 +49,7 @@ class TreeEngine:
         return bool(self.waiting or self._running)
 
     @torch.inference_mode()
+    @sdpa_kernel(ATTENTION_FOR_ANY_SHAPE)
     def step(self) -> list[Job]:
         """Advance every request that fits, and return those that finished."""
         self._admit()
