@@ -19,6 +19,7 @@ class Fate(StrEnum):
     TRAINED = "trained"
     WAITING = "not trained yet"
     TOO_LONG = "not trained: too long"
+    OUT_OF_MEMORY = "not trained: it did not fit in memory"
     OVER_BUDGET = "not trained: over the budget"
     UNFIT = "not trained: unfit for the chat template"
     UNUSED_BY_DPO = "not trained: DPO takes only pairs"
@@ -31,7 +32,12 @@ class Fate(StrEnum):
         return self not in (Fate.TRAINED, Fate.WAITING, Fate.UNKNOWN)
 
 
-_STORED_FATES = {TRAINED: Fate.TRAINED, "too_long": Fate.TOO_LONG, "over_budget": Fate.OVER_BUDGET}
+_STORED_FATES = {
+    TRAINED: Fate.TRAINED,
+    "too_long": Fate.TOO_LONG,
+    "over_budget": Fate.OVER_BUDGET,
+    "out_of_memory": Fate.OUT_OF_MEMORY,
+}
 
 
 class Fates:

@@ -115,6 +115,8 @@ async def train_adapter(
 
         fitted = await fit(trainer, examples, epochs, seed, on_step, checkpoint)
         data.dropped["out_of_memory"] += trainer.count_left_out(examples)
+        unfit = [each.place for each in examples[: sources["agent"]] if not trainer.passes.fits(each.sequences)]
+        left_out |= dict.fromkeys(unfit, "out_of_memory")
         result = TrainResult(
             rows=len(examples),
             trained_tokens=sum(example.trained_tokens for example in examples),

@@ -1,6 +1,7 @@
 """Running out of memory, and sharing a GPU with vLLM, as far as a CPU can show them."""
 
 import asyncio
+import json
 import os
 from contextlib import contextmanager
 
@@ -19,8 +20,10 @@ from agentr.training.fitting import fit
 from agentr.training.objectives import Sft
 from agentr.training.trainer import Trainer
 from tests import tiny
+from tests.commands.support import SEARCH
 from tests.samplers import fake_vllm
 from tests.samplers.fake_server import closing
+from tests.support import VAULT, agentr, sets
 from tests.training.test_trainer import adapted, gradients, pairs, random_tree
 
 GB = 2**30
@@ -87,6 +90,23 @@ def test_a_step_without_a_row_that_fits_stops_nothing(objective):
     report = asyncio.run(fit(tight, examples, 2, 0))
     assert report["loss"] == pytest.approx(asyncio.run(fit(roomy, pairs(), 2, 0))["loss"], rel=1e-4)
     assert report["first_loss"] > 0 and tight.count_left_out(examples) == 1
+
+
+def test_a_run_ends_well_and_says_which_rows_memory_left_out(tiny_model, tmp_path, scripted, monkeypatch):
+    forward, refused = scoring.Scorer.forward, []
+
+    def short_of_memory(scorer, sequences, reading):
+        if len(sequences) > 1 or not refused or refused == [sequences[0].ids.tobytes()]:
+            refused[:] = [sequences[0].ids.tobytes()] if len(sequences) == 1 else refused
+            raise torch.OutOfMemoryError("no room for 3 GiB")
+        return forward(scorer, sequences, reading)
+
+    monkeypatch.setattr(scoring.Scorer, "forward", short_of_memory)
+    small = [*SEARCH, *sets(train__epochs=1, train__rank=2, eval__tasks=1, engine__kernels="off"), "--tasks", 2]
+    result = agentr("self-train", "--env", VAULT, "--model", tiny_model, "--out", tmp_path, "--iters", 1, *small)
+    assert result.exit_code == 0 and "does not fit, and is left out" in result.stderr, result.stderr
+    stored = json.loads((tmp_path / "iter-01/train.json").read_text())
+    assert 0 < stored["dropped"]["out_of_memory"] == list(stored["row_fates"].values()).count("out_of_memory")
 
 
 @pytest.mark.parametrize(

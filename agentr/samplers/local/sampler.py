@@ -39,11 +39,10 @@ class TransformersSampler(TokenSampler):
         self._driver: asyncio.Task[None] | None = None
 
     async def use(self, adapter: Path | None) -> None:
-        engine = self.engine
-        if engine is None or engine.busy or self._swap is None or not self._swap.to(adapter):
+        if self.engine is None or self.engine.busy or self._swap is None or not self._swap.to(adapter):
             await self.release()
-        elif isinstance(engine, TreeEngine):
-            engine.cache = PrefixCache(engine.cache.capacity)  # its keys and values belong to the old weights
+        elif isinstance(self.engine, TreeEngine):  # its keys and values belong to the old weights
+            self.engine.cache = PrefixCache(self.engine.cache.capacity)
         self._adapter = adapter
 
     async def release(self) -> None:
@@ -53,6 +52,7 @@ class TransformersSampler(TokenSampler):
             self.engine = self._swap = self._driver = None
             self._arrivals.clear()
             self._answers.clear()
+            await asyncio.sleep(0)  # until the loop has turned, the cancellation's traceback holds the engine
             free_memory()
 
     async def close(self) -> None:
