@@ -90,7 +90,7 @@ def _logs_text(result: dict[str, Any], out: str) -> str:
     if result["good"]:
         lines.append(f"Next: agentr train {shlex.quote(out)} --model MODEL")
     else:
-        lines.append(f"Next: agentr report {shlex.quote(out)}")
+        lines.append(f"Next: agentr diagnose {shlex.quote(out)}")
     return "\n".join(lines)
 
 

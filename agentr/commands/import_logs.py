@@ -173,7 +173,9 @@ def _store(run: Run, files: ImportedFiles, settings: Settings, result: dict[str,
         claim_run(run, fingerprint, settings)
         if not iteration.samples.exists():
             files.move_to(iteration)
-        run.record_metrics(ITERATION, "import", result)
+        metrics = dict(result)
+        metrics["log_format"] = metrics.pop("format")  # on a stored line, `format` is that of the line itself
+        run.record_metrics(ITERATION, "import", metrics)
 
 
 def _pattern(errors: str | None) -> re.Pattern[str] | None:

@@ -162,6 +162,13 @@ def test_every_episode_is_stored_as_it_was_read_even_if_none_gives_a_row(bring, 
     assert [(turn.valid, turn.masked) for turn in stored[0].turns] == [(False, False), (True, True), (True, False)]
 
 
+def test_logs_without_a_reward_are_shown_and_reported(bring, tmp_path):
+    run = bring(logged(None, *call("steal", "Error: caught"))).json["run"]
+    assert "Error: caught" in agentr("show", run).stdout
+    assert "torn" not in agentr("report", run).stderr
+    assert "no reward or success field" in (tmp_path / "run/report.html").read_text()
+
+
 def test_the_run_is_shown_reported_trained_and_exported(bring, tmp_path):
     episodes = (logged(1, *call("steal", "Error: no"), *call("buy", "bought")), logged(0, task=2))
     run, model = bring(*episodes).json["run"], tiny.save(tmp_path / "tiny")

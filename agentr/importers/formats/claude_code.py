@@ -25,7 +25,7 @@ def _recognises(row: Fields, _: Path) -> bool:
 
 
 def _read(file: LogFile) -> Iterator[Logged]:
-    lines = {
+    lines: dict[str, Fields] = {
         row["uuid"]: {key: row.get(key) for key in _KEPT} | {"type": word(row.get("type"))}
         for row in file.rows
         if "uuid" in row
