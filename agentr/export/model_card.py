@@ -9,6 +9,7 @@ from agentr.export import markdown
 from agentr.export.provenance import how_made, hub_id, public_name, terms
 from agentr.export.request import Request
 from agentr.export.selection import Source
+from agentr.export.serving import public_arguments, serving_notes
 from agentr.export.trainee import Trainee
 from agentr.model.source import holds_all_weights
 from agentr.store.origin import origin_of
@@ -65,6 +66,7 @@ def model_card(request: Request, trainee: Trainee, chosen: Iteration, advice: st
             f"{_TRAINED_ON[origin] if chosen.number else _WARM_START} The base model's terms apply.",
             "## Loading",
             markdown.code(advice, "python"),
+            *serving_notes(request, trainee, chosen.adapter),
             "## Prompt and tools",
             *_prompts(chosen, trainee),
             *_scores(history),
@@ -88,10 +90,9 @@ def _prompts(chosen: Iteration, trainee: Trainee) -> list[str]:
         if stored.distinct > 1:
             blocks.append(f"### Prompt {number}, of {prompt.rows:,} rows")
         blocks += _prompt(prompt, trainee)
-    # A text argument could be a path or a key, so only its name is given.
     arguments = trainee.sources[0].record.settings.sampling.template
     if arguments:
-        public = {name: value if isinstance(value, int | float) else "..." for name, value in arguments.items()}
+        public = public_arguments(arguments)
         blocks += ["The chat template had these arguments (`chat_template_kwargs`):", _block(to_json(public), "json")]
     if stored.reflection_turn:
         blocks += [

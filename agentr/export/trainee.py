@@ -7,7 +7,7 @@ from functools import cached_property
 from agentr.chat.template import ChatTemplate
 from agentr.config import ModelSpec
 from agentr.export.selection import Source
-from agentr.model.source import load_text
+from agentr.model.source import ModelText, load_text
 from agentr.store.origin import origin_of
 from agentr.store.resume import tool_protocol
 
@@ -18,8 +18,12 @@ class Trainee:
     sources: Sequence[Source]
 
     @cached_property
+    def text(self) -> ModelText:
+        return load_text(self.spec, self.sources[0].record.today)
+
+    @property
     def template(self) -> ChatTemplate:
-        return load_text(self.spec, self.sources[0].record.today).template
+        return self.text.template
 
     @cached_property
     def takes_tools(self) -> bool:

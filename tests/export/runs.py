@@ -1,6 +1,8 @@
 """Small run folders for export tests. The word ZEBRA is only ever in a bad step."""
 
 import json
+import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -132,3 +134,9 @@ def lines(path):
 def files(folder):
     paths = (path for path in Path(folder).rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def card_commands(folder):
+    """The words of each shell command in an export's card."""
+    blocks = re.findall(r"```sh\n(.*?)\n```", (folder / "README.md").read_text(), re.DOTALL)
+    return [shlex.split(block.replace("\\\n", " ")) for block in blocks]

@@ -18,6 +18,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @contextmanager
 def vllm_serve(model=MODEL, *flags, context=2048, rank=16, patience=600):
     """Yields the URL for `--server`. Adapters can be loaded at run time."""
+    own = ("--max-model-len", context, "--enable-lora", "--max-lora-rank", rank)
+    with serving(model, *own, *flags, batch=max(context, 4096), patience=patience) as url:
+        yield url
+
+
+@contextmanager
+def serving(model, *flags, folder=None, batch=4096, patience=600):
+    """Run `vllm serve MODEL FLAGS` in `folder`, adding only what a CPU needs."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -25,16 +33,15 @@ def vllm_serve(model=MODEL, *flags, context=2048, rank=16, patience=600):
         # The server behind `vllm serve`. That command fails in the CPU build, whose distribution has another name.
         *(sys.executable, "-m", "vllm.entrypoints.openai.api_server"),
         *("--model", model, "--host", "127.0.0.1", "--port", port),
-        *("--dtype", "bfloat16", "--enforce-eager", "--max-model-len", context, "--kv-cache-memory-bytes", 2**30),
-        *("--no-enable-chunked-prefill", "--max-num-batched-tokens", max(context, 4096)),
-        *("--enable-lora", "--max-lora-rank", rank, *flags),
+        *("--dtype", "bfloat16", "--enforce-eager", "--kv-cache-memory-bytes", 2**30),
+        *("--no-enable-chunked-prefill", "--max-num-batched-tokens", batch, *flags),
     ]
     variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
     variables |= {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # starts sooner, and nothing has been trained there
     with tempfile.TemporaryFile() as log:
         watchdog = Watchdog("agentr-vllm-")
         server = subprocess.Popen(
-            list(map(str, command)), env=ENVIRONMENT | variables | dict(os.environ), stdout=log, stderr=log
+            list(map(str, command)), env=ENVIRONMENT | variables | dict(os.environ), cwd=folder, stdout=log, stderr=log
         )
         try:
             watchdog.adopt(server.pid)

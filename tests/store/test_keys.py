@@ -178,7 +178,7 @@ def test_a_command_is_spliced_here_and_must_be_given_again_elsewhere(tmp_path, s
         agentr("splice", run),
         agentr("report", run),
     ]
-    assert [result.exit_code for result in results] == [0, 0, 0] and "usage error" in results[0].stderr
+    assert [result.exit_code for result in results] == [1, 0, 0] and "usage error" in results[0].stderr
     assert (
         "was made with envs.agent.command" in agentr(*agent_run(tmp_path, f"{command} -v", {}, {}, {"crash": 1})).stderr
     )
