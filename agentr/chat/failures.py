@@ -29,7 +29,8 @@ _FAILURE_TEXT = re.compile(
 _HINT = re.compile(
     r"\b(?:error|fail(?:s|ed|ure)?|invalid|illegal|unknown|unrecogni[sz]ed|unsupported|denied|refused|rejected"
     r"|forbidden|unauthori[sz]ed|no such|not (?:found|allowed|permitted|valid|available|recogni[sz]ed)|cannot|can't"
-    r"|could ?n[o']t|unable to|does ?n[o']t exist|timed out|nothing happens|missing)\b",
+    r"|could ?n[o']t|unable to|does ?n[o']t exist|timed out|nothing happens|missing|malformed|unavailable"
+    r"|out of range|try again|must be|there is no(?:thing)? (?:\w+ )?(?:called|named)|no \w+ (?:called|named))\b",
     re.IGNORECASE,
 )
 # How Pydantic AI and smolagents end their report of a failed tool.
@@ -42,7 +43,11 @@ def hints_at_failure(result: str) -> bool:
     text = result.strip()
     if is_error(text) or _ASKS_TO_RETRY.search(text):
         return True
-    return len(text) <= _SHORT and not text.startswith(("{", "[")) and bool(_HINT.search(text.partition("\n")[0]))
+    if len(text) > _SHORT or text.startswith("["):
+        return False
+    value = json_or_text(text) if text.startswith("{") else text
+    texts = value.values() if isinstance(value, dict) else [value]
+    return any(isinstance(each, str) and _HINT.search(each.partition("\n")[0]) for each in texts)
 
 
 _FIELD_WORDS = ("error", "success", 'ok"', 'ok "', "returncode", "exit_code")

@@ -58,6 +58,7 @@ class SearchSpec(Section):
     """How trees are grown, and where."""
 
     search: Search
+    guide: Guide
     cluster: Cluster
     budget: Budget
     checkpoint_seconds: NonNegative

@@ -15,6 +15,7 @@ class Drop(StrEnum):
     NO_ROOM_TO_REFLECT = auto()
     NO_BETTER_REPLY = auto()
     WITHOUT_LOSS = auto()  # none of its steps may be trained
+    BELOW_BEST = auto()  # of a good path: another did markedly better, or its own outcome was chance
     UNCLEAR = auto()  # of a preference pair: the better reply may not be trained, or did no better on average
     NOT_SOLVED = auto()  # by a guide
     # Only a logged failure has these.

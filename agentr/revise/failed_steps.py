@@ -21,18 +21,32 @@ def reads_as_failed(turn: Turn) -> bool:
     return any(map(hints_at_failure, turn.results or (turn.observation,)))
 
 
+def leaves_an_error_standing(tree: Tree, step: Node) -> bool:
+    """Tell whether a rebuilt prompt shows the same error in the same place after a step. It may have failed alike."""
+    if step.turn.prompt is None:
+        return False
+    before, after = reversed(_lines_before(tree, step)), reversed(step.turn.observation.splitlines())
+    standing = (line for was, line in zip(before, after, strict=False) if line == was and _line_hints_at_failure(line))
+    return any(all(line not in message.content for message in tree.opening.messages) for line in standing)
+
+
 def _news(tree: Tree, step: Node) -> list[str]:
     """Return the lines of a rebuilt prompt that come from this step.
 
     A line that was there before counts only if another reply made it go, since a prompt may also list old errors.
     """
     assert step.parent is not None
-    earlier = next_prompt(tree.opening, step.parent.turns())
-    old = {line for message in earlier.messages for line in message.content.splitlines()}
+    old = set(_lines_before(tree, step))
     for sibling in step.parent.children:
         if sibling.turn.prompt:
             old &= set(sibling.turn.observation.splitlines())
     return [line for line in step.turn.observation.splitlines() if line not in old]
+
+
+def _lines_before(tree: Tree, step: Node) -> list[str]:
+    assert step.parent is not None
+    prompt = next_prompt(tree.opening, step.parent.turns())
+    return [line for message in prompt.messages for line in message.content.splitlines()]
 
 
 def _line_hints_at_failure(line: str) -> bool:

@@ -81,10 +81,10 @@ class PooledEvidence:
         self._everywhere = everywhere
         self._here = here
 
-    def on(self, step: Node, *, other_tasks_only: bool = False) -> Pooled:
+    def on(self, step: Node, *, other_tasks_only: bool = False, same_result: bool = False) -> Pooled:
         """Return the evidence on the narrowest kind of the step that enough tasks share, or else on its broadest."""
         pooled = Pooled()
-        for narrowness, kind in enumerate(kinds_of(self._tree, step)):
+        for narrowness, kind in enumerate(kinds_of(self._tree, step)[: 2 if same_result else None]):
             key = (self._tree.env, narrowness, kind)
             if key in self._everywhere:
                 own = self._here.get(key, 0.0) if other_tasks_only else 0.0

@@ -11,7 +11,7 @@ from agentr.chat.verdicts import Verdict
 from agentr.concurrency import gather
 from agentr.revise.blame import find_error
 from agentr.revise.evidence import SETBACK, STRAY
-from agentr.revise.failed_steps import visibly_failed
+from agentr.revise.failed_steps import leaves_an_error_standing, visibly_failed
 from agentr.revise.judges import NO_OPINION, REFUSED, Judge
 from agentr.revise.like_steps import ENOUGH_TASKS, LikeSteps, verb
 from agentr.revise.pairs import good_leaves
@@ -22,7 +22,7 @@ from agentr.search.tree import Node, Tree
 _POOLED_PROOF = 3.0  # standard errors; more than a trial needs, since every kind of step is tested
 _POOLED_AGREEMENT = 0.85
 _DOUBT = 1.0  # standard errors
-_LUCKY_OUTCOME = 0.35  # a success whose replays fall this far below the best path's was chance
+_LUCKY_OUTCOME = 0.35  # a success whose replays fall this far below it, or below the best path's, was chance
 _SHORT_PATHS = 16
 
 
@@ -41,14 +41,22 @@ class MeasuredJudge:
         self.tree = tree
         self.estimates = estimates = Estimates(tree)
         self._pooled = like_steps.for_tree(tree, estimates)
-        best = estimates.best.get(tree.root, 0.0)
-        lowest = best - _LUCKY_OUTCOME if estimates.noise else 0.0
-        self.successes = [leaf for leaf in good_leaves(tree, alpha) if leaf.mean_outcome >= lowest]
+        good = good_leaves(tree, alpha)
+        self.successes = list(filter(self._is_among_the_best, good))
+        self.below_best = len(good) - len(self.successes)
         self._solvable = {node for leaf in self.successes for node in leaf.lineage()}
         self.failed = cache(lambda step: step in flagged or visibly_failed(tree, step))
         self.pooled = cache(self._pooled.on)
         self.blame = cache(self._blame)
         self.is_doubtful = cache(self._is_doubtful)
+        self.untrained = cache(self._untrained)
+
+    def _is_among_the_best(self, end: Node) -> bool:
+        """A path that falls short of another holds an error, which may lie where no other reply was tried."""
+        best = self.estimates.best[self.tree.root]
+        if self.estimates.noise:
+            return end.mean_outcome >= max(best, end.turn.outcome) - _LUCKY_OUTCOME
+        return end.mean_outcome > best - LEAST_DROP
 
     async def verdict(self, node: Node) -> Verdict:
         blame = self.blame(node)
@@ -83,24 +91,24 @@ class MeasuredJudge:
     def _is_wasted(self, step: Node) -> bool:
         if step.parent not in self._solvable or not self.failed(step):
             return False
-        if self._is_superseded(step):
-            return True
         pooled = self.pooled(step)
         if not step.turn.valid:
             return pooled.z > -CONFIRMED
+        if any(not self.helps(step) or self.pooled(other).drop <= pooled.drop for other in self._shortcuts(step)):
+            return True
         # A result that only reads like an error may be what the task needed, so it must be shown to give little.
-        return pooled.drop - pooled.error / 2 > -1.5 * LEAST_DROP
+        return pooled.drop - pooled.error / 2 > -1.5 * LEAST_DROP and not self.helps(step)
 
-    def _is_superseded(self, step: Node) -> bool:
-        """Tell whether the actor also goes straight to what it does after this step, and fares as well."""
-        following = {child.turn.action for child in step.children if child in self._solvable}
-        shortcuts = (other for other in self.estimates.others(step) if other.turn.action in following)
-        return any(
-            other in self._solvable
-            and not self.failed(other)
-            and self.pooled(other).drop <= self.pooled(step).drop + LEAST_DROP
-            for other in shortcuts
-        )
+    def _shortcuts(self, step: Node) -> list[Node]:
+        """Return the replies that go straight to what the actor does after this step. An answer may be a guess."""
+        following = {child.turn.action for child in step.children if child in self._solvable and not child.turn.done}
+        alike = (other for other in self.estimates.others(step) if other.turn.action in following)
+        return [other for other in alike if other in self._solvable and (self.helps(other) or not self.failed(other))]
+
+    def _is_needed(self, step: Node) -> bool:
+        """Tell whether a step helps. That must be beyond doubt if the actor tries again after it, or goes round it."""
+        redone = _is_retried(step) or (self.failed(step) and self._shortcuts(step))
+        return self.helps(step) and (not redone or self._pooled.on(step, same_result=True).z <= -CONFIRMED)
 
     def helps(self, step: Node) -> bool:
         pooled = self.pooled(step)
@@ -113,6 +121,8 @@ class MeasuredJudge:
         if self.blame(step) or self._may_be_wasted(step):
             return True
         own, pooled = self.estimates.compare(step), self.pooled(step)
+        if leaves_an_error_standing(self.tree, step) and not (own and own.drop < 0):
+            return True
         looks_harmful = pooled.drop >= LEAST_DROP and pooled.z >= 1.5 * _DOUBT
         if step.turn.done:
             better_kind = any(other in self._solvable and self.helps(other) for other in self.estimates.others(step))
@@ -127,12 +137,10 @@ class MeasuredJudge:
         return (own.drop >= LEAST_DROP and own.z >= _DOUBT) or self._is_outdone(step)
 
     def _may_be_wasted(self, step: Node) -> bool:
-        if not self.failed(step) or self.helps(step):
+        if not self.failed(step) or self._is_needed(step):
             return False
-        if self.pooled(step).tasks:
-            return True
-        # The actor never does otherwise, so only a second try at the same tool shows that this one failed.
-        return any(verb(child.turn) == verb(step.turn) for child in step.children)
+        # Where the actor never does otherwise, only a second try shows that this one failed.
+        return self.pooled(step).tasks > 0 or _is_retried(step)
 
     def _is_outdone(self, step: Node) -> bool:
         """Tell whether another reply is known to be good, while this one rests on a rollout or two."""
@@ -142,10 +150,10 @@ class MeasuredJudge:
     def _at_least(self, step: Node) -> float:
         return self.estimates.chance[step] - 0.5 / math.sqrt(self.estimates.rollouts[step])
 
-    def untrained(self, success: Node) -> set[Node]:
+    def _untrained(self, success: Node) -> set[Node]:
         """Return the steps of a good path that must carry no loss."""
         path = success.path()
-        detours = (step for step in self._detours(path) if not (self.helps(step) or step.turn.reflection))
+        detours = (step for step in self._detours(path) if not (self._is_needed(step) or step.turn.reflection))
         return {*filter(self.is_doubtful, path), *detours}
 
     def _detours(self, path: Sequence[Node]) -> list[Node]:
@@ -170,3 +178,7 @@ class MeasuredJudge:
     def _short_paths(self) -> list[list[Node]]:
         paths = (leaf.path() for leaf in sorted(self.successes, key=lambda leaf: leaf.depth)[:_SHORT_PATHS])
         return [path for path in paths if not self.is_doubtful(path[-1])]
+
+
+def _is_retried(step: Node) -> bool:
+    return any(verb(child.turn) == verb(step.turn) for child in step.children)

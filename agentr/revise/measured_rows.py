@@ -133,6 +133,7 @@ class MeasuredRows:
         ]
 
     async def _add_good_paths(self) -> None:
+        self._splicer.rows.dropped[f"good_{Drop.BELOW_BEST}"] += self._judge.below_best
         await self._splicer.add_good_paths(await self._cleanest(self._judge.successes, 0), self._losses)
 
 

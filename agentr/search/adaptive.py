@@ -3,6 +3,9 @@
 Each function here decides from the tree alone, so a search goes on from a checkpoint as it would have unbroken.
 """
 
+from collections.abc import Iterator
+from operator import itemgetter
+
 from agentr.config import Search
 from agentr.search.estimates import LEAST_DROP, Estimates, compare_rollouts, confirms, reward_noise
 from agentr.search.mcts import back_up, uct
@@ -12,14 +15,17 @@ from agentr.search.suspects import Suspect, is_explained, suspect_on
 from agentr.search.tree import Comparison, Node, Tree
 
 PLAYS_OF_A_FAILING_TASK = 3  # times the first plays: a habitual error leaves few successes
-_ENOUGH_ERRORS = 2
+_ENOUGH_ERRORS = 3
 _MOST_ROLLOUTS = 20  # on each side of a trial
-_DRAWS_FOR_ANOTHER_REPLY = 24  # if so many in a row repeat the step, the actor has no other reply there
+_DRAWS_FOR_ANOTHER_REPLY = 48  # if so many in a row repeat the step, the actor has no other reply there
 _HOPELESS = 0.5  # standard errors for each look after the first: a trial that falls behind this ends
 
 
-async def simulate(rollouts: Rollouts) -> bool:
-    """Spend one simulation where it tells most. False if there is nothing left to learn from this task."""
+async def simulate(rollouts: Rollouts, *, guided: bool = False) -> bool:
+    """Spend one simulation where it tells most. False if there is nothing left to learn from this task.
+
+    If the run is `guided`, a task that the first plays do not solve is left to its guide.
+    """
     tree, settings = rollouts.tree, rollouts.settings
     if tree.root.ending or tree.simulations >= settings.simulations:
         return False
@@ -30,7 +36,7 @@ async def simulate(rollouts: Rollouts) -> bool:
         if suspect:
             await examine(rollouts, suspect)
         return suspect is not None
-    if worst > 1 - LEAST_DROP or tree.simulations >= PLAYS_OF_A_FAILING_TASK:
+    if worst > 1 - LEAST_DROP or tree.simulations >= (1 if guided else PLAYS_OF_A_FAILING_TASK):
         return False
     await play_from(rollouts, tree.root, first_plays(settings))
     return True
@@ -51,30 +57,31 @@ async def examine(rollouts: Rollouts, suspect: Suspect) -> None:
 async def play_from(rollouts: Rollouts, node: Node, count: int) -> None:
     with rollouts.simulation():
         ends = await rollouts.roll_out([rollouts.at(node, count)])
-        if len({each.turn.outcome for each in rollouts.tree.nodes if each.finished}) > 1:
-            await measure_noise(rollouts.tree, rollouts.start)
+        await measure_noise(rollouts.tree, rollouts.start)
         back_up(ends)
 
 
 def _select(tree: Tree, estimates: Estimates, exploration: float) -> Suspect | None:
-    """Walk down by UCT to a failed path that has a step left to examine. Unexplained failures come first."""
+    """Choose what to examine. Unexplained failures come first, then the likeliest error, then UCT's choice."""
     if sum(confirms(node.trial) for node in tree.nodes) >= _ENOUGH_ERRORS:
         return None
-    failed = estimates.best[tree.root] - LEAST_DROP
-    waiting, explained = [tree.root], []
+    ranked = []
+    for end in _failures(tree, estimates, exploration):
+        suspect, explained = _worth_examining(end, estimates), is_explained(end, estimates)
+        if suspect and (suspect.narrowed or not explained):  # an earlier step may have been harmful too
+            ranked.append(((explained, -suspect.likelihood), suspect))
+    return min(ranked, key=itemgetter(0))[1] if ranked else None
+
+
+def _failures(tree: Tree, estimates: Estimates, exploration: float) -> Iterator[Node]:
+    """Yield the last step of each failed path, in the order in which a walk by UCT meets them."""
+    waiting = [tree.root]
     while waiting:
         node = waiting.pop()
         scores = {step: uct(step.value, step.visits, node.visits, exploration) for step in estimates.steps_from(node)}
         waiting += sorted(scores, key=lambda step: (scores[step], -step.id))
-        if not node.finished or estimates.chance[node] > failed:
-            continue
-        if is_explained(node, estimates):
-            explained.append(node)
-        elif suspect := _worth_examining(node, estimates):
-            return suspect
-    # An earlier step of an explained failure may have been harmful too.
-    suspects = (_worth_examining(end, estimates) for end in explained)
-    return next((each for each in suspects if each and each.narrowed), None)
+        if node.finished and estimates.chance[node] <= estimates.best[tree.root] - LEAST_DROP:
+            yield node
 
 
 def _worth_examining(end: Node, estimates: Estimates) -> Suspect | None:

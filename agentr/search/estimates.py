@@ -7,17 +7,20 @@ actor drew it, so they do not.
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from statistics import fmean, pvariance, variance
 
 from agentr.search.tree import Comparison, Node, Tree
 
 LEAST_DROP = 0.1  # a smaller loss is not worth a step's blame
 CONFIRMED = 2.5  # standard errors
+_MOST_PRECISION = 4.0
 _EXACT = 16  # an outcome without noise weighs as much as this many rollouts
 
 
 class Estimates:
     def __init__(self, tree: Tree) -> None:
+        self._root = tree.root
         self.noise = reward_noise(tree)
         self.chance: dict[Node, float] = {}  # of each node from which some rollout ended with an outcome
         self.rollouts: dict[Node, int] = {}
@@ -32,6 +35,14 @@ class Estimates:
                 self.rollouts[node] = sum(map(times_drawn, steps))
                 self.best[node] = max(self.best[step] for step in steps)
                 self.worst[node] = min(self.worst[step] for step in steps)
+
+    @cached_property
+    def precision(self) -> float:
+        """How many wins or losses one rollout is worth. Partial rewards vary less, and so tell more."""
+        outcomes = [chance for node, chance in self.chance.items() if node.finished]
+        mean, spread = fmean(outcomes), pvariance(outcomes)
+        widest = (self.best[self._root] - mean) * (mean - self.worst[self._root])
+        return min(widest / spread, _MOST_PRECISION) if spread else 1.0
 
     def steps_from(self, node: Node) -> list[Node]:
         return [child for child in node.children if child in self.chance]

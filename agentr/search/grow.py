@@ -1,5 +1,6 @@
 """Grow one task's tree, a simulation at a time."""
 
+from functools import partial
 from typing import Protocol
 
 from agentr.config import Search
@@ -27,6 +28,8 @@ async def grow_tree(
     seed: int,
     enough: float | None = None,
     checkpoint: Checkpoint | None = None,
+    *,
+    guided: bool = False,
 ) -> Tree:
     """Search on from `start`, which may be in mid-episode.
 
@@ -36,7 +39,7 @@ async def grow_tree(
     start.close()
     tree = (checkpoint and checkpoint.load()) or new_tree(start)
     rollouts = Rollouts(tree, actor, start, settings, seed)
-    simulate = adaptive.simulate if settings.adaptive and enough is None else mcts.simulate
+    simulate = partial(adaptive.simulate, guided=guided) if settings.adaptive and enough is None else mcts.simulate
     try:
         while rollouts.requests_left() > 0 and await simulate(rollouts):
             if enough is not None and tree.best_outcome >= enough:

@@ -60,13 +60,15 @@ class Rollouts:
     @contextmanager
     def simulation(self, count: int = 1) -> Iterator[None]:
         """Count the block's work as `count` simulations, or take all of it back if the block fails."""
-        size = len(self.tree.nodes)
+        replayed = [node.replayed for node in self.tree.nodes]
         self._overflowed, self._requests, self._draws = [], Counter(), Counter()
         try:
             with activity.part(count / self.settings.simulations):
                 yield
         except BaseException:
-            self.tree.truncate(size)
+            self.tree.truncate(len(replayed))
+            for node, outcomes in zip(self.tree.nodes, replayed, strict=True):
+                node.replayed = outcomes
             for node in self._overflowed:
                 node.ending = None
             raise

@@ -1,17 +1,44 @@
-"""Choose a failed path, and on it the step that may have cost the outcome."""
+"""Find the step of a failed path that may have cost the outcome, by a bisection that allows for noise.
 
-from itertools import pairwise
+Rollouts that left the path before the error do well, and those that left it afterwards do badly. Each step is weighed
+by how well it parts the two, so that no single unlucky measurement leads the search astray.
+"""
+
+import math
+from itertools import accumulate
 from typing import NamedTuple
 
-from agentr.search.estimates import LEAST_DROP, Estimates, confirms
+from agentr.search.estimates import Estimates, confirms, times_drawn
 from agentr.search.tree import Node
 
-_KNOWN = 4  # rollouts, from which a node's chance guides the bisection
+# Beta priors on the chance of success, as a share of the way from the tree's worst outcome to its best.
+_BEFORE_AN_ERROR = (2.0, 1.0)
+_AFTER_AN_ERROR = (0.4, 1.6)
+_WITHOUT_AN_ERROR = (1.0, 1.0)
+_ODDS_OF_BAD_LUCK = 0.1  # that an unexplained failure has no single cause
+_AFTER_ACQUITTAL = 0.1  # what is left of a step's weight once its trial has confirmed nothing
+_LIKELY = 0.5
 
 
 class Suspect(NamedTuple):
     node: Node
     narrowed: bool  # if so it is the step to test, and otherwise the node whose chance to measure next
+    likelihood: float = 1.0  # that the likeliest step of the path is its error
+
+
+class _Tally(NamedTuple):
+    won: float = 0.0
+    lost: float = 0.0
+
+    def plus(self, other: "_Tally") -> "_Tally":
+        return _Tally(self.won + other.won, self.lost + other.lost)
+
+    def log_evidence(self, prior: tuple[float, float]) -> float:
+        return _log_beta(prior[0] + self.won, prior[1] + self.lost) - _log_beta(*prior)
+
+
+def _log_beta(a: float, b: float) -> float:
+    return math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
 
 
 def is_explained(end: Node, estimates: Estimates) -> bool:
@@ -20,41 +47,42 @@ def is_explained(end: Node, estimates: Estimates) -> bool:
 
 
 def suspect_on(end: Node, estimates: Estimates) -> Suspect | None:
-    """Find the first stretch of the path over which the chance falls markedly, and bisect it.
-
-    The chance can rise as well as fall, so every stretch between two measured nodes is a candidate.
-    """
-    root, *steps = reversed(list(end.lineage()))
-    # Until the start is measured, it is given the benefit of the doubt.
-    chance = {root: estimates.chance[root] if _is_known(root, estimates) else 1.0}
-    chance |= {step: estimates.chance[step] for step in steps if _is_known(step, estimates)}
-    falls = {}
-    for upper, lower in pairwise(chance):
-        if confirms(lower.trial):
-            break
-        if lower.parent is not upper:
-            falls[upper, lower] = chance[upper] - chance[lower]
-        elif lower.trial is None and not estimates.surely_lost(lower):
-            # A habitual step hardly lowers the mean that it dominates, so it is held against the other replies.
-            comparison = estimates.compare(lower)
-            falls[upper, lower] = comparison.drop if comparison else chance[upper] - chance[lower]
-    least = max(LEAST_DROP, max(falls.values(), default=0) / 2)
-    for (upper, lower), fall in falls.items():
-        if fall >= least:
-            between = steps[upper.depth : lower.depth - 1]
-            return Suspect(_midpoint(between), False) if between else Suspect(lower, True)
-    return None
+    """Return the likeliest error before any that is known, or else the node that halves the doubt about it."""
+    likelihoods = _likelihoods(end, estimates)
+    total, top = sum(likelihoods.values()), max(likelihoods.values(), default=0.0)
+    if total < _LIKELY:
+        return None
+    if top >= _LIKELY * total:
+        return Suspect(max(likelihoods, key=likelihoods.__getitem__), True, top)
+    up_to = dict(zip(likelihoods, accumulate(likelihoods.values()), strict=True))
+    return Suspect(min(up_to, key=lambda step: abs(up_to[step] - total / 2)), False, top)
 
 
-def _is_known(node: Node, estimates: Estimates) -> bool:
-    """One success from a node tells more than one failure, since a lost state gives none."""
-    if node not in estimates.chance:
-        return False
-    return node.finished or estimates.rollouts[node] >= _KNOWN or estimates.best[node] > estimates.worst[node]
+def _likelihoods(end: Node, estimates: Estimates) -> dict[Node, float]:
+    """Return, for each step that is still in question, the probability that the chance of success fell there."""
+    path = end.path()
+    known = next((step for step in path if confirms(step.trial) or estimates.surely_lost(step)), None)
+    path = path[: known.depth] if known else path
+    *_, root = end.lineage()
+    low, high = estimates.worst.get(root, 0.0), estimates.best.get(root, 0.0)
+    if high <= low:  # no success has been seen yet
+        high = low + 1
 
+    def tally(steps: list[Node]) -> _Tally:
+        won = sum(times_drawn(step) * (estimates.chance[step] - low) / (high - low) for step in steps)
+        return _Tally(estimates.precision * won, estimates.precision * (sum(map(times_drawn, steps)) - won))
 
-def _midpoint(nodes: list[Node]) -> Node:
-    """Take a hint if one lies near the middle: a refused step, or a state at which replies differed."""
-    middle, reach = len(nodes) // 2, len(nodes) // 4
-    near = sorted(nodes[middle - reach : middle + reach + 1], key=lambda node: abs(node.depth - nodes[middle].depth))
-    return next((node for node in near if not node.turn.valid or len(node.children) > 1), near[0])
+    leaving = [tally(estimates.others(step)) for step in path]
+    befores = list(accumulate(leaving, _Tally.plus))
+    afters = list(accumulate(reversed(leaving[1:]), _Tally.plus, initial=tally(path[-1:])))[::-1]
+    unchanged = befores[-1].plus(afters[-1]).log_evidence(_WITHOUT_AN_ERROR)
+    priors, odds = 0.0, {}
+    for step, others, before, after in zip(path, leaving, befores, afters, strict=True):
+        if step is not known:
+            # A step that the actor always takes has no better reply to be held against.
+            prior = 1.0 if others.won + others.lost else 1 / times_drawn(step) ** 2
+            evidence = before.log_evidence(_BEFORE_AN_ERROR) + after.log_evidence(_AFTER_AN_ERROR) - unchanged
+            odds[step] = prior * math.exp(min(evidence, 100)) * (_AFTER_ACQUITTAL if step.trial else 1)
+            priors += prior
+    total = sum(odds.values()) + priors * (1 if known else _ODDS_OF_BAD_LUCK)
+    return {step: each / total for step, each in odds.items() if not step.trial}

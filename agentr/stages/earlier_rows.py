@@ -6,14 +6,19 @@ learning rate however few the rows are. Nothing else holds a skill in place that
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import lru_cache
 from operator import itemgetter
 
 from agentr.chat.messages import Message
 from agentr.chat.replies import parse_reply
+from agentr.chat.turns import conversation
 from agentr.revise.samples import Sample
 from agentr.seeds import digest
 from agentr.stages.values import Samples
+from agentr.store.run import Iteration
 from agentr.store.samples import read_samples
+from agentr.store.trees import load_tree
 
 
 def earlier_good_rows(samples: Samples, wanted: int, seed: int) -> list[Sample]:
@@ -23,7 +28,7 @@ def earlier_good_rows(samples: Samples, wanted: int, seed: int) -> list[Sample]:
         return []
     in_mix: Counter[str] = Counter()
     taken: set[str] = set()
-    blamed: set[str] = set()
+    blamed = set(_corrected_steps(folder))
     for sample in read_samples(folder.samples):
         in_mix[sample.env] += 1
         if sample.kind == "good":
@@ -49,6 +54,17 @@ def earlier_good_rows(samples: Samples, wanted: int, seed: int) -> list[Sample]:
         _, sample = queues[env].pop()
         rows.append(sample)
     return rows
+
+
+def _corrected_steps(folder: Iteration) -> Iterator[str]:
+    """Name the step that each correction blames. Only the tree holds it."""
+    load = lru_cache(maxsize=1)(load_tree)  # a task's rows lie together
+    for sample in read_samples(folder.samples, "correction"):
+        path = folder.tree_path(sample.env, sample.task)
+        if sample.blame and sample.bad_node and path.exists():
+            tree = load(path)
+            error = conversation(tree.opening, tree.nodes[sample.bad_node].turns()[: sample.blame.step])
+            yield _steps(replace(sample, conversation=error), _without_thought)[-1][0]
 
 
 def _still_good(samples: Samples, blamed: set[str]) -> Iterator[Sample]:

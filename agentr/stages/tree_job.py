@@ -54,7 +54,8 @@ class TreeJob:
         start = await envs.start(task, self.folder.number)
         checkpoint = TreeCheckpoint(self.checkpoints / path.name, start.opening, self.spec.checkpoint_seconds)
         seed = derive_seed(envs.seed, "search", self.folder.number, *task)
-        tree = await grow_tree(policy.actor(task), start, self.spec.search, seed, checkpoint=checkpoint)
+        guided = self.spec.guide.source != "none"
+        tree = await grow_tree(policy.actor(task), start, self.spec.search, seed, checkpoint=checkpoint, guided=guided)
         if tree.root.ending is Ending.CONTEXT:
             checkpoint.discard()
             raise policy.overflow("its first prompt")

@@ -49,6 +49,11 @@ class Plan(World):
         """Make a stage whose wrong argument gives the same result as the right one."""
         return [Move(f"{tool} {self.a}", 1 - wrong), Move(f"{tool} {self.b}", wrong, "ok", WRONG)]
 
+    def varied(self, tool: str, wrong: float) -> list[Move]:
+        """Make a silent stage with three ways to be right, so that few episodes share a state."""
+        right = [Move(f"{tool} {self.a} {way}", (1 - wrong) / 3) for way in ("now", "first", "at once")]
+        return [*right, Move(f"{tool} {self.b}", wrong, "ok", WRONG)]
+
     def loud(self, tool: str, wrong: float, result: str = "Error: no such item.") -> list[Move]:
         return [Move(f"{tool} {self.a}", 1 - wrong), Move(f"{tool} {self.c}", wrong, result, FAILS)]
 
@@ -151,7 +156,7 @@ class UsefulError(Plan):
 
 class FailureInWords(Plan):
     def plan(self) -> list[list[Move]]:
-        unmarked = f"There is nothing called {self.c} here."
+        unmarked = f"We looked everywhere for {self.c}."
         return [self.loud("query", 0.4, f"no such table: {self.c}"), self.loud("fetch", 0.3, unmarked)]
 
 
@@ -170,6 +175,32 @@ class RiskyStep(Plan):
         return float(answer == f"answer {self.a}")
 
 
+class RiskyArgument(RiskyStep):
+    """The same, where nothing in the words tells the harmful step from the right one."""
+
+    def plan(self) -> list[list[Move]]:
+        return [self.varied("open", 0), self.silent("read", 0.4), self.varied("note", 0)]
+
+
+class LongPlan(Plan):
+    turns = 16
+
+    def plan(self) -> list[list[Move]]:
+        tools = ("go", "open", "take", "wash", "dry", "heat", "carry", "place", "close", "leave")
+        return [self.varied(tool, 0.45 if tool == "heat" else 0) for tool in tools]
+
+
+class GradedNoise(Plan):
+    def plan(self) -> list[list[Move]]:
+        return [self.varied("open", 0), self.silent("select", 0.35), self.loud("fill", 0.25)]
+
+    def reward(self, state: Progress, answer: str) -> float:
+        return 0.3 + 0.5 * super().reward(state, answer)
+
+    def draw_reward(self, mean: float, rng: random.Random) -> float:
+        return min(1.0, max(0.0, mean + rng.uniform(-0.2, 0.2)))
+
+
 class FreeText(SilentArguments):
     chatters = True
 
@@ -181,8 +212,9 @@ class SixCalls(Plan):
     """A third of the tasks is always solved, and a third never."""
 
     def plan(self) -> list[list[Move]]:
-        wrong = 0.15 if self.task % 3 else 0.0
-        return [self.silent(tool, wrong) for tool in ("open", "select", "fill", "check", "save")]
+        wrong = 0.3 if self.task % 3 else 0.0
+        stages = {"open": 0, "select": wrong, "fill": 0, "check": wrong, "save": 0}
+        return [self.varied(tool, chance) for tool, chance in stages.items()]
 
     def reward(self, state: Progress, answer: str) -> float:
         return super().reward(state, answer) if self.task % 3 < 2 else 0.0
@@ -292,6 +324,7 @@ class Workers(World):
 
 TUNED: tuple[type[World], ...] = (
     *(SilentArguments, TwoErrors, Habit, NoisyReward, PartialReward, FinalAnswer, LuckyGuess, UsefulError),
-    *(FailureInWords, RiskyStep, FreeText, SixCalls, RebuiltPrompt, Summaries, Roles, Workers),
+    *(FailureInWords, RiskyStep, RiskyArgument, LongPlan, GradedNoise, FreeText, SixCalls),
+    *(RebuiltPrompt, Summaries, Roles, Workers),
 )
 UNTUNED: tuple[type[World], ...] = ()

@@ -1,0 +1,106 @@
+"""Measured blame, on worlds whose true values are known and on trees that are built by hand."""
+
+import asyncio
+import cProfile
+import pstats
+import random
+
+import pytest
+
+from agentr.chat.messages import Conversation, Message
+from agentr.chat.turns import Turn
+from agentr.config import Splice
+from agentr.revise.like_steps import LikeSteps
+from agentr.revise.measured import MeasuredJudge
+from agentr.revise.splicer import Splicer
+from agentr.revise.tree_rows import tree_rows
+from agentr.search.tree import Tree
+from agentr.types import Ending
+from scripts.benchmarks import blame_worlds
+from scripts.benchmarks.blame import score
+
+
+@pytest.mark.parametrize("world", blame_worlds.TUNED, ids=lambda world: world.__name__)
+def test_blame_is_right_and_errors_are_not_trained(world):
+    marks = asyncio.run(score(world, ["measured"], tasks=6, seed=3))["measured"]
+    assert marks["blamed_wrongly"] <= 0.02 * marks["blamed"] and marks["trained_wrongly"] <= 0.02 * marks["trained"]
+    assert marks["covered"] >= 0.8 * marks["mixed"] > 0
+
+
+def test_a_six_call_agent_costs_a_third_of_the_papers_search():
+    marks = asyncio.run(score(blame_worlds.SixCalls, ["measured", "value"], tasks=6, seed=3))
+    assert 3 * marks["measured"]["requests"] <= marks["value"]["requests"]
+    assert marks["measured"]["revision"] >= 2 * marks["measured"]["mixed"]
+
+
+def tree_of(*paths, task="t"):
+    """Each path is its actions and then its outcome. An action that opens with `!` gets an error."""
+    tree = Tree("e", task, 0, Conversation((Message("user", task),)))
+    for *actions, outcome in paths:
+        node = tree.root
+        for depth, action in enumerate(actions, 1):
+            done = depth == len(actions)
+            result = "Error: no." if action.startswith("!") else "ok"
+            turn = Turn(f"Action: {action}", action, result, done=done, outcome=outcome * done)
+            node = next((child for child in node.children if child.turn == turn), None) or tree.add(node, turn)
+            node.draws += 1
+        node.ending = Ending.DONE
+        node.record(1)
+    return tree
+
+
+def judge_of(tree, *others):
+    like_steps = LikeSteps()
+    for each in (tree, *others):
+        like_steps.add(each)
+    return MeasuredJudge(tree, like_steps, alpha=0.5)
+
+
+def blamed(judge):
+    return {node.turn.action: blame.ground for node in judge.tree.nodes[1:] if (blame := judge.blame(node))}
+
+
+def rows_of(tree):
+    return asyncio.run(tree_rows(Splicer(tree, Splice(), 1, 0), judge_of(tree)))
+
+
+def test_rollouts_that_pick_a_step_out_do_not_confirm_it_but_those_of_other_tasks_do():
+    trees = [tree_of(*[("read", "say", 1)] * 4, *[("skim", "say", 0)] * 4, task=str(task)) for task in range(8)]
+    assert blamed(judge_of(trees[0])) == {}
+    assert blamed(judge_of(*trees)) == {"skim": "harmful"}
+
+
+def test_a_step_is_held_against_the_other_replies_on_average():
+    tree = tree_of(("guess 1", 1), *[("guess 2", 0)] * 3, *[("look", "say 1", 1)] * 3, *[("look", "say 2", 0)] * 2)
+    estimates = judge_of(tree).estimates
+    assert estimates.compare(tree.root.children[2])[:2] == pytest.approx((0.25, 0.6))
+
+
+def test_an_unlucky_outcome_convicts_nothing_once_the_reward_is_known_to_be_noisy():
+    tree = tree_of(("yes", 1), ("indeed", 0))
+    assert blamed(judge_of(tree)) == {"indeed": "harmful"}
+    tree.nodes[2].replayed = (1, 0, 1)
+    assert blamed(judge_of(tree)) == {}
+
+
+def test_a_good_path_that_falls_short_of_the_best_is_counted_and_not_trained():
+    rows = rows_of(tree_of(("a", "b", "end", 1), ("c", "slip", "end", 0.75)))
+    assert [row.good_reward for row in rows.samples] == [1] and rows.dropped["good_below_best"] == 1
+
+
+def test_only_the_first_error_of_a_path_is_blamed_and_a_later_one_is_not_trained_in_its_revision():
+    rows = rows_of(tree_of(("!a", "b", "!c", "d", 1), ("b", "!c", "d", 1), ("!a", "b", "d", 1)))
+    assert sorted(row.cut for row in rows.samples if row.kind == "revision") == [1, 2]
+    trained = [each.content for row in rows.samples for each in row.conversation.messages if each.loss]
+    assert trained and not any("!" in reply for reply in trained)
+
+
+def test_splicing_is_linear_in_the_size_of_a_tree():
+    def calls_for_each_node(paths):
+        rng, actions = random.Random(0), ["a", "b", "c", "d", "!e"]
+        tree = tree_of(*((*rng.choices(actions, k=8), rng.randrange(2)) for _ in range(paths)))
+        with cProfile.Profile() as profile:
+            assert rows_of(tree).samples
+        return pstats.Stats(profile).total_calls / len(tree.nodes)
+
+    assert calls_for_each_node(800) < 1.5 * calls_for_each_node(100)
