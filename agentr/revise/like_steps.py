@@ -93,6 +93,11 @@ class PooledEvidence:
                 break
         return pooled
 
+    def in_this_task(self, step: Node) -> Pooled:
+        """Return the evidence on the same reply with the same kind of result, at all the states of this task."""
+        key = (self._tree.env, 0, kinds_of(self._tree, step)[0])
+        return _pooled(self._here[key]) if key in self._here else Pooled()
+
 
 def _sums_of(tree: Tree, estimates: Estimates) -> dict[Hashable, Sums]:
     """Reduce a task's evidence on each kind to one weighted drop, in a form that adds up over tasks."""

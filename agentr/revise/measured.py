@@ -13,11 +13,11 @@ from agentr.revise.blame import find_error
 from agentr.revise.evidence import SETBACK, STRAY
 from agentr.revise.failed_steps import leaves_an_error_standing, visibly_failed
 from agentr.revise.judges import NO_OPINION, REFUSED, Judge
-from agentr.revise.like_steps import ENOUGH_TASKS, LikeSteps, verb
+from agentr.revise.like_steps import ENOUGH_TASKS, LikeSteps, Pooled, verb
 from agentr.revise.pairs import good_leaves
 from agentr.revise.samples import Blame
 from agentr.search.estimates import CONFIRMED, LEAST_DROP, Estimates, confirms
-from agentr.search.tree import Node, Tree
+from agentr.search.tree import Comparison, Node, Tree
 
 _POOLED_PROOF = 3.0  # standard errors; more than a trial needs, since every kind of step is tested
 _POOLED_AGREEMENT = 0.85
@@ -41,19 +41,17 @@ class MeasuredJudge:
         self.tree = tree
         self.estimates = estimates = Estimates(tree)
         self._pooled = like_steps.for_tree(tree, estimates)
-        good = good_leaves(tree, alpha)
-        self.successes = list(filter(self._is_among_the_best, good))
-        self.below_best = len(good) - len(self.successes)
-        self._solvable = {node for leaf in self.successes for node in leaf.lineage()}
+        self.successes = [end for end in good_leaves(tree, alpha) if self.is_best_from(end, end)]
+        self.solvable = {node for leaf in self.successes for node in leaf.lineage()}
         self.failed = cache(lambda step: step in flagged or visibly_failed(tree, step))
         self.pooled = cache(self._pooled.on)
         self.blame = cache(self._blame)
         self.is_doubtful = cache(self._is_doubtful)
         self.untrained = cache(self._untrained)
 
-    def _is_among_the_best(self, end: Node) -> bool:
-        """A path that falls short of another holds an error, which may lie where no other reply was tried."""
-        best = self.estimates.best[self.tree.root]
+    def is_best_from(self, state: Node, end: Node) -> bool:
+        """Tell whether a path did as well as any from `state`. If not, it holds an error that may never be found."""
+        best = self.estimates.best[state]
         if self.estimates.noise:
             return end.mean_outcome >= max(best, end.turn.outcome) - _LUCKY_OUTCOME
         return end.mean_outcome > best - LEAST_DROP
@@ -89,11 +87,13 @@ class MeasuredJudge:
         return clear and others.agreement >= _POOLED_AGREEMENT
 
     def _is_wasted(self, step: Node) -> bool:
-        if step.parent not in self._solvable or not self.failed(step):
+        if not (self.successes and self.failed(step)):
             return False
         pooled = self.pooled(step)
         if not step.turn.valid:
             return pooled.z > -CONFIRMED
+        if step.parent not in self.solvable:
+            return False
         if any(not self.helps(step) or self.pooled(other).drop <= pooled.drop for other in self._shortcuts(step)):
             return True
         # A result that only reads like an error may be what the task needed, so it must be shown to give little.
@@ -101,9 +101,9 @@ class MeasuredJudge:
 
     def _shortcuts(self, step: Node) -> list[Node]:
         """Return the replies that go straight to what the actor does after this step. An answer may be a guess."""
-        following = {child.turn.action for child in step.children if child in self._solvable and not child.turn.done}
+        following = {child.turn.action for child in step.children if child in self.solvable and not child.turn.done}
         alike = (other for other in self.estimates.others(step) if other.turn.action in following)
-        return [other for other in alike if other in self._solvable and (self.helps(other) or not self.failed(other))]
+        return [other for other in alike if other in self.solvable and (self.helps(other) or not self.failed(other))]
 
     def _is_needed(self, step: Node) -> bool:
         """Tell whether a step helps. That must be beyond doubt if the actor tries again after it, or goes round it."""
@@ -125,16 +125,16 @@ class MeasuredJudge:
             return True
         looks_harmful = pooled.drop >= LEAST_DROP and pooled.z >= 1.5 * _DOUBT
         if step.turn.done:
-            better_kind = any(other in self._solvable and self.helps(other) for other in self.estimates.others(step))
+            better_kind = any(other in self.solvable and self.helps(other) for other in self.estimates.others(step))
             guessed = looks_harmful and (better_kind or pooled.drop >= 2.5 * LEAST_DROP)
             return guessed or bool(own and own.drop >= LEAST_DROP)
         if own is None:
-            return looks_harmful
+            return looks_harmful or _looks_worse(self._pooled.in_this_task(step))
         if self.helps(step):
             return own.z >= 2 * _DOUBT
         if looks_harmful:
             return own.z > -2 * _DOUBT
-        return (own.drop >= LEAST_DROP and own.z >= _DOUBT) or self._is_outdone(step)
+        return _looks_worse(own) or _looks_worse(self._pooled.in_this_task(step)) or self._is_outdone(step)
 
     def _may_be_wasted(self, step: Node) -> bool:
         if not self.failed(step) or self._is_needed(step):
@@ -144,7 +144,7 @@ class MeasuredJudge:
 
     def _is_outdone(self, step: Node) -> bool:
         """Tell whether another reply is known to be good, while this one rests on a rollout or two."""
-        rivals = [other for other in self.estimates.others(step) if not other.finished]
+        rivals = [other for other in self.estimates.others(step) if not (other.finished or self.failed(other))]
         return any(self._at_least(other) > self._at_least(step) + LEAST_DROP for other in rivals)
 
     def _at_least(self, step: Node) -> float:
@@ -178,6 +178,10 @@ class MeasuredJudge:
     def _short_paths(self) -> list[list[Node]]:
         paths = (leaf.path() for leaf in sorted(self.successes, key=lambda leaf: leaf.depth)[:_SHORT_PATHS])
         return [path for path in paths if not self.is_doubtful(path[-1])]
+
+
+def _looks_worse(evidence: Comparison | Pooled) -> bool:
+    return evidence.drop >= LEAST_DROP and evidence.z >= _DOUBT
 
 
 def _is_retried(step: Node) -> bool:

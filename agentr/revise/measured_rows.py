@@ -12,12 +12,13 @@ from agentr.revise.blame import Cut, find_error, through_later_errors
 from agentr.revise.drops import Drop, Dropped
 from agentr.revise.judges import RefusalJudge
 from agentr.revise.measured import MeasuredJudge
-from agentr.revise.pairs import ROUNDING, Pair, interleave
+from agentr.revise.pairs import ROUNDING, Pair, good_leaves, interleave
 from agentr.revise.replay import Repair
 from agentr.revise.rows import losses
 from agentr.revise.splicer import Spliced, Splicer
 from agentr.revise.workers import Workers
 from agentr.search.tree import Node
+from agentr.types import Ending
 
 _PATHS_TRIED = 8  # for one better reply, since checking a path may replay it
 
@@ -44,7 +45,7 @@ class MeasuredRows:
         await self._add_good_paths()
 
     async def _first_errors(self) -> list[tuple[Cut, Node]]:
-        """Return each first error with the worst path through it. Different errors come before repeats of one."""
+        """Return each first error with the worst path through it, in the order in which a cap takes them."""
         tree, rows, judge = self._splicer.tree, self._splicer.rows, self._judge
         if not judge.successes:
             return []
@@ -61,8 +62,16 @@ class MeasuredRows:
                 rows.dropped[Drop.SAME_CUT] += 1
             else:
                 found[cut.node] = cut._replace(blame=judge.blame(cut.node)), end
-        ranked = sorted(found, key=lambda step: (not step.turn.valid, -step.draws))
-        return [found[step] for step in interleave(ranked, lambda step: (step.turn.action, step.turn.observation))]
+        # Different errors come before repeats of one, and early and late forks take turns.
+        ranked = sorted(found, key=lambda step: (self._branch_of(step).depth, -step.draws))
+        ranked = interleave(ranked, lambda step: (step.turn.action, step.turn.observation))
+        ranked = interleave(ranked, lambda step: self._branch_of(step).depth)
+        # A step that met the turn cap did harm only because earlier ones had used up the turns.
+        return [found[step] for step in sorted(ranked, key=lambda step: step.ending is Ending.TURNS)]
+
+    def _branch_of(self, error: Node) -> Node:
+        """Return the error, or else the step at which its path left the last state that led to a success."""
+        return next(step for step in error.lineage() if step.parent in self._judge.solvable)
 
     async def _untrained(self, success: Node) -> set[Node]:
         return self._judge.untrained(success) | await self._workers.idle_steps(success)
@@ -75,15 +84,21 @@ class MeasuredRows:
             ranks[end] = (-end.turn.outcome, untrained, end.depth)
         return sorted(ranks, key=ranks.__getitem__)
 
+    def _best_from(self, state: Node) -> list[Node]:
+        judge = self._judge
+        return [end for end in judge.successes if state in end.lineage() and judge.is_best_from(state, end)]
+
     async def _better(self, error: Node, bad: Node) -> Pair | None:
         """Pair an error with a reply that led to success. Its kind is the one that does best across tasks."""
-        judge, fork = self._judge, error.depth - 1
-        others = judge.estimates.others(error)
+        judge, branch = self._judge, self._branch_of(error)
+        assert branch.parent is not None
+        ends = [end for end in self._best_from(branch.parent) if not _repeats(end, error, branch.depth)]
+        others = judge.estimates.others(branch)
         for other in sorted(others, key=lambda step: (not judge.helps(step), -judge.estimates.chance[step])):
-            through = (end for end in judge.successes if other in end.lineage() and not _repeats(end, error))
-            for end in (await self._cleanest(through, fork))[:_PATHS_TRIED]:
+            through = (end for end in ends if other in end.lineage())
+            for end in (await self._cleanest(through, branch.depth - 1))[:_PATHS_TRIED]:
                 if other.turn.valid and not other.turn.reflection and other not in await self._untrained(end):
-                    return Pair(bad, end, error, other)
+                    return Pair(bad, end, branch, other)
         return None
 
     async def _revision(self, cut: Cut, bad: Node) -> Spliced | None:
@@ -97,7 +112,7 @@ class MeasuredRows:
             longer = await through_later_errors(cut, bad.path(), RefusalJudge(), most, splicer.seed)
             with suppress(Dropped):
                 return await splicer.splice(pair, longer, self._repair, await self._untrained(pair.good))
-        own = await self._cleanest((end for end in self._judge.successes if error in end.lineage()), error.depth)
+        own = await self._cleanest(self._best_from(error), error.depth)
         if own and (pair or await self._needs_no(error, own[0])):
             with suppress(Dropped):
                 better = pair.good_start if pair else None
@@ -115,15 +130,16 @@ class MeasuredRows:
 
     async def _keep(self, cut: Cut, bad: Node, revision: Spliced | None) -> None:
         splicer, pair = self._splicer, await self._better(cut.node, bad)
-        if pair:
+        beside = pair if pair and pair.bad_start is cut.node else None  # a reply at the error's own state
+        if beside:
             with splicer.rows.counting_drops("preference_"):
-                await splicer.add_preference(pair)
+                await splicer.add_preference(beside)
         if revision:
             splicer.add_revision(revision, "measured")
-        elif pair:
-            await splicer.add_correction(pair, cut, await self._losses(pair.good))
+        elif beside:
+            await splicer.add_correction(beside, cut, await self._losses(beside.good))
         else:
-            raise Dropped(Drop.NO_BETTER_REPLY)
+            raise Dropped(Drop.REPLAY_FAILED if pair and not cut.node.turn.done else Drop.NO_BETTER_REPLY)
 
     async def _losses(self, success: Node) -> Sequence[bool]:
         path, untrained = success.path(), await self._untrained(success)
@@ -133,11 +149,13 @@ class MeasuredRows:
         ]
 
     async def _add_good_paths(self) -> None:
-        self._splicer.rows.dropped[f"good_{Drop.BELOW_BEST}"] += self._judge.below_best
-        await self._splicer.add_good_paths(await self._cleanest(self._judge.successes, 0), self._losses)
+        best = self._best_from(self._splicer.tree.root)
+        good = good_leaves(self._splicer.tree, self._splicer.alpha)
+        self._splicer.rows.dropped[f"good_{Drop.BELOW_BEST}"] += len(good) - len(best)
+        await self._splicer.add_good_paths(await self._cleanest(best, 0), self._losses)
 
 
-def _repeats(success: Node, error: Node) -> bool:
-    """Tell whether a good path makes the same error further on, and so does not do without it."""
+def _repeats(success: Node, error: Node, depth: int) -> bool:
+    """Tell whether a good path makes the same error below `depth`, and so does not do without it."""
     same = (error.turn.action, error.turn.observation)
-    return any((turn.action, turn.observation) == same for turn in success.turns()[error.depth :])
+    return any((turn.action, turn.observation) == same for turn in success.turns()[depth:])

@@ -51,8 +51,6 @@ class Workers:
             for thread in threads
             if end.turn.outcome <= goal and thread[0].prompt == worker[0].prompt
         }
-        if not failed:
-            return True
         failed.pop(_actions(worker), None)  # to swap its replies for themselves costs nothing
         others = [thread for thread in self._threads[success] if thread is not worker]
         for instead in list(failed.values())[:_SWAPS]:

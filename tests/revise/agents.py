@@ -87,7 +87,6 @@ def three_roles(task, base_url, api_key):
         result = "4\n[FINE]" if query == "count jars" else "Error: no such table\n[WRONG|FINE]"
         if _role(base_url, api_key, "check", f"Query: {query}\nResult: {result}") == "FINE":
             break
-        query = _role(
-            base_url, api_key, "rewrite", f"Old: {query}\nResult: Error: no such table\n[count jars|count pans]"
-        )
+        failed = f"Old: {query}\nResult: Error: no such table"
+        query = _role(base_url, api_key, "rewrite", f"{failed}\n[count jars|count pans]")
     return float(query == "count jars")

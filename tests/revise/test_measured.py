@@ -34,14 +34,14 @@ def test_a_six_call_agent_costs_a_third_of_the_papers_search():
 
 
 def tree_of(*paths, task="t"):
-    """Each path is its actions and then its outcome. An action that opens with `!` gets an error."""
+    """Each path is its actions and then its outcome. An action with `!` gets an error, and one with `?` is refused."""
     tree = Tree("e", task, 0, Conversation((Message("user", task),)))
     for *actions, outcome in paths:
         node = tree.root
         for depth, action in enumerate(actions, 1):
             done = depth == len(actions)
             result = "Error: no." if action.startswith("!") else "ok"
-            turn = Turn(f"Action: {action}", action, result, done=done, outcome=outcome * done)
+            turn = Turn(f"Action: {action}", action, result, done=done, valid="?" not in action, outcome=outcome * done)
             node = next((child for child in node.children if child.turn == turn), None) or tree.add(node, turn)
             node.draws += 1
         node.ending = Ending.DONE
@@ -60,8 +60,8 @@ def blamed(judge):
     return {node.turn.action: blame.ground for node in judge.tree.nodes[1:] if (blame := judge.blame(node))}
 
 
-def rows_of(tree):
-    return asyncio.run(tree_rows(Splicer(tree, Splice(), 1, 0), judge_of(tree)))
+def rows_of(tree, **splice):
+    return asyncio.run(tree_rows(Splicer(tree, Splice(**splice), 1, 0), judge_of(tree)))
 
 
 def test_rollouts_that_pick_a_step_out_do_not_confirm_it_but_those_of_other_tasks_do():
@@ -90,9 +90,21 @@ def test_a_good_path_that_falls_short_of_the_best_is_counted_and_not_trained():
 
 def test_only_the_first_error_of_a_path_is_blamed_and_a_later_one_is_not_trained_in_its_revision():
     rows = rows_of(tree_of(("!a", "b", "!c", "d", 1), ("b", "!c", "d", 1), ("!a", "b", "d", 1)))
-    assert sorted(row.cut for row in rows.samples if row.kind == "revision") == [1, 2]
+    assert [row.cut for row in rows.samples if row.kind == "revision"] == [1]
     trained = [each.content for row in rows.samples for each in row.conversation.messages if each.loss]
     assert trained and not any("!" in reply for reply in trained)
+
+
+def test_a_refused_step_in_a_lost_branch_is_revised_from_the_last_fork_that_led_to_success():
+    rows = rows_of(tree_of(("a", "right", "end", 1), ("a", "stray", "?make", "end", 0)))
+    (row,) = (row for row in rows.samples if row.kind != "good")
+    assert (row.kind, row.fork, row.cut, row.blame.ground, rows.preferences) == ("revision", 1, 3, "wasted", [])
+
+
+def test_a_small_cap_takes_the_earliest_fork_and_then_another():
+    errors = [("a", "b", "?z", "end", 0), ("?x", "end", 0), ("?y", "end", 0)]
+    rows = rows_of(tree_of(("a", "b", "c", "end", 1), *errors), max_pairs=2)
+    assert [row.fork for row in rows.samples if row.kind == "revision"] == [0, 2]
 
 
 def test_splicing_is_linear_in_the_size_of_a_tree():

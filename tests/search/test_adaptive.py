@@ -10,7 +10,7 @@ from agentr.search.estimates import confirms
 from agentr.search.grow import grow_tree
 from agentr.store.tree_checkpoint import TreeCheckpoint
 from agentr.store.trees import save_tree
-from tests.support import VAULT, Scripted, actor_of, agentr, choosing, pool_of, search, sets
+from tests.support import Scripted, actor_of, agentr, choosing, pool_of, search, sets
 from tests.worlds import Lamp
 
 
@@ -49,7 +49,17 @@ def test_a_task_with_one_outcome_is_only_played(action, requests):
 
 def test_a_task_that_is_never_solved_is_left_to_the_guide(scripted, tmp_path):
     scripted.policy = choosing("dance")
-    given = ("build-trees", "--env", VAULT, "--model", "m", "--tasks", 1, "--json", *sets(search__depth=2))
+    given = (
+        "build-trees",
+        "--env",
+        "tests.worlds:GuidedLamp",
+        "--model",
+        "m",
+        "--tasks",
+        1,
+        "--json",
+        *sets(search__depth=2),
+    )
     alone = agentr(*given, "--out", tmp_path / "alone").json
     guided = agentr(*given, "--out", tmp_path / "guided", *sets(guide__source="expert")).json
     assert (alone["model_calls"], guided["model_calls"]) == (24 * 2, 8 * 2)
