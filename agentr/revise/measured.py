@@ -42,7 +42,10 @@ class MeasuredJudge:
         self.estimates = estimates = Estimates(tree)
         self._pooled = like_steps.for_tree(tree, estimates)
         self.successes = [end for end in good_leaves(tree, alpha) if self.is_best_from(end, end)]
-        self.solvable = {node for leaf in self.successes for node in leaf.lineage()}
+        self.solvable: dict[Node, list[Node]] = {}  # each node of a good path, with the successes that follow it
+        for end in self.successes:
+            for node in end.lineage():
+                self.solvable.setdefault(node, []).append(end)
         self.failed = cache(lambda step: step in flagged or visibly_failed(tree, step))
         self.pooled = cache(self._pooled.on)
         self.blame = cache(self._blame)
@@ -130,7 +133,8 @@ class MeasuredJudge:
             return guessed or bool(own and own.drop >= LEAST_DROP)
         if own is None:
             return looks_harmful or _looks_worse(self._pooled.in_this_task(step))
-        if self.helps(step):
+        # An argument that is right in other tasks may be wrong in this one.
+        if self.helps(step) and all(verb(other.turn) != verb(step.turn) for other in self.estimates.others(step)):
             return own.z >= 2 * _DOUBT
         if looks_harmful:
             return own.z > -2 * _DOUBT

@@ -84,18 +84,19 @@ class MeasuredRows:
             ranks[end] = (-end.turn.outcome, untrained, end.depth)
         return sorted(ranks, key=ranks.__getitem__)
 
-    def _best_from(self, state: Node) -> list[Node]:
-        judge = self._judge
-        return [end for end in judge.successes if state in end.lineage() and judge.is_best_from(state, end)]
+    def _best_through(self, step: Node, state: Node) -> list[Node]:
+        """Return the good paths through `step` that did as well as any from `state`."""
+        return [end for end in self._judge.solvable.get(step, ()) if self._judge.is_best_from(state, end)]
 
     async def _better(self, error: Node, bad: Node) -> Pair | None:
         """Pair an error with a reply that led to success. Its kind is the one that does best across tasks."""
         judge, branch = self._judge, self._branch_of(error)
         assert branch.parent is not None
-        ends = [end for end in self._best_from(branch.parent) if not _repeats(end, error, branch.depth)]
         others = judge.estimates.others(branch)
         for other in sorted(others, key=lambda step: (not judge.helps(step), -judge.estimates.chance[step])):
-            through = (end for end in ends if other in end.lineage())
+            through = (
+                end for end in self._best_through(other, branch.parent) if not _repeats(end, error, branch.depth)
+            )
             for end in (await self._cleanest(through, branch.depth - 1))[:_PATHS_TRIED]:
                 if other.turn.valid and not other.turn.reflection and other not in await self._untrained(end):
                     return Pair(bad, end, branch, other)
@@ -112,7 +113,7 @@ class MeasuredRows:
             longer = await through_later_errors(cut, bad.path(), RefusalJudge(), most, splicer.seed)
             with suppress(Dropped):
                 return await splicer.splice(pair, longer, self._repair, await self._untrained(pair.good))
-        own = await self._cleanest(self._best_from(error), error.depth)
+        own = await self._cleanest(self._best_through(error, error), error.depth)
         if own and (pair or await self._needs_no(error, own[0])):
             with suppress(Dropped):
                 better = pair.good_start if pair else None
@@ -149,8 +150,8 @@ class MeasuredRows:
         ]
 
     async def _add_good_paths(self) -> None:
-        best = self._best_from(self._splicer.tree.root)
-        good = good_leaves(self._splicer.tree, self._splicer.alpha)
+        tree = self._splicer.tree
+        good, best = good_leaves(tree, self._splicer.alpha), self._best_through(tree.root, tree.root)
         self._splicer.rows.dropped[f"good_{Drop.BELOW_BEST}"] += len(good) - len(best)
         await self._splicer.add_good_paths(await self._cleanest(best, 0), self._losses)
 

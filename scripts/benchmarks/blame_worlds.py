@@ -322,9 +322,49 @@ class Workers(World):
         return None if query else first
 
 
+class TestAndFix(Plan):
+    """Failing tests tell what to fix. Without them the actor mostly edits the wrong file."""
+
+    def plan(self) -> list[list[Move]]:
+        look = [Move("run tests", 0.6, f"Error: 1 test failed in {self.a}."), Move("list files", 0.4, "3 files", WRONG)]
+        return [look, self.silent("edit", 0.1), self.loud("commit", 0.2, "The hook rejected this commit.")]
+
+    def policy(self, state: Progress) -> dict[str, float]:
+        if state.stage == 1 and not state.right:
+            return {f"edit {self.a}": 0.3, f"edit {self.b}": 0.7}
+        return super().policy(state)
+
+    def reward(self, state: Progress, answer: str) -> float:
+        return float(state.right >= {1, 2})
+
+
+class RareNoise(NoisyReward):
+    """The grader is wrong 5% of the time, the error is a habit, and the answers are free text."""
+
+    def plan(self) -> list[list[Move]]:
+        return [self.varied("find", 0), self.silent("book", 0.7)]
+
+    def answers(self, state: Progress) -> dict[str, float]:
+        return {f"answer {self.a}{ending}": 0.25 for ending in ("", ".", "!", ", I think")}
+
+    def reward(self, state: Progress, answer: str) -> float:
+        return 0.95 if len(state.right) == 2 else 0.05
+
+
+class Checkout(Plan):
+    """Two silent errors cost different parts of the reward, and a failure comes back as JSON."""
+
+    def plan(self) -> list[list[Move]]:
+        pay = self.loud("pay", 0.3, '{"message": "card not found"}')
+        return [self.varied("search", 0), self.silent("item", 0.3), self.varied("size", 0.35), pay]
+
+    def reward(self, state: Progress, answer: str) -> float:
+        return 0.6 * (1 in state.right) + 0.4 * (2 in state.right)
+
+
 TUNED: tuple[type[World], ...] = (
     *(SilentArguments, TwoErrors, Habit, NoisyReward, PartialReward, FinalAnswer, LuckyGuess, UsefulError),
     *(FailureInWords, RiskyStep, RiskyArgument, LongPlan, GradedNoise, FreeText, SixCalls),
     *(RebuiltPrompt, Summaries, Roles, Workers),
 )
-UNTUNED: tuple[type[World], ...] = ()
+UNTUNED: tuple[type[World], ...] = (TestAndFix, RareNoise, Checkout)

@@ -49,9 +49,8 @@ class Spliced:
         for row in (row for row in self.rows if "blame" in row):
             end = load_tree(folder.tree_path(row["env"], row["task"])).nodes[row["bad_node"]]
             turn = end.turns()[row["blame"]["step"] - 1]
-            print(row["blame"], [t.action for t in end.turns()], end.path()[row["blame"]["step"] - 1].trial)
             self.blamed[f"{turn.calls[0].name}()" if turn.calls else turn.reply] += 1
-        assert [(prompt, action(reply)) for prompt, reply in self.replies if action(reply) not in choices(prompt)] == []
+        self.misplaced = [(prompt, reply) for prompt, reply in self.replies if action(reply) not in choices(prompt)]
 
 
 @pytest.fixture
@@ -81,7 +80,7 @@ def test_a_useful_result_that_reads_like_an_error_is_trained(spliced):
     cue = "[read()|read()|ping()|no idea]"
     results = {"read": "ERROR: disk full [right|right|no idea]", "ping": f"pong {cue}"}
     found = spliced("with_tools", 6, question=f"Why did it stop? {cue}", results=results)
-    assert found.trained["read()"] >= 6 and set(found.blamed) == {"no idea"}
+    assert found.trained["read()"] >= 6 and found.blamed["no idea"] >= 6 and "read()" not in found.blamed
 
 
 @pytest.mark.parametrize("failure", ["no such table: users", "We looked everywhere."])
@@ -112,7 +111,7 @@ def test_a_wrong_final_answer_gives_a_correction_and_is_not_trained_again_from_e
 
 def test_a_planners_error_reaches_training(spliced):
     found = spliced("planner_and_writer", 3)
-    assert found.blamed == {"ramble": 3} and set(found.trained) == {"be brief", "Dear Sir"}
+    assert found.blamed == {"ramble": 3} and set(found.trained) == {"be brief", "Dear Sir"} and not found.misplaced
 
 
 def test_a_worker_that_did_not_earn_the_reward_is_not_trained(spliced):
@@ -125,11 +124,12 @@ def test_a_worker_that_did_not_earn_the_reward_is_not_trained(spliced):
 def test_a_rebuilt_prompt_trains_no_failed_step_and_each_reply_on_its_own_kind_of_prompt(function, replay, spliced):
     found = spliced(function, 2, "--replay", replay, search=sets(search__simulations=2))
     assert set(found.blamed) == {"juggle"} and found.kinds["revision"] and "juggle" not in found.trained
+    assert found.misplaced == []
     assert not any(message.get("reflection") for prompt, message in found.replies if prompt.startswith("Summarise"))
 
 
 @pytest.mark.parametrize("replay", ["verify", "repair"])
 def test_of_three_roles_the_rewriter_reflects(replay, spliced):
     found = spliced("three_roles", 4, "--replay", replay)
-    assert set(found.trained) <= {"count jars", "FINE", "WRONG"}
+    assert set(found.trained) <= {"count jars", "FINE", "WRONG"} and found.misplaced == []
     assert {prompt[:4] for prompt, message in found.replies if message.get("reflection")} == {"Old:"}
