@@ -8,7 +8,7 @@ unset PYTHONDONTWRITEBYTECODE  # each episode starts a process, which would comp
 venv=.venv-agents
 packages=(
     openai==3.76.1 openai-agents==0.28.0 langgraph==1.3.6 langchain-openai==1.8.11 smolagents==1.26.0
-    "pydantic-ai-slim[openai]==2.82.0"
+    "pydantic-ai-slim[openai]==2.82.0" anthropic==2.25.0
 )
 
 [[ -x .venv/bin/pytest ]] || scripts/setup.sh dev

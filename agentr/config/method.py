@@ -250,7 +250,8 @@ class Eval(Section):
     temperature: NonNegative = 0.0
     """Replies are sampled at this temperature."""
     recovery: bool = True
-    """If true, each task is also played after two planted wrong steps."""
+    """If true, each task is also played after two planted wrong steps. For your own agent, recovery is measured on
+    the episodes of `from_failure` instead."""
     from_failure: bool = True
     """If true, the actor also plays on from the starting actor's real failures."""
     failures: str | None = None

@@ -29,7 +29,8 @@ class Sampling(Section):
     top_p: PositiveShare = 1.0
     """Each token is drawn from the likeliest tokens that together hold this probability. Online RL needs 1."""
     max_tokens: Count = 256
-    """A reply is cut off after this many tokens."""
+    """A reply is cut off after this many tokens. Left at 256, it does not apply to [your own agent](own-agent.md),
+    whose calls set their own limit."""
     reasoning_max_tokens: Count = 4096
     """A reply or a verdict that holds [reasoning](models.md#reasoning) may take this many tokens instead, where its
     own limit is left at 256."""

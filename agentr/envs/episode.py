@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
+from agentr.chat.failures import hints_at_failure
 from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, scripted_reply, write_reply
 from agentr.chat.messages import Conversation
 from agentr.chat.replies import Reply
@@ -159,6 +160,12 @@ class Episode:
 
     def is_reflection(self, action: str | None) -> bool:
         return action is not None and action.rstrip(".").lower() == self.pool.traits.reflection_action.lower()
+
+    def went_wrong(self, turn: Turn) -> bool:
+        """Whether a step failed, to compare two plays. An agent's program seldom says so but by a result's wording."""
+        if not turn.valid or not self.pool.spec.traits.starts_programs:
+            return not turn.valid
+        return any(map(hints_at_failure, turn.results or (turn.observation,)))
 
     async def take(self, reply: Reply, recorded: str = "", *, stored_observation: str | None = None) -> Turn:
         """LivePlay one reply. A reflection, or a reply without an action, uses a turn but not the environment.
@@ -366,7 +373,7 @@ class Episode:
             *((f"step {n}", old, new) for n, (old, new) in enumerate(zip(stored, live, strict=False), 1)),
             (f"step {len(live)}", *last),
         ]
-        place, old, new = next(pair for pair in pairs if pair[1] != pair[2])
+        place, old, new = next((pair for pair in pairs if pair[1] != pair[2]), pairs[-1])
         return f"{place} gave {first_difference(old, new)}."
 
     async def _replay(self, instance: Instance, turn: Turn, place: str) -> None:
@@ -377,11 +384,12 @@ class Episode:
             if step[:3] != stored:
                 raise mismatch(self.pool.name, self.task, place, stored, step[:3])
             return
-        if (step.done, step.valid) != (turn.done, turn.valid):
+        live = self._turn(sent, played, turn.outcome)
+        if step.done != turn.done or self.went_wrong(live) != self.went_wrong(turn):
             raise Diverged(
                 f"On task {self.task!r}, {self.pool.name} could not return to a state: {self._first_change(turn, step)}"
                 f" At {place} the two plays parted. Draw all chance from the seed, or define snapshot() and restore()."
             )
         if step[:3] != stored or played.prompt != turn.prompt:
             self.counts["replays_differed"] += 1
-        self._play.add(self._turn(sent, played, turn.outcome), turn.observation)
+        self._play.add(live, turn.observation)

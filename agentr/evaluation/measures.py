@@ -36,6 +36,7 @@ class TaskResult:
     reactions: list[Reaction] = field(default_factory=list)
     tokens: int = 0  # generated in the episode from the start
     searched: float | None = None  # the best outcome in a tree
+    recovers_from: Start = Start.PLANTED  # the start at which its recovery is measured
 
 
 def wilson_interval(mean: float, count: int) -> Interval:
@@ -90,12 +91,16 @@ def reactions(trajectory: Trajectory, useless: Sequence[bool]) -> Iterator[React
             yield Reaction(useless[index - 1] or not step.valid, turns[index].reflection)
 
 
-def summarise(results: Sequence[TaskResult], crashed: int = 0, crashed_from_failure: int = 0) -> Scores:
-    """Measure some tasks. Besides them, `crashed` tasks hit a fault, of which some had a failure to play on from."""
+def summarise(
+    results: Sequence[TaskResult], crashed: int = 0, crashed_from_failure: int = 0, crashed_in_recovery: int = 0
+) -> Scores:
+    """Measure some tasks. Besides them, `crashed` tasks hit a fault, of which some had each other start to play."""
     played = {start: [each.trajectories[start] for each in results if start in each.trajectories] for start in Start}
     outcomes = {start: [each.outcome or 0.0 for each in own] for start, own in played.items()}
     score, interval = estimate(outcomes[Start.PLAIN], crashed)
-    recovery, recovery_interval = estimate(outcomes[Start.PLANTED], crashed)
+    recoveries = [each.trajectories.get(each.recovers_from) for each in results]
+    recovered = [each.outcome or 0.0 for each in recoveries if each]
+    recovery, recovery_interval = estimate(recovered, crashed_in_recovery)
     revision, revision_interval = estimate(outcomes[Start.FROM_FAILURE], crashed_from_failure)
     plain = played[Start.PLAIN]
     failed = [each for each in plain if each.failed]
@@ -109,7 +114,7 @@ def summarise(results: Sequence[TaskResult], crashed: int = 0, crashed_from_fail
         recovery_interval=recovery_interval,
         revision_from_failure=revision,
         revision_from_failure_interval=revision_interval,
-        recovery_tasks=len(played[Start.PLANTED]),
+        recovery_tasks=len(recovered),
         revision_from_failure_tasks=len(played[Start.FROM_FAILURE]),
         invalid_share=mean_or_none(not turn.valid for each in plain for turn in each.turns),
         loops=_mean_loops(failed),

@@ -155,7 +155,7 @@ class _Learner:
         groups: list[Group] = []
         policy = await self._actor_after(step - 1).load()
         policy.expect(len(starts))
-        runner = envs.runner.at(self._run.iteration(step))
+        runner = envs.runner.at(self._run.iteration(step)).with_episodes(rl.group_size)
         faults = await runner.run("rl", [start.task for start in starts], sample, groups.append)
         failed = len(starts) - len(groups)  # the runner lists a task once, however often it came up
         limit_failures({"failed_tasks": failed, "failures": faults[:1]}, len(starts), runner.max_failed, self._run)

@@ -118,7 +118,11 @@ async def play_again(start: Episode, turns: Sequence[Turn]) -> Episode | None:
     """Play a path in one piece, taking its last step anew. None if the environment does not follow it."""
     last = max((index for index, turn in enumerate(turns) if turn.reaches_environment), default=0)
     episode = start.at(turns[:last])
-    replay = await episode.replay(turns[last:], same=lambda old, new: old.valid == new.valid, use_recorded=False)
+
+    def same(old: Turn, new: Turn) -> bool:
+        return episode.went_wrong(old) == episode.went_wrong(new)
+
+    replay = await episode.replay(turns[last:], same=same, use_recorded=False)
     return None if replay.differs or replay.diverged else episode
 
 

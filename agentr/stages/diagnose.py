@@ -20,7 +20,7 @@ from agentr.files import sanitize
 from agentr.runtime.environments import Environments, turn_limit
 from agentr.runtime.policy import Model, Policy
 from agentr.runtime.tasks import TASK_FAULTS
-from agentr.search.grow import new_tree
+from agentr.search.grow import episodes_at_once, new_tree
 from agentr.search.rollouts import Rollouts
 from agentr.search.tree import Tree
 from agentr.seeds import derive_seed
@@ -137,7 +137,9 @@ class Diagnoser:
             except TASK_FAULTS as fault:
                 self._stops[task] = sanitize(f"The replay stopped: {fault}")
 
-        await self._envs.runner.run("replay", tasks, replay_or_stop)
+        await self._envs.runner.with_episodes(episodes_at_once(self._settings.search)).run(
+            "replay", tasks, replay_or_stop
+        )
         if self._stops:
             task, why = next(iter(self._stops.items()))
             log.warning("%d replays could not go on, such as that of %s task %r. %s", len(self._stops), *task, why)

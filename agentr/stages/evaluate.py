@@ -112,7 +112,8 @@ async def evaluate(
         played = (each.trajectories[start] for each in results for start in Start if start in each.trajectories)
         write_transcripts(transcripts, played)
     result = evaluation.result(tasks, results, faults, seconds=round(time.monotonic() - started, 1))
-    _warn(result, recovery=settings.recovery)
+    unplanted = [each for each in results if each.recovers_from not in (Start.FROM_FAILURE, *each.trajectories)]
+    _warn(result, unplanted=len(unplanted) if settings.recovery else 0)
     return result
 
 
@@ -151,7 +152,7 @@ class Evaluation:
 
     async def play_task(self, task: Task, search: Search | None) -> TaskResult:
         """Play a task from each start that the settings ask for."""
-        result = TaskResult(task)
+        result = TaskResult(task, recovers_from=self._recovers_from(task))
 
         async def plain_then_from_failure() -> None:
             await self.play(result, Start.PLAIN)
@@ -160,12 +161,18 @@ class Evaluation:
                 self._counts["failures_not_repeatable"] += Start.FROM_FAILURE not in result.trajectories
 
         plays = [plain_then_from_failure()]
-        if self._settings.recovery:
+        if self._settings.recovery and result.recovers_from is Start.PLANTED:
             plays.append(self.play(result, Start.PLANTED))
         await gather(plays)
         if search and self._settings.search:
             result.searched = await self._search(task, search)
         return result
+
+    def _recovers_from(self, task: Task) -> Start:
+        """An agent's program takes a stray reply as a final answer, so its own real failures are used instead."""
+        if self._settings.recovery and self._envs[task.env].spec.traits.starts_programs:
+            return Start.FROM_FAILURE
+        return Start.PLANTED
 
     async def play(self, result: TaskResult, start: Start) -> None:
         """Add one episode to `result`, unless the episode cannot be brought to that start."""
@@ -228,8 +235,9 @@ class Evaluation:
 
         def scores(*envs: str) -> Scores:
             own = [task for task in crashed if task.env in envs]
-            from_failure = sum(self._prefixes.get(task) is not None for task in own)
-            return summarise([each for each in results if each.task.env in envs], len(own), from_failure)
+            failed = [task for task in own if self._prefixes.get(task) is not None]
+            in_recovery = sum(task in failed or self._recovers_from(task) is Start.PLANTED for task in own)
+            return summarise([each for each in results if each.task.env in envs], len(own), len(failed), in_recovery)
 
         searched = estimate([each.searched for each in results if each.searched is not None], len(crashed))
         episodes = [TaskEpisodes.of(each.task, each.trajectories.values()) for each in results]
@@ -247,15 +255,15 @@ class Evaluation:
         )
 
 
-def _warn(result: EvalResult, *, recovery: bool) -> None:
+def _warn(result: EvalResult, *, unplanted: int) -> None:
     counts = Counter(result.counts)
     if counts["context_overflows"]:
         log.warning("%d episodes ended as 'context', and keep the outcome they had.", counts["context_overflows"])
-    if recovery and result.recovery_tasks < result.tasks:
+    if unplanted:
         log.warning(
             "Recovery leaves out %d tasks that could not go on after two planted mistakes. An environment names its "
             "mistakes in wrong_actions(). To skip this measure, set eval.recovery=false.",
-            result.tasks - result.recovery_tasks,
+            unplanted,
         )
     if counts["failures_not_repeatable"]:
         log.warning("%d stored failures now play out differently, and are left out.", counts["failures_not_repeatable"])

@@ -120,7 +120,9 @@ def install(monkeypatch, *, cpu=False, host_gib=64):
         "vllm": Namespace(AsyncEngineArgs=arguments),
         "vllm.platforms": Namespace(current_platform=platform),
         "vllm.lora.request": Namespace(LoRARequest=lora),
-        "vllm.sampling_params": Namespace(SamplingParams=dict, RequestOutputKind=Namespace(FINAL_ONLY=2)),
+        "vllm.sampling_params": Namespace(
+            SamplingParams=dict, StructuredOutputsParams=dict, RequestOutputKind=Namespace(FINAL_ONLY=2)
+        ),
         "vllm.v1.engine.async_llm": Namespace(AsyncLLM=Namespace(from_engine_args=start)),
     }
     for name, module in modules.items():

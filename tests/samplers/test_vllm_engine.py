@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 
+from agentr.chat.rules import Rules
 from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow, UsageError
 from agentr.samplers.vllm import engine as vllm_engine
@@ -95,6 +96,11 @@ def test_what_the_engine_is_given(run, engines):
     assert params.items() >= (sent | {"detokenize": True}).items()
     given = {"logprobs_mode": "processed_logprobs", "load_format": "safetensors", "tensor_parallel_size": 2}
     assert engines[0].arguments.items() >= (given | {"enable_prefix_caching": True, "max_model_len": 512}).items()
+
+
+def test_a_schema_reaches_the_engine_as_structured_output(run, engines):
+    run(lambda sampler: sampler.sample(ask(rules=Rules(response_format='{"type": "json_object"}'))))
+    assert engines[0].requests[-1][1]["structured_outputs"] == {"json": {"type": "object"}}
 
 
 def test_the_rank_is_rounded_up_and_a_wider_adapter_restarts_the_engine(run, engines, tmp_path):

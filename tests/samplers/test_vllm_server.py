@@ -4,6 +4,7 @@ from contextlib import AsyncExitStack
 import pytest
 from aiohttp import web
 
+from agentr.chat.rules import Rules
 from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow, RequestFault
 from agentr.samplers import http
@@ -38,6 +39,12 @@ def run(model, monkeypatch):
 async def replies(sampler, count=24):
     completions = await asyncio.gather(*(sampler.sample(ask(group=str(group))) for group in range(count)))
     return {completion.text for completion in completions}
+
+
+def test_a_schema_reaches_the_server_as_structured_output(run, model):
+    server = FakeVllmServer(model)
+    run(lambda sampler: sampler.sample(ask(rules=Rules(response_format='{"type": "json_object"}'))), server)
+    assert server.bodies[-1]["structured_outputs"] == {"json": {"type": "object"}}
 
 
 def test_every_sampling_field_is_sent_with_token_ids(run, model):

@@ -19,6 +19,7 @@ LOSE_ON = (
     *("ModelCallLimitExceededError", "ToolCallLimitExceededError"),
     *("AgentMaxStepsError", "AgentParsingError"),  # smolagents
     *("UsageLimitExceeded", "UnexpectedModelBehavior", "IncompleteToolCall"),  # Pydantic AI
+    *("ToolRetriesExceeded", "OutputRetriesExceeded", "OutputTokenLimitExceeded"),  # a traceback shows no base class
     *("JSONDecodeError", "ValidationError"),
 )
 MAX_REASON_CHARACTERS = 2000

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from llguidance import JsonCompileOptions, LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from llguidance.hf import from_tokenizer
 from torch import Tensor
 
@@ -11,8 +11,8 @@ from agentr.errors import RequestFault
 from agentr.model.source import ModelText
 
 # With free whitespace, a small model may write blanks up to its limit. These are the separators of `json.dumps`.
-_OPTIONS: JsonCompileOptions = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_TOLERANCE: JsonCompileOptions = {"lenient": True, "coerce_one_of": True}  # the reply is checked in full afterwards
+_OPTIONS: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_TOLERANCE = {"lenient": True, "coerce_one_of": True}  # the reply is checked in full afterwards
 
 
 def vocabulary_of(text: ModelText) -> LLTokenizer:

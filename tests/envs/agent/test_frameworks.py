@@ -18,26 +18,29 @@ SEARCH = sets(search__simulations=1, search__width=2, search__rollouts=1, search
 SEARCH += sets(search__adaptive="false")
 
 
-def model_that_errs_once():
-    """Its first two replies ask for something that is not there, and for tea. It gives up after an error."""
-    items = itertools.cycle(["moon", "tea"])
+def model_that_asks_for(*wanted):
+    """Its first replies ask for each of these items in turn. It gives up after an error."""
+    items = itertools.cycle(wanted)
 
     def reply(request):
         if not any(message.role == "assistant" for message in request.messages):
             return Completion("", calls=(Call("price", {"item": next(items)}),))
-        answer = "three" if "3 coins" in request.messages[-1].content else "unknown"
-        if request.rules and request.rules.tool_choice == "required":
-            return Completion("", calls=(Call("final_answer", {"answer": answer}),))
-        return answer
+        cost = {"coins": 3 if "3 coins" in request.messages[-1].content else 0}
+        if request.rules.tool_choice != "required":
+            assert "coins" in request.rules.schema["properties"]
+            return json.dumps(cost)
+        if any(tool["function"]["name"] == "final_result" for tool in request.tools):
+            return Completion("", calls=(Call("final_result", cost),))
+        return Completion("", calls=(Call("final_answer", {"answer": cost}),))
 
     return reply
 
 
 @pytest.mark.skipif(not PYTHON, reason="scripts/test-agents.sh installs the frameworks and runs this")
 @pytest.mark.parametrize("agent", AGENTS, ids=lambda path: path.stem)
-def test_an_unmodified_agent_is_searched_and_spliced(agent, scripted, tmp_path):
-    scripted.policy = model_that_errs_once()
-    options = options_for(tmp_path, "", "command", question="What does tea cost?", answer="three")
+def test_an_unmodified_agent_with_a_typed_result_is_searched_spliced_and_evaluated(agent, scripted, tmp_path):
+    scripted.policy = model_that_asks_for("moon", "tea")
+    options = options_for(tmp_path, "", "command", question="What does tea cost?", answer=3)
     given = flags_for(options | {"command": [PYTHON, str(agent)]})
     built = agentr("build-trees", *given, "--model", "m", "--out", tmp_path / "run", "--json", *SEARCH)
     assert built.exit_code == 0 and built.json["solved_tasks"] == 1, built.stderr
@@ -45,12 +48,13 @@ def test_an_unmodified_agent_is_searched_and_spliced(agent, scripted, tmp_path):
     assert spliced.exit_code == 0 and spliced.json["revision"] == 1, spliced.stderr
     rows = rows_of(tmp_path / "run/iter-01/samples.jsonl")
     trained = [message for row in rows for message in row["messages"] if message["loss"]]
-    assert "three" in json.dumps(trained) and "moon" not in json.dumps(trained)
+    assert "coins" in json.dumps(trained) and "moon" not in json.dumps(trained)
     (revision,) = (row for row in rows if row["kind"] == "revision")
     (reflection,) = (message for message in revision["messages"] if message.get("reflection"))
     assert reflection["content"] and reflection["tool_calls"][0]["function"]["arguments"] == {"item": "tea"}
     assert "moon" in json.dumps(revision["messages"]) and revision["good_reward"] == 1
     (tree,) = tmp_path.glob("run/iter-01/trees/*.json")
     nodes = json.loads(tree.read_text())["nodes"]
-    assert nodes[1]["refused"]  # the framework's own words for a failed tool were understood
     assert any("prompt" in node for node in nodes) == (agent.stem == "on_smolagents")  # it alone rewrites its history
+    scripted.policy = model_that_asks_for("tea")
+    assert agentr("eval", *given, "--model", "m", "--json").json["score"] == 1

@@ -88,7 +88,7 @@ def test_a_program_is_compared_with_the_baselines(scripted, tiny_model, tmp_path
     for arm, judges in (("good-only", set()), ("direct-revision", {"end"}), ("agent-r", {"value"})):
         rows = rows_of(tmp_path / "run/seed-0" / arm / "iter-01/samples.jsonl")
         assert {row["judge"] for row in rows if row["kind"] == "revision"} == judges
-    assert "eval.recovery=false" in result.stderr  # the program takes a planted reply as the final answer
+    assert "planted" not in result.stderr and result.json["arms"]["start"]["recovery"] is not None
 
 
 def test_the_example_trains_by_self_training_and_by_rl(tiny_model, tmp_path, monkeypatch):

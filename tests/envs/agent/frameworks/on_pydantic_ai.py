@@ -1,10 +1,17 @@
 import json
 import os
 
+from pydantic import BaseModel
 from pydantic_ai import Agent, ModelRetry
 
 task = json.loads(os.environ["AGENTR_TASK"])
-agent = Agent("openai:gpt-4.1", instructions="Be brief.")
+
+
+class Cost(BaseModel):
+    coins: int
+
+
+agent = Agent("openai:gpt-4.1", instructions="Be brief.", output_type=Cost)
 
 
 @agent.tool_plain
@@ -15,4 +22,4 @@ def price(item: str) -> str:
     return "3 coins"
 
 
-print(float(agent.run_sync(task["question"]).output == task["answer"]))
+print(float(agent.run_sync(task["question"]).output.coins == task["answer"]))

@@ -1,9 +1,14 @@
 import json
 import os
 
+from pydantic import BaseModel
 from smolagents import OpenAIModel, ToolCallingAgent, tool
 
 task = json.loads(os.environ["AGENTR_TASK"])
+
+
+class Cost(BaseModel):
+    coins: int
 
 
 @tool
@@ -17,4 +22,4 @@ def price(item: str) -> str:
 
 
 result = ToolCallingAgent([price], OpenAIModel("gpt-4.1")).run(task["question"])
-print(float(str(result) == task["answer"]))
+print(float(Cost.model_validate(result).coins == task["answer"]))
