@@ -8,7 +8,7 @@ from agentr.importers.fields import Fields, SkippedRow, decoded, first_value
 from agentr.importers.logs import Part
 from agentr.importers.messages import items_of
 
-_NOT_RECORDED = "model call whose prompt was not recorded"
+_NOT_RECORDED = "prompt that was not recorded"
 
 
 def unwrapped(value: Any) -> Any:
@@ -89,4 +89,4 @@ def reply_of(value: Any) -> list[Any]:
             return [body | {"role": "assistant"}]
         case dict() if not body or body.get("error"):
             return []
-    raise SkippedRow("model call whose response is in an unknown form")
+    raise SkippedRow("response in an unknown form")

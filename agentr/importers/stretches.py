@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 
 from agentr.chat.messages import Conversation, Message, Schema
 from agentr.importers.exchanges import object_in, reply_of, request_of
-from agentr.importers.fields import SkippedRow
+from agentr.importers.fields import BadRow, SkippedRow, word
 from agentr.importers.logs import Part, Span
 from agentr.importers.masks import masked, untrained
 from agentr.importers.messages import read_messages
 from agentr.importers.ordering import alternating, joined, with_results_matched
 from agentr.importers.tools import tools_of
+
+_MEDIA = ("image", "image_url", "input_image", "audio", "input_audio", "video", "document", "file", "input_file")
+_UNKNOWN_MESSAGES = "messages in an unknown form"
 
 
 class Stretch(NamedTuple):
@@ -37,12 +40,34 @@ def whole_stretch(log: Conversation, *, copied: bool = False) -> Stretch:
 def stretches_of_parts(parts: Sequence[Part], notes: Counter[str]) -> list[Stretch]:
     """Read messages as they were sampled. No call or result is looked for inside a reply's text."""
     stretches: list[Stretch] = []
-    for items, listed in parts:
+    for given, listed in parts:
+        items = list(_without_media(given, notes))
         messages = alternating(masked(read_messages(items, "the log", notes), notes), notes, tools=False)
         if any(message.role == "assistant" for message in messages):
             whole = _matched(messages, tools_of({"tools": listed}), notes)
             stretches.append(whole_stretch(whole, copied=bool(stretches)))
     return stretches
+
+
+def _without_media(items: Sequence[Any], notes: Counter[str]) -> Iterator[Any]:
+    """Name each picture or file in its place. Later replies answered more than that text, so they are not trained."""
+    seen: list[str] = []
+
+    def named(part: Any) -> Any:
+        if isinstance(part, list):
+            return list(map(named, part))
+        if isinstance(part, dict) and part.get("type") in _MEDIA:
+            seen.append(part["type"])
+            return {"type": "text", "text": f"[{part['type']}]"}
+        if isinstance(part, dict) and isinstance(part.get("content"), list):
+            return part | {"content": named(part["content"])}
+        return part
+
+    for item in map(named, items):
+        if seen and (word(item.get("role")) == "assistant" or item.get("type") == "function_call"):
+            notes["not trained: reply to a prompt that held an image, a sound or a file"] += 1
+            item = item | {"weight": 0}
+        yield item
 
 
 def _matched(messages: list[Message], tools: tuple[Schema, ...], notes: Counter[str]) -> Conversation:
@@ -66,14 +91,18 @@ class ModelCall(NamedTuple):
 
 def model_call(span: Span, notes: Counter[str], before: Sequence[Message] = ()) -> ModelCall:
     """Read a model's span. `before` holds the messages that the server kept from earlier calls."""
-    items, listed = request_of(span.request)
-    messages = untrained(read_messages(items, "the request", notes))
+    try:
+        items, listed = request_of(span.request)
+        messages = untrained(read_messages(items, "the request", notes))
+        pieces = untrained(read_messages(reply_of(span.response), "the response", notes))
+    except BadRow:  # a program may log anything as a call's input, and the other calls do not depend on it
+        raise SkippedRow(_UNKNOWN_MESSAGES) from None
     system = list(takewhile(lambda message: message.role == "system", messages))
     if system:  # new instructions replace the earlier ones
         before = [message for message in before if message.role != "system"]
     prompt = alternating([*system, *before, *messages[len(system) :]], notes, tools=False)
     reply = None
-    for piece in untrained(read_messages(reply_of(span.response), "the response", notes)):
+    for piece in pieces:
         if piece.role == "assistant":
             reply = joined(reply, piece) if reply else piece
     return ModelCall(prompt, tools_of({"tools": listed or span.tools}), reply)
@@ -104,16 +133,23 @@ def stretches_of_spans(spans: Sequence[Span], notes: Counter[str]) -> list[Stret
     threads: list[_Thread] = []
     replies: list[tuple[_Thread, int]] = []  # in the order of time
     stored: dict[str, list[Message]] = {}  # by the id of a response
+    unread = ""
     for span in _without_graders(sorted(spans, key=lambda span: (span.start, span.kind == "model")), notes):
         if span.kind != "model":
             if span.failed:
                 _mark_failed(replies, span)
             continue
         previous = object_in(span.request).get("previous_response_id")
-        if previous and previous not in stored:
-            raise SkippedRow("model call that continues a response which is not in the log")
         own: Counter[str] = Counter()
-        call = model_call(span, own, stored[previous] if previous else ())
+        try:
+            if previous and previous not in stored:
+                raise SkippedRow("prompt that continues a response which is not in the log")
+            call = model_call(span, own, stored[previous] if previous else ())
+        except SkippedRow as reason:
+            unread = str(reason)
+            notes[f"left out: model call ({reason})"] += 1
+            _doubt_latest(replies, notes)
+            continue
         notes |= own  # every prompt repeats the one before, so the counts are not added up
         if call.reply is None or not call.prompt:
             notes["left out: model call that gave no reply"] += 1
@@ -122,9 +158,17 @@ def stretches_of_spans(spans: Sequence[Span], notes: Counter[str]) -> list[Stret
             if object_in(span.response).get("object") == "response":
                 stored[object_in(span.response).get("id", "")] = [*call.prompt, call.reply]
     if not threads:
-        raise SkippedRow("trace without a model call")
+        raise SkippedRow(unread or "trace without a model call")
     notes["kept: prompt that does not extend an earlier one, and opens a row of its own"] += len(threads) - 1
     return [Stretch(_matched(thread.messages, thread.tools, notes), thread.start) for thread in threads]
+
+
+def _doubt_latest(replies: Sequence[tuple[_Thread, int]], notes: Counter[str]) -> None:
+    """Mask the latest reply if it made a call, since its result may have been in the prompt that cannot be read."""
+    for thread, index in replies[-1:]:
+        if thread.messages[index].loss and thread.messages[index].tool_calls:
+            notes["not trained: call whose result cannot be read"] += 1
+            thread.change(index, loss=False)
 
 
 def _without_graders(spans: Sequence[Span], notes: Counter[str]) -> Iterator[Span]:

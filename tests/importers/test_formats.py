@@ -359,3 +359,12 @@ def test_roles_in_capitals_and_codes_as_text_change_nothing(tmp_path, name):
     (tmp_path / "log.json").write_text(re.sub(r'("(?:returncode|exit_code)": )(\d)', r'\1"\2"', text))
     (changed, *_), (row, *_) = (imported(path, tmp_path, *WON).rows for path in (tmp_path / "log.json", LOGS / name))
     assert changed["messages"] == row["messages"]
+
+
+def test_a_screenshot_keeps_its_session_but_no_later_reply_is_trained(tmp_path):
+    picture = json.dumps([{"type": "image", "source": {"data": "PIXELS"}}])
+    text = (LOGS / "claude-code-session.jsonl").read_text().replace('"content": "size = 20"', f'"content": {picture}')
+    (tmp_path / "log.jsonl").write_text(text)
+    result = imported(tmp_path / "log.jsonl", tmp_path, *WON)
+    assert (len(result.episodes[0].turns), losses(result.rows[0])) == (4, [0, 1])
+    assert "[image]" in result.text and "PIXELS" not in result.text

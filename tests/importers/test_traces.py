@@ -104,3 +104,10 @@ def test_a_discarded_reply_a_failed_call_and_a_grader_are_not_trained(tmp_path):
     result = trace(tmp_path, failed, ([ASK], "Not JSON."), ([ASK], '{"a": 1}'), ([ASK], '{"a": 1}'), *grader)
     assert list(map(trained, result.rows)) == [['{"a": 1}']] and "GOLD" not in result.text
     assert len(result.episodes[0].turns) == 2
+
+
+def test_a_call_that_cannot_be_read_costs_only_itself_and_the_call_that_it_may_have_answered(tmp_path):
+    others = ({"query": "x"}, "y"), ([said("narrator", "x")], "y")
+    result = trace(tmp_path, ([ASK], "Own."), ([said("user", "Look.")], calling("a")), *others)
+    assert list(map(trained, result.rows)) == [["Own."]]
+    assert sum(count for reason, count in result.json["changed"].items() if "left out" in reason) == 2
