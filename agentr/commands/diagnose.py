@@ -46,7 +46,7 @@ async def run_diagnose(question: Question, confirm: Callable[[], None] = lambda:
     out = Run(question.overrides.get("out") or question.source or "")
     diagnosis, shown = diagnosis_of(logged_cases(subject), subject)
     if question.by:
-        values = values_of(((each.task, each.measures) for each in subject), question.by)
+        values = values_of(((each.task, each.fields) for each in subject), question.by)
         scores = breakdown(question.by, zip(values, (each.outcome for each in subject), strict=True))
         diagnosis = replace(diagnosis, by=scores)
     with out.locked():

@@ -14,6 +14,8 @@ ANSWER, NO_ACTION, UNREADABLE = "(answer)", "(no action)", "(unreadable call)"
 _LONGEST = 2000  # characters of a text that are read
 _MOST_COMMAND_WORDS = 12
 _DEEPEST = 4
+_PROSE_SPACES = 4
+_CODE = re.compile(r"[=(){}|*<>/]| -\w")
 _TOOL_KEYS = ("name", "tool", "action", "function", "command", "op")
 _ARGUMENT_KEYS = ("arguments", "args", "parameters", "input", "action_input")
 _NAMED = re.compile(r"""(?:--([a-z][\w-]*)[= ]|\b([a-z_]\w*)=)("[^"]*"|'[^']*'|[^\s,()]+)""", re.IGNORECASE)
@@ -46,6 +48,23 @@ def actions_of(turn: Turn) -> list[Action]:
     return [_of_text(text, in_prose=in_prose, final=turn.done, reply=turn.reply)]
 
 
+def is_prose(value: object) -> bool:
+    """Tell whether an argument is free text, such as a summary, which two replies seldom word alike."""
+    if not isinstance(value, str) or value.count(" ") < _PROSE_SPACES:
+        return False
+    return not (_CODE.search(value) or _SQL.search(value[:_LONGEST])) or value.endswith((".", "?", "!"))
+
+
+def without_prose(action: Action) -> Action:
+    kept = {path: value for path, value in action.arguments.items() if not (path and is_prose(value))}
+    return action._replace(arguments=kept)
+
+
+def gist(turn: Turn) -> str | None:
+    """Return what a reply does, however it words the rest."""
+    return repr(list(map(without_prose, actions_of(turn)))) if turn.calls else turn.action
+
+
 def _of_text(text: str, *, in_prose: bool, final: bool, reply: str) -> Action:
     """An agent's program may have a protocol of its own, so a reply without a call can still be a command."""
     stated = parse_reply(reply).action if in_prose else None
@@ -58,8 +77,8 @@ def _of_text(text: str, *, in_prose: bool, final: bool, reply: str) -> Action:
         return Action(fields[key] if key else ANSWER, _by_path(rest if inner is None else inner))
     text = text[:_LONGEST]
     words = _WORD.findall(_NAMED.sub(" ", text))
-    is_prose = final or len(words) > _MOST_COMMAND_WORDS or text.endswith((".", "?", "!"))
-    if not words or not words[0][0].isalpha() or _SQL.match(text) or (in_prose and not stated and is_prose):
+    is_speech = final or len(words) > _MOST_COMMAND_WORDS or text.endswith((".", "?", "!"))
+    if not words or not words[0][0].isalpha() or _SQL.match(text) or (in_prose and not stated and is_speech):
         return Action(ANSWER, {"": text})
     if _SQL.search(text):
         return Action(words[0].lower(), {"": text})

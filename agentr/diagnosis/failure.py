@@ -7,15 +7,17 @@ from itertools import pairwise
 from statistics import fmean
 
 from agentr.chat.turns import Turn
+from agentr.diagnosis.actions import gist
 from agentr.diagnosis.odds import Odds, StepEvidence
 from agentr.revise.failed_steps import visibly_failed
-from agentr.search.estimates import LEAST_DROP, Estimates, confirms
-from agentr.search.tree import Node, Tree
+from agentr.search.estimates import LEAST_DROP, Estimates, compare_rollouts, confirms
+from agentr.search.tree import Comparison, Node, Tree
 from agentr.trajectory import Trajectory
 from agentr.types import Ending
 
 SURE = 0.95
 _ROLLOUTS_AFTER = 4  # from a step, before it counts as confirmed
+_OTHERS_TO_CLEAR, _REPEATS_TO_CLEAR = 2, 10  # draws that an earlier suspect gets at least
 _SHORTEST_LOOP = 3
 _DIGITS = re.compile(r"\d+")
 # Weights of suspicion. They only decide where to look first.
@@ -89,22 +91,23 @@ class Failure:
 
     def _suspicions(self) -> list[float]:
         """A step that successes also take, above all after the same step, is less likely to be the mistake."""
-        pairs = {pair for success in self.successes for pair in self._pairs(success.path()).values()}
-        actions = {action for _, action in pairs}
-        own = self._pairs(self.steps)
+        pairs = {pair for success in self.successes for pair in self._pairs(success).values()}
+        gists = {own for _, own in pairs}
+        own = self._pairs(self.end)
 
         def suspicion(step: Node) -> float:
             if step not in own:
                 return _REFUSED
             if own[step] in pairs:
                 return _IN_THE_SAME_PLACE
-            return _ALSO_IN_A_SUCCESS if step.turn.action in actions else 1.0
+            return _ALSO_IN_A_SUCCESS if own[step][1] in gists else 1.0
 
         return list(map(suspicion, self.steps))
 
-    def _pairs(self, path: Sequence[Node]) -> dict[Node, tuple[str | None, str | None]]:
-        sound = [self.tree.root, *(step for step in path if not visibly_failed(self.tree, step))]
-        return {step: (last.turn.action, step.turn.action) for last, step in pairwise(sound)}
+    def _pairs(self, end: Node) -> dict[Node, tuple[str | None, str | None]]:
+        """Pair what each sound step on a path does with what the sound step before it did."""
+        sound = [step for step in end.path() if not visibly_failed(self.tree, step)]
+        return dict(zip(sound, pairwise([None, *(gist(step.turn) for step in sound)]), strict=True))
 
     @cached_property
     def odds(self) -> Odds:
@@ -135,7 +138,18 @@ class Failure:
         """Tell whether the rollouts confirm that the actor's other replies do better than this step."""
         if confirms(step.trial) or self.estimates.surely_lost(step):
             return bool(self.better(step))
-        return confirms(self.estimates.compare(step)) and self.is_measured_after(step) and bool(self.better(step))
+        measured = confirms(self.estimates.compare(step)) and self.is_measured_after(step) and bool(self.better(step))
+        return measured and (not self.estimates.noise or confirms(self._compare_under_noise(step)))
+
+    def _compare_under_noise(self, step: Node) -> Comparison:
+        """Rollouts that took one path share the error of its mean outcome, which `Estimates.compare` leaves out."""
+        assert step.parent is not None
+        ends = [end for end in self.tree.nodes if end.finished and step.parent in end.lineage()]
+        before, after = (
+            [end for end in ends if (step in end.lineage()) == through for _ in range(max(1, end.visits))]
+            for through in (False, True)
+        )
+        return compare_rollouts(before, after, self.estimates.noise)
 
     def better(self, step: Node) -> list[Node]:
         """List the other replies at a step's state that led to success, the most convincing first."""
@@ -152,22 +166,32 @@ class Failure:
         return max(self._solved[reply], key=lambda end: (end.turn.outcome, -end.depth))
 
     def earlier_suspects(self, step: Node) -> list[Node]:
-        """List earlier steps in whose place the actor succeeded without the reply that mends `step`.
+        """List the earlier steps that some success does without, though it lacks the reply that mends `step`.
 
         If one of them is harmful, then `step` was only the last chance to make up for it.
         """
-        mends = {other.turn.action for other in self.better(step)}
-        suspects = []
-        for earlier in self.steps[: step.depth - 1]:
-            ends = (end for other in self.estimates.others(earlier) for end in self._solved.get(other, ()))
-            own = self.estimates.compare(earlier)
-            if (
-                own
-                and own.drop >= 3 * LEAST_DROP
-                and any(mends.isdisjoint(n.turn.action for n in end.path()) for end in ends)
-            ):
-                suspects.append(earlier)
-        return suspects
+        other_ways = self._other_ways(step)
+
+        def is_suspect(earlier: Node) -> bool:
+            if visibly_failed(self.tree, earlier) or all(gist(earlier.turn) in way for way in other_ways):
+                return False
+            own, drawn = self.estimates.compare(earlier), self.evidence[earlier.depth - 1]
+            if drawn.others < _OTHERS_TO_CLEAR:
+                return drawn.repeats < _REPEATS_TO_CLEAR
+            return own is not None and own.drop >= 3 * LEAST_DROP
+
+        return list(filter(is_suspect, self.steps[: step.depth - 1]))
+
+    def is_last_chance(self, step: Node) -> bool:
+        """Tell whether the episode was nearly lost before `step`, while no rollout shows how to avoid that state."""
+        assert step.parent is not None
+        return step.depth > 1 and not self._other_ways(step) and self.estimates.chance[step.parent] < 4 * LEAST_DROP
+
+    def _other_ways(self, step: Node) -> list[set[str | None]]:
+        """List what each success does that has none of the replies which mend `step`."""
+        mends = {gist(other.turn) for other in self.better(step)}
+        ways = ({gist(turn) for turn in end.turns()} for end in self.successes)
+        return [way for way in ways if way.isdisjoint(mends)]
 
     def first_harmful(self, step: Node) -> Node:
         return next(filter(self.is_harmful, self.earlier_suspects(step)), step)

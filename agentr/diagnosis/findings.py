@@ -9,7 +9,7 @@ from agentr.chat.turns import Turn
 from agentr.diagnosis.actions import Keywords
 from agentr.diagnosis.failure import SURE, Failure, loop_start
 from agentr.diagnosis.kinds import error_kind, has_failed, mistake_kind, tool_of
-from agentr.search.estimates import LEAST_DROP, confirms
+from agentr.search.estimates import confirms
 from agentr.search.tree import Node
 from agentr.store.diagnosis import Cause, Chance, Finding
 from agentr.trajectory import Trajectory
@@ -33,7 +33,7 @@ def plain_case(episode: Trajectory, cause: Cause, kind: str, detail: str) -> Cas
     lost = 0.0 if episode.outcome is None else 1 - episode.outcome
     env, task = episode.task
     finding = Finding(env=env, task=task, cause=cause, outcome=episode.outcome, reward_lost=lost, detail=detail)
-    return Case(kind, replace(finding, reason=getattr(episode, "reason", "")), episode)
+    return Case(kind, replace(finding, reason=episode.reason), episode)
 
 
 def crashed_case(task: Task, kind: str, message: str) -> Case:
@@ -66,7 +66,7 @@ def blamed_step(failure: Failure) -> tuple[Node | None, bool]:
         step = failure.first_harmful(step)
         return (None, False) if _was_only_the_last_turn_to_spare(failure, step) else (step, True)
     # Under a noisy reward, some reply always looks a little better.
-    if _was_only_the_last_turn_to_spare(failure, step) or (failure.estimates.noise and own.drop < 3 * LEAST_DROP):
+    if _was_only_the_last_turn_to_spare(failure, step) or failure.estimates.noise:
         return None, False
     return step, False
 

@@ -14,7 +14,7 @@ from typing import Any
 from agentr.chat.calls import json_or_text
 from agentr.chat.failures import hints_at_failure
 from agentr.chat.turns import Turn
-from agentr.diagnosis.actions import ANSWER, NO_ACTION, UNREADABLE, Action, Keywords, actions_of, sql_clause
+from agentr.diagnosis.actions import ANSWER, NO_ACTION, UNREADABLE, Action, Keywords, actions_of, is_prose, sql_clause
 from agentr.revise.failed_steps import reads_as_failed
 
 _ERROR_WORDS = 6
@@ -109,7 +109,7 @@ def argument_kind(ours: Action, better: Sequence[Action], keywords: Keywords) ->
     # An argument that some success has too is not the mistake, and one on which successes differ is hardly it.
     paths = [path for path in paths if all(path in differing_arguments(ours, other) for other in better)] or paths
     paths = [path for path in paths if not any(path in differing_arguments(best, other) for other in better)] or paths
-    paths = [path for path in paths if not _is_prose(ours.arguments.get(path))] or paths
+    paths = [path for path in paths if not is_prose(ours.arguments.get(path))] or paths
     if not paths:
         return _word_kind(ours, best, keywords)
     own, other = ([action.arguments.get(path) for path in paths] for action in (ours, best))
@@ -129,10 +129,6 @@ def argument_kind(ours: Action, better: Sequence[Action], keywords: Keywords) ->
 def differing_arguments(one: Action, other: Action) -> set[str]:
     paths = one.arguments.keys() | other.arguments.keys()
     return {path for path in paths if one.arguments.get(path, ...) != other.arguments.get(path, ...)}
-
-
-def _is_prose(value: Any) -> bool:
-    return isinstance(value, str) and value.count(" ") >= 4
 
 
 def _manner(ours: Any, theirs: Any) -> str:

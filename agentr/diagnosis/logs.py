@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from agentr.diagnosis.actions import ANSWER, Action, Keywords, actions_of
+from agentr.diagnosis.actions import ANSWER, Action, Keywords, actions_of, without_prose
 from agentr.diagnosis.findings import Case, out_of_turns, plain_case, said
 from agentr.diagnosis.kinds import argument_kind, differing_arguments, error_kind, has_failed, tool_of
 from agentr.store.diagnosis import Cause
@@ -19,8 +19,8 @@ from agentr.trajectory import Trajectory
 from agentr.types import Ending, Task
 
 _MOST_SUCCESSES = 8  # of one task, that a failure is held against
+_FEW_PAIRS = 2
 _TELLING = 2.0  # how much more often failures than successes must show something
-_PROSE = 8  # words, from which an argument is free text that no two episodes share
 _ONLY_READS = re.compile(
     r"(get|list|search|find|read|look|view|show|fetch|query|describe|inspect|examine|think|calculate|inventory|ls|cat)"
     r"(?![a-z])"
@@ -42,7 +42,7 @@ class Log:
         for number, turn in enumerate(episode.turns, 1):
             for action in actions_of(turn) if number not in self.errors else ():
                 if action.tool != ANSWER:
-                    self.calls[action.tool].append(Step(number, _without_prose(action)))
+                    self.calls[action.tool].append(Step(number, without_prose(action)))
         self.calls = dict(self.calls)
 
     def lacking_in(self, other: "Log", tool: str) -> list[Step]:
@@ -53,19 +53,21 @@ class Log:
         tools = self.calls.keys() | other.calls.keys()
         return {tool for tool in tools if self.lacking_in(other, tool) or other.lacking_in(self, tool)}
 
+    def only_spells_otherwise(self, other: "Log", tool: str) -> bool:
+        """Tell whether the calls of a tool agree in every argument that both episodes give."""
+        ours, theirs = self.lacking_in(other, tool), other.lacking_in(self, tool)
+        if len(ours) != len(theirs):
+            return False
+        pairs = ((one.action, two.action) for one, two in zip(ours, theirs, strict=True))
+        return not any(
+            one.words != two.words or differing_arguments(one, two) & one.arguments.keys() & two.arguments.keys()
+            for one, two in pairs
+        )
+
     def unmended_errors(self) -> list[int]:
         """List the failed steps after which their tool never worked."""
         last = {tool_of(turn): number for number, turn in enumerate(self.episode.turns, 1) if number not in self.errors}
         return [number for number in self.errors if last.get(tool_of(self.episode.turns[number - 1]), 0) < number]
-
-
-def _without_prose(action: Action) -> Action:
-    """Drop sentences, such as a summary. Code and queries have signs that sentences lack."""
-
-    def is_prose(value: object) -> bool:
-        return isinstance(value, str) and len(value.split()) >= _PROSE and value.rstrip().endswith((".", "?", "!"))
-
-    return action._replace(arguments={path: own for path, own in action.arguments.items() if not is_prose(own)})
 
 
 def logged_cases(episodes: Sequence[Trajectory]) -> list[Case]:
@@ -103,7 +105,7 @@ class _Reader:
             return parted
         error = next(self._telling_errors(log), None)
         if error:
-            detail = f"Step {error} failed: {episode.turns[error - 1].observation.strip()[:200]}"
+            detail = episode.turns[error - 1].observation.strip()[:200]
             return _at_step(plain_case(episode, Cause.STEP, log.errors[error], detail), error)
         if episode.ending is Ending.TURNS:
             return plain_case(episode, Cause.TURN_LIMIT, *out_of_turns(episode.turns))
@@ -112,7 +114,11 @@ class _Reader:
             case = plain_case(episode, Cause.UNCLEAR, "acts as a success does, but says something else", detail)
             return case._replace(better=successes[0].episode)
         detail = "No episode of this task succeeded, and no error explains it, so there is nothing to compare."
-        return plain_case(episode, Cause.NEVER_SOLVED, "never solved in the logs", detail)
+        acts = [(steps[-1].number, tool) for tool, steps in log.calls.items() if self._matters(tool)]
+        kind = (
+            f"never solved, and its last act is {max(acts)[1]}" if acts else "never solved, and it only talks or reads"
+        )
+        return plain_case(episode, Cause.NEVER_SOLVED, kind, detail)
 
     def _telling_errors(self, log: Log) -> Iterator[int]:
         """Yield the errors that were never mended, unless successes have them about as often."""
@@ -123,17 +129,18 @@ class _Reader:
             if failing > _TELLING * solved:
                 yield number
 
-    def _leeway(self, tool: str) -> float:
-        """Estimate how often successes differ in a tool. Until they show it, its name says whether it only reads."""
-        expected = 0.9 if _ONLY_READS.match(tool) else 0.1
-        return (self._varied[tool] + 4 * expected) / (self._shared[tool] + 4)
+    def _matters(self, tool: str) -> bool:
+        """Tell whether a tool may decide an outcome: it does more than read, and successes seldom differ in it."""
+        return not _ONLY_READS.match(tool) and self._varied[tool] < self._shared[tool] / _TELLING + _FEW_PAIRS
 
     def _parting(self, log: Log, successes: Sequence[Log]) -> Case | None:
         if not successes:
             return None
         tools = set.intersection(*(log.differences(success) for success in successes))
         nearest = min(successes, key=lambda success: len(log.differences(success)))
-        telling = [tool for tool in tools if self._leeway(tool) < 1 / _TELLING and not _ONLY_READS.match(tool)]
+        telling = list(filter(self._matters, tools))
+        # An argument that only one side gives is often optional, so any other difference comes first.
+        telling = [tool for tool in telling if not log.only_spells_otherwise(nearest, tool)] or telling
         cases = [self._difference(log, nearest, tool) for tool in sorted(telling)]
         if not cases:
             return None if any(self._telling_errors(log)) else self._first_fork(log, nearest)
@@ -150,13 +157,13 @@ class _Reader:
             return _parted(log, success, kind, detail, own.number, other.number)
         if ours:
             detail = f"No success of this task makes this call of {tool}."
-            return _parted(log, success, f"{tool}, which successes do without", detail, ours[0].number, None)
+            return _parted(log, success, f"calls {tool} where no success does", detail, ours[0].number, None)
         tried = next((number for number in log.errors if tool_of(log.episode.turns[number - 1]) == tool), None)
         if tried:
             detail = f"It failed, and a success of this task gets {tool} through."
             return _parted(log, success, log.errors[tried], detail, tried, theirs[0].number)
         kind = f"leaves out a call of {tool}" if tool in log.calls else f"never calls {tool}"
-        return _parted(log, success, kind, f"A success of this task makes this call of {tool}.", None, theirs[0].number)
+        return _parted(log, success, kind, "A success of this task makes the call below.", None, theirs[0].number)
 
     def _first_fork(self, log: Log, success: Log) -> Case | None:
         """Find the reply at which two episodes part, if they saw the same until then."""

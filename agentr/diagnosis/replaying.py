@@ -21,7 +21,10 @@ CRASHED_ROUNDS = "rounds_crashed"  # in a tree's counts
 _FIRST_PLAYS = 3
 _OTHERS_IN_A_ROUND = 1.5
 _MOST_DRAWS = 6
+_SHARE_WITHOUT_SUCCESS = 0.55  # of the allowance
 _HOPELESS = 0.93  # the probability that no reply would have helped
+_SHARE_FOR_SUSPECTS = 0.7  # of the allowance, once a harmful step is known
+_SHARE_FOR_A_SECOND_LOOK = 0.33
 _MOST_CRASHES = 8
 
 
@@ -53,7 +56,7 @@ def next_round(failure: Failure) -> Round | None:
     tree, odds = failure.tree, failure.odds
     allowance = most_requests(failure.length)
     if not failure.successes:
-        allowance //= 2
+        allowance = round(allowance * _SHARE_WITHOUT_SUCCESS)
     spent = max(tree.counts.get("model_calls", 0), tree.simulations)  # a prompt that overflows is no call
     if spent >= allowance or odds.of_none >= _HOPELESS or any(confirms(step.trial) for step in failure.steps):
         return None
@@ -69,7 +72,9 @@ def next_round(failure: Failure) -> Round | None:
         return _to_confirm(failure, step)
     suspects = failure.earlier_suspects(step)
     if suspects and not any(map(failure.is_harmful, suspects)):
-        return _to_confirm(failure, suspects[0])
+        return _to_confirm(failure, suspects[0]) if spent < allowance * _SHARE_FOR_SUSPECTS else None
+    if spent < allowance * _SHARE_FOR_A_SECOND_LOOK and failure.is_last_chance(step):
+        return Round(tree.root, _FIRST_PLAYS, instead=False)
     return None
 
 
