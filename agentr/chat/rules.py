@@ -24,7 +24,7 @@ class Rules(NamedTuple):
 
     @property
     def schema(self) -> dict[str, Any] | None:
-        """The JSON schema that a reply without calls must fit, if there is one."""
+        """The JSON schema that a reply's text must fit, if there is one."""
         if not self.response_format:
             return None
         schema: dict[str, Any] | None = json.loads(self.response_format).get("json_schema", {}).get("schema")
@@ -49,7 +49,7 @@ class Rules(NamedTuple):
         if any(call.name in self.strict and not fits_its_tool(call, tools) for call in calls):
             return "strict"
         schema = self.schema
-        if schema and not calls and not is_json(text, schema):
+        if schema and (text or not calls) and not is_json(text, schema):  # clients parse any text beside a call too
             return "response_format"
         return ""
 

@@ -11,7 +11,7 @@ from agentr.chat.rules import Rules
 from agentr.dialects.base import Json, ModelReply, ModelRequest, Refusal, objects_in, prompt_of, refuse_unsupported
 from agentr.dialects.openai_common import read_call, read_format, read_role, read_rules, read_text, read_tools
 
-_UNSUPPORTED = {"container": (), "mcp_servers": ([],)}
+_UNSUPPORTED = {"container": (), "compaction": (), "mcp_servers": ([],)}
 _CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 _ERRORS = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 502: "api_error"}
 _NOT_TEXT = ("tool_use", "tool_result", "thinking", "redacted_thinking")
@@ -21,11 +21,15 @@ _SIGNATURE = "agentr"  # clients drop a thinking block that has none
 class AnthropicMessages:
     route: ClassVar[str] = "/messages"
 
+    def __init__(self) -> None:
+        self._threads: dict[str, Json] = {}  # by a reply's id: the system prompt, the tools and the messages through it
+
     def read_key(self, headers: Mapping[str, str]) -> str:
         return (headers.get("x-api-key") or headers.get("Authorization", "").removeprefix("Bearer ")).strip()
 
     def read_request(self, body: Json) -> ModelRequest:
         refuse_unsupported(body, _UNSUPPORTED)
+        body = self._in_its_thread(body)
         system = read_text(body.get("system"), "system")
         messages = [Message("system", system)] if system else []
         for item in objects_in(body.get("messages"), "messages"):
@@ -45,13 +49,19 @@ class AnthropicMessages:
             ending = "stop_sequence"
         if not _thinking(body):  # a program that did not ask for it takes the first block for the text
             message = message._replace(reasoning="")
+        content = list(_write_blocks(message))
+        if body.get("thread"):
+            whole = self._in_its_thread(body)
+            kept = {name: whole.get(name) for name in ("system", "tools")}
+            said = {"role": "assistant", "content": content}
+            self._threads[f"msg_{number}"] = kept | {"messages": [*whole["messages"], said]}
         usage = {"input_tokens": reply.prompt_tokens, "output_tokens": reply.completion_tokens}
         return {
             "id": f"msg_{number}",
             "type": "message",
             "role": "assistant",
             "model": str(body.get("model") or "actor"),
-            "content": list(_write_blocks(message)),
+            "content": content,
             "stop_reason": ending,
             "stop_sequence": reply.stopped_by if ending == "stop_sequence" else None,
             "usage": usage | {"cache_creation_input_tokens": 0, "cache_read_input_tokens": 0},
@@ -67,6 +77,16 @@ class AnthropicMessages:
 
     def overflow(self, detail: str) -> Refusal:
         return Refusal(f"prompt is too long for the context window: {detail}", "messages")
+
+    def _in_its_thread(self, body: Json) -> Json:
+        """Put back what a request that continues a thread leaves out, as the client's tool runner does."""
+        thread = _object(body, "thread")
+        if thread.get("type") != "continue":
+            return body
+        earlier = self._threads.get(str(thread.get("previous_message_id")))
+        if earlier is None:
+            raise Refusal("`thread` names no reply of the actor in this episode.", "thread")
+        return body | earlier | {"messages": [*earlier["messages"], *objects_in(body.get("messages"), "messages")]}
 
 
 def write_headers(key: str) -> dict[str, str]:

@@ -36,6 +36,9 @@ async def verify(start: Episode, revision: Revision, goal: float) -> Revision | 
     Where an agent's program leaves no room for a reflection, as in a reply that must be JSON, it is left out.
     """
     reflection, first = revision.reflection, next(iter(revision.recovery), None)
+    rules = start.at(revision.context).grammar.rules
+    if reflection.inline and rules and rules.response_format:
+        return await _played(start, revision._replace(reflection=reflection._replace(thought="")), goal)
     if not (reflection.inline and first) or first.calls or start.grammar is DEFAULT_GRAMMAR:
         return await _played(start, revision, goal)
     played = None if _is_json(first.reply) else await _played(start, revision, goal)

@@ -52,6 +52,8 @@ class ConstrainedReply:
             return draft
         calls = self._calls_in(draft) if may_call else []
         if self._stands(draft, calls):
+            if calls and rules.response_format:  # no sentence may come before them
+                return replace(draft, text="", calls=tuple(filter(None, calls)))
             return draft
         self._written = self._lead(draft.reasoning)
         try:

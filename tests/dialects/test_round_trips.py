@@ -16,6 +16,7 @@ from agentr.chat.messages import (
 from agentr.chat.rules import Rules
 from agentr.config import load_settings
 from agentr.dialects import DIALECTS
+from agentr.dialects.anthropic import AnthropicMessages
 from agentr.dialects.base import ModelReply, ModelRequest, Refusal
 from agentr.dialects.openai_chat import OpenAIChat, read_reply, write_message, write_request
 from agentr.dialects.openai_responses import OpenAIResponses
@@ -47,6 +48,22 @@ def test_a_response_is_continued_by_its_id_and_only_in_its_own_episode():
     assert dialect.read_request(following).prompt.messages == PROMPT.messages
     with pytest.raises(Refusal, match="names no response"):
         OpenAIResponses().read_request(following)
+
+
+def test_a_thread_keeps_its_system_prompt_tools_and_messages():
+    dialect, tools = (
+        AnthropicMessages(),
+        [{"name": "price", "description": "A price.", "input_schema": {"type": "object"}}],
+    )
+    opening = {"system": "Rules", "tools": tools, "messages": [ASK.as_chat()], "thinking": {"type": "adaptive"}}
+    first = dialect.write_reply(opening | {"thread": {"type": "create"}}, ModelReply(CALLING), 1)
+    result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": CALL.id, "content": "3"}]}
+    following = {"thread": {"type": "continue", "previous_message_id": first["id"]}, "messages": [result]}
+    assert dialect.read_request(following).prompt == Conversation(
+        (Message("system", "Rules"), *PROMPT.messages), PROMPT.tools
+    )
+    with pytest.raises(Refusal, match="names no reply"):
+        AnthropicMessages().read_request(following)
 
 
 def test_the_importers_read_what_each_dialect_writes():

@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from agentr.chat.calls import as_text
-from agentr.chat.messages import Schema
 from agentr.chat.replies import Reply
 from agentr.chat.rules import fits_its_tool, is_json
+from agentr.dialects.base import ModelRequest
 
 LOSE_ON = (
     *("LengthFinishReasonError", "MaxTurnsExceeded", "ModelBehaviorError"),  # openai and openai-agents
@@ -54,7 +54,7 @@ def raised_in(stderr: str) -> Raised:
     return Raised([line[1]], line[0].lstrip(" |"))
 
 
-def is_models_fault(raised: Raised, lose_on: Collection[str] | None, reply: Reply, tools: Sequence[Schema]) -> bool:
+def is_models_fault(raised: Raised, lose_on: Collection[str] | None, reply: Reply, request: ModelRequest) -> bool:
     """Whether the exception is one that `lose_on` names, by its own name or with its module's.
 
     Any program may raise the two general errors of the default list, so they count only after a reply that could
@@ -63,10 +63,12 @@ def is_models_fault(raised: Raised, lose_on: Collection[str] | None, reply: Repl
     names = {name.rpartition(".")[2] for name in raised.names}
     if lose_on is not None:
         return any(name.rpartition(".")[2] in names for name in lose_on)
+    prompt, rules = request
+    may_be_parsed = bool(reply.text and rules.response_format) or not reply.calls
     if "JSONDecodeError" in names:
-        return not reply.calls and not is_json(reply.text)
+        return may_be_parsed and not is_json(reply.text)
     if "ValidationError" in names:
-        return not reply.calls or not all(fits_its_tool(call, tools) for call in reply.calls)
+        return may_be_parsed or not all(fits_its_tool(call, prompt.tools) for call in reply.calls)
     return not names.isdisjoint(LOSE_ON)
 
 

@@ -231,7 +231,7 @@ class Agent:
         assert self._calls is not None
         if reply.action == OVERFLOW:
             return True
-        if not is_models_fault(end.raised, self._lose_on, reply, self._call.request.prompt.tools):
+        if not is_models_fault(end.raised, self._lose_on, reply, self._call.request):
             return False
         self._calls.counts["episodes_lost_on_exception"] += 1
         name = end.raised.names[0]

@@ -50,8 +50,10 @@ def test_an_unmodified_agent_with_a_typed_result_is_searched_spliced_and_evaluat
     trained = [message for row in rows for message in row["messages"] if message["loss"]]
     assert "coins" in json.dumps(trained) and "moon" not in json.dumps(trained)
     (revision,) = (row for row in rows if row["kind"] == "revision")
-    (reflection,) = (message for message in revision["messages"] if message.get("reflection"))
-    assert reflection["content"] and reflection["tool_calls"][0]["function"]["arguments"] == {"item": "tea"}
+    recovery = next(message for message in revision["messages"] if message["loss"])
+    assert recovery["tool_calls"][0]["function"]["arguments"] == {"item": "tea"}
+    has_room = agent.stem in ("on_smolagents", "on_pydantic_ai")  # they take their result through a tool
+    assert bool(recovery["content"]) == recovery.get("reflection", False) == has_room
     assert "moon" in json.dumps(revision["messages"]) and revision["good_reward"] == 1
     (tree,) = tmp_path.glob("run/iter-01/trees/*.json")
     nodes = json.loads(tree.read_text())["nodes"]
