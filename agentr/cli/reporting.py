@@ -30,11 +30,12 @@ _STYLES: dict[str, dict[str, Any]] = {"heading": {"bold": True}, "trained": {"fg
 )
 @json_option
 def report_command(run: Path, to: Path | None, max_megabytes: int, as_json: bool) -> None:
-    """Write one HTML file, which works offline, about a run or a comparison."""
+    """Write one HTML file, which works offline, about a run, a diagnosis, an evaluation or a comparison."""
     from agentr.commands.report import write_report
 
     result = write_report(run, to, max_megabytes)
-    emit(result, as_json, f"Report: {result['path']} ({result['bytes'] / 1e6:.1f} MB, {result['trees']:,} trees)")
+    held = "".join(f", {result[name]:,} {name}" for name in ("episodes", "rows", "trees") if result[name])
+    emit(result, as_json, f"Report: {result['path']} ({result['bytes'] / 1e6:.1f} MB{held})")
 
 
 @click.command("show")

@@ -26,11 +26,13 @@ def write_report(folder: str | Path, to: str | Path | None = None, megabytes: fl
         temporary.write_bytes(page)
     for note in contents.notes:
         log.warning("%s", note)
-    shown = len(contents.packed)
+    shown = sum(tree.on_page for tree in contents.trees)
     return {
         "path": str(path),
         "bytes": len(page),
         "trees": shown,
         "trees_left_out": len(contents.trees) - shown,
+        "episodes": contents.catalog.total("episode"),
+        "rows": contents.catalog.total("row"),
         "notes": contents.notes,
     }

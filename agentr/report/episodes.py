@@ -37,6 +37,8 @@ class Tally:
         if self.unrewarded == self.episodes > 0:
             return f"None of the {self.episodes:,} episodes has a reward."
         kinds = ", ".join(f"{self.failed[start]:,} {words}" for start, words in STARTS.items() if self.failed[start])
+        if self.failed[Start.PLAIN] == self.failed.total():
+            kinds = ""
         sentence = f"{self.failed.total():,} of {self.episodes:,} episodes failed{f': {kinds}' if kinds else ''}."
         return f"{sentence} {self.unrewarded:,} have no reward." if self.unrewarded else sentence
 
@@ -69,9 +71,12 @@ class Diagnosed:
         self.diagnosis = diagnosis
         self.episodes = episodes
         self._unclaimed: dict[Hashable, list[int]] = defaultdict(list)
+        self._better: dict[Hashable, list[int]] = defaultdict(list)
         for number, finding in reversed(list(enumerate(diagnosis.findings))):
-            if finding.episode is not None:
-                self._unclaimed[_key(episodes[finding.episode])].append(number)
+            self._unclaimed[None if finding.episode is None else _key(episodes[finding.episode])].append(number)
+        for place in {each.better_episode for each in diagnosis.findings}:
+            if place is not None:
+                self._better[_key(episodes[place])].append(place)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -82,6 +87,17 @@ class Diagnosed:
         """Return the number of a finding about this episode. Each is given out once."""
         numbers = self._unclaimed.get(_key(episode))
         return numbers.pop() if numbers else None
+
+    def claim_better(self, episode: Trajectory) -> int | None:
+        """Likewise, return the place of an equal episode that some finding calls better."""
+        places = self._better.get(_key(episode))
+        return places.pop() if places else None
+
+    def unclaimed(self) -> list[int]:
+        return sorted(number for numbers in self._unclaimed.values() for number in numbers)
+
+    def unclaimed_better(self) -> list[int]:
+        return sorted(place for places in self._better.values() for place in places)
 
     def better_reply(self, finding: Finding) -> list[Speech]:
         if finding.better_episode is None:

@@ -1,150 +1,111 @@
-"""Trees and their rows, packed for the page. Each is compressed apart, and unpacked only when it is chosen.
+"""A tree as the page draws it, with the paths that each of its rows was made from.
 
-Where the trees exceed `--max-megabytes`, the iterations share the room, trees with revisions go first, and a note
-counts those left out. The figures still cover them all. A row's conversation holds the replay's observations, which may
-differ from the tree's. A repaired revision's recovery is not in the tree, so no good branch lights up for it.
+A row's conversation holds the replay's observations, which may differ from the tree's. A repaired revision's recovery
+is not in the tree, nor is a guide's, so no good branch lights up for them.
 """
 
-import base64
-import gzip
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import orjson
-
-from agentr.chat.calls import to_json
-from agentr.chat.messages import Call, Conversation, Message
 from agentr.config import Splice
+from agentr.report.catalog import Item
+from agentr.report.dialogue import Speech, clipped, label, speeches, turn_speeches
+from agentr.report.facts import ENDINGS
+from agentr.report.items import Facets
 from agentr.revise.audit import Solver, StoredCut, solver_labels, value_class
 from agentr.revise.evidence import ValueJudge
 from agentr.revise.samples import Sample
+from agentr.search.estimates import Estimates
 from agentr.search.tree import Node, Tree
-from agentr.store.run import Iteration
-from agentr.store.samples import read_samples, read_verdict_texts
-from agentr.store.trees import load_tree
 
 
 class TreeSummary(NamedTuple):
-    iteration: int
     env: str
     task: str
     nodes: int
     best: float
-    revisions: int
-    packed: str | None  # None if it did not fit on the page
+    revisions: int  # and corrections
+    on_page: bool
 
 
-@dataclass
-class _Rows:
-    """One task's rows. They repeat each other and the tree, so every text is kept once and named by its number."""
+class Routes(NamedTuple):
+    """The parts of a tree that a row was made from."""
 
-    texts: dict[str, int] = field(default_factory=dict)
-    rows: list[tuple[dict[str, Any], StoredCut | None]] = field(default_factory=list)
-    revisions: int = 0
-
-    def text(self, text: str) -> int:
-        return self.texts.setdefault(text, len(self.texts))
-
-    def message(self, message: Message) -> dict[str, Any]:
-        fields: dict[str, Any] = {"role": message.role, "content": self.text(message.content)}
-        if message.loss:
-            fields["loss"] = True
-        if message.reasoning:
-            fields["reasoning"] = self.text(message.reasoning)
-        if message.tool_calls:
-            fields["calls"] = [self.text(_written(call)) for call in message.tool_calls]
-        return fields
-
-    def messages(self, conversation: Conversation) -> list[dict[str, Any]]:
-        """Pack a conversation. The page shows its tools as its first message."""
-        messages = list(conversation.messages)
-        if conversation.tools:
-            messages.insert(0, Message("tools", "\n".join(map(to_json, conversation.tools))))
-        return list(map(self.message, messages))
-
-    def add(self, sample: Sample) -> None:
-        row = sample.as_row() | {"messages": self.messages(sample.conversation)}
-        row.pop("tools", None)
-        self.rows.append((row, StoredCut.of(sample)))
-        self.revisions += sample.kind == "revision"
+    shared: Sequence[Node] = ()
+    bad: Sequence[Node] = ()  # from the fork through the cut
+    unused: Sequence[Node] = ()  # the rest of the bad path
+    good: Sequence[Node] = ()
+    blamed: Sequence[Node] = ()
 
 
-def _written(call: Call) -> str:
-    return f"{call.name}({to_json(call.arguments)})"
+def routes_of(row: Sample, tree: Tree) -> Routes | None:
+    """Find a row in its tree. None if it was made from another."""
+    if any(id is not None and not 0 < id < len(tree.nodes) for id in (row.good_node, row.bad_node)):
+        return None
+    good = tree.nodes[row.good_node or 0].path()
+    if row.bad_node is None or row.fork is None:
+        return Routes(good=good)
+    bad, stored = tree.nodes[row.bad_node].path(), StoredCut.of(row)
+    if stored and not stored.bad_path(tree):
+        return None
+    steps = row.errors or range(row.fork + 1, row.fork + 2)  # a correction stands in for the step after its fork
+    recovery = [node for node in good[row.fork :] if node not in bad[: steps[-1]] and row.replay != "repaired"]
+    unused = [node for node in bad[steps[-1] :] if node not in recovery]
+    return Routes(bad[: row.fork], bad[row.fork : steps[-1]], unused, recovery, bad[steps[0] - 1 : steps[-1]])
 
 
-def pack_trees(
-    iteration: Iteration, settings: Splice, solvers: Mapping[str, Solver | None], room: int, notes: list[str]
-) -> list[TreeSummary]:
-    """Summarise every tree. As many as fit in `room` bytes are packed, those with revisions first."""
-    paths = iteration.tree_paths()
-    if not paths:
-        return []
-    tasks: dict[tuple[str, str], _Rows] = defaultdict(_Rows)
-    if iteration.samples.exists():
-        for sample in read_samples(iteration.samples):
-            tasks[sample.env, sample.task].add(sample)
-    revised = {iteration.tree_path(*task) for task, rows in tasks.items() if rows.revisions}
-    summaries, smallest = [], 0
-    for path in sorted(paths, key=lambda path: path not in revised):
-        tree = load_tree(path)
-        rows, packed = tasks.pop((tree.env, tree.task), _Rows()), None
-        if room >= smallest:  # a full page is not worth packing for
-            packed = _pack(tree, rows, read_verdict_texts(iteration, path), settings, solvers.get(tree.env))
-            smallest = min(smallest or len(packed), len(packed))
-            if len(packed) > room:
-                packed = None
-            room -= len(packed or "")
-        place = (iteration.number, tree.env, tree.task)
-        summaries.append(TreeSummary(*place, len(tree.nodes), tree.best_outcome, rows.revisions, packed))
-    orphans = sum(len(rows.rows) for rows in tasks.values())
-    if orphans:
-        notes.append(f"Rows of iteration {iteration.number} that have no tree, and are not shown: {orphans:,}.")
-    return summaries
+class Marks(NamedTuple):
+    """What a tree's steps are held against."""
+
+    estimates: Estimates
+    settings: Splice
+    solver: Solver | None
+    verdicts: Mapping[int, tuple[str, str]]  # a label and a reason, by node
 
 
-def _pack(
-    tree: Tree, rows: _Rows, verdicts: Mapping[int, tuple[str, str]], settings: Splice, solver: Solver | None
-) -> str:
-    labels, evidence = solver_labels(tree, solver), ValueJudge(tree, settings)
-    packed = {
-        "opening": rows.messages(tree.opening),
-        "nodes": [_node(node, rows, evidence, verdicts.get(node.id), labels.get(node)) for node in tree.nodes],
-        "rows": [row | {"fits": _fits(tree, row["good_node"], cut)} for row, cut in rows.rows],
-        "texts": list(rows.texts),
+def tree_item(
+    id: str, tree: Tree, rows: Sequence[tuple[str, str, Routes | None]], marks: Marks, facets: Facets
+) -> Item:
+    """`rows` has each one's id on the page, its kind, and its routes."""
+    labels, evidence = solver_labels(tree, marks.solver), ValueJudge(tree, marks.settings)
+    body = {
+        "nodes": [_node(node, tree, marks, evidence, labels.get(node)) for node in tree.nodes],
+        "rows": [_row(*row) for row in rows],
     }
-    return base64.b64encode(gzip.compress(orjson.dumps(packed), compresslevel=6, mtime=0)).decode()
+    own = {"result": "solved" if tree.best_outcome == 1 else "failed", "env": tree.env}
+    preview = f"nodes: {len(tree.nodes):,}; rows: {len(rows):,}; best outcome {tree.best_outcome:g}"
+    return Item(id, "tree", tree.task, preview, {**facets, **own}, body)
 
 
-def _fits(tree: Tree, good_node: int | None, cut: StoredCut | None) -> bool:
-    """Whether the row's paths can be shown in this tree."""
-    if good_node is None:  # a guide played on, outside the tree
-        return bool(cut and cut.bad_path(tree))
-    return 0 < good_node < len(tree.nodes) and (cut is None or bool(cut.bad_path(tree)))
+def _row(id: str, kind: str, routes: Routes | None) -> dict[str, Any]:
+    name = kind if routes else f"{kind}, which does not fit this tree"
+    if routes and routes.blamed:
+        name += f" at step {routes.blamed[0].depth}: {clipped(label(routes.blamed[0].turn), 80)}"
+    parts = (routes or Routes())._asdict()
+    return {"id": id, "name": name, "routes": {part: [node.id for node in nodes] for part, nodes in parts.items()}}
 
 
-def _node(
-    node: Node, rows: _Rows, evidence: ValueJudge, verdict: tuple[str, str] | None, label: str | None
-) -> dict[str, Any]:
+def _node(node: Node, tree: Tree, marks: Marks, evidence: ValueJudge, solver: str | None) -> dict[str, Any]:
     turn = node.turn
-    fields: dict[str, Any] = {"visits": node.visits, "value": round(node.value, 4)}
+    fields: dict[str, Any] = {"chance": marks.estimates.chance.get(node), "visits": node.visits or None}
     if node.parent is None:
-        return fields
-    fields |= {
-        "parent": node.parent.id,
-        "reply": rows.message(Message("assistant", turn.reply, reasoning=turn.reasoning, tool_calls=turn.calls)),
-        "results": [rows.text(result) for result in turn.results or (turn.observation,)],
-    }
-    if turn.action is not None:
-        fields["action"] = rows.text(" ".join(map(_written, turn.calls)) or turn.action)
-    optional = {
-        "kind": "reflection" if turn.reflection else value_class(node, evidence),
-        "reward": turn.reward or None,
-        "ending": node.ending,
-        "outcome": turn.outcome if node.finished else None,
-        "verdict": verdict,
-        "solver": label,
-    }
-    return fields | {name: value for name, value in optional.items() if value is not None}
+        fields |= {"name": "start", "speeches": speeches(tree.opening)}
+    else:
+        verdict, reason = marks.verdicts.get(node.id, (None, ""))
+        fields |= {
+            "parent": node.parent.id,
+            "name": clipped(label(turn), 60),
+            "speeches": turn_speeches(turn, node.depth),
+            "remarks": [
+                Speech(speaker, text, role="reason")
+                for speaker, text in (("judge", reason), ("reason", getattr(turn, "reason", "")))
+                if text
+            ],
+            "kind": "reflection" if turn.reflection else value_class(node, evidence),
+            "reward": turn.reward or None,
+            "ending": ENDINGS.get(node.ending or ""),
+            "outcome": turn.outcome if node.finished else None,
+            "verdict": verdict,
+            "solver": solver,
+        }
+    return {name: value for name, value in fields.items() if value is not None}

@@ -16,7 +16,8 @@ _MEANINGS = {
     "over_cap": "the task had enough revisions, or reached splice.max_candidates",
     "terminal_error": "the only wrong step ended the episode",
     "only_reflections": "the bad branch holds no step to blame",
-    "no_error_found": "the judge found no error, and splice.fallback is drop",
+    "no_error_found": "no step of the path could be blamed",
+    "no_better_reply": "no other reply at the blamed step led to success",
     "replay_failed": "the spliced episode could not have happened",
     "repeats_the_error": "the recovery begins with the action that was blamed",
     "duplicate": "the same row exists",
@@ -48,7 +49,7 @@ _OTHER_ROWS = {
     "correction": "Corrections",
     "verdict": "Verdict rows",
     "preference": "Preference pairs",
-    "guided": "Guided rows",
+    "guided": "Rows that a guide wrote",
 }
 
 
@@ -169,18 +170,24 @@ def _trees(
 def _pairs(spliced: SpliceResult) -> FunnelGroup:
     dropped = {reason: count for reason, count in spliced.dropped.items() if reason.split("_")[0] not in _OTHER_ROWS}
     revisions = spliced.revision - spliced.guided_revision
-    losses = _balanced(spliced.pairs, revisions, _losses(dropped))
+    kept = revisions + spliced.correction
+    losses = _balanced(spliced.pairs, kept, _losses(dropped))
     replays = [
         Loss(count, result, f"in {env}, when replayed")
         for env, results in spliced.replay.items()
         for result, count in results.items()
         if count
     ]
-    return FunnelGroup("Pairs", [Stage("Pairs", spliced.pairs), Stage("Revisions", revisions, losses)], replays)
+    name = _own_revisions(spliced) + (" and corrections" if spliced.correction else "")
+    return FunnelGroup("Pairs", [Stage("Pairs", spliced.pairs), Stage(name, kept, losses)], replays)
+
+
+def _own_revisions(spliced: SpliceResult) -> str:
+    return "The actor's own revisions" if spliced.guided_revision else "Revisions"
 
 
 def _rows(spliced: SpliceResult) -> FunnelGroup:
-    stages = [Stage("Revisions", spliced.revision - spliced.guided_revision)]
+    stages = [Stage(_own_revisions(spliced), spliced.revision - spliced.guided_revision)]
     kept = {
         "good": spliced.good - spliced.guided_good,
         "correction": spliced.correction,
@@ -193,7 +200,9 @@ def _rows(spliced: SpliceResult) -> FunnelGroup:
         stage = Stage(name, kept[kind], _losses(dropped))
         if stage.offered:
             stages.append(stage)
-    return FunnelGroup("Rows", stages)
+    guided = {"revisions": spliced.guided_revision, "good rows": spliced.guided_good}
+    remarks = [Loss(count, kind, "of those that a guide wrote") for kind, count in guided.items() if count]
+    return FunnelGroup("Rows", stages, remarks)
 
 
 def _training(spliced: SpliceResult | None, trained: TrainResult) -> FunnelGroup:

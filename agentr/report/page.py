@@ -9,21 +9,25 @@ from collections import defaultdict
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import NamedTuple
+from urllib.parse import urlencode
 
 import jinja2
 import orjson
 
 from agentr.config import flatten
-from agentr.report import charts, dialogue, facts, findings
+from agentr.report import charts, findings
 from agentr.report.contents import Contents
 from agentr.report.curves import audit_charts, iteration_charts, rl_alarms, rl_charts, rl_losses, validation_charts
+from agentr.report.dialogue import clipped
 from agentr.report.figures import Comparison, Interval
+from agentr.report.items import group_name
+from agentr.report.summary import summary
 from agentr.store.logs import ErrorLine
 from agentr.store.record import public_settings
-from agentr.store.results import (
-    EvalResult,
-)
+from agentr.store.results import EvalResult
 
+_SCRIPTS = ("text.js", "find.js", "item.js", "tree.js", "main.js")
+_MOST_GROUPS = 25  # on the first screen; the filters list every one
 # A measure's key, its interval's key, and its name.
 _MEASURES = (
     ("score", "interval", "Score"),
@@ -45,6 +49,11 @@ def _asset(name: str) -> str:
 
 def _source(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+def _find(**filters: str) -> str:
+    """Link to the items that pass these filters."""
+    return f"#find?{urlencode(filters)}"
 
 
 def _headlines(evaluations: Sequence[EvalResult]) -> list[Headline]:
@@ -82,13 +91,13 @@ def report_templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(charts=charts, dialogue=dialogue, facts=facts, findings=findings)
-    templates.filters.update(number=charts.number, rounded=charts.rounded, commas="{:,}".format)
+    templates.globals.update(charts=charts, findings=findings, group_name=group_name, find=_find)
+    templates.filters.update(number=charts.number, rounded=charts.rounded, commas="{:,}".format, clipped=clipped)
     return templates
 
 
 def render(contents: Contents) -> str:
-    style, script = _asset("report.css"), _asset("report.js")
+    style, script = _asset("report.css"), "\n".join(['"use strict";', *map(_asset, _SCRIPTS)])
     policy = f"default-src 'none'; style-src {_source(style)}; script-src {_source(script)}; "
     settings = flatten(public_settings(contents.record.settings)) if contents.record else ()
     comparison = contents.comparison or Comparison(arms={})
@@ -96,15 +105,17 @@ def render(contents: Contents) -> str:
     page = report_templates().get_template("page.html")
     return page.render(
         run=contents,
+        sentences=summary(contents),
+        catalog=contents.catalog,
+        most_groups=_MOST_GROUPS,
         style=style,
         script=script,
         policy=policy + "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'",
         headlines=_headlines([each for at, each in contents.evaluations.items() if at <= (contents.shown or 0)]),
         compared=_compared(comparison),
         widest=_widest_difference(comparison),
-        curves=curves + validation_charts(contents.standings.validations),
+        curves=(curves if contents.run else []) + validation_charts(contents.standings.validations),
         audit_curves=audit_charts(contents.audits),
-        opening_tree=max(contents.packed, key=lambda tree: (tree.revisions > 0, tree.iteration), default=None),
         rl_curves=rl_charts(contents.metrics, contents.validation_lines),
         alarms=rl_alarms(contents.metrics),
         rl_losses=rl_losses(contents.metrics).most_common(),

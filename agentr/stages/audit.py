@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,14 @@ from agentr.errors import UsageError
 from agentr.files import write_json
 from agentr.report.references import open_run, solvers_of, splice_settings
 from agentr.revise.audit import Audit, StoredCut
+from agentr.search.tree import Tree
 from agentr.seeds import digest
 from agentr.store.damage import reading
 from agentr.store.migrations import read_stored
 from agentr.store.record import read_record
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import read_samples, read_splice_report, read_verdict_texts, warn_if_incomplete
-from agentr.store.trees import load_tree
+from agentr.store.trees import load_tree, whole_tree
 from agentr.types import FORMAT
 
 log = logging.getLogger(__name__)
@@ -52,13 +54,13 @@ def audit_iteration(run: Run, iteration: Iteration) -> dict[str, Any]:
 
 
 def current_audit(run: Run, iteration: Iteration) -> dict[str, Any] | None:
-    """The stored audit, or a new one if that is missing or older than the samples. Nothing is written."""
+    """Return the stored audit or, if that is missing or stale, a new one of the whole trees. Nothing is written."""
     path = audit_path(iteration)
     with reading(path, "Delete it, or run agentr audit again."):
         stored = read_stored(path) if path.exists() else None
     if not can_audit(iteration) or (stored and stored.get("origin") == _origin(iteration)):
         return stored
-    return _audit(run, iteration)
+    return _audit(run, iteration, whole_tree)
 
 
 def _origin(iteration: Iteration) -> str:
@@ -67,7 +69,7 @@ def _origin(iteration: Iteration) -> str:
     return digest(iteration.trees_digest(), sizes, read_splice_report(iteration))
 
 
-def _audit(run: Run, iteration: Iteration) -> dict[str, Any]:
+def _audit(run: Run, iteration: Iteration, load: Callable[[Path], Tree | None] = load_tree) -> dict[str, Any]:
     record = read_record(run)
     settings, solvers = splice_settings(record, iteration), solvers_of(record)
     audit = Audit(settings)
@@ -78,7 +80,9 @@ def _audit(run: Run, iteration: Iteration) -> dict[str, Any]:
         elif sample.kind == "revision":
             audit.skipped["revisions that name no cut"] += 1
     for path in iteration.tree_paths():
-        tree = load_tree(path)
+        tree = load(path)
+        if tree is None:
+            continue
         verdicts = {node: label for node, (label, _) in read_verdict_texts(iteration, path).items()}
         audit.add(tree, verdicts, cuts.pop((tree.env, tree.task), ()), solvers.get(tree.env))
     audit.skipped["revisions whose tree is missing"] += sum(map(len, cuts.values()))
