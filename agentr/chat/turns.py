@@ -60,21 +60,26 @@ def conversation(opening: Conversation, turns: Iterable[Turn], losses: Iterable[
 
 def conversations(opening: Conversation, turns: Iterable[Turn], losses: Iterable[bool] = ()) -> list[Conversation]:
     """One, unless an agent's program sent a prompt that did not extend the last. Each such prompt opens another."""
-    stretches: list[tuple[Conversation, list[Turn]]] = [(opening, [])]
-    flags, kept = iter(losses), []
-    for turn in turns:
-        loss = next(flags, False)
+    turns, flags = list(turns), dict(enumerate(losses))
+    return [
+        _continued(prompt, (turns[place] for place in places), (flags.get(place, False) for place in places))
+        for prompt, places in stretches(opening, turns)
+    ]
+
+
+def stretches(opening: Conversation, turns: Sequence[Turn]) -> list[tuple[Conversation, list[int]]]:
+    """Return each prompt that opens a conversation, with the places of the turns that follow it there."""
+    found: list[tuple[Conversation, list[int]]] = [(opening, [])]
+    for place, turn in enumerate(turns):
         if turn.action == OVERFLOW:  # the actor wrote nothing, so no row holds this turn
-            if not stretches[-1][1]:
-                stretches.pop()
-            stretches.append((turn.prompt or opening, []))
+            if not found[-1][1]:
+                found.pop()
+            found.append((turn.prompt or opening, []))
             continue
-        if stretches[-1][1] and (prompt := stretches[-1][1][-1].prompt):
-            stretches.append((prompt, []))
-        stretches[-1][1].append(turn)
-        kept.append(loss)
-    flags = iter(kept)
-    return [_continued(start, own, flags) for start, own in stretches]
+        if found[-1][1] and (prompt := turns[place - 1].prompt):
+            found.append((prompt, []))
+        found[-1][1].append(place)
+    return found
 
 
 def _continued(opening: Conversation, turns: Iterable[Turn], flags: Iterator[bool]) -> Conversation:

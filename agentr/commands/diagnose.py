@@ -103,6 +103,7 @@ async def _diagnose_actor(
                     diagnosis,
                     requests=diagnoser.counts["model_calls"],
                     replayed=True,
+                    finished=not stopped,
                     actor=" with ".join(str(part) for part in (settings.model, actor.adapter) if part),
                     digest=digest,
                     split="train" if reused.trees else settings.eval.split,
@@ -112,7 +113,7 @@ async def _diagnose_actor(
                     scored = outcomes | {each.task: each.outcome for each in diagnoser.episodes}
                     scores = breakdown(question.by, ((values[task], own) for task, own in scored.items()))
                     diagnosis = replace(diagnosis, by=scores)
-                result = _stored(out, question, diagnosis, shown, earlier) | {"finished": not stopped}
+                result = _stored(out, question, diagnosis, shown, earlier)
                 if stopped:
                     raise BudgetSpent(f"{stopped} The findings so far: agentr report {out.as_typed()}", result)
                 trees = await diagnoser.trees_to_train_on(trainable) if owns_folder and trainable else []

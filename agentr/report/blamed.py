@@ -1,5 +1,6 @@
 """Turn the steps that a run's rows blame into findings, which are then grouped as a diagnosis groups its own."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from agentr.diagnosis.kinds import error_kind, has_failed, mistake_kind, tool_of
 from agentr.report.explorer import Routes
 from agentr.report.facts import blame_sentence
 from agentr.revise.samples import Sample
-from agentr.search.estimates import Estimates
+from agentr.search.estimates import Estimates, times_drawn
 from agentr.search.tree import Node, Tree
 from agentr.store.diagnosis import Cause, Chance, Finding
 from agentr.trajectory import Trajectory
@@ -38,6 +39,7 @@ def blamed_steps(tree: Tree, rows: Iterable[tuple[Sample, Routes | None]], estim
         finding = replace(
             plain_case(episode, Cause.STEP, "", detail).finding,
             step=step.depth,
+            reward_lost=_share_of_plays(step) * (1 - estimates.chance.get(step, 0.0)),
             better_step=routes.good[0].depth if routes.good else None,
             chances=[Chance(node.depth, estimates.chance[node], max(1, node.visits)) for node in measured],
         )
@@ -45,6 +47,13 @@ def blamed_steps(tree: Tree, rows: Iterable[tuple[Sample, Routes | None]], estim
             harmful = row.blame.ground == "harmful"  # a wasted step failed visibly, and need not have cost anything
             finding = replace(finding, before=row.blame.before, after=row.blame.after, confirmed=harmful)
         yield Blamed(finding, episode, tree.trajectory(routes.good[-1]) if routes.good else None)
+
+
+def _share_of_plays(step: Node) -> float:
+    """Estimate how often a play of the task comes to this step. A tree holds each step once, however common it is."""
+    return math.prod(
+        times_drawn(node) / sum(map(times_drawn, node.parent.children)) for node in step.path() if node.parent
+    )
 
 
 def cases_of(steps: Sequence[Blamed]) -> list[Case]:

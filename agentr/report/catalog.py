@@ -14,7 +14,7 @@ import orjson
 from agentr.report.dialogue import Speech, clipped
 
 _CHUNK_BYTES = 1_000_000  # unpacked; opening one item costs its chunk
-_LEVEL = 4  # higher levels take twice the time, and save a tenth
+_LEVEL = 4  # higher levels cost more time than they save room
 Type = Literal["episode", "row", "tree", "fault"]
 
 
@@ -29,6 +29,7 @@ class Item:
     facets: dict[str, str | None]  # what it can be filtered by
     body: dict[str, Any]
     alias: str | None = None  # another id, by which a finding links to it
+    finding: dict[str, Any] | None = None  # it quotes another episode, so search passes over it
     rank: int | None = None  # a finding's place in its diagnosis
 
 
@@ -36,6 +37,7 @@ class Item:
 class _Chunk:
     texts: dict[str, int] = field(default_factory=dict)
     bodies: dict[str, orjson.Fragment] = field(default_factory=dict)
+    findings: dict[str, orjson.Fragment] = field(default_factory=dict)
     used: dict[str, list[int]] = field(default_factory=dict)  # each item's texts
     size: int = 0
 
@@ -54,11 +56,14 @@ class _Chunk:
             return [said.role, clipped(said.speaker), *texts, said.loss, said.note, said.part, said.prompt]
 
         body = orjson.dumps(item.body | {"task": number(item.task)}, default=speech)
-        self.bodies[item.id], self.used[item.id] = orjson.Fragment(body), sorted(used)
+        self.used[item.id] = sorted(used)
+        self.bodies[item.id] = orjson.Fragment(body)
+        if item.finding:
+            self.findings[item.id] = orjson.Fragment(orjson.dumps(item.finding, default=speech))
         self.size += len(body)
 
     def packed(self) -> str:
-        return _packed({"texts": list(self.texts), "bodies": self.bodies, "used": self.used})
+        return _packed({"texts": list(self.texts), "bodies": self.bodies, "findings": self.findings, "used": self.used})
 
 
 def _packed(value: object) -> str:

@@ -33,6 +33,7 @@ from agentr.store.samples import lost_rows
 from agentr.store.transcripts import TRANSCRIPTS
 
 Auditor = Callable[[Run, Iteration], dict[str, Any] | None]
+_FROM_TREES = "The search's failed episodes in which a row blames a step, weighed by how often the actor takes it."
 
 
 class Played(NamedTuple):
@@ -147,9 +148,10 @@ def _add_episodes(contents: Contents, folder: Path, shelves: Shelves) -> None:
             contents.grouped = "The failed episodes of the diagnosis."
     if not contents.grouped:
         shelves.group_blamed_steps()
-        contents.grouped = "The search's failed episodes in which a row blames a step." if shelves.diagnosed else ""
+        contents.grouped = _FROM_TREES if shelves.diagnosed else ""
     imported = run and record and origin_of(run, record) == "logs"
-    files = [(folder, "episode", "the evaluation", {"source": "evaluation"})]
+    source = "evaluation" if (folder / EVALUATION).exists() else "diagnosis"
+    files = [(folder, "episode", f"the {source}", {"source": source})]
     for each in _best_first(run, contents.standings) if run else ():
         title = f"the evaluation of iteration {each.number}"
         facets = {"source": "evaluation", "iteration": _iteration_name(each, contents)}

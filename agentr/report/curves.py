@@ -117,8 +117,8 @@ def iteration_charts(
         chart("Cost of that search", "Model calls, over all tasks.", _line("model calls", searched, "model_calls")),
         chart("Training loss", "Each iteration has other rows.", _line("loss", trained, "loss")),
     ]
-    # A lone point is no curve, unless it is an evaluation's.
-    return [each for each in charts if each and (evaluations or len(each.places) > 1)]
+    # A lone point is no curve, unless the only evaluation gave it.
+    return [each for each in charts if each and (len(evaluations) == 1 or len(each.places) > 1)]
 
 
 def validation_charts(validations: Mapping[int, EvalResult]) -> list[Chart]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Call, Conversation
+from agentr.chat.replies import OVERFLOW
 from agentr.chat.turns import Turn, transcript
 from agentr.revise.numbering import replies_of
 from agentr.revise.samples import Preference, Sample
@@ -50,6 +51,7 @@ def episode_speeches(episode: Trajectory, blamed: int | None = None) -> list[Spe
     """Return every turn, with a note on each step that was given, blamed or refused."""
     turns = episode.turns
     notes = {step: "refused" for step, turn in enumerate(turns, 1) if not turn.valid}
+    notes |= {step: "overflow" for step, turn in enumerate(turns, 1) if turn.action == OVERFLOW}
     notes |= dict.fromkeys(range(1, episode.given + 1), "given")
     if blamed:
         notes[blamed] = "blamed"
@@ -131,6 +133,8 @@ def written(call: Call) -> str:
 
 def label(turn: Turn) -> str:
     """Name a step by what the actor wrote. An action may be in a form of ours, which it never saw."""
+    if turn.action == OVERFLOW:
+        return "(the prompt was too long)"
     if turn.calls:
         return clipped(" ".join(map(written, turn.calls)))
     own_words = turn.action is not None and turn.action in turn.reply

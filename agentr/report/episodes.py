@@ -176,8 +176,8 @@ class Chosen:
         if finding:
             yield heading(finding.detail)
         yield from dialogue_lines(episode_speeches(episode, finding.step if finding else None))
-        if reason := getattr(episode, "reason", ""):
-            yield from margin_lines(Speech("reason", reason))
+        if episode.reason:
+            yield from margin_lines(Speech("reason", episode.reason))
         if diagnosed and finding and (better := diagnosed.better_reply(finding)):
             yield heading("-- a better reply --")
             yield from dialogue_lines(better)

@@ -98,7 +98,7 @@ def _node(node: Node, tree: Tree, marks: Marks, evidence: ValueJudge, solver: st
             "speeches": turn_speeches(turn, node.depth),
             "remarks": [
                 Speech(speaker, text, role="reason")
-                for speaker, text in (("judge", reason), ("reason", getattr(turn, "reason", "")))
+                for speaker, text in (("judge", reason), ("reason", turn.reason))
                 if text
             ],
             "kind": "reflection" if turn.reflection else value_class(node, evidence),

@@ -84,10 +84,14 @@ def episode_facts(episode: Trajectory) -> list[str]:
 
 
 def blame_sentence(blame: Blame) -> str:
-    figures = f"The chance of success is {blame.after:.0%} after it"
+    figures = f"The chance of success is {_percent(blame.after)} after it"
     if blame.before is not None:
-        figures += f", and {blame.before:.0%} after the actor's other replies"
+        figures += f", and {_percent(blame.before)} after the actor's other replies"
     return f"Step {blame.step} was {blame.ground}. {figures} (rollouts: {blame.rollouts:,})."
+
+
+def _percent(chance: float) -> str:
+    return f"{int(100 * chance + 0.5)}%"  # halves go up, as in the page's script
 
 
 def row_sentences(row: Sample | Preference) -> list[str]:

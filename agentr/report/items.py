@@ -35,8 +35,11 @@ def episode_item(id: str, episode: Trajectory, facets: Facets, blamed: int | Non
         "env": episode.task.env,
     }
     said = episode_speeches(episode, blamed)
-    if reason := getattr(episode, "reason", ""):
-        said.append(Speech("reason", reason, role="reason", part="why it got this reward"))
+    if episode.reason:
+        said.append(Speech("reason", episode.reason, role="reason", part="why it got this reward"))
+    if episode.fields:
+        fields = "\n".join(f"{name}: {value}" for name, value in episode.fields.items())
+        said.append(Speech("fields", fields, role="reason", part="what the log says about it"))
     facts = [*episode_facts(episode), f"steps: {len(episode.turns):,}"]
     body = {"facts": facts, "speeches": said}
     return Item(id, "episode", episode.task.id, _preview(episode, blamed), {**facets, **own}, body)
@@ -75,7 +78,7 @@ def finding_item(id: str, number: int, diagnosed: Diagnosed, facets: Facets) -> 
         item, steps = episode_item(id, episode, facets, finding.step), len(episode.turns)
         failed = step_speeches(episode, finding.step)
     item.rank = number
-    item.body["finding"] = {
+    item.finding = {
         "detail": Speech("", finding.detail),
         "reason": Speech("", finding.reason),
         "confirmed": finding.confirmed,

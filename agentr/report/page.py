@@ -114,7 +114,7 @@ def render(contents: Contents) -> str:
         headlines=_headlines([each for at, each in contents.evaluations.items() if at <= (contents.shown or 0)]),
         compared=_compared(comparison),
         widest=_widest_difference(comparison),
-        curves=(curves if contents.run else []) + validation_charts(contents.standings.validations),
+        curves=curves[:1] + validation_charts(contents.standings.validations) + curves[1:],
         audit_curves=audit_charts(contents.audits),
         rl_curves=rl_charts(contents.metrics, contents.validation_lines),
         alarms=rl_alarms(contents.metrics),

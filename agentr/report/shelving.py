@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from agentr.config import Splice
-from agentr.diagnosis.findings import Case
-from agentr.diagnosis.groups import grouped
+from agentr.diagnosis.groups import diagnosis_of
 from agentr.diagnosis.logs import logged_cases
 from agentr.report.blamed import Blamed, blamed_steps, cases_of
 from agentr.report.catalog import Catalog
@@ -28,7 +27,6 @@ from agentr.search.estimates import Estimates
 from agentr.search.tree import Tree
 from agentr.seeds import digest
 from agentr.store.damage import Damaged
-from agentr.store.diagnosis import Diagnosis
 from agentr.store.run import Iteration
 from agentr.store.samples import read_preferences, read_samples, read_verdict_texts
 from agentr.store.transcripts import read_transcripts
@@ -128,14 +126,8 @@ class Shelves:
 
     def group_blamed_steps(self) -> None:
         if self._blamed:
-            self._group(cases_of(self._blamed), len(self._blamed), replayed=True)
-
-    def _group(self, cases: list[Case], episodes: int, *, replayed: bool) -> None:
-        findings, groups, indexed = grouped(cases)
-        diagnosis = Diagnosis(
-            episodes=episodes, failed=len(cases), requests=0, findings=findings, groups=groups, replayed=replayed
-        )
-        self.diagnosed = Diagnosed(diagnosis, indexed)
+            diagnosis, episodes = diagnosis_of(cases_of(self._blamed), [each.episode for each in self._blamed])
+            self.diagnosed = Diagnosed(replace(diagnosis, replayed=True), episodes)
 
     def add_transcripts(self, path: Path, prefix: str, facets: Facets, *, has_findings: bool) -> Tally:
         """Add a file's episodes. If it `has_findings` and nothing is grouped yet, it is grouped as logs are."""
@@ -143,7 +135,8 @@ class Shelves:
         if has_findings and self.diagnosed is None:
             episodes = list(episodes)
             plain = [each for each in episodes if each.start is Start.PLAIN]
-            self._group(logged_cases(plain), len(plain), replayed=False)
+            diagnosis, indexed = diagnosis_of(logged_cases(plain), plain)
+            self.diagnosed = Diagnosed(replace(diagnosis, replayed=False), indexed)
         tally, diagnosed = Tally(), self.diagnosed if has_findings else None
         for line, episode in enumerate(episodes, 1):
             tally.add(episode.start, episode.outcome)

@@ -8,7 +8,7 @@ from agentr.report.charts import estimate
 from agentr.report.contents import Contents
 from agentr.report.dialogue import clipped
 from agentr.report.figures import Comparison, Interval
-from agentr.store.diagnosis import Diagnosis
+from agentr.store.diagnosis import Cause, Diagnosis, has_diagnosis
 from agentr.store.origin import origin_of
 from agentr.store.plan import read_plan
 from agentr.store.record import Record
@@ -17,7 +17,7 @@ from agentr.store.rl import RlFolder
 from agentr.store.run import Run
 from agentr.trajectory import Start
 
-_RESUME = "It was stopped, or is still going; the same command carries on."
+_RESUME = ", and was stopped or is still going."
 
 
 class Sentence(NamedTuple):
@@ -36,7 +36,7 @@ def summary(contents: Contents) -> list[Sentence]:
     if RlFolder(run).folder.exists():
         return _of_rl(run, record, contents)
     adapters = [each.number for each in run.iterations() if each.adapter.exists()]
-    only_diagnosed = contents.diagnosis and not run.iterations()
+    only_diagnosed = has_diagnosis(run.folder) and not contents.evaluations
     if not adapters and (only_diagnosed or origin_of(run, record) == "logs"):
         return [_played(contents), _costliest(contents.diagnosis), _untrained(contents)]
     return [_adapter(run, adapters, contents), _run_gain(contents), _status(run, record, contents)]
@@ -63,16 +63,28 @@ def _played(contents: Contents) -> Sentence:
 def _costliest(diagnosis: Diagnosis | None) -> Sentence:
     if not (diagnosis and diagnosis.groups):
         return Sentence("Mistakes", "No failure was found to group.")
-    group = diagnosis.groups[0]
+    group = next((each for each in diagnosis.groups if each.cause is Cause.STEP), None)
+    if group is None:
+        largest = diagnosis.groups[0]
+        rest = f": the costliest group is “{clipped(largest.name, 150)}”, with {largest.episodes:,} episodes."
+        return Sentence("Mistakes", "No step is to blame", rest)
     evidence = f"confirmed by replay in {group.confirmed:,}" if diagnosis.replayed else "not confirmed by replay"
-    rest = f", in {group.episodes:,} of {diagnosis.failed:,} failed episodes ({evidence})."
+    rest = f", in {group.episodes:,} of {diagnosis.failed:,} failed episodes ({evidence})"
+    unexplained = sum(each.step is None for each in diagnosis.findings)
+    rest += f"; in {unexplained:,}, no step is to blame." if unexplained else "."
     return Sentence("Mistakes", f"The costliest is “{clipped(group.name, 150)}”", rest)
 
 
 def _untrained(contents: Contents) -> Sentence:
-    rows = contents.catalog.total("row")
-    rest = f", so there is no adapter; agentr train takes the {rows:,} rows." if rows else ", so there is no adapter."
-    return Sentence("Status", "It finished and trained nothing", rest)
+    if contents.diagnosis and not contents.diagnosis.finished:
+        return Sentence(
+            "Status",
+            "The diagnosis has not finished",
+            ": its budget ran out, and these are its findings so far.",
+            "bad",
+        )
+    rest = "; agentr train makes one from the rows." if contents.catalog.total("row") else "."
+    return Sentence("Status", "It finished and trained nothing", f", so there is no adapter{rest}")
 
 
 def _adapter(run: Run, adapters: list[int], contents: Contents) -> Sentence:
@@ -103,7 +115,9 @@ def _run_gain(contents: Contents) -> Sentence:
 def _gain(name: str, evaluations: Mapping[int, EvalResult], number: int) -> Sentence:
     first, last = evaluations.get(0), evaluations.get(number)
     if last is None or last.score is None:
-        return Sentence("Gain", "No gain was measured", ": nothing is evaluated. agentr eval --against measures it.")
+        return Sentence(
+            "Gain", "No gain was measured", ", since nothing is evaluated; agentr eval --against measures it."
+        )
     if first is None or first.score is None or not number:
         return Sentence("Gain", "No gain was measured", f": only one actor is evaluated, and scores {last.score:.2f}.")
     scores = f"{name} scores {last.score:.2f} against {first.score:.2f} at the start"
@@ -139,16 +153,16 @@ def _status(run: Run, record: Record, contents: Contents) -> Sentence:
         wanted = plan.tasks.index(0)
     validated = contents.standings.validations
     if wanted in evaluations and (wanted in validated or not validated):
-        rest = f" its {wanted} of {record.settings.iters} iterations" + (
-            ", as time allowed" if wanted < record.settings.iters else ""
-        )
+        rest = f" all its iterations ({wanted})"
+        if wanted < record.settings.iters:
+            rest = f" the {wanted} of {record.settings.iters} iterations that its time allowed"
         failed = sum(line.failed_tasks for line in contents.metrics)
         return Sentence("Status", "The run finished", rest + (f", but {failed:,} tasks hit faults." if failed else "."))
     stage, following = _last_stage(run)
     if evaluations:
-        return Sentence("Status", "The run has not finished", f": {stage}, of {wanted}. {_RESUME}", "bad")
+        return Sentence("Status", "The run has not finished", f": {stage} of {wanted}{_RESUME}", "bad")
     if following:
-        return Sentence("Status", "The run has not finished", f": {stage}. Next comes {following}.", "bad")
+        return Sentence("Status", "The run has not finished", f": {stage}, and next comes {following}.", "bad")
     return Sentence("Status", "Training finished", f": {stage}, and nothing is evaluated.")
 
 
@@ -194,7 +208,7 @@ def _of_rl(run: Run, record: Record, contents: Contents) -> list[Sentence]:
         )
     gain = _gain(f"Step {kept}", contents.evaluations, max(contents.evaluations, default=0))
     if 1 not in contents.evaluations:
-        status = Sentence("Status", "The run has not finished", f": it did {done} of {wanted} steps. {_RESUME}", "bad")
+        status = Sentence("Status", "The run has not finished", f": it did {done} of {wanted} steps{_RESUME}", "bad")
     elif done < wanted:
         status = Sentence("Status", "The run ended early", f", after {done} of {wanted} steps.", "bad")
     else:
@@ -228,8 +242,6 @@ def _of_comparison(comparison: Comparison, record: Record | None) -> list[Senten
     if done < wanted:
         return [
             *sentences,
-            Sentence(
-                "Status", "The comparison has not finished", f": it did {done} of {wanted} seeds. {_RESUME}", "bad"
-            ),
+            Sentence("Status", "The comparison has not finished", f": it did {done} of {wanted} seeds{_RESUME}", "bad"),
         ]
     return [*sentences, Sentence("Status", "The comparison finished", f", with seeds: {done}.")]

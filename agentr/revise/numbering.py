@@ -8,18 +8,17 @@ from dataclasses import replace
 
 from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import format_reply
-from agentr.chat.turns import Turn, conversations
+from agentr.chat.turns import Turn, conversations, stretches
 
 
 def numbered_conversations(
     opening: Conversation, turns: Sequence[Turn], loss: Sequence[bool] = ()
 ) -> list[Conversation]:
     """Return `conversations`, each with its `steps`."""
-    starts = [0, *(step for step, turn in enumerate(turns[:-1], 1) if turn.prompt)]
     numbered = []
-    for row, start, end in zip(conversations(opening, turns, loss), starts, [*starts[1:], len(turns)], strict=True):
-        prompt = (start and turns[start - 1].prompt) or opening
-        steps = (*_repeated_steps(prompt, opening, turns[:start]), *range(start + 1, end + 1))
+    for row, (prompt, places) in zip(conversations(opening, turns, loss), stretches(opening, turns), strict=True):
+        earlier = turns[: places[0]] if places else turns
+        steps = (*_repeated_steps(prompt, opening, earlier), *(place + 1 for place in places))
         numbered.append(replace(row, steps=steps))
     return numbered
 

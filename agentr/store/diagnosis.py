@@ -126,6 +126,7 @@ class Diagnosis(Result):
     groups: list[Group]  # the costliest first
     score: float | None = None  # None for logs without rewards
     replayed: bool = True  # False for logs
+    finished: bool = True  # False if the budget ran out first
     actor: str = ""  # the model and its adapter, for a person
     digest: str = ""  # of the actor and its environments
     split: str = ""  # empty for logs

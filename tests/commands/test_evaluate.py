@@ -6,7 +6,7 @@ import pytest
 
 from agentr.samplers.base import Completion
 from tests.commands.support import searching, stored
-from tests.report.runs import MARKUP
+from tests.report.runs import MARKUP, items_of
 from tests.support import VAULT, Scripted, agentr, rows_of, sets, vault_player
 
 LAMP = ("--env", "tests.worlds:Lamp", *sets(eval__max_turns=3))
@@ -44,7 +44,8 @@ def test_every_transcript_is_stored_and_the_failures_are_shown(models, tmp_path)
 
     assert agentr("report", tmp_path).exit_code == 0
     page = (tmp_path / "report.html").read_text()
-    assert "9 of 11 episodes failed" in page and "&lt;img src=missing.png" in page and "<img" not in page
+    assert "9 of 11 episodes failed" in page and "<img" not in page
+    assert any(MARKUP in text for item in items_of(page).values() for text in item["texts"])
 
 
 def test_a_run_keeps_the_transcripts_of_each_evaluation(models, tmp_path):

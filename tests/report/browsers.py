@@ -81,7 +81,7 @@ class Chromium(Browser):
 class Firefox(Browser):
     """Over Marionette, since Playwright drives only its own build."""
 
-    KEYS = {"Tab": "\ue004", "Enter": "\ue007", "Space": " ", "Home": "\ue011"} | {  # noqa: RUF012
+    KEYS = {"Tab": "\ue004", "Enter": "\ue007", "Space": " ", "Home": "\ue011"} | {
         f"Arrow{name}": chr(0xE012 + place) for place, name in enumerate(("Left", "Up", "Right", "Down"))
     }
 

@@ -1,12 +1,16 @@
 """Run folders for the report's tests. Their evaluations are made up."""
 
+import base64
+import gzip
 import json
+import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 from agentr.config import load_settings
 from agentr.store.record import Record, write_record
 from agentr.store.run import Run
-from tests.support import ROOT
+from tests.support import ROOT, agentr
 
 MARKUP = (
     "</script></pre><script>window.ran = 1</script><img src=missing.png onerror='window.ran = 2'><b>bold</b> &amp; "
@@ -111,3 +115,35 @@ def comparison(folder, run="seed-0/agent-r"):
     plan = {"seeds": [0], "split": "test", "iters": 2, "tasks": 100}
     store(folder / "compare.json", **plan, arms=arms, differences=differences, summary=["It recovers more.", MARKUP])
     return folder
+
+
+def items_of(page):
+    """What a page can open, by id: each item's entry in the index, its body, its finding and its texts."""
+    packed = dict(re.findall(r'<script type="application/octet-stream" id="([\w-]+)">([^<]*)<', page))
+    parts = {id: json.loads(gzip.decompress(base64.b64decode(text))) for id, text in packed.items()}
+    items = {}
+    for entry in parts["index"]:
+        chunk, id = parts[f"chunk-{entry['chunk']}"], entry["id"]
+        texts = [chunk["texts"][number] for number in chunk["used"][id]]
+        items[id] = entry | chunk["bodies"][id] | {"task": entry["task"], "texts": texts}
+        items[id]["finding"] = chunk["findings"].get(id)
+    assert len(items) == len(parts["index"])
+    return items
+
+
+def logged(task, reward, result):
+    call = {"id": "1", "type": "function", "function": {"name": "buy", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": f"Buy lot {task}."},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": result},
+        {"role": "assistant", "content": "That is all."},
+    ]
+    return {"task_id": task, "reward": reward, "messages": messages}
+
+
+def imported(folder, *episodes):
+    (folder / "log.jsonl").write_text("".join(f"{json.dumps(episode)}\n" for episode in episodes))
+    with ThreadPoolExecutor() as pool:  # Playwright may hold this thread's event loop
+        pool.submit(agentr, "import", folder / "log.jsonl", "--out", folder / "run").result()
+    return folder / "run"

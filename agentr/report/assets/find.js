@@ -18,10 +18,11 @@ function unpack(id) {
 }
 
 async function openEntry(entry, query) {
-  const { texts, bodies } = await unpack(`chunk-${entry.chunk}`);
+  const { texts, bodies, findings } = await unpack(`chunk-${entry.chunk}`);
   const terms = termsOf(query ?? "");
   const wanted = terms.length ? new RegExp(`(${terms.join("|")})`, "i") : null;
-  return { body: bodies[entry.id], view: { texts, wanted, trained: bodies[entry.id].trained } };
+  const body = { ...bodies[entry.id], finding: findings[entry.id] };
+  return { body, view: { texts, wanted, trained: body.trained } };
 }
 
 // Every word must occur somewhere in an item. Quotes keep words together.
@@ -105,7 +106,7 @@ function labelsOf({ facets }) {
 
 function listed(entry, filters) {
   const labels = chips(labelsOf(entry).map((each) => chip(each)));
-  const lines = [html("b", "", entry.task), labels, html("code", "", entry.preview)];
+  const lines = [html("b", "task", entry.task), labels, html("code", "", entry.preview)];
   return html("li", "", link(address(`item/${entry.id}`, filters, { page: null }), "", lines));
 }
 

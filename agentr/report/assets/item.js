@@ -1,6 +1,7 @@
 // One episode, row or fault, and the findings under a group.
 
 const FINDINGS_AT_ONCE = 3;
+const WORD = /[\p{L}\p{N}_]+(?:\.\d+)*/gu;
 
 // The chance of success along a failed episode, with the blamed step beside the actor's other replies.
 function chancePlot({ chances, step, steps, before, after }) {
@@ -33,7 +34,18 @@ function chancePlot({ chances, step, steps, before, after }) {
   return html("figure", "chance line", html("h4", "", "Chance of success, by step"), plot);
 }
 
-function side(tone, title, remark, speeches, view) {
+// Match the words of a reply that its rival lacks, unless that is most of them.
+function differing(own, rival, { texts }) {
+  const wordsOf = ([, , text, , calls]) =>
+    new Set([text, ...calls].map((number) => texts[number]).join(" ").slice(0, PIECE).match(WORD));
+  const [ours, theirs] = [wordsOf(own), wordsOf(rival)];
+  const lacking = [...ours].filter((word) => !theirs.has(word)).map((word) => word.replaceAll(".", "\\."));
+  if (!lacking.length || lacking.length > 0.6 * ours.size) return null;
+  return new RegExp(`(?<![\\p{L}\\p{N}_])(${lacking.join("|")})(?![\\p{L}\\p{N}_]|\\.\\d)`, "u");
+}
+
+function side(tone, title, remark, [speeches, rival = []], shared) {
+  const view = { ...shared, differing: speeches.length && rival.length ? differing(speeches[0], rival[0], shared) : null };
   const heading = html("h4", "", title, remark && html("small", "", remark));
   return speeches.length > 0 && html("div", `side ${tone}`, heading, dialogue(speeches, view));
 }
@@ -44,11 +56,11 @@ function findingParts(finding, view) {
   const sides = html(
     "div",
     "sides",
-    side("bad", confirmed ? "Failed reply" : "Suspected reply", after !== null && `${percent(after)} succeed after it`, failed, view),
-    side("good", "Better reply", before !== null && `${percent(before)} after the other replies`, better, view),
+    side("bad", confirmed ? "Failed reply" : "Suspected reply", after !== null && `${percent(after)} succeed after it`, [failed, better], view),
+    side("good", "Better reply", before !== null && `${percent(before)} after the other replies`, [better, failed], view),
     finding.chances.length > 1 && chancePlot(finding),
   );
-  if (betterId) sides.querySelector(".side.good")?.append(link(`#item/${betterId}`, "aside", "The episode that it leads to"));
+  if (betterId) sides.querySelector(".side.good")?.append(link(`#item/${betterId}`, "aside", "Open that episode"));
   return [detail && textBlock(detail, "prose"), reason && textBlock(`Reason for the reward: ${reason}`, "prose"), sides];
 }
 
@@ -61,8 +73,8 @@ async function findingCard(entry, filters) {
     iteration && chip(`iteration ${iteration}`),
     step && chip(confirmed ? "confirmed by replay" : "unconfirmed", confirmed ? "good" : ""),
   );
-  const heading = html("div", "heading", link(address(`item/${entry.id}`, filters), "", entry.task), labels);
-  return html("article", "finding", heading, findingParts(body.finding, view));
+  const heading = html("div", "heading", link(address(`item/${entry.id}`, filters), "task", entry.task), labels);
+  return html("article", "finding", heading, !step && html("pre", "", entry.preview), findingParts(body.finding, view));
 }
 
 async function groupFindings(name) {
@@ -91,7 +103,7 @@ function itemParts(entry, { body, view }) {
   return [
     body.sentences?.length > 0 && html("p", "lead", body.sentences.join(" ")),
     body.finding && html("div", "card finding", findingParts(body.finding, view)),
-    body.blamed?.length > 0 && html("div", "card sides", side("bad", "The blamed step", "It is no reply of this row", body.blamed, view)),
+    body.blamed?.length > 0 && html("div", "card sides", side("bad", "The blamed step", "It is no reply of this row", [body.blamed], view)),
     body.speeches.length > 0 &&
       html(
         "div",
@@ -103,7 +115,7 @@ function itemParts(entry, { body, view }) {
           conversation.querySelector(".more") && button("", "Unfold every message", unfold),
         ),
         conversation,
-        body.pair && html("div", "sides", side("bad", "Rejected", "", rejected, view), side("good", "Chosen", "", chosen, view)),
+        body.pair && html("div", "sides", side("bad", "Rejected", "", [rejected, chosen], view), side("good", "Chosen", "", [chosen, rejected], view)),
       ),
   ];
 }
@@ -138,7 +150,7 @@ async function showItem(id, parameters, current) {
       link(address("find", { task: entry.task }), "apart", "All of this task"),
       tree && link(address(`item/${tree.id}`, { row: id }), "", "Its tree"),
     ),
-    html("h2", "", entry.task),
+    html("h2", "task", entry.task),
     task.length > entry.task.length + 20 && textBlock(task, "prose"),
     chips([...labelsOf(entry), entry.facets.env, entry.facets.stage, ...(body.facts ?? [])].filter(Boolean).map((each) => chip(each))),
     body.nodes ? new Explorer(entry, opened, parameters).element : itemParts(entry, opened),

@@ -51,7 +51,7 @@ function marked(text, wanted) {
   return text.split(wanted).map((part, place) => (place % 2 ? html("mark", "", part) : part));
 }
 
-// `wanted` matches what was searched for. A text is never folded over it.
+// `wanted` matches what was searched for. Only instructions stay folded over it, since every episode has them.
 function textBlock(text, classes, { wanted, start = START } = {}) {
   const lines = text.slice(0, start.letters).split("\n", start.lines).join("\n");
   const shown = endOfPiece(text, 0, lines.length);
@@ -64,7 +64,8 @@ function textBlock(text, classes, { wanted, start = START } = {}) {
     }
     return fill(block, pieces);
   };
-  if (text.length - shown < 200 || wanted?.test(text.slice(shown))) return whole();
+  const hidesMatch = wanted?.test(text.slice(shown));
+  if (text.length - shown < 200 || (hidesMatch && start === START)) return whole();
   const unfold = (pressed) => {
     const hadFocus = pressed === document.activeElement;
     pressed.remove();
@@ -72,7 +73,7 @@ function textBlock(text, classes, { wanted, start = START } = {}) {
     if (hadFocus) block.focus({ preventScroll: true });
   };
   fill(block, [marked(text.slice(0, shown), wanted)]);
-  return [block, button("more", `Show all ${commas(text.length)} characters`, unfold)];
+  return [block, button("more", `Show all ${commas(text.length)} characters${hidesMatch ? ", which hold a match" : ""}`, unfold)];
 }
 
 // A <details> that builds its content when it is first opened.
@@ -81,13 +82,14 @@ function lazily(details, content) {
   return details;
 }
 
-// `view` has the chunk's `texts`, what is `wanted`, and whether the row was `trained`.
+// `view` has the chunk's `texts`, what is `wanted` or `differing`, and whether the row was `trained`.
 function message([role, speaker, text, reasoning, calls, loss, note, part, prompt], view) {
-  const { texts, wanted } = view;
+  const { texts } = view;
+  const own = speaker.startsWith("step ") && role === "assistant";
+  const wanted = view.wanted ?? (own ? view.differing : null);
   const start = ["system", "tools"].includes(role) ? SHORT_START : START;
   const block = (number, classes) => textBlock(texts[number], classes, { wanted, start });
   const state = loss ? (view.trained ? "trained" : "loss") : note;
-  const own = speaker.startsWith("step ") && role === "assistant";
   const rebuilt = html("details", "prompt", html("summary", "", `The agent built a new prompt for ${speaker}`));
   return [
     part && html("div", `divider ${state}`, part),
