@@ -135,8 +135,7 @@ class Shelves:
         if has_findings and self.diagnosed is None:
             episodes = list(episodes)
             plain = [each for each in episodes if each.start is Start.PLAIN]
-            diagnosis, indexed = diagnosis_of(logged_cases(plain), plain)
-            self.diagnosed = Diagnosed(replace(diagnosis, replayed=False), indexed)
+            self.diagnosed = Diagnosed(*diagnosis_of(logged_cases(plain), plain))
         tally, diagnosed = Tally(), self.diagnosed if has_findings else None
         for line, episode in enumerate(episodes, 1):
             tally.add(episode.start, episode.outcome)

@@ -121,7 +121,7 @@ def test_the_keyboard_alone_finds_a_word_deep_in_a_message(page, logs):
     page.open(logs)
     page.press("/")
     page.press(*"ZEBRA147x (")
-    assert page.texts("#found li") == []
+    assert page.texts("#found .task") == ["147", "147"]
     page.open(f"{logs}#find?type=row")
     page.press("/", *'"t zebra147"')
     assert counts(page, "type") == {"episode": "1", "row": "1"}
@@ -198,7 +198,7 @@ def test_a_click_shows_a_verdict_and_keys_reach_every_node(page, tmp_path):
     assert press("Home") == press("ArrowUp") == 0
     walk(tree.root)
     page.press(".")
-    assert page.texts("#item h2") == ["train-1"]
+    assert page.texts("#item h2") == ["train-3"]
     page.back()
     assert page.texts("#item h2") == ["train-0"] and len(nodes(page, ".node")) == len(tree.nodes)
 

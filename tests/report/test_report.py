@@ -19,7 +19,7 @@ from agentr.report.curves import iteration_charts, rl_alarms, rl_charts
 from agentr.stages.audit import current_audit
 from tests.report import runs
 from tests.store.test_authors_trees import roof
-from tests.support import agentr
+from tests.support import agentr, rows_of
 
 
 def report(folder, *more):
@@ -57,18 +57,19 @@ def imported(folder):
 @pytest.mark.parametrize(
     "make, sections",
     [
-        (trees_only, "funnel explorer settings"),
-        (imported, "audit funnel explorer settings"),
-        (runs.old_run, "curves audit funnel explorer settings"),
+        (trees_only, "funnel settings"),
+        (imported, "groups contents funnel audit settings"),
+        (runs.old_run, "groups contents curves funnel audit settings"),
         (runs.rl_run, "curves rl settings"),
-        (runs.comparison, "comparison curves audit funnel explorer settings"),
+        (runs.comparison, "comparison groups contents curves funnel audit settings"),
     ],
 )
 def test_sections_without_data_are_left_out(tmp_path, make, sections):
     make(tmp_path / "run")
     before = set(tmp_path.rglob("*"))
     result = report(tmp_path / "run")
-    assert result.sections == sections.split() == re.findall(r'<a href="#(\w+)"', result.page)
+    assert result.sections == sections.split()
+    assert set(re.findall(r'<a href="#(\w+)"', result.page)) == set(result.sections) - {"contents"}
     assert result.json["notes"] == [] and set(tmp_path.rglob("*")) - before == {tmp_path / "run/report.html"}
 
 
@@ -122,14 +123,43 @@ def test_the_funnel_names_every_loss(tmp_path):
     assert "failures" in result.sections and "two turns of one role joined" in result.page
 
 
+def test_rows_that_a_guide_wrote_are_told_from_the_actors(tmp_path):
+    run = runs.sample_run(tmp_path / "run")
+    iteration = run.iteration(1)
+    rows = [row | {"guide": "expert"} if row["kind"] == "revision" else row for row in rows_of(iteration.samples)]
+    iteration.samples.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    runs.store(iteration.splice_report, **json.loads(iteration.splice_report.read_text()) | {"guided_revision": 27})
+    contents = contents_of(run)
+    found = stages(contents, 1)
+    assert (found["Rows", "The actor's own revisions"][0], found["Rows", "Rows that a guide wrote"][0]) == (0, 27)
+    assert contents.catalog.values("row", "author") == {"the expert": 27}
+    assert "The expert wrote the replies" in agentr("show", run.folder).stdout
+
+
+def test_damage_to_a_tree_a_verdict_or_a_line_is_reported_and_stops_nothing(tmp_path):
+    run = runs.sample_run(tmp_path / "run")
+    iteration, whole = run.iteration(1), report(run.folder).json
+    tree = iteration.tree_path("textcraft", "blackstone stairs")
+    tree.write_text(tree.read_text()[:99])
+    iteration.verdicts.mkdir(exist_ok=True)
+    (iteration.verdicts / iteration.tree_path("textcraft", "spruce button").name).write_text("[")
+    result = report(run.folder)
+    assert (result.json["trees"], result.json["rows"]) == (whole["trees"] - 1, whole["rows"])
+    assert any(f"{tree} is damaged" in note for note in result.json["notes"]) and tree.name in result.page
+    shutil.rmtree(iteration.verdicts)
+    assert "audit" in report(run.folder).sections
+    iteration.preferences.write_text(iteration.preferences.read_text()[:-9])
+    assert report(run.folder).json["rows"] == whole["rows"] - 1
+
+
 def test_trees_that_do_not_fit_are_owned_up_to(tmp_path):
     run = runs.full_run(tmp_path / "run")
-    whole = contents_of(run)
-    room = sum(len(tree.packed) for tree in whole.trees) // 2
-    half = contents_of(run, room)
-    assert sum(len(tree.packed) for tree in half.packed) <= room and half.funnels == whole.funnels
-    assert {tree.iteration for tree in half.packed if tree.revisions} == {1, 2}
-    assert f"leaves out {16 - len(half.packed)} of 16 trees" in half.notes[0]
+    whole, part = contents_of(run), contents_of(run, room=12_000)
+    kept = [tree for tree in part.trees if tree.on_page]
+    assert 0 < len(kept) == part.catalog.total("tree") < 16 and part.funnels == whole.funnels
+    assert part.catalog.values("tree", "iteration").keys() == {"1", "2"} and kept[0].revisions
+    assert f"leaves out {16 - len(kept)} of 16 trees" in part.notes[0]
+    assert part.catalog.total("row") == whole.catalog.total("row")
     result = report(run.folder, "--max-megabytes", 0)
     assert (result.json["trees"], result.json["trees_left_out"]) == (0, 16)
     assert "leaves out 16 of 16 trees" in result.stderr and "leaves out 16 of 16 trees" in result.page

@@ -6,7 +6,8 @@ from agentr.store.migrations import current
 from tests import tiny
 from tests.chat.test_template import family
 from tests.importers.dialects import ANSWER, DIALECTS, REFERENCE, TAGGED, TOOLS, said
-from tests.report.runs import sample_run
+from tests.report import desk
+from tests.report.runs import imported, logged, sample_run
 from tests.support import ROOT, agentr, rows_of, sets
 
 AIRLINE = ROOT.parent / "shared/data/tau-bench/gpt-4o-airline.json"
@@ -122,3 +123,31 @@ def test_tau_benchs_solved_episodes_get_in(qwen):
     calls = [sum(len(message.get("tool_calls") or ()) for message in messages) for messages in solved]
     assert ["".join(trained_spans(row)).count('<tool_call>\n{"name": "') for row in shown["rows"]] == calls
     assert (len(shown["rows"]), list(shown["skipped"].values())) == (84, [116])
+
+
+def test_the_first_row_is_printed_without_reading_the_rest(run, qwen):
+    samples = run.iteration(1).samples
+    lines = samples.read_text().splitlines(keepends=True)
+    samples.write_text("".join([*lines[:25], "not a row\n"]))
+    for more in ([], ["--id", json.loads(lines[0])["id"]]):
+        result = agentr("show", run.folder, *more)
+        assert result.exit_code == 0 and "-- the step that is blamed --" in result.stdout
+    rows = agentr("show", run.folder, "--model", qwen, "--limit", 2).stdout
+    assert "Row 2:" in rows and "Row 3:" not in rows and "Add --all" in rows
+    every = agentr("show", run.folder, "--model", qwen, "--all")
+    assert every.exit_code == 2 and "Row 25:" in every.stdout and "line 26" in every.stderr
+    as_json = agentr("show", run.folder, "--model", qwen, "--json")
+    assert as_json.exit_code == 2 and '"rows"' not in as_json.stdout
+
+
+def test_failures_are_printed_as_the_server_got_them_with_their_findings(diagnosed):
+    text = agentr("show", diagnosed, "--failures", "--limit", 1).stdout
+    system = [line.partition(" | ")[2] for line in text.splitlines() if "system |" in line]
+    assert system == [desk.PROMPT[0]["content"]] and "<tool" not in text and "Your tools" not in text
+    assert "blamed      step 2 | refund(" in text and "find_order | {" in text and "-- a better reply --" in text
+
+
+def test_logs_without_rows_show_their_episodes(tmp_path):
+    episodes = [logged(task, None, "Sold.") for task in range(7)]
+    text = agentr("show", imported(tmp_path, *episodes)).stdout
+    assert text.count(": no reward") == 5 and "None of the 7 episodes has a reward." in text
