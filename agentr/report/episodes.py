@@ -50,7 +50,7 @@ def is_evaluation(folder: Path) -> bool:
 
 def find_transcripts(folder: Path, number: int | None) -> Path:
     """Those of `agentr eval --out`, or else of a run's newest evaluation, or of iteration `number`."""
-    if is_evaluation(folder):
+    if is_evaluation(folder) or (has_diagnosis(folder) and not Run(folder).config.exists()):
         if number is not None:
             raise UsageError(f"{folder} holds one evaluation, and no iterations. Leave --iteration out.")
         places = [folder]

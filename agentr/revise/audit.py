@@ -27,12 +27,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from agentr.chat.messages import Message
+from agentr.chat.messages import Conversation, Message
 from agentr.chat.turns import Turn
 from agentr.config import Splice
 from agentr.errors import ReplayMismatch
 from agentr.revise.evidence import STRAY, ValueJudge
-from agentr.revise.numbering import repeats, replies_of
+from agentr.revise.numbering import count_examples, repeats, replies_of
 from agentr.revise.samples import Sample
 from agentr.search.tree import Node, Tree
 
@@ -51,14 +51,14 @@ class StoredCut(NamedTuple):
     found: bool
     bad_node: int | None
     first_error: int
-    replies: list[tuple[int, Message]]  # those that it keeps of the bad path, each with its step
+    replies: list[tuple[int, Message]]  # those before its reflection, each with its step
 
     @classmethod
     def of(cls, sample: Sample) -> "StoredCut | None":
         if sample.kind != "revision" or sample.fork is None or sample.cut is None:
             return None
         numbered = zip(sample.steps(), replies_of(sample.conversation), strict=True)
-        replies = [(step, reply) for step, reply in numbered if 0 < step <= sample.cut]
+        replies = [(step, reply) for step, reply in numbered if step <= sample.cut]
         return cls(sample.fork, sample.cut, bool(sample.cut_found), sample.bad_node, sample.errors.start, replies)
 
     def bad_path(self, tree: Tree) -> list[Node] | None:
@@ -68,7 +68,9 @@ class StoredCut(NamedTuple):
         path = tree.nodes[self.bad_node].path()
         if not 0 <= self.fork < self.first_error <= self.cut <= len(path):
             return None
-        return path if all(repeats(reply, path[step - 1].turn) for step, reply in self.replies) else None
+        examples = count_examples(Conversation(tuple(reply for _, reply in self.replies)), tree.opening)
+        fits = all(repeats(reply, path[step - 1].turn) for step, reply in self.replies[examples:] if step)
+        return path if fits else None
 
 
 def value_class(node: Node, evidence: ValueJudge) -> str:

@@ -57,7 +57,7 @@ def imported(folder):
 @pytest.mark.parametrize(
     "make, sections",
     [
-        (trees_only, "funnel settings"),
+        (trees_only, "contents funnel settings"),
         (imported, "groups contents funnel audit settings"),
         (runs.old_run, "groups contents curves funnel audit settings"),
         (runs.rl_run, "curves rl settings"),

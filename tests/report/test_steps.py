@@ -46,9 +46,9 @@ OPENING = prompt("Like this?", "look", "Go.")
     "turns, steps",
     [
         ([turn("look"), turn("b")], [(0, 1, 2)]),
-        ([turn("a"), turn("look", prompt("Like this?", "look", "Go.", "look", "ok")), turn("c")], [(0, 1, 2), (0, 2, 3)]),
+        ([turn("a"), turn("look", prompt("?", "look", "Go.", "look", "ok")), turn("c")], [(0, 1, 2), (0, 2, 3)]),
         ([turn("a"), turn("a"), turn("a", prompt("Go.", "a", "ok", "a", "ok")), turn("d")], [(0, 1, 2, 3), (2, 3, 4)]),
-        ([turn("a", prompt("So far: a.")), turn("b", prompt("Review:", "not ours", "?")), turn("c")], [(0, 1), (2,), (0, 3)]),
+        ([turn("a", prompt("Did a.")), turn("b", prompt("See:", "other", "?")), turn("c")], [(0, 1), (2,), (0, 3)]),
         ([turn("a b c", prompt("Go.", "a b...", "ok")), turn("d")], [(0, 1), (1, 2)]),
         ([turn("a"), Turn("", OVERFLOW, "", prompt=prompt("Shorter.")), turn("c")], [(0, 1), (3,)]),
     ],
