@@ -13,7 +13,7 @@ PROGRAMS = {
     "chromium": shutil.which("chromium") or shutil.which("chromium-browser"),
     "firefox": shutil.which("firefox-esr") or shutil.which("firefox"),
 }
-PATIENCE = 60  # seconds
+PATIENCE = 30  # seconds
 
 
 def wait_for(check, what):
@@ -112,9 +112,12 @@ class Firefox(Browser):
         self._send("WebDriver:Navigate", url=address)
 
     def press_mouse(self, selector):
-        (element,) = self._send("WebDriver:FindElement", using="css selector", value=selector).values()
-        self.js(f"document.querySelector({json.dumps(selector)}).scrollIntoView({{block: 'center'}})")
-        self._send("WebDriver:ElementClick", id=element)
+        element = f"document.querySelector({json.dumps(selector)})"
+        self.js(f"{element}.scrollIntoView({{block: 'center', inline: 'center'}})")
+        box = self.js(f"{element}.getBoundingClientRect().toJSON()")
+        move = {"type": "pointerMove", "x": int(box["x"] + box["width"] / 2), "y": int(box["y"] + box["height"] / 2)}
+        strokes = [move, *({"type": kind, "button": 0} for kind in ("pointerDown", "pointerUp"))]
+        self._send("WebDriver:PerformActions", actions=[{"type": "pointer", "id": "mouse", "actions": strokes}])
 
     def press_key(self, key):
         strokes = [{"type": kind, "value": self.KEYS.get(key, key)} for kind in ("keyDown", "keyUp")]
@@ -127,7 +130,8 @@ class Firefox(Browser):
         self._send("Marionette:SetContext", value="chrome")
         found = self.js(
             "[Services.console.getMessageArray().filter(each => each instanceof Ci.nsIScriptError"
-            " && each.sourceName.startsWith('file:')).map(each => each.errorMessage), Services.console.reset()][0]"
+            " && (each.sourceName.startsWith('file') || /CSP/.test(each.category))).map(each => each.errorMessage),"
+            " Services.console.reset()][0]"
         )
         self._send("Marionette:SetContext", value="content")
         return found

@@ -33,7 +33,7 @@ async function route() {
     fill(byId("problem"), [`This cannot be shown (${error}). Is the browser older than mid-2024?`]).hidden = false;
   }
   if (!current()) return;
-  if (before.entry !== shown.entry) settle(view === "overview" ? byId(place) : null, before.view !== view || view === "item");
+  if (before.entry !== shown.entry) settle(view === "overview" && place ? byId(place) : null, before.view !== view || view === "item");
   document.body.setAttribute("aria-busy", false);
 }
 
