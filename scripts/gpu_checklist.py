@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--cpu", action="store_true", help="run at a tiny size, without CUDA")
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="CHECK", help=", ".join(names))
     parser.add_argument("--logs", type=Path, help="keep every check's output in FOLDER/checks.log")
-    parser.add_argument("--seconds", type=float, default=570, help="a check that has not ended by then has failed")
+    parser.add_argument("--seconds", type=float, default=520, help="a check that has not ended by then has failed")
     options = parser.parse_args()
     print(describe_machine(options.cpu), flush=True)
     with tempfile.TemporaryDirectory(prefix="agentr-checklist-") as work:
