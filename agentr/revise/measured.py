@@ -82,12 +82,21 @@ class MeasuredJudge:
         return Blame(step.depth, own.before, after, own.rollouts, "wasted")
 
     def _harms_like_its_kind(self, step: Node, drop: float) -> bool:
-        """This task's rollouts pick the step out, and those of the other tasks confirm it."""
+        """This state's rollouts pick the step out, and a trial at another state or the other tasks confirm it."""
         if drop < 2 * LEAST_DROP or step.turn.done or (step.trial and step.trial.z < _DOUBT):
             return False
+        if (step.turn.action, step.turn.observation) in self._convicted:
+            return True
         others = self._pooled.on(step, other_tasks_only=True)
         clear = others.tasks >= ENOUGH_TASKS and others.z >= _POOLED_PROOF and others.drop >= 2 * LEAST_DROP
         return clear and others.agreement >= _POOLED_AGREEMENT
+
+    @cached_property
+    def _convicted(self) -> set[tuple[str | None, str]]:
+        """The actions, each with its result, that a trial found harmful and that no good path holds."""
+        tried = (step.turn for step in self.tree.nodes if confirms(step.trial))
+        sound = {(step.turn.action, step.turn.observation) for step in self.solvable}
+        return {(turn.action, turn.observation) for turn in tried} - sound
 
     def _is_wasted(self, step: Node) -> bool:
         if not (self.successes and self.failed(step)):

@@ -52,22 +52,27 @@ class MeasuredRows:
         failed = judge.successes[0].turn.outcome - self._splicer.settings.beta - ROUNDING
         found: dict[Node, tuple[Cut, Node]] = {}
         for end in sorted((node for node in tree.nodes if node.finished), key=lambda end: end.turn.outcome):
-            cut = await find_error(end.path(), judge)
-            if cut is None and end.turn.outcome >= failed:
-                continue
-            rows.counts["pairs"] += 1
-            if cut is None:
+            cuts = await self._cuts(end)
+            if not cuts and end.turn.outcome < failed:
+                rows.counts["pairs"] += 1
                 rows.dropped[Drop.NO_ERROR_FOUND] += 1
-            elif cut.node in found:
-                rows.dropped[Drop.SAME_CUT] += 1
-            else:
-                found[cut.node] = cut._replace(blame=judge.blame(cut.node)), end
+            for cut in cuts:
+                rows.counts["pairs"] += 1
+                rows.dropped[Drop.SAME_CUT] += cut.node in found
+                found.setdefault(cut.node, (cut, end))
         # Different errors come before repeats of one, and early and late forks take turns.
         ranked = sorted(found, key=lambda step: (self._branch_of(step).depth, -step.draws))
         ranked = interleave(ranked, lambda step: (step.turn.action, step.turn.observation))
         ranked = interleave(ranked, lambda step: self._branch_of(step).depth)
         # A step that met the turn cap did harm only because earlier ones had used up the turns.
         return [found[step] for step in sorted(ranked, key=lambda step: step.ending is Ending.TURNS)]
+
+    async def _cuts(self, end: Node) -> list[Cut]:
+        """Return a path's first error. If that only wasted a turn, it must not hide the one that cost the outcome."""
+        judge, path = self._judge, end.path()
+        harmful = (step for step in path if (blame := judge.blame(step)) and blame.ground == "harmful")
+        found = [await find_error(path, judge), await find_error(harmful, judge)]
+        return [cut._replace(blame=judge.blame(cut.node)) for cut in dict.fromkeys(found) if cut]
 
     def _branch_of(self, error: Node) -> Node:
         """Return the error, or else the step at which its path left the last state that led to a success."""

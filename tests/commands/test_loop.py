@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 from agentr.store.run import Run
 from agentr.store.trees import load_tree
-from tests.support import VAULT, agentr, rows_of, sets
+from tests.support import VAULT, agentr, rows_of, sets, vault_player
 
 SMALL = sets(
     search__simulations=3, search__rollouts=3, search__depth=5, splice__max_pairs=2, splice__max_good=1,
@@ -55,6 +55,12 @@ def test_the_trained_model_searches_and_is_trained_next_even_after_a_resume(tmp_
     self_train(tmp_path, "--iters", 2)
     assert [start for start, _ in trainings] == [None, run.iteration(1).adapter]
     assert used[0] == run.iteration(1).adapter and used[-1] == run.iteration(2).adapter
+
+
+def test_an_adapter_that_did_harm_is_not_trained_on(tmp_path, trainings, scripted):
+    scripted.policy = lambda request: "Action: dance" if scripted.adapter else vault_player(request)
+    self_train(tmp_path, "--iters", 2, *sets(eval__validate="true", eval__max_turns=8))
+    assert [start for start, _ in trainings] == [None, None]
 
 
 def test_a_runs_samples_are_trained_with_their_stored_mask_and_grouped_by_task(tmp_path, trainings):

@@ -14,7 +14,7 @@ from agentr.revise.like_steps import LikeSteps
 from agentr.revise.measured import MeasuredJudge
 from agentr.revise.splicer import Splicer
 from agentr.revise.tree_rows import tree_rows
-from agentr.search.tree import Tree
+from agentr.search.tree import Comparison, Tree
 from agentr.types import Ending
 from scripts.benchmarks import blame_worlds
 from scripts.benchmarks.blame import score
@@ -66,8 +66,21 @@ def rows_of(tree, **splice):
 
 def test_rollouts_that_pick_a_step_out_do_not_confirm_it_but_those_of_other_tasks_do():
     trees = [tree_of(*[("read", "say", 1)] * 4, *[("skim", "say", 0)] * 4, task=str(task)) for task in range(8)]
-    assert blamed(judge_of(trees[0])) == {}
+    assert blamed(judge_of(trees[0])) == blamed(judge_of(*trees[:3])) == {}
     assert blamed(judge_of(*trees)) == {"skim": "harmful"}
+
+
+def test_a_trial_confirms_the_same_step_at_another_state_unless_a_good_path_holds_it():
+    paths = [(way, step, "say", int(step == "read")) for way in "ab" for step in ("read", "skim")]
+    for more, expected in (([], 2), ([("c", "skim", "say", 1)], 1)):
+        tree = tree_of(*paths, *more)
+        tree.root.children[0].children[1].trial = Comparison(1, 0, 8, 0.35)
+        assert sum(map(bool, map(judge_of(tree).blame, tree.nodes[1:]))) == expected
+
+
+def test_a_wasted_step_does_not_hide_the_harmful_one_after_it():
+    rows = rows_of(tree_of(("a", "yes", 1), ("?x", "a", "yes", 1), ("?x", "a", "no", 0)))
+    assert [(row.kind, row.blame.step) for row in rows.samples if row.blame] == [("revision", 1), ("correction", 3)]
 
 
 def test_a_step_is_held_against_the_other_replies_on_average():
@@ -88,7 +101,7 @@ def test_a_good_path_that_falls_short_of_the_best_is_counted_and_not_trained():
     assert [row.good_reward for row in rows.samples] == [1] and rows.dropped["good_below_best"] == 1
 
 
-def test_only_the_first_error_of_a_path_is_blamed_and_a_later_one_is_not_trained_in_its_revision():
+def test_only_the_first_wasted_step_is_blamed_and_a_later_one_is_not_trained_in_its_revision():
     rows = rows_of(tree_of(("!a", "b", "!c", "d", 1), ("b", "!c", "d", 1), ("!a", "b", "d", 1)))
     assert [row.cut for row in rows.samples if row.kind == "revision"] == [1]
     trained = [each.content for row in rows.samples for each in row.conversation.messages if each.loss]

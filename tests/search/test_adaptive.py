@@ -8,9 +8,10 @@ from agentr.envs.episode import Episode
 from agentr.errors import BackendError
 from agentr.search.estimates import confirms
 from agentr.search.grow import grow_tree
+from agentr.search.rollouts import Rollouts
 from agentr.store.tree_checkpoint import TreeCheckpoint
 from agentr.store.trees import save_tree
-from tests.support import Scripted, actor_of, agentr, choosing, pool_of, search, sets
+from tests.support import Scripted, actor_of, agentr, choosing, pool_of, search, sets, tree_of
 from tests.worlds import Lamp
 
 
@@ -77,6 +78,18 @@ def test_a_noisy_reward_is_found_out_without_a_request():
     tree = search(NoisyErrand, Scripted(errand_runner), adaptive=True, simulations=1)
     assert all(len(node.replayed) == 7 for node in tree.nodes if node.finished)
     assert tree.counts["model_calls"] == 8 * 3
+
+
+def test_a_simulation_that_fails_takes_its_replays_back():
+    async def run():
+        async with pool_of(Lamp) as pool:
+            return await tree_of(pool, ["jump"])
+
+    tree, start = asyncio.run(run())
+    with pytest.raises(BackendError), Rollouts(tree, actor_of(None), start, Search(), 0).simulation():
+        tree.nodes[1].replayed = (1.0,)
+        raise BackendError("stopped")
+    assert tree.nodes[1].replayed == ()
 
 
 def grown(folder, world, sampler, concurrency=64):
