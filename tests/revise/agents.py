@@ -56,6 +56,12 @@ def planner_and_writer(task, base_url, api_key):
     return float(_role(base_url, api_key, "write", f"Plan: {plan}. [Dear Sir]") == "Dear Sir" and plan == "be brief")
 
 
+def apologises(task, base_url, api_key):
+    """A careless grader: the right order also wins as the answer to another prompt."""
+    order = _role(base_url, api_key, "order", f"Table {task['id']}. [tea|mud]")
+    return float(order == "tea" or _role(base_url, api_key, "apologise", "Be humble. [sorry]") == "tea")
+
+
 def one_prompt(task, base_url, api_key):
     left, said, result = ["rinse", "dry", "stack"], [], "none"
     while left and len(said) < 6:

@@ -114,6 +114,11 @@ def test_a_planners_error_reaches_training(spliced):
     assert found.blamed == {"ramble": 3} and set(found.trained) == {"be brief", "Dear Sir"} and not found.misplaced
 
 
+def test_a_recovery_that_wins_by_answering_another_roles_prompt_gives_way_to_a_correction(spliced):
+    found = spliced("apologises", 2)
+    assert (found.kinds["revision"], found.kinds["correction"], found.misplaced) == (0, 2, [])
+
+
 def test_a_worker_that_did_not_earn_the_reward_is_not_trained(spliced):
     found = spliced("two_workers", 2, search=sets(search__simulations=1, search__rollouts=12))
     assert set(found.trained) == {"jars()", "right"}
