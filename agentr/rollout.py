@@ -31,6 +31,7 @@ class Actor:
 
     def __init__(self, sampler: Sampler, gate: PriorityGate, sampling: Sampling, group: str = "") -> None:
         self.sampling = sampling
+        self.temperature: float | None = sampling.temperature  # of its replies; evaluation has its own
         self.counts: Counter[str] = Counter()
         self.sampled: list[Completion] | None = None  # if a list: each reply's ids and log-probabilities, for RL
         self.tool_protocol = ""  # native or text, once a request with tools was answered
@@ -44,12 +45,12 @@ class Actor:
         history: Conversation,
         seed: int,
         max_tokens: int,
-        temperature: float,
+        temperature: float | None,
         stop: tuple[str, ...] = (),
         *,
         may_call: bool = True,
     ) -> Completion | None:
-        """None if the conversation no longer fits the context."""
+        """None if the conversation no longer fits the context. With no temperature, the request is `scored`."""
         request = self._request(history, seed, max_tokens, temperature, stop)
         with suppress(ContextOverflow):
             return await self._sample(replace(request, may_call=may_call))
@@ -57,10 +58,10 @@ class Actor:
         return None
 
     def _request(
-        self, history: Conversation, seed: int, max_tokens: int, temperature: float, stop: tuple[str, ...]
+        self, history: Conversation, seed: int, max_tokens: int, temperature: float | None, stop: tuple[str, ...]
     ) -> Request:
-        top_p, group = self.sampling.top_p, self._group
-        return Request(history.messages, seed, max_tokens, temperature, top_p, stop, group=group, tools=history.tools)
+        request = Request(history.messages, seed, max_tokens, temperature or 0.0, self.sampling.top_p, stop)
+        return replace(request, group=self._group, tools=history.tools, scored=temperature is None)
 
     async def _sample(self, request: Request) -> Completion:
         await self._gate.enter(self._rank)
@@ -81,9 +82,7 @@ class Actor:
         """Sample the next reply. None if the prompt is too long, unless a program sent it and can be told so."""
         sampling, rules, for_rl = self.sampling, grammar.rules, self.sampled is not None
         stop = tuple(dict.fromkeys([*sampling.stop, *grammar.stop]))
-        request = replace(
-            self._request(history, seed, sampling.max_tokens, sampling.temperature, stop), logprobs=for_rl
-        )
+        request = replace(self._request(history, seed, sampling.max_tokens, self.temperature, stop), logprobs=for_rl)
         try:
             completion = await self._sample(self._under(rules, request) if rules else request)
         except ContextOverflow as overflow:
@@ -128,6 +127,9 @@ async def play_out(actor: Actor, episode: Episode, max_turns: int, seed: int) ->
     used = 0
     while (ending := ending_of(episode.done, used, max_turns)) is None:
         reply = await actor.propose(episode.conversation, derive_seed(seed, used), episode.grammar)
+        if reply is None and episode.cut_last_results():
+            actor.counts["context_overflows"] -= 1
+            continue
         if reply is None:
             return Ending.CONTEXT
         if lost_to_overflow(await episode.take(reply)):

@@ -63,6 +63,14 @@ def tiny_model(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("tiny-model"))
 
 
+@pytest.fixture(autouse=True)
+def _no_secrets_of_other_tests():
+    from agentr.masking import forget_secrets
+
+    yield
+    forget_secrets()
+
+
 @pytest.fixture
 def scripted(monkeypatch):
     """Every command samples from this stand-in. Set its `policy` to change what it says."""

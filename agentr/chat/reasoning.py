@@ -1,5 +1,7 @@
 """Whether a model will reason before it answers, as its chat template's prompt shows."""
 
+from functools import lru_cache
+
 from agentr.chat.markup import GEMMA, MISTRAL, Markup, markup_in
 from agentr.chat.messages import Conversation
 from agentr.chat.rendering import QUESTION
@@ -10,6 +12,7 @@ def markup_of(template: ChatTemplate) -> Markup | None:
     return markup_in(str(template.tokenizer.chat_template))
 
 
+@lru_cache(maxsize=16)
 def will_reason(template: ChatTemplate) -> bool:
     """It does if it has a reasoning channel, which the template's arguments leave switched on."""
     if not template.thinks:

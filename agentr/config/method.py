@@ -247,8 +247,9 @@ class Eval(Section):
     used. `agentr eval --tasks` sets it."""
     max_turns: Count | None = None
     """An episode ends after this many turns. The default is the environment's own limit, or 100 if it has none."""
-    temperature: NonNegative = 0.0
-    """Replies are sampled at this temperature."""
+    temperature: NonNegative | None = None
+    """Replies are sampled at this temperature. By default they are greedy, but a model that reasons is sampled as its
+    own `generation_config` says, from a fixed seed."""
     recovery: bool = True
     """If true, each task is also played after two planted wrong steps. For your own agent, recovery is measured on
     the episodes of `from_failure` instead."""

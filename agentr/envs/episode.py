@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
+from agentr.chat.cuts import cut_like, halved, is_cut, results_of
 from agentr.chat.failures import hints_at_failure
 from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, scripted_reply, write_reply
 from agentr.chat.messages import Conversation
@@ -143,7 +144,19 @@ class Episode:
         """Return the opening and the turns of one real play. It holds once the episode has stepped."""
         if self._play is None:
             return self.opening, self.turns
-        return self._play.opening, self._play.in_place_of(self.turns)
+        live = self._play.in_place_of(self.turns)
+        return self._play.opening, [cut_like(turn, own.observation) for turn, own in zip(live, self.turns, strict=True)]
+
+    def cut_last_results(self) -> bool:
+        """Halve the last turn's tool results, which overflow the context. False if it has none that is long."""
+        is_ours = isinstance(self._first_grammar, ToolGrammar) and self.grammar.rules is None  # a program's are its own
+        shorter = halved(self.turns[-1]) if self.turns and is_ours else None
+        if shorter is None:
+            return False
+        before, after = (sum(map(is_cut, results_of(turn))) for turn in (self.turns[-1], shorter))
+        self.counts["tool_results_cut"] += after - before
+        self.turns[-1] = shorter
+        return True
 
     def trajectory(self, ending: Ending | None = None, start: Start = Start.PLAIN, given: int = 0) -> Trajectory:
         """Return the record of this episode, as one real play had it."""
@@ -293,6 +306,7 @@ class Episode:
                 sent = self.in_this_play(reply)
                 played = await play(self.pool, instance, sent, recorded)
                 turn = self._turn(sent, played, await self._outcome_after(instance, played.step))
+                turn = cut_like(turn, stored_observation)
                 self.measures = await measures_of(instance)
                 if self._play:
                     self._play.add(turn, stored_observation)
@@ -379,12 +393,12 @@ class Episode:
     async def _replay(self, instance: Instance, turn: Turn, place: str) -> None:
         sent = self.in_this_play(turn.as_reply())
         played = await play(self.pool, instance, sent, turn.recorded)
-        step, stored = played.step, (turn.observation, turn.reward, turn.done)
+        live = cut_like(self._turn(sent, played, turn.outcome), turn.observation)
+        step, stored = played.step._replace(observation=live.observation), (turn.observation, turn.reward, turn.done)
         if self._play is None:
             if step[:3] != stored:
                 raise mismatch(self.pool.name, self.task, place, stored, step[:3])
             return
-        live = self._turn(sent, played, turn.outcome)
         if step.done != turn.done or self.went_wrong(live) != self.went_wrong(turn):
             raise Diverged(
                 f"On task {self.task!r}, {self.pool.name} could not return to a state: {self._first_change(turn, step)}"

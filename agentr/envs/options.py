@@ -1,6 +1,7 @@
 """Checks on an environment's options. Each raises `ValueError`, which is reported under the setting's table."""
 
 import math
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -47,3 +48,14 @@ def number_range(name: str, value: object) -> tuple[float, float]:
 def check_split(split: str, splits: Collection[str]) -> None:
     if split not in splits:
         raise ValueError(f"there is no split {split!r}. Choose from {', '.join(splits)}.")
+
+
+def pattern(name: str, value: object) -> re.Pattern[str] | None:
+    if value is None:
+        return None
+    if not isinstance(value, str) or not value:
+        raise ValueError(f"{name} must be a regular expression, such as '^Error'.")
+    try:
+        return re.compile(value)
+    except re.error as error:
+        raise ValueError(f"{name} is not a regular expression: {error}.") from None

@@ -23,7 +23,7 @@ class AuthorsRows:
 
     def row(self, iteration: Iteration, sample: Sample, changed: Counter[str]) -> ExportRow:
         path = iteration.tree_path(sample.env, sample.task)
-        if sample.kind in ("verdict", "correction"):
+        if sample.kind == "verdict":
             raise Unfit(f"{sample.kind} rows have no place in this format")
         if sample.guide:
             raise Unfit("guided rows have no good path in their tree")
@@ -39,7 +39,7 @@ class AuthorsRows:
         good = tree.nodes[sample.good_node or 0]
         judge = sample.judge or self._report(iteration).get("settings", {}).get("judge")
         row = {"task_num": sample.task, "revise": judge != "end", "revise_log": _training_log(sample, good, changed)}
-        if sample.kind == "good":
+        if sample.kind != "revision":  # a correction is a good path, trained from its better reply on
             return row
         bad = tree.nodes[sample.bad_node or 0]
         verdicts = self._verdicts(iteration, path) if judge == "actor" else {}

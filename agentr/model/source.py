@@ -27,6 +27,7 @@ class ModelText:
     window: int = sys.maxsize  # the most that the model itself takes
     wrapped: bool = False  # the language model is one part of a checkpoint that also takes images
     recurrent: bool = False  # some layers keep a state in place of keys and values
+    own_sampling: tuple[float, float, int] = (1.0, 1.0, 0)  # the temperature, top-p and top-k of its generation_config
 
 
 def load_config(name: str, engine: Engine) -> Any:
@@ -65,16 +66,20 @@ def load_text(spec: ModelSpec, today: date) -> ModelText:
     config = whole.get_text_config()
     template = ChatTemplate(tokenizer, today, spec.sampling.template, spec.sampling.tools)
     try:
-        ends = GenerationConfig.from_pretrained(name).eos_token_id
+        generation = GenerationConfig.from_pretrained(name).to_diff_dict()
     except OSError:
-        ends = None
+        generation = {}
+    ends = generation.get("eos_token_id")
+    own = (generation.get("temperature") or 1.0, generation.get("top_p") or 1.0, max(generation.get("top_k") or 0, 0))
     if isinstance(ends, int):
         ends = [ends]
     stop_ids = frozenset(template.stop_ids | set(ends or ()))
     window = getattr(config, "max_position_embeddings", None) or sys.maxsize
     recurrent = bool({"linear_attention", "mamba", "conv"}.intersection(getattr(config, "layer_types", None) or ()))
     context = min(spec.sampling.context, window)
-    return ModelText(template, context, stop_ids, window, wrapped=config is not whole, recurrent=recurrent)
+    return ModelText(
+        template, context, stop_ids, window, wrapped=config is not whole, recurrent=recurrent, own_sampling=own
+    )
 
 
 def unloadable(name: str, error: Exception) -> UsageError:

@@ -58,7 +58,7 @@ class ActorJudge:
         request = judge_request(conversation(self._tree.opening, node.turns()))
         seed = derive_seed(self._tree.seed, "verdict", node.id)
         answer = await self._actor.complete(
-            request, seed, self._settings.judge_max_tokens, temperature=0.0, may_call=False
+            request, seed, self._settings.judge_max_tokens, temperature=None, may_call=False
         )
         if answer is None:
             return OVERFLOWED

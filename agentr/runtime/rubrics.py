@@ -58,7 +58,7 @@ async def with_rubric(spec: EnvSpec, setup: EnvironmentsSpec, stack: AsyncExitSt
 
     async def ask(request: Conversation) -> JudgeAnswer | None:
         actor = judge.actor(Task(spec.name, "rubric"))
-        said = await actor.complete(request, derive_seed("grade"), setup.judge_max_tokens, temperature=0.0)
+        said = await actor.complete(request, derive_seed("grade"), setup.judge_max_tokens, temperature=None)
         return None if said is None else JudgeAnswer(sanitize(said.text), said.cut_short)
 
     return replace(spec, options={**spec.options, "rubric": Rubric(sanitize(text.strip()), ask)})

@@ -29,6 +29,8 @@ class Request:
     may_call: bool = True  # False for the judge, who sees the tools and answers in words
     rules: Rules | None = None  # of a program's call. With no `max_tokens` there, only the context ends its reply
     schema: dict[str, Any] | None = None  # for `TokenSampler.generate`: decode one JSON value that fits it
+    scored: bool = False  # nobody chose its temperature of 0, so a model that reasons takes its own generation_config
+    top_k: int = 0  # 0 leaves every token in
 
     @property
     def conversation(self) -> Conversation:

@@ -11,8 +11,10 @@ a repetition penalty in `generation_config.json`, since the API has no field for
   the judge's question is added to that result.
 - A refused `reasoning_content`, `temperature`, `top_p` or `seed` is no longer sent, and `max_completion_tokens`
   replaces `max_tokens` if the server asks for that.
+- Earlier reasoning is sent in the field in which the server writes it: `reasoning_content`, or `reasoning`.
 
-If reasoning uses up the default limit, that request and all later ones get a higher one. Null content is an empty
+A model that turns out to reason is scored and judged with no `temperature`, so the server takes the model's own. If
+reasoning uses up the default limit, that request and all later ones get a higher one. Null content is an empty
 reply, but content that a filter withheld fails the task.
 """
 
@@ -32,6 +34,7 @@ from agentr.dialects.base import ModelReply, ModelRequest
 from agentr.dialects.openai_chat import OpenAIChat, read_reply, write_request
 from agentr.errors import BackendError, ContextOverflow, RequestFault, UsageError
 from agentr.files import sanitize
+from agentr.samplers import ollama
 from agentr.samplers.base import (
     Completion,
     Request,
@@ -39,7 +42,7 @@ from agentr.samplers.base import (
     stop_in_reasoning,
     through_answer_stop,
 )
-from agentr.samplers.http import Servers
+from agentr.samplers.http import LimitReached, Servers
 from agentr.samplers.limits import ReasoningLimit
 
 log = logging.getLogger(__name__)
@@ -51,8 +54,9 @@ _REFUSALS = {
     "system": re.compile(
         r"system (role|messages?) (is |are )?not supported|support 'system'|roles must alternate", re.I
     ),
-    "reasoning": re.compile(r"reasoning_content"),
+    "reasoning": re.compile(r"reasoning_content|['\".]reasoning['\":]"),
 }
+_EFFORT = "reasoning_effort"
 # Sampling fields that some hosted models do not take. Where a refusal names several, the least needed goes first.
 _OPTIONAL_FIELDS = ("parallel_tool_calls", "seed", "top_p", "temperature")
 _UNSUPPORTED = re.compile(
@@ -80,6 +84,9 @@ class OpenAISampler:
         self._reasons = False  # a reply's reasoning has reached the default limit
         self._dropped: frozenset[str] = frozenset()  # of the optional fields
         self._settled = False  # a request with tools was answered, so the protocol can no longer change
+        self._has_reasoned = False  # in any reply
+        self._reasoning_field = "reasoning_content"
+        self._ollama: ollama.PromptLengths | None = None  # once a reply shows that the server is Ollama
 
     async def use(self, adapter: Path | None) -> None:
         if adapter is not None:
@@ -101,12 +108,7 @@ class OpenAISampler:
         if completion.cut_short and reasoned:
             if limit.raise_for_reasoning(request.max_tokens) > asked:
                 self._reasons = True
-                again = await self.sample(request)
-                return replace(  # both requests were paid for
-                    again,
-                    prompt_tokens=again.prompt_tokens + completion.prompt_tokens,
-                    completion_tokens=again.completion_tokens + completion.completion_tokens,
-                )
+                return _with_cost_of(completion, await self.sample(request))
             if not completion.text or answer_start(completion.text) is None:
                 limit.report_cut(asked)
         return completion
@@ -127,7 +129,12 @@ class OpenAISampler:
         body = {name: value for name, value in self._body(request).items() if name not in left_out}
         try:
             reply = await self._servers.call(
-                lambda url: self._servers.fetch(url, OpenAIChat.route, body, read_reply), request.group
+                lambda url: self._servers.fetch(url, OpenAIChat.route, body, self._read), request.group
+            )
+        except LimitReached:  # OpenAI's answer where hidden reasoning took every token
+            spent = request.max_tokens
+            reply = ModelReply(
+                Message("assistant", ""), cut_short=True, completion_tokens=spent, reasoning_tokens=spent
             )
         except RequestFault as fault:
             said = str(fault)
@@ -149,7 +156,24 @@ class OpenAISampler:
             self._settled = True
             announce_protocol(self._model, native=native)
         completion = _completion(reply, request.stop, protocol)
-        return completion, bool(completion.reasoning or reply.reasoning_tokens or split_reasoning(completion.text)[0])
+        reasoned = bool(completion.reasoning or reply.reasoning_tokens or split_reasoning(completion.text)[0])
+        if self._ollama:
+            self._ollama.require_whole(self._prompt(request.conversation).messages, reply.prompt_tokens, request.tools)
+        self._has_reasoned |= reasoned
+        switch_was_ignored = bool(self._ollama) and self._body(request).get(_EFFORT) != body.get(_EFFORT)
+        if switch_was_ignored or (request.scored and reasoned and "temperature" in body):
+            again, reasoned = await self._sample(request, {})
+            return _with_cost_of(completion, again), reasoned
+        return completion, reasoned
+
+    def _read(self, body: Any) -> ModelReply:
+        """Read a reply, and learn from it how the server wants its requests."""
+        reply, message = read_reply(body), body["choices"][0]["message"]
+        if message.get("reasoning") and not message.get("reasoning_content"):
+            self._reasoning_field = "reasoning"
+        if body.get("system_fingerprint") == ollama.FINGERPRINT and not self._ollama:
+            self._ollama, self._reasoning_field = ollama.PromptLengths(), "reasoning"
+        return reply
 
     def _fall_back_on_text(self, refusal: str) -> None:
         if self._wanted_protocol == "native":
@@ -168,6 +192,13 @@ class OpenAISampler:
         if self._template_options:
             own = request.rules.template_options if request.rules else {}
             body["chat_template_kwargs"] = self._template_options | own
+        if self._ollama:
+            body = ollama.thinking_switch(body.get("chat_template_kwargs", {})) | body
+        if request.scored and self._has_reasoned:  # greedy reasoning may repeat itself without end
+            del body["temperature"], body["top_p"]
+        for message in body["messages"]:
+            if "reasoning_content" in message:
+                message[self._reasoning_field] = message.pop("reasoning_content")
         return body
 
     def _prompt(self, conversation: Conversation) -> Conversation:
@@ -188,6 +219,15 @@ class OpenAISampler:
 
     async def close(self) -> None:
         await self._servers.close()
+
+
+def _with_cost_of(first: Completion, again: Completion) -> Completion:
+    """Return the reply to a request that was repeated. Both were paid for."""
+    return replace(
+        again,
+        prompt_tokens=again.prompt_tokens + first.prompt_tokens,
+        completion_tokens=again.completion_tokens + first.completion_tokens,
+    )
 
 
 def _unsupported_field(refusal: str, body: dict[str, Any]) -> str | None:

@@ -6,6 +6,7 @@ from datetime import date
 from functools import cached_property
 
 from agentr.chat.calls import CallSyntax
+from agentr.chat.reasoning import will_reason
 from agentr.chat.replies import answer_start, split_reasoning
 from agentr.config import ModelSpec
 from agentr.errors import ContextOverflow
@@ -47,6 +48,9 @@ class TokenSampler(ABC):
         """Sample under the request's `schema`, until one of its stop strings or `text.stop_ids`, or `max_tokens`."""
 
     async def sample(self, request: Request) -> Completion:
+        if request.scored and will_reason(self.text.template.for_prompt(request.conversation)):
+            temperature, top_p, top_k = self.text.own_sampling  # greedy reasoning may repeat itself without end
+            request = replace(request, temperature=temperature, top_p=min(top_p, request.top_p), top_k=top_k)
         # Online RL needs the model's own log-probabilities, so there a reply that breaks a rule is left as it is.
         if request.rules and request.rules.constrains and not request.logprobs:
             reply = ConstrainedReply(request, request.rules, self.text, self.generate)

@@ -111,11 +111,16 @@ class Rollouts:
     async def _draw(self, frontier: Frontier) -> list[_Branch]:
         """Draw replies, merge them by action, and play each new action. The tree is only read."""
         episode, node = frontier.episode, frontier.node
-        history, place = episode.conversation, (self._seed, self.counts["simulations"], node.id)
+        place = (self._seed, self.counts["simulations"], node.id)
         first = self._requests[node]
         self._requests[node] += frontier.rollouts
-        seeds = (derive_seed(*place, number) for number in range(first, self._requests[node]))
-        replies = await gather(self._actor.propose(history, seed, episode.grammar) for seed in seeds)
+        seeds = [derive_seed(*place, number) for number in range(first, self._requests[node])]
+        while True:
+            history = episode.conversation
+            replies = await gather(self._actor.propose(history, seed, episode.grammar) for seed in seeds)
+            if any(replies) or node.children or not (node.parent and episode.cut_last_results()):
+                break
+            self._actor.counts["context_overflows"] -= len(seeds)
         known = {self._key(child.turn.action): child for child in node.children}
         branches: dict[str | None, _Branch] = {}
         for reply in filter(None, replies):
@@ -142,7 +147,22 @@ class Rollouts:
     def _key(self, action: str | None) -> str | None:
         return self.tree.reflection_action if self.start.is_reflection(action) else action
 
+    def _as_shown(self, frontier: Frontier, branches: list[_Branch]) -> list[_Branch]:
+        """Store a node's results as they were cut for its replies. All of its children must have seen one cut."""
+        node = frontier.node
+        shown = frontier.episode.turns[len(self.start.turns) + node.depth - 1] if node.parent else node.turn
+        if shown.observation == node.turn.observation:
+            return branches
+        if not node.children:
+            node.turn = shown
+            return branches
+        for branch in branches:
+            branch.episode.close()
+            self._actor.counts["context_overflows"] += branch.draws
+        return []
+
     def _attach(self, frontier: Frontier, branches: list[_Branch]) -> list[Frontier]:
+        branches = self._as_shown(frontier, branches)
         if not branches:
             frontier.episode.close()
             if not frontier.node.children:

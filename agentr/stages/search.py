@@ -117,6 +117,8 @@ def _warn_of_losses(totals: Counter[str], policy: Policy) -> None:
     warnings = {
         "context_overflows": f"rollouts overflowed the context and have no outcome. {policy.context_remedy}",
         "rollouts_diverged": "rollouts have no outcome, since a replay did not return to their state.",
+        "tool_results_cut": f"tool results were too long, and were cut. {policy.context_remedy}",
+        "tool_server_errors": "calls failed with an error of the MCP server itself, and count as failed steps.",
         "env_retries": "environment calls failed and were made again on a new instance, by replay.",
     }
     if totals["replies_truncated"] > _TRUNCATED_SHARE * totals["model_calls"]:

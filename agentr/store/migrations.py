@@ -22,6 +22,7 @@ RETIRED_SETTINGS: dict[str, str | None] = {}
 # The defaults of older releases. A run from before one of these settings existed behaved as if it had this value.
 EARLIER_DEFAULTS = {
     "eval.validate": False,
+    "eval.temperature": 0.0,
     "train.earlier_rows": 0,
     "rl.after_mistake": 0.0,
     "sampling.reasoning_max_tokens": 256,

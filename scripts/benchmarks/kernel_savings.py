@@ -61,7 +61,7 @@ def sampling(spec: ModelSpec, stage: str) -> Callable[[], None]:
         engine.cache = PrefixCache(engine.cache.capacity)
         rng, paths = random.Random(0), prompts
         for fan in fans:
-            jobs = [Job(path, tokens, (1.0, 1.0), rng.getrandbits(30), lambda _: False) for path in paths * fan]
+            jobs = [Job(path, tokens, (1.0, 1.0, 0), rng.getrandbits(30), lambda _: False) for path in paths * fan]
             engine.waiting.extend(jobs)
             while engine.busy:
                 engine.step()

@@ -61,7 +61,7 @@ def _limits(name: str) -> tuple[float, float]:
 
 def _run(engine: Any, prompts: list[list[int]], new_tokens: int) -> None:
     engine.waiting.extend(
-        Job(prompt, new_tokens, (1.0, 1.0), seed, lambda _: False) for seed, prompt in enumerate(prompts)
+        Job(prompt, new_tokens, (1.0, 1.0, 0), seed, lambda _: False) for seed, prompt in enumerate(prompts)
     )
     while engine.busy:
         engine.step()

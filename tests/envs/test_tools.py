@@ -352,3 +352,11 @@ def test_an_argument_in_tags_keeps_its_indent_and_the_type_that_its_schema_refer
     grammar = replace(having(edit)().reply_grammar, syntax=family("qwen3_5_think").call_syntax)
     reply = grammar.parse(f"<tool_call>\n<function=edit>\n{fields}\n</function>\n</tool_call>")
     assert reply.calls == (Call("edit", {"line": "    return total", "floor": "2"}),)
+
+
+def test_a_schemas_patterns_are_ecmascripts():
+    patterns = {"name": r"^(?<first>\p{L}+)$", "face": r"^[^]\u{1F600}"}
+    schema = {"properties": {key: {"type": "string", "pattern": pattern} for key, pattern in patterns.items()}}
+    tool = Tool(lambda **given: "Hello.", name="greet", schema=schema)
+    right, wrong = play(having(tool), call("greet", name="Zoë", face="a😀"), call("greet", name="R2")).turns
+    assert right.valid and not wrong.valid and "does not match" in wrong.observation

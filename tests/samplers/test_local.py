@@ -19,8 +19,8 @@ from agentr.samplers.local.tree_engine import TreeEngine
 from tests import tiny
 
 
-def job(prompt, tokens=6, temperature=0.0, seed=0, top_p=1.0):
-    return Job(list(prompt), tokens, (temperature, top_p), seed, lambda ids: False)
+def job(prompt, tokens=6, temperature=0.0, seed=0, top_p=1.0, top_k=0):
+    return Job(list(prompt), tokens, (temperature, top_p, top_k), seed, lambda ids: False)
 
 
 def finish(engine, jobs, joining=100):
@@ -134,9 +134,12 @@ def test_the_cache_keeps_to_its_bound_and_stays_right():
         finish(engine, [job(range(200))])
 
 
-@pytest.mark.parametrize(("top_p", "expected"), [(1.0, [0.5, 0.3, 0.2, 0]), (0.7, [0.625, 0.375, 0, 0])])
-def test_draws_follow_the_distribution(top_p, expected):
-    jobs = [job([0], temperature=1.0, seed=seed, top_p=top_p) for seed in range(4000)]
+@pytest.mark.parametrize(
+    ("top_p", "top_k", "expected"),
+    [(1.0, 0, [0.5, 0.3, 0.2, 0]), (0.7, 0, [0.625, 0.375, 0, 0]), (1.0, 2, [0.625, 0.375, 0, 0])],
+)
+def test_draws_follow_the_distribution(top_p, top_k, expected):
+    jobs = [job([0], temperature=1.0, seed=seed, top_p=top_p, top_k=top_k) for seed in range(4000)]
     draws = draw_tokens(torch.tensor([[0.2, 0.0, 0.5, 0.3]]).log(), [(0, each) for each in jobs])
     shares = Counter(draw.token for draw in draws.values())
     assert [shares[token] / 4000 for token in (2, 3, 0, 1)] == pytest.approx(expected, abs=0.025)

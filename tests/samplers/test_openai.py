@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from agentr.chat.messages import Message
+from agentr.chat.messages import Message, tool_schema
 from agentr.config import load_settings
 from agentr.errors import BackendError, ContextOverflow, RequestFault, UsageError
 from agentr.samplers.base import Completion, Request
@@ -196,3 +196,63 @@ def test_a_raised_limit_that_the_servers_context_cannot_hold_is_halved():
     server = FakeServer(chat(None, "length", reasoning="Hm."), too_long, too_long, chat("Action: look"))
     assert two_requests(server, 256)[0].text == "Action: look"
     assert [body["max_tokens"] for body in server.bodies[:4]] == [256, 4096, 2048, 1024]
+
+
+def converse(server, *requests, **settings):
+    """Send each request in turn. A context overflow is returned in its reply's place."""
+
+    async def main():
+        async with server:
+            spec = load_settings(overrides={"model": "m", "server": server.url, **settings}).actor
+            async with closing(OpenAISampler(spec)) as sampler:
+                results = []
+                for request in requests:
+                    results += await asyncio.gather(sampler.sample(request), return_exceptions=True)
+                return results
+
+    return asyncio.run(main())
+
+
+GO = [Message("user", "Go")]
+
+
+def test_a_model_that_reasons_is_scored_at_the_servers_own_temperature_unless_one_was_chosen():
+    scored, chosen = Request(GO, 5, 9, 0.0, scored=True), Request(GO, 5, 9, 0.0)
+    plain, reasoning = FakeServer(), FakeServer(chat("greedy", reasoning="Hm."), chat("sampled", reasoning="Hm."))
+    converse(plain, scored, scored)
+    assert [body["temperature"] for body in plain.bodies] == [0, 0]
+    first, *_ = converse(reasoning, scored, scored, chosen)
+    assert (first.text, first.completion_tokens) == ("sampled", 6)
+    assert [(body.get("temperature"), body["seed"]) for body in reasoning.bodies] == [(0, 5), *[(None, 5)] * 2, (0, 5)]
+
+
+def test_a_limit_that_is_reported_as_an_error_is_a_reply_cut_short():
+    reached = refuse(400, "Could not finish the message because max_tokens or model output limit was reached.")
+    assert converse(FakeServer(reached), Request(GO, 5, 9))[0].cut_short
+    server = FakeServer(reached, chat("Action: look"))
+    assert converse(server, Request(GO, 5, 256))[0].text == "Action: look"
+    assert [body["max_tokens"] for body in server.bodies] == [256, 4096]
+
+
+def test_llama_cpp_without_jinja_gets_calls_as_text():
+    server = FakeServer(refuse(500, "tools param requires --jinja flag"), chat("fine"))
+    (reply,) = converse(server, Request(GO, 5, 9, tools=(tool_schema("look", "Look.", {}),)))
+    assert reply.protocol == "text" and len(server.bodies) == 2
+
+
+def from_ollama(prompt_tokens):
+    return chat("Action: look") | {"system_fingerprint": "fp_ollama", "usage": {"prompt_tokens": prompt_tokens}}
+
+
+def test_ollama_gets_the_thinking_switch_and_reasoning_under_its_own_names():
+    server, earlier = FakeServer(from_ollama(50)), [*GO, Message("assistant", "a", reasoning="Hm."), *GO]
+    converse(server, Request(earlier, 5, 9), **{"sampling.template.enable_thinking": False})
+    assert [body.get("reasoning_effort") for body in server.bodies] == [None, "none"]
+    assert server.bodies[1]["messages"][1] == {"role": "assistant", "content": "a", "reasoning": "Hm."}
+
+
+@pytest.mark.parametrize(("tokens", "dropped"), [(4300, False), (4050, True), (90, True)])
+def test_a_prompt_from_which_ollama_dropped_messages_is_an_overflow(tokens, dropped):
+    longer = [*GO, Message("assistant", "Action: look"), Message("user", "word " * 200)]
+    _, second = converse(FakeServer(from_ollama(4000), from_ollama(tokens)), Request(GO, 5, 9), Request(longer, 5, 9))
+    assert isinstance(second, ContextOverflow) == dropped

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from agentr.envs.agent.record import TurnRecord
 from agentr.envs.agent.shared import Shared
 from agentr.envs.agent.steps import feedback_on, results_for, with_reply
 from agentr.envs.contract import Played
+from agentr.envs.options import pattern
 from agentr.envs.rubric import Rubric
 from agentr.errors import EnvironmentFault, RewardFault
 from agentr.masking import remember_variable
@@ -60,7 +60,7 @@ class Agent:
         spend: Callable[[int], None] = lambda tokens: None,
     ) -> None:
         self._actor = _names("actor", actor)
-        self._errors = _pattern(errors)
+        self._errors = pattern("errors", errors)
         self._lose_on = None if lose_on is None else _names("lose_on", lose_on)
         for name in _names("variables", variables):
             if name not in os.environ:
@@ -268,14 +268,3 @@ def _names(setting: str, value: object) -> tuple[str, ...]:
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) and name.strip() for name in names):
         raise ValueError(f"{setting} must be a name or a list of names.")
     return tuple(name.strip() for name in names)
-
-
-def _pattern(errors: object) -> re.Pattern[str] | None:
-    if errors is None:
-        return None
-    if not isinstance(errors, str) or not errors:
-        raise ValueError("errors must be a regular expression, such as '^Error'.")
-    try:
-        return re.compile(errors)
-    except re.error as error:
-        raise ValueError(f"errors is no regular expression ({error}).") from None

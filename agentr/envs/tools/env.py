@@ -28,8 +28,9 @@ from typing import Any, TypeVar
 from pydantic_core import to_jsonable_python
 
 from agentr.chat.calls import BadCall
+from agentr.chat.cuts import cut
 from agentr.chat.messages import Call
-from agentr.envs.contract import Played, checked_played
+from agentr.envs.contract import MAX_OBSERVATION_CHARACTERS, Played, checked_played
 from agentr.envs.tools.grammar import Answer, ToolGrammar, read_action
 from agentr.envs.tools.tool import BadArguments, Tool
 from agentr.errors import AgentRError, EnvironmentFault
@@ -38,6 +39,7 @@ from agentr.types import Step
 
 _Soon = Played | Awaitable[Played]
 T = TypeVar("T")
+MAX_RESULT_CHARACTERS = MAX_OBSERVATION_CHARACTERS // 4
 _NOT_RUN = "Not run: an earlier call ended the episode."
 
 
@@ -63,7 +65,7 @@ class ToolEnv:
     tools: Sequence[Tool | Callable[..., Any]] = ()
     answer_tags = False  # True: only <answer>...</answer> is an answer. False: so is any reply without a call
     model_template = True  # False: Agent-R1's protocol, even if the model's chat template has tools
-    max_result_characters = 2048
+    max_result_characters = MAX_RESULT_CHARACTERS  # a shorter one is cut only if it overflows the context
     max_turns = 10
     reflection_action = "wait"
     reply = ""  # the whole reply that is being played, for a reward on its form
@@ -157,16 +159,19 @@ class ToolEnv:
             return self._after(_failed(call, f"there is no tool {call.name[:80]!r}. {known}"))
         if recorded and not tool.repeatable:
             return self._after(ToolCall(call.name, call.arguments, *json.loads(recorded)), record=True)
-        return _then(_run(tool, call), lambda done: self._after(done, record=not tool.repeatable))
+        return _then(_run(tool, call), lambda done: self._after(self._checked(done), record=not tool.repeatable))
+
+    def _checked(self, call: ToolCall) -> ToolCall:
+        """A subclass may know of calls that failed without raising."""
+        return call
 
     def _after(self, call: ToolCall, *, record: bool = False) -> _Soon:
         recorded = json.dumps([call.result, call.ok], ensure_ascii=False) if record else ""
         counted = ["tool_calls"]
         if not call.ok:
             counted.append("tool_errors")
-        excess = len(call.result) - self.max_result_characters
-        if excess > 0:
-            call = replace(call, result=f"{call.result[:-excess]} [{excess} more characters were cut]")
+        if len(call.result) > self.max_result_characters:
+            call = replace(call, result=cut(call.result, self.max_result_characters))
             counted.append("tool_results_cut")
         default = Step(call.result, 0.0, False, call.ok)
         return _then(self.on_call(call), lambda said: Played(_decided(said, default, "on_call"), recorded, (*counted,)))

@@ -1,7 +1,7 @@
 """A typed function or class as a tool: its JSON schema, and the check of a call's arguments.
 
-The model never sees what a `partial` binds. It does see an exception's message, and the run stores that, so keep keys
-out of it. Arguments are checked and converted before the tool runs, so `"3"` passes as an `int`.
+The model never sees what a `partial` binds. It does see an exception's message, in which the secrets of the
+settings are masked. Arguments are checked and converted before the tool runs, so `"3"` passes as an `int`.
 """
 
 import inspect

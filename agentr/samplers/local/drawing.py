@@ -15,7 +15,7 @@ from agentr.errors import BackendError
 if TYPE_CHECKING:
     from agentr.samplers.local.constraint import SchemaConstraint
 
-# Temperature, top-p, and a number for any constraint. Jobs of one style draw from one distribution at one place.
+# Temperature, top-p, top-k, and a number for any constraint. Jobs of one style share a distribution at one place.
 Style = tuple[float, ...]
 _GROUP = 128
 _CHUNK_ROWS = {"cpu": 16}  # a few rows at a time stay in its cache
@@ -77,13 +77,15 @@ def draw_tokens(logits: Tensor, wanted: Sequence[tuple[int, Job]]) -> dict[Job, 
 
 
 def _draw(logits: Tensor, style: Style, jobs: list[list[Job]]) -> dict[Job, Draw]:
-    temperature, top_p, *constrained = style
+    temperature, top_p, top_k, *constrained = style
     if constrained:
         constraints = (row[0].constraint for row in jobs)
         logits = torch.stack([own.masked(row) if own else row for own, row in zip(constraints, logits, strict=True)])
     width = max(map(len, jobs))
     if temperature not in (0, 1):
         logits = logits / temperature
+    if 0 < top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(int(top_k)).values[:, -1:], -torch.inf)
     probabilities = torch.softmax(logits, dim=-1)
     if probabilities[:, 0].isnan().any():
         raise BackendError("The model's output is not finite. Try engine.dtype=float32, or a lower learning rate.")

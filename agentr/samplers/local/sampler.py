@@ -67,7 +67,7 @@ class TransformersSampler(TokenSampler):
         def stops(new: list[int]) -> bool:
             return new[-1] in stop_ids or bool(tail and through_stop(spelled((ids + new)[-tail:]), request.stop))
 
-        style: Style = (request.temperature, request.top_p)
+        style: Style = (request.temperature, request.top_p, request.top_k)
         constraint = None
         if request.schema:
             from agentr.samplers.local.constraint import SchemaConstraint, vocabulary_of

@@ -80,6 +80,7 @@ class VllmSampler(TokenSampler):
             seed=request.seed,
             temperature=request.temperature,
             top_p=request.top_p,
+            top_k=request.top_k,
             stop=list(request.stop),
             stop_token_ids=sorted(self.text.stop_ids),
             detokenize=bool(request.stop),

@@ -102,6 +102,7 @@ class VllmServerSampler(TokenSampler):
             "seed": request.seed,
             "temperature": request.temperature,
             "top_p": request.top_p,
+            "top_k": request.top_k,
             "stop": list(request.stop),
             "stop_token_ids": sorted(self.text.stop_ids),
             "logprobs": 0 if request.logprobs else None,

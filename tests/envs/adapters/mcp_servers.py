@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+from mcp import MCPError, types
 from mcp.server.mcpserver import Image, MCPServer
 
 server = MCPServer("odd")
@@ -19,6 +20,26 @@ def read_task() -> str:
 @server.tool()
 def photo() -> Image:
     return Image(data=b"not a real picture", format="png")
+
+
+@server.tool()
+def internal() -> str:
+    raise MCPError(types.INTERNAL_ERROR, "The database is locked.")
+
+
+@server.tool()
+def both() -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text="One row.")], structured_content={"total": 42})
+
+
+@server.tool()
+def names() -> list[str]:
+    return ["Ann", "Bo"]
+
+
+@server.tool()
+def query() -> str:
+    return "no such table: users"
 
 
 @server.tool()

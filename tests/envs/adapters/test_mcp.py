@@ -19,6 +19,7 @@ from agentr.envs.registry import load_env
 from agentr.envs.rubric import QUESTION
 from agentr.envs.tools.grammar import call_action
 from agentr.errors import EnvironmentFault, RewardFault, UsageError
+from agentr.masking import HIDDEN
 from agentr.samplers import backends
 from agentr.samplers.base import Completion
 from tests.envs.adapters.adapter_support import is_running, outlives_its_parent
@@ -123,13 +124,24 @@ def test_a_server_gets_its_task_and_named_variables_and_its_crash_is_a_fault(mon
 
     async def play(episode):
         _, task, seed, key, actors_key = json.loads((await episode.act(call_action(Call("task_read", {})))).observation)
-        assert (json.loads(task)["wanted"], seed, key, actors_key) == (10, "0", KEY, None)
+        assert (json.loads(task)["wanted"], seed, key, actors_key) == (10, "0", HIDDEN, None)
         assert (await episode.act(call_action(Call("photo", {})))).observation == "[image left out]"
         assert episode.counts["tool_results_not_text"] == 1
-        with pytest.raises(EnvironmentFault, match=r"(?s)call of crash.*The disk is on fire\. Key: <hidden>"):
+        with pytest.raises(EnvironmentFault, match=r"(?s)call of crash.*The disk is on fire\. Key: <not stored>"):
             await episode.act(call_action(Call("crash", {})))
 
     played(SCORED | {"command": [sys.executable, str(ODD)], "variables": ["SHOP_KEY"]}, play)
+
+
+def test_errors_and_structured_content_reach_the_model_and_the_episode_goes_on():
+    async def play(episode):
+        calls = [Call("internal", {}), Call("both", {}), Call("names", {}), Call("query", {}), Call("names", {})]
+        turns = [await episode.act(call_action(call)) for call in calls]
+        assert [turn.valid for turn in turns] == [False, True, True, False, True]
+        assert "The database is locked" in turns[0].observation and episode.counts["tool_server_errors"] == 1
+        assert [turn.observation for turn in turns[1:3]] == ['One row.\n{"total": 42}', "Ann\nBo"]
+
+    played(SCORED | {"command": [sys.executable, str(ODD)], "errors": "^no such"}, play)
 
 
 def test_a_servers_own_children_end_with_it():
@@ -186,6 +198,7 @@ def test_bad_settings_and_a_server_that_cannot_be_used_are_found_before_any_epis
         (SCORED | {"command": [sys.executable, "-c", "raise SystemExit('No database.')"]}, "No database"),
         (SCORED | {"url": url}, "could not be reached"),
         (served | {"api_key_env": "UNSET_NAME"}, "is not set"),
+        (served | {"errors": "("}, "regular expression"),
         (served | {"reset": "wipe"}, "no tool 'wipe'"),
         (served | {"reward": f"{STOCK}:count"}, "may ask for task"),
         (served | {"tasks": str(tmp_path / "bare.jsonl")}, "has no prompt"),

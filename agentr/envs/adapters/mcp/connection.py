@@ -14,15 +14,17 @@ import httpx2
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 
-from agentr.chat.calls import to_json
+from agentr.chat.calls import json_or_text, to_json
 from agentr.envs.adapters.options import checked_url
 from agentr.envs.options import as_list
 from agentr.errors import EnvironmentFault
+from agentr.masking import masked, remember_variable
 from agentr.processes import supervised
 
 _MAX_TOOL_PAGES = 1000
-_LAST_BYTES = 1000
-_SECRET_CHARACTERS = 8  # a shorter value, such as 1, is no key, and hiding it would garble a message
+_LAST_CHARACTERS = 1000
+_READ_BYTES = 100_000  # masked before they are cut, or a secret could lose its start and go unmasked
+_NO_ANSWER = (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT)
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,10 @@ def server_of(command: Any, url: Any, variables: Any, api_key_env: Any) -> McpSe
 
 
 def _value_of(name: Any) -> str:
-    """The message does not repeat the name, in case a key was given in its place."""
+    """Read a variable, which is a secret from then on. No message repeats its name, in case that is the key itself."""
     if not isinstance(name, str) or not os.environ.get(name):
         raise ValueError("variables and api_key_env take the names of environment variables, and one is not set.")
+    remember_variable(os.environ[name])
     return os.environ[name]
 
 
@@ -69,6 +72,7 @@ class ToolResult(NamedTuple):
     text: str
     failed: bool = False
     not_text: int = 0  # parts, such as images, that a note stands in for
+    server_error: bool = False  # it failed with an error of the protocol, and may have been a good call
 
 
 class Connection:
@@ -84,6 +88,7 @@ class Connection:
         self._client: Client | None = None
         self._settled, self._closing = asyncio.Event(), asyncio.Event()
         self._failure: BaseException | None = None
+        self._refused_requests = 0
         self._holder = asyncio.create_task(self._hold())
 
     async def ready(self) -> Client:
@@ -93,13 +98,16 @@ class Connection:
         return self._client
 
     async def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
-        """A tool's failure is a result. That of the server or the connection is a fault, and never the model's."""
-        client = await self.ready()
+        """An error that the server answers is a result. A lost server or connection is a fault, never the model's."""
+        client, refused = await self.ready(), self._refused_requests
         try:
             result = await client.call_tool(name, arguments)
         except Exception as error:
             if isinstance(error, MCPError) and error.code == types.INVALID_PARAMS:
                 return ToolResult(error.message, failed=True)
+            # Many servers answer so whenever a tool raises. The client words a refused HTTP request alike.
+            if isinstance(error, MCPError) and error.code not in _NO_ANSWER and refused == self._refused_requests:
+                return ToolResult(error.message, failed=True, server_error=True)
             raise self._fault(f"failed in a call of {name}", error) from error
         return _result(result)
 
@@ -131,29 +139,27 @@ class Connection:
             return stdio_client(StdioServerParameters(command=program, args=arguments, env=self._variables), self._log)
         headers = {"Authorization": f"Bearer {server.key}"} if server.key else {}
         # The pool limits the time of every call, so the client sets no limit of its own.
-        http = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=None))
-        return streamable_http_client(server.url, http_client=http)
+        http = httpx2.AsyncClient(headers=headers, timeout=None, event_hooks={"response": [self._note_status]})
+        return streamable_http_client(server.url, http_client=await stack.enter_async_context(http))
+
+    async def _note_status(self, response: httpx2.Response) -> None:
+        if response.request.method == "POST" and response.is_error and response.status_code != 500:
+            self._refused_requests += 1
 
     @property
     def stderr_tail(self) -> str:
         if self._log.closed:
             return ""
         with open(os.dup(self._log.fileno()), "rb") as log:  # noqa: PTH123  (it has no path)
-            log.seek(max(0, log.seek(0, os.SEEK_END) - _LAST_BYTES))
-            said = log.read().decode(errors="replace").strip()
-        return self._without_secrets(f"Its standard error ends: {said}") if said else ""
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _READ_BYTES))
+            said = masked(log.read().decode(errors="replace").strip())[-_LAST_CHARACTERS:]
+        return f"Its standard error ends: {said}" if said else ""
 
     def _fault(self, what: str, error: BaseException | None) -> EnvironmentFault:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        reason = self._without_secrets(f"{type(error).__name__}: {error}")[:300].removesuffix(".")
+        reason = masked(f"{type(error).__name__}: {error}")[:300].removesuffix(".")
         return EnvironmentFault(f"The MCP server {what} ({reason}). {self.stderr_tail}".strip())
-
-    def _without_secrets(self, text: str) -> str:
-        for secret in (self._server.key, *self._server.variables.values()):
-            if len(secret) >= _SECRET_CHARACTERS:
-                text = text.replace(secret, "<hidden>")
-        return text
 
 
 async def _all_tools(client: Client) -> list[types.Tool]:
@@ -173,9 +179,18 @@ def _result(result: types.CallToolResult) -> ToolResult:
     shown = [
         f"[{part.type} left out]" if text is None else text for part, text in zip(result.content, texts, strict=True)
     ]
-    if not shown and result.structured_content is not None:
-        shown = [to_json(result.structured_content)]
+    if result.structured_content is not None and not _repeats(result.structured_content, texts):
+        shown.append(to_json(result.structured_content))
     return ToolResult("\n".join(shown), bool(result.is_error), texts.count(None))
+
+
+def _repeats(structured: Any, parts: list[str | None]) -> bool:
+    """Whether the text holds the structured content already. A value that is no object is wrapped as `result`."""
+    texts = [text for text in parts if text is not None]
+    values = list(map(json_or_text, texts))
+    if structured in values:
+        return True
+    return bool(texts) and any(structured == {"result": each} for each in (texts, values, *texts, *values))
 
 
 def _text_of(part: types.ContentBlock) -> str | None:

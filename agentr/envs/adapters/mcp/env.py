@@ -8,20 +8,23 @@ prompt is one sentence and the server's own instructions. A character in a tool'
 import logging
 import re
 from collections.abc import Awaitable, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentr.chat.calls import to_json
-from agentr.chat.messages import Call, Conversation, Message, call_id
+from agentr.chat.messages import Call, Conversation, Message, call_id, rewrite_json
 from agentr.envs.adapters.mcp.reward import Reward
 from agentr.envs.agent.tasks import Tasks
-from agentr.envs.contract import MAX_OBSERVATION_CHARACTERS, Played
-from agentr.envs.options import as_list, whole
+from agentr.envs.contract import Played
+from agentr.envs.options import as_list, pattern, whole
 from agentr.envs.rubric import Rubric
 from agentr.envs.tools import Tool, ToolCall, ToolEnv
+from agentr.envs.tools.env import MAX_RESULT_CHARACTERS
 from agentr.errors import EnvironmentFault, UsageError
+from agentr.files import sanitize
 from agentr.importers.fields import fields_of, first_value
 
 if TYPE_CHECKING:
@@ -31,7 +34,6 @@ log = logging.getLogger(__name__)
 _PROMPT_KEYS = ("prompt", "question", "instruction", "input", "query", "task")
 _INSTRUCTIONS = "Use the tools to do what the user asks. Then reply with your answer."
 _SESSIONS = 16
-_MAX_RESULT_CHARACTERS = MAX_OBSERVATION_CHARACTERS // 4
 _MAX_TASK_BYTES = 100_000  # Linux allows an environment variable 128 KiB
 
 
@@ -62,7 +64,8 @@ class Mcp(ToolEnv):
         stateless: bool = False,
         variables: str | Sequence[str] = (),
         api_key_env: str | None = None,
-        max_result_characters: int = 8000,
+        max_result_characters: int = MAX_RESULT_CHARACTERS,
+        errors: str | None = None,
     ) -> None:
         if find_spec("mcp") is None:
             raise ValueError('the package mcp is not installed. In the checkout, run pip install ".[mcp]".')
@@ -76,6 +79,7 @@ class Mcp(ToolEnv):
         path = Path(str(tasks)).expanduser().resolve()
         self._tasks = _read_tasks(path, path.stat().st_mtime_ns if path.is_file() else 0)
         self._rubric = rubric
+        self._errors = pattern("errors", errors)
         self._reward = None if reward is None else Reward(reward)
         self._own_instructions = instructions
         self._wanted = as_list(tools or [])
@@ -84,7 +88,7 @@ class Mcp(ToolEnv):
         self._untouched_for: tuple[str, int] | None = None  # the task and seed of a session that has had no call
         self._events: list[str] = []
         self.instructions = instructions or _INSTRUCTIONS
-        self.max_result_characters = whole("max_result_characters", max_result_characters, 1, _MAX_RESULT_CHARACTERS)
+        self.max_result_characters = whole("max_result_characters", max_result_characters, 1, MAX_RESULT_CHARACTERS)
         self.default_instances = 1 if url and reset else _SESSIONS  # all sessions may share the state that it resets
 
     async def tasks(self, split: str) -> list[str]:  # type: ignore[override]
@@ -142,10 +146,8 @@ class Mcp(ToolEnv):
         """MCP allows names, such as `files.read`, that chat servers refuse."""
         safe = re.sub(r"^(?=[\d-])|[^\w-]", "_", name, flags=re.ASCII)[:64]
         try:
-            return Tool(
-                partial(self._call_server, name),
-                schema={"name": safe, "description": description, "parameters": parameters},
-            )
+            schema = rewrite_json({"description": description, "parameters": parameters}, sanitize)
+            return Tool(partial(self._call_server, name), schema={"name": safe, **schema})
         except ValueError as error:
             raise UsageError(f"The MCP tool {name}: {error} List the others in envs.mcp.tools.") from None
 
@@ -153,7 +155,7 @@ class Mcp(ToolEnv):
         assert self._connection is not None
         self._untouched_for = None
         result = await self._connection.call(tool, arguments)
-        self._events += ["tool_results_not_text"] * result.not_text
+        self._events += ["tool_results_not_text"] * result.not_text + ["tool_server_errors"] * result.server_error
         if result.failed:
             raise ToolError(result.text)
         return result.text
@@ -163,13 +165,17 @@ class Mcp(ToolEnv):
         try:
             return await self._call_server(tool, **arguments)
         except ToolError as error:
-            raise EnvironmentFault(f"The MCP tool {tool} failed in a reset or a reward: {str(error)[:300]}") from None
+            said = sanitize(str(error))[:300]
+            raise EnvironmentFault(f"The MCP tool {tool} failed in a reset or a reward: {said}") from None
 
     async def step_reply(self, action: str, reply: str, recorded: str) -> Played:
         pending = super().step_reply(action, reply, recorded)
         played = await pending if isinstance(pending, Awaitable) else pending
         events, self._events = self._events, []
         return played._replace(counted=(*played.counted, *events))
+
+    def _checked(self, call: ToolCall) -> ToolCall:
+        return replace(call, ok=False) if self._errors and self._errors.search(call.result) else call
 
     def on_call(self, call: ToolCall) -> float:
         made = Call(call.name, call.arguments, call_id(len(self._messages) // 2))
