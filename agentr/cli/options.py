@@ -30,7 +30,7 @@ _FLAGS = {
         "--env", multiple=True, metavar="E", help="A built-in name, file.py:Class or module:Class. Repeatable."
     ),
     "model": click.option("--model", metavar="M", help="A Hub id, a folder, or a server's model name."),
-    "adapter": click.option("--adapter", metavar="DIR", help="A LoRA adapter, or a run for its newest one."),
+    "adapter": click.option("--adapter", metavar="DIR", help="A LoRA adapter, or a run for its best one."),
     "backend": click.option("--backend", metavar="B", help="auto, vllm, vllm-server, openai or transformers."),
     "server": click.option(
         "--server",
@@ -74,17 +74,17 @@ _SETTING_OF = {flag: f"{section}.{flag}" for section, names in _SECTIONS.items()
 class NumberOrBest(click.ParamType):  # type: ignore[type-arg]  # only newer releases of click take an argument
     """An iteration."""
 
-    name = "N|best"
+    name = "N|best|last"
 
     def get_metavar(self, param: click.Parameter, ctx: click.Context | None = None) -> str:
         return self.name
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int | str:
         text = str(value).strip().lower()
-        if text == "best":
+        if text in ("best", "last"):
             return text
         if not (text.isdecimal() and len(text) < 10):
-            self.fail(f"{value!r} is neither an iteration's number nor best.", param, ctx)
+            self.fail(f"{value!r} is neither an iteration's number nor best or last.", param, ctx)
         return int(text)
 
 

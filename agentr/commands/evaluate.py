@@ -154,29 +154,19 @@ def evaluated_actor(config: Config, overrides: Overrides, iteration: int | str |
 def _adapter(settings: Settings, iteration: int | str | None) -> tuple[Path | None, Run | None]:
     """Find the adapter that is asked for, and the run that it belongs to."""
     run = Run(settings.adapter or "")
-    if iteration is None:
-        adapter = given_adapter(settings.adapter)
-        if adapter is None:
-            return None, None
-        warn_unless_best(run)
-        home = Run(adapter.resolve().parent.parent)
-        if home.config.exists():
-            return adapter, home
-        return adapter, None
+    if iteration is None and not (settings.adapter and has_adapters(run)):
+        return given_adapter(settings.adapter), run_of(settings.adapter)
     if not (settings.adapter and run.iterations()):
         raise UsageError("--iteration chooses among the adapters of a run. Name that run with --adapter RUN.")
     numbers = [0, *(each.number for each in run.iterations() if each.number and each.adapter.exists())]
-    if iteration != BEST and iteration not in numbers:
+    if iteration not in (None, BEST, LAST, *numbers):
         choices = ", ".join(map(str, numbers))
-        raise UsageError(f"{run.folder} has no adapter of iteration {iteration}. Choose {choices} or {BEST}.")
-    chosen = best_iteration(run) if iteration == BEST else run.iteration(int(iteration))
-    adapter = adapter_after(chosen, read_record(run).settings.adapter)
+        raise UsageError(f"{run.folder} has no adapter of iteration {iteration}. Choose {choices}, {BEST} or {LAST}.")
+    chosen = run.iteration(iteration) if isinstance(iteration, int) else named_iteration(run, iteration)
+    adapter = adapter_of(chosen)
     name = f"RL step {chosen.step}" if isinstance(chosen, RlStep) else f"Iteration {chosen.number}"
-    if adapter is None:
-        log.info("%s is evaluated, which is the model with no adapter.", name)
-        return None, run
-    log.info("%s is evaluated.", name)
-    return given_adapter(str(adapter)), run
+    log.info("%s of %s is evaluated%s.", name, run.folder, "" if adapter else ", which is the model with no adapter")
+    return adapter, run_of(settings.adapter)
 
 
 def _model_of(adapter: Path | None, home: Run | None) -> str | None:

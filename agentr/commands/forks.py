@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from agentr.commands.adapters import iteration_before
+from agentr.commands.adapters import STARTING_ADAPTER, iteration_before
 from agentr.config import Settings
 from agentr.errors import UsageError
 from agentr.files import copy_whole, json_line, staged
@@ -108,7 +108,7 @@ def _forked(iteration: Iteration, target: Run, wanted: Record, *, samples: bool)
 
 def _record_of_copy(iteration: Iteration, wanted: Record) -> Record:
     source, stored = iteration.run, read_record(iteration.run)
-    stored.inputs.pop("starting adapter", None)
+    stored.inputs.pop(STARTING_ADAPTER, None)
     record = replace(stored, settings=wanted.settings, inputs=stored.inputs | wanted.inputs)
     record.credits, record.sources = stored.credits | wanted.credits, stored.sources | wanted.sources
     if iteration.tree_paths() and not stored.imported:
@@ -139,7 +139,7 @@ def _renew_record(copy: Iteration, record: Record, inherited: Path | None) -> No
         return
     if target.config.exists():
         stored = read_record(target)
-        stored.inputs.pop("starting adapter", None)
+        stored.inputs.pop(STARTING_ADAPTER, None)
         refuse_changes(target, stored, replace(record, inputs=stored.inputs | record.inputs), {"seed", *_OF_THE_TREES})
     for each in others:
         if each.adapter != inherited:

@@ -15,6 +15,7 @@ from agentr.runtime.policy import Model
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate_iteration
 from agentr.stages.warm_start import warm_start
+from agentr.store.best import named_iteration
 from agentr.store.record import read_record
 from agentr.store.results import RlTrainResult, read_rl_train_result, write_result
 from agentr.store.rl import RlFolder, copy_adapter, discard
@@ -125,16 +126,15 @@ def _result(run: Run, rl: Rl, history: History, kept: int) -> Json:
         of_best = validations[best.step] | {"adapter": run.as_typed(best.adapter)}
     if best and kept in validations and kept != best.step:
         better = f"that of step {best.step}" if best.step else "the one that RL started from"
-        warnings.append(
-            f"On validation tasks the last adapter is worse than {better}, which is in {best.adapter}. "
-            "To evaluate or export that one, pass --iteration best."
-        )
-        log.warning("%s", warnings[-1])
+        warnings.append(f"On validation tasks the last adapter is worse than {better}, which the run's name stands for.")
+        log.info("%s", warnings[-1])
+    advised = named_iteration(run).adapter
     return {
         "run": run.as_typed(),
         "algorithm": rl.algorithm,
         "steps": folder.newest(),
-        "adapter": run.as_typed(run.iteration(1).adapter),
+        "adapter": run.as_typed(advised) if advised.exists() else None,
+        "last_adapter": run.as_typed(run.iteration(1).adapter),
         "best": of_best,
         "validations": list(validations.values()),
         "starts": _total(step.figures().get("starts", {}) for step in history.steps),

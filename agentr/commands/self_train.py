@@ -74,11 +74,13 @@ def _row(scored: Scored) -> Json:
 def _result(run: Run, rows: list[Json]) -> Json:
     adapters = {row["iteration"]: run.iteration(row["iteration"]).adapter for row in rows}
     trained = {number: run.as_typed(adapter) for number, adapter in adapters.items() if adapter.exists()}
+    last = trained.get(max(trained, default=None))
     found, plan = standings(run, before=len(rows)), read_plan(run)
     return {
         "run": run.as_typed(),
         "iterations": [row | {"harm": found.harm.get(row["iteration"])} for row in rows],
-        "adapter": trained.get(max(trained, default=None)),
+        "adapter": last if found.best is None else trained.get(found.best),
+        "last_adapter": last,
         "best": found.best,
         "best_adapter": trained.get(found.best),
         "plan": plan and plan.model_dump(),

@@ -47,7 +47,7 @@ async def run_splice(source: str | Path, number: int | None, config: Config, ove
         run = target_of(origin, settings.out)
         # These flags hold for this splice alone, and splice.json records them.
         lasting = read_record(run if run.config.exists() else origin).settings.splice
-        wanted = wanted_record(settings.model_copy(update={"splice": lasting}), envs, {})
+        wanted = wanted_record(settings.model_copy(update={"splice": lasting}), envs, {}, origin)
         await recheck(envs, origin)
         iteration = held.enter_context(opened_for_stage(iteration, run, wanted, trains=False))
         held.enter_context(tracking(settings.track, public_settings(settings), run))

@@ -3,7 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
-from agentr.commands.adapters import adapter_before, given_adapter
+from agentr.commands.adapters import adapter_before
 from agentr.commands.forks import opened_for_stage, target_of
 from agentr.commands.runs import (
     Config,
@@ -22,7 +22,6 @@ from agentr.runtime.policy import Model, open_policy
 from agentr.runtime.tracking import check_trackers, tracking
 from agentr.stages.train import TrainingSet, train, train_adapter
 from agentr.stages.values import Samples
-from agentr.store.best import warn_unless_best
 from agentr.store.digests import content_digest
 from agentr.store.origin import TRAINING_DATA
 from agentr.store.record import public_settings, read_record
@@ -41,21 +40,18 @@ async def run_train(source: str | Path, number: int | None, config: Config, over
     settings.require_model()
     check_trackers(settings.track)
     check_training_inputs(settings.train, warm_data=None)
-    given_adapter(settings.adapter)
-    if settings.adapter:
-        warn_unless_best(Run(settings.adapter))
-    inputs = {}
     if from_run:
         iteration = newest_iteration(run, number, lambda it: it.samples.exists(), "samples", "splice")
         require_all_rows(iteration)
         warn_if_incomplete(iteration)
+        wanted = wanted_record(settings, {}, {}, run)
         run = target_of(run, settings.out)
     else:
         run = run_for(settings, f"train-{Path(source).stem}")
-        inputs = _checked_file(str(source), settings.train, run)
+        wanted = wanted_record(settings, {}, _checked_file(str(source), settings.train, run), run)
         iteration = run.iteration(1)
     with (
-        opened_for_stage(iteration, run, wanted_record(settings, {}, inputs), trains=True) as iteration,
+        opened_for_stage(iteration, run, wanted, trains=True) as iteration,
         tracking(settings.track, public_settings(settings), run),
     ):
         repair_adapter(iteration)

@@ -30,8 +30,24 @@ _ROLE = (
 _REMEMBERED_GRADES = 100_000
 
 _LABEL = re.compile(r"\bscore[*_`\"' ]{0,4}:", re.IGNORECASE)
+# What may stand before the grade's own label: the start of a line, a sentence or a JSON field, and a word like "final".
+_OWN_LABEL = re.compile(
+    r"(?:^|[.!?;:,{(|\u2013\u2014]|\s-)[\W_]*(?:(?:so|thus|therefore|hence|my|the|final|overall|total)[\W_]+){0,3}$",
+    re.IGNORECASE,
+)
+_QUOTED = re.compile(r"[\"'`\u201c\u2018]score[*_ ]{0,4}:", re.IGNORECASE)
+_LABEL_CONTEXT = 80  # characters before a label
 _NUMBER = r"(\d{1,6}(?:\.\d{1,9})?|\.\d{1,9})"
-_SCORE = re.compile(rf"[\s*_`\"'<\[(]{{0,12}}{_NUMBER}(?: ?(%)| ?(?:/|out of) ?{_NUMBER})?", re.IGNORECASE | re.ASCII)
+_OUT_OF = r"[*_` (]{0,4}(?:(?:points?|stars?) )?(?:/|(?:out )?of(?: a possible)?) ?"
+_SCORE = re.compile(rf"[\s*_`\"'<\[(]{{0,12}}{_NUMBER}(?: ?(%)|{_OUT_OF}{_NUMBER})?", re.IGNORECASE | re.ASCII)
+# In the rest of its line, these put a number on another scale than 0 to 1.
+_OTHER_SCALE = re.compile(
+    r"^[\W_]*(?:stars?|points?|pts|percent|per cent|of|out|in|on|from)\b"
+    r"|\b(?:scale|max(?:imum)?|out of|worst|lowest)\b|\d ?(?:[-\u2013/]|to) ?\d",
+    re.IGNORECASE,
+)
+_OUR_SCALE = re.compile(r"(?:on a |from )?(?:scale (?:of|from) )?\b0 ?(?:[-\u2013]|to) ?1(?:\.0)?\b(?: scale)?")
+_LIST_ITEM = re.compile(r"[.)]\s+\S")
 # After the number, these make it a range, a choice, a question or another kind of number, such as 0,5 or 1e-1.
 _UNDECIDED = re.compile(r"[^\W_]|[.,:]\d|[*_` ]{0,4}(?:[?/%]|(?:[-\u2013,|]|to|or) ?\.?\d)", re.IGNORECASE)
 
@@ -49,22 +65,41 @@ def has_rubric(settings: Settings) -> bool:
 
 
 def parse_score(answer: JudgeAnswer) -> float | None:
-    """Read the number after the last `Score:`, if it lies from 0 to 1. A fraction or a percentage is converted."""
+    """Read the grade after the last `Score:`, if it lies from 0 to 1. A fraction or a percentage is converted.
+
+    A label that is quoted, or that names another score such as a confidence, is not the grade's. Whatever is in doubt
+    gives None, so that the judge is asked again.
+    """
     start = answer_start(answer.text)
     if start is None or answer.cut_short:
         return None
     text = answer.text[start:]
-    labels = list(_LABEL.finditer(text))
+    labels = [label for label in _LABEL.finditer(text) if _is_own(label)]
     if not labels:
         return None
     found = _SCORE.match(text, labels[-1].end())
     if found is None or _UNDECIDED.match(text, found.end()):
         return None
     number, percent, out_of = found.groups()
+    rest = text[found.end() :].partition("\n")[0]
+    if "\n" in found[0] and _LIST_ITEM.match(rest):
+        return None
     scale = 100.0 if percent else float(out_of or 1)
+    if not (percent or out_of) and _OTHER_SCALE.search(_OUR_SCALE.sub("", rest)):
+        return None
     if not scale or float(number) > scale:
         return None
     return float(number) / scale
+
+
+def _is_own(label: re.Match[str]) -> bool:
+    """Whether this `Score:` announces the judge's own grade."""
+    text, start = label.string, label.start()
+    before = text[max(0, start - _LABEL_CONTEXT) : start].rpartition("\n")[2]
+    in_a_sentence = any(map(str.isalnum, before))
+    if in_a_sentence and _QUOTED.match(text, start - 1):
+        return False
+    return bool(_OWN_LABEL.search(before))
 
 
 class Rubric:

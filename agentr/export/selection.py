@@ -17,8 +17,9 @@ from agentr.model.source import adapter_config
 from agentr.revise.samples import Preference, Sample
 from agentr.seeds import digest
 from agentr.store.adapters import whole_adapter
-from agentr.store.best import BEST, best_iteration, warn_unless_best
+from agentr.store.best import LAST, named_iteration
 from agentr.store.record import Record, read_record
+from agentr.store.rl import RlFolder
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import read_preferences, read_samples, require_all_rows
 
@@ -43,9 +44,7 @@ def open_sources(request: Request) -> list[Source]:
         raise UsageError(f"--iteration {min(absent)} is in no run given. Iterations present: {known}.")
     sources = []
     for run, record in zip(runs, records, strict=True):
-        best = []
-        if BEST in request.iterations:
-            best.append(best_iteration(run))
+        best = _named(run, request)
         wanted = (numbers | {iteration.number for iteration in best}) or present
         # The best step of an RL run takes the place of its last, even while the run has no result yet.
         known_here = {iteration.number: iteration for iteration in [*run.iterations(), *best]}
@@ -59,18 +58,29 @@ def open_sources(request: Request) -> list[Source]:
     return sources
 
 
+def _named(run: Run, request: Request) -> list[Iteration]:
+    """Find the iterations that `best` and `last` name. Weights are the run's best, unless others are asked for."""
+    weights = request.format in WEIGHT_FORMATS
+    if weights and not request.iterations:
+        return [named_iteration(run)]
+    names = [name for name in request.iterations if isinstance(name, str)]
+    found = [named_iteration(run, name) for name in names if weights or name != LAST]
+    if LAST in names and not weights:  # its rows may not have been trained yet
+        found += [each for each in run.iterations() if each.samples.exists() or each.tree_paths()][-1:]
+    return found
+
+
 def _check_adapter(run: Run, chosen: Sequence[Iteration], request: Request) -> None:
     trained = [iteration.adapter for iteration in chosen if iteration.adapter.is_dir()]
     if trained:
         adapter_config(trained[-1])
         whole_adapter(trained[-1])
-    elif BEST in request.iterations:
-        raise UsageError(
-            f"No adapter of {run.folder} did as well as the model that it started from. Use that model, or give "
-            "--iteration a number."
-        )
-    if not request.iterations:
-        warn_unless_best(run)
+    elif any(each.adapter.is_dir() for each in run.iterations()) or RlFolder(run).steps():
+        if not any(isinstance(each, int) for each in request.iterations):
+            raise UsageError(
+                f"The best of {run.folder} is the starting model: no adapter did as well as the model that it started "
+                "from, so nothing is exported. Use that model. To export the newest all the same: --iteration last."
+            )
 
 
 def kind_of(row: StoredRow) -> str:

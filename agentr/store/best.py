@@ -13,7 +13,7 @@ from agentr.store.run import Iteration, Run
 from agentr.trajectory import Start
 
 log = logging.getLogger(__name__)
-BEST = "best"  # as a value of --iteration
+BEST, LAST = "best", "last"  # as values of --iteration
 _DIGITS = 9  # means that differ by rounding alone are a tie
 Candidate = TypeVar("Candidate", bound=Hashable)
 
@@ -105,20 +105,40 @@ def standings(run: Run, before: int | None = None) -> Standings:
     return found
 
 
-def best_iteration(run: Run) -> Iteration:
-    """Find what `--iteration best` names. Iteration 0 has no adapter unless the run had a warm start."""
-    rl = RlFolder(run)
-    if rl.steps():
-        step = rl.best_step()
-        if step is None:
-            raise UsageError(f"{run.folder} has no best step, since none was validated. Give --iteration a number.")
-        return run.iteration(1) if step.step == _resulting_step(run) else step
-    best = standings(run).best
-    if best is None:
-        raise UsageError(
-            f"{run.folder} has no best iteration, since self-train has validated none. Give --iteration a number."
-        )
-    return run.iteration(best)
+def named_iteration(run: Run, name: str | None = None) -> Iteration:
+    """Find what `--iteration best` or `last` names, or else the run's name alone: its best, if it has one.
+
+    Iteration 0 has no adapter unless the run had a warm start.
+    """
+    newest = run.iteration(max((each.number for each in run.iterations() if each.adapter.exists()), default=0))
+    if name == LAST:
+        return newest
+    best = _best_step(run) if RlFolder(run).steps() else _best_iteration(run, newest)
+    if best:
+        return best
+    if name == BEST:
+        raise UsageError(f"{run.folder} has no best iteration, since none was validated. Leave out --iteration.")
+    if newest.adapter.exists():
+        log.info("%s was not validated, so its newest adapter is taken, of iteration %d.", run.folder, newest.number)
+    return newest
+
+
+def _best_iteration(run: Run, newest: Iteration) -> Iteration | None:
+    found = standings(run)
+    if found.best is None:
+        return None
+    if newest.number not in found.validations:
+        log.info("Iteration %d of %s is not validated yet. --iteration last gives it.", newest.number, run.folder)
+    return run.iteration(found.best)
+
+
+def _best_step(run: Run) -> Iteration | None:
+    step = RlFolder(run).best_step()
+    if step and step.step == 0:
+        return run.iteration(0)
+    if step and step.step == _resulting_step(run):
+        return run.iteration(1)
+    return step
 
 
 def _resulting_step(run: Run) -> int | None:
@@ -127,22 +147,3 @@ def _resulting_step(run: Run) -> int | None:
     if last.train_report.exists() and last.adapter.exists():
         return read_rl_train_result(last).step
     return None
-
-
-def warn_unless_best(run: Run) -> None:
-    """Warn if the newest adapter, which a command is about to take, is not the run's best."""
-    step = RlFolder(run).best_step()
-    if step and step.step != _resulting_step(run):
-        log.warning(
-            "The newest adapter of %s is not its best. For the best, of RL step %d, use --iteration best or %s.",
-            *(run.folder, step.step, step.adapter),
-        )
-    trained = [iteration.number for iteration in run.iterations() if iteration.adapter.exists()]
-    found = standings(run)
-    if trained and found.best is not None and trained[-1] in found.harm:
-        adapter = run.iteration(found.best).adapter
-        log.warning(
-            "The newest adapter of %s is not its best. %s For the best, use %s.",
-            *(run.folder, found.harm[trained[-1]]),
-            f"--iteration best or {adapter}" if adapter.exists() else "the model that the run started from",
-        )
