@@ -56,7 +56,7 @@ def evaluate(
 ) -> Result:
     """Score a model, with `adapter` if given, on held-out tasks.
 
-    If `adapter` is a run, `iteration` is a number or "best". `against` is a second actor for the same tasks. `by` is a
+    If `adapter` is a run, `iteration` is a number, "best" or "last". `against` is a second actor. `by` is a
     field of the tasks, whose values are scored apart.
     """
     from agentr.commands.evaluate import run_evaluate

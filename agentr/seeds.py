@@ -18,6 +18,11 @@ def derive_seed(*place: object) -> int:
     return int(digest(*place), 16) >> 33
 
 
+def share_of(*place: object) -> float:
+    """Place a value evenly between 0 and 1, so that whether it is in a share depends on nothing else."""
+    return int(digest(*place), 16) / 2**64
+
+
 def rng_for(*place: object) -> random.Random:
     return random.Random(int(digest(*place), 16))
 

@@ -58,7 +58,7 @@ def train(source: str, iteration: int | None, as_json: bool, **given: Any) -> No
 
 
 @click.command("eval")
-@click.option("--iteration", type=NumberOrBest(), help="Which adapter of the run in --adapter. Default: the newest.")
+@click.option("--iteration", type=NumberOrBest(), help="Which adapter of the run in --adapter. Default: the best.")
 @click.option("--against", metavar="OTHER", help="Compare with this model, adapter, run or stored eval.json.")
 @click.option("--by", metavar="FIELD", help="Also score each value of this field of the tasks.")
 @flags("env", "tasks", *MODEL_FLAGS, "out")

@@ -148,6 +148,8 @@ def rl(result: Result) -> str:
         lines.append(
             f"Best on validation: step {best['step']}, score {best['score']:.2f}{recovery}, in {best['adapter']}"
         )
+    if not result["adapter"]:
+        return "\n".join([*lines, "No step did as well as the model that the run started from. Keep using that."])
     return "\n".join([*lines, f"Adapter: {result['adapter']}"])
 
 
@@ -159,7 +161,7 @@ def _validation(row: Result) -> str:
 
 def _choice(result: Result) -> list[str]:
     """Say which adapter to use, and why."""
-    newest, best = result["adapter"], result["best_adapter"]
+    newest, best = result["last_adapter"], result["best_adapter"]
     if result["best"] is None:
         if not newest:
             return ["Adapter: none yet"]

@@ -9,12 +9,11 @@ from agentr.store.adapters import whole_adapter
 from agentr.store.best import named_iteration, standings
 from agentr.store.digests import content_digest
 from agentr.store.record import read_record
-from agentr.store.resume import same_file
+from agentr.store.resume import STARTING_ADAPTER, same_file
 from agentr.store.rl import RlFolder
 from agentr.store.run import Iteration, Run
 
 log = logging.getLogger(__name__)
-STARTING_ADAPTER = "starting adapter"  # in a record's `inputs`
 
 
 def given_adapter(given: str | Path | None) -> Path | None:

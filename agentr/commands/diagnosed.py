@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agentr.commands.adapters import adapter_after, adapter_before, given_adapter
+from agentr.commands.adapters import adapter_before, adapter_of, given_adapter
 from agentr.commands.evaluate import Evaluated, evaluated_actor
 from agentr.commands.runs import Config, Overrides, note_withheld, settings_of
 from agentr.config import Settings, flatten, load_settings
@@ -119,7 +119,7 @@ def _replayable(folder: Path) -> Earlier:
 
 def _of_iteration(question: Question, run: Run, iteration: Iteration) -> Subject:
     log.info("Diagnosing the actor of iteration %d.", iteration.number)
-    adapter = adapter_after(iteration, read_record(run).settings.adapter)
+    adapter = adapter_of(iteration)
     return _subject(question, run, adapter, _replayable(iteration.folder), home=run)
 
 

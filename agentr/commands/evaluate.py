@@ -5,8 +5,10 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from agentr.commands.adapters import adapter_after, given_adapter
+from agentr.commands.adapters import adapter_of, given_adapter, has_adapters, run_of
+from agentr.commands.against import StoredResult
 from agentr.commands.runs import (
     Config,
     Json,
@@ -15,7 +17,6 @@ from agentr.commands.runs import (
     portable,
     settings_of,
     wanted_record,
-    warn_of_leaks,
 )
 from agentr.config import Settings, load_settings
 from agentr.errors import UsageError
@@ -23,16 +24,28 @@ from agentr.evaluation.breakdown import breakdown, task_values
 from agentr.evaluation.differences import compare_actors
 from agentr.model.source import adapter_config
 from agentr.runtime.budget import metering
+from agentr.runtime.conditions import conditions_of, first_change
 from agentr.runtime.environments import Environments, open_environments
 from agentr.runtime.policy import Model, open_policy
+from agentr.runtime.run_tasks import keep_splits, without_trained
 from agentr.runtime.tasks import require_no_failures
 from agentr.samplers.backends import check_backend
 from agentr.stages.evaluate import evaluate
-from agentr.store.best import BEST, best_iteration, warn_unless_best
-from agentr.store.evaluations import EVALUATION, actor_digest, actor_run, read_evaluation, require_room
+from agentr.store.best import BEST, LAST, named_iteration
+from agentr.store.evaluations import (
+    EVALUATION,
+    Conditions,
+    actor_digest,
+    actor_run,
+    read_conditions,
+    require_room,
+    write_evaluation,
+)
 from agentr.store.failures import FAILURES
+from agentr.store.played import PLAYING
 from agentr.store.record import read_record, write_record
-from agentr.store.results import EvalResult, write_result
+from agentr.store.results import EvalResult
+from agentr.store.resume import same_file
 from agentr.store.rl import RlFolder, RlStep
 from agentr.store.run import Run
 from agentr.store.transcripts import TRANSCRIPTS
@@ -63,14 +76,15 @@ async def run_evaluate(
     actor = evaluated_actor(config, overrides, iteration)
     settings = actor.settings
     check_backend(settings.actor, adapters=actor.adapter is not None)
-    other = _other(str(against), actor) if against is not None else None
+    stored = StoredResult.named(str(against)) if against is not None else None
+    rival = _rival(str(against), actor) if against is not None and not stored else None
+    if stored:
+        own_choice = load_settings(config, overrides).eval.failures
+        actor = _with_failures(actor, stored.shared_failures(own_choice) or settings.eval.failures)
     async with open_environments(settings.environments) as envs:
-        if actor.home and settings.eval.split == "validation":
-            await hold_out_as_in(actor.home, envs)
-        await warn_of_leaks(envs, settings, evaluates=True, searches=False)
-        tasks = await envs.eval_tasks()
-        if isinstance(other, EvalResult) and other.outcomes(Start.PLAIN).keys().isdisjoint(tasks):
-            raise UsageError(f"--against {against} holds none of these tasks. Evaluate both on the same ones.")
+        tasks = await _held_out_tasks(actor, rival, envs)
+        conditions = await conditions_of(envs, tasks)
+        other = stored.comparable(conditions, tasks, actor.settings.eval) if stored else None
         values = await task_values(envs, tasks, by) if by else {}
         with ExitStack() as held:
             folder = None
@@ -80,9 +94,15 @@ async def run_evaluate(
                 require_room(out, settings, actor.adapter)
                 folder = out.folder
             held.enter_context(metering(settings.budget, None))
-            scores = await _score(actor, envs, tasks, folder)
-            if isinstance(other, Evaluated):
-                other = await _score(other, envs, tasks, folder and folder / "against")
+            failures = Path(held.enter_context(TemporaryDirectory(prefix="agentr-eval-"))) / FAILURES
+            if folder and not Run(folder).config.exists():  # a run's own are left alone
+                failures = folder / FAILURES
+                _forget_stale_failures(folder, conditions, actor.settings.eval.failures)
+            scores = await _score(actor, envs, tasks, conditions, folder, failures)
+            if rival:
+                shared = actor.settings.eval.failures or (str(failures) if failures.exists() else None)
+                own = folder and folder / "against"
+                other = await _score(_with_failures(rival, shared), envs, tasks, conditions, own, None)
     result: Json = scores.as_json("episodes", "actor")
     result["transcripts"] = folder and str(folder / TRANSCRIPTS)
     if by:
@@ -97,19 +117,52 @@ async def run_evaluate(
     return result
 
 
+async def _held_out_tasks(actor: Evaluated, rival: Evaluated | None, envs: Environments) -> list[Task]:
+    """Choose the tasks by the splits of the adapter's run, and leave out any that either adapter was trained on."""
+    split = actor.settings.eval.split
+    runs = [run for each in (actor, rival) if each and (run := run_of(each.adapter))]
+    origin = actor.home or next(iter(runs), None)
+    if actor.home and split == "validation":
+        await hold_out_as_in(actor.home, envs)
+    elif origin:
+        await keep_splits(envs, origin, with_new_tasks=True)
+    tasks = await envs.eval_tasks()
+    if split != "train":
+        for run in runs:
+            tasks = await without_trained(envs, run, tasks)
+    return tasks
+
+
+def _forget_stale_failures(folder: Path, conditions: Conditions, in_use: str | None) -> None:
+    """Delete the failures of an earlier evaluation here, if it was played under other conditions."""
+    earlier = read_conditions(folder / EVALUATION) if (folder / EVALUATION).exists() else None
+    if earlier and first_change(earlier, conditions) and not same_file(in_use, str(folder / FAILURES)):
+        (folder / FAILURES).unlink(missing_ok=True)
+
+
+def _with_failures(actor: Evaluated, failures: str | None) -> Evaluated:
+    evaluation = actor.settings.eval.model_copy(update={"failures": failures})
+    return replace(actor, settings=actor.settings.model_copy(update={"eval": evaluation}))
+
+
 async def hold_out_as_in(home: Run, envs: Environments) -> None:
     """Set aside the validation tasks that the run did, by its own settings and not this command's."""
     own = read_record(home).settings
+    await keep_splits(envs, home, with_new_tasks=False)
     theirs = Environments(own.environments)
     theirs.update(envs)
     await theirs.hold_out_validation(required=bool(RlFolder(home).steps() and own.rl.validate_every))
 
 
-async def _score(actor: Evaluated, envs: Environments, tasks: list[Task], folder: Path | None) -> EvalResult:
+async def _score(
+    actor: Evaluated,
+    envs: Environments,
+    tasks: list[Task],
+    conditions: Conditions,
+    folder: Path | None,
+    failures: Path | None,
+) -> EvalResult:
     settings, adapter = actor.settings, actor.adapter
-    failures = None
-    if folder and not Run(folder).config.exists():  # a run's own are left alone
-        failures = folder / FAILURES
     transcripts = folder and folder / TRANSCRIPTS
     async with open_policy(settings.actor, actor.today) as policy:
         scores = await evaluate(
@@ -121,9 +174,10 @@ async def _score(actor: Evaluated, envs: Environments, tasks: list[Task], folder
             starting=actor.starting,
             failures=failures,
             transcripts=transcripts,
+            playing=folder and folder / PLAYING,
         )
     if folder:
-        write_result(folder / EVALUATION, replace(scores, actor=actor_digest(settings, adapter)), indent=False)
+        write_evaluation(folder / EVALUATION, replace(scores, actor=actor_digest(settings, adapter)), conditions)
         record_actor(folder, actor, envs)
     return scores
 
@@ -131,7 +185,7 @@ async def _score(actor: Evaluated, envs: Environments, tasks: list[Task], folder
 def record_actor(folder: Path, actor: Evaluated, envs: Environments) -> None:
     """Store who played and where, so that `agentr diagnose` can replay the folder's episodes."""
     adapter = actor.adapter and str(actor.adapter.resolve())
-    record = wanted_record(actor.settings.model_copy(update={"adapter": adapter}), envs, {})
+    record = wanted_record(actor.settings.model_copy(update={"adapter": adapter}), envs, {}, actor_run(folder))
     actor_run(folder).create()
     write_record(actor_run(folder), replace(record, today=actor.today or record.today))
 
@@ -144,7 +198,7 @@ def evaluated_actor(config: Config, overrides: Overrides, iteration: int | str |
         record = read_record(home)
         settings = _with_failures_of(home, settings_of(home, None, overrides))
         note_withheld(home, settings)
-        starting = adapter_after(home.iteration(0), record.settings.adapter)
+        starting = adapter_of(home.iteration(0))
         return Evaluated(settings, adapter, starting, record.today, home)
     if not settings.model:
         settings = settings.model_copy(update={"model": _model_of(adapter, home)})
@@ -175,13 +229,10 @@ def _model_of(adapter: Path | None, home: Run | None) -> str | None:
     return adapter_config(adapter).get("base_model_name_or_path") if adapter else None
 
 
-def _other(name: str, actor: Evaluated) -> Evaluated | EvalResult:
-    """Find what `--against` names: an adapter, a run, a model, or a stored evaluation."""
+def _rival(name: str, actor: Evaluated) -> Evaluated:
+    """Find what `--against` names, if that is an adapter, a run or a model."""
     path = Path(name).expanduser()
     is_run = bool(Run(path).iterations())
-    for stored in (path, path / EVALUATION):
-        if stored.is_file() and not is_run:
-            return read_evaluation(stored)
     settings, adapter, model, today = actor.settings, None, name, actor.today
     if is_run or _is_adapter(path):
         adapter, home = _adapter(settings.model_copy(update={"adapter": name}), None)
@@ -191,7 +242,7 @@ def _other(name: str, actor: Evaluated) -> Evaluated | EvalResult:
     elif not path.exists() and name.startswith((".", "/", "~")):
         raise UsageError(f"--against {name} does not exist. Name a model, an adapter, a run or a stored eval.json.")
     # It plays only what is compared.
-    changes: dict[str, object] = {"eval": settings.eval.model_copy(update={"from_failure": False, "search": False})}
+    changes: dict[str, object] = {"eval": settings.eval.model_copy(update={"search": False})}
     if model != settings.model:  # the tokenizer and native calls were chosen for the first model
         changes |= {"model": model, "engine": settings.engine.model_copy(update={"tokenizer": None})}
         if settings.sampling.tools == "native":

@@ -4,23 +4,25 @@ The copy is brought up to date, or refused if an adapter was trained on what has
 """
 
 import filecmp
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from agentr.commands.adapters import STARTING_ADAPTER, iteration_before
+from agentr.commands.adapters import iteration_before
 from agentr.config import Settings
 from agentr.errors import UsageError
 from agentr.files import copy_whole, json_line, staged
 from agentr.seeds import digest
 from agentr.store.adapters import whole_adapter
 from agentr.store.record import Record, read_record, write_record
-from agentr.store.resume import checked_record, refuse_changes, same_file, update_record
+from agentr.store.resume import STARTING_ADAPTER, checked_record, refuse_changes, same_file, update_record
 from agentr.store.rl import discard
 from agentr.store.run import Iteration, Run
 from agentr.store.samples import read_samples
+from agentr.store.splits import read_splits, write_splits
 from agentr.store.trees import load_tree
 
 # The copied trees were made under these, so the copy may not claim others.
@@ -103,6 +105,7 @@ def _forked(iteration: Iteration, target: Run, wanted: Record, *, samples: bool)
                     discard(copy_of(path))
                 copy_whole(path, copy_of(path))
             _copy_earlier_rows(iteration, copy)
+            _copy_splits(source, target)
         yield copy
 
 
@@ -161,6 +164,14 @@ def _clear(copy: Iteration, kept: set[str]) -> None:
     for path in copy.tree_paths():
         if path.name not in kept:
             path.unlink()
+
+
+def _copy_splits(source: Run, target: Run) -> None:
+    tasks = read_splits(source)
+    if tasks:
+        for own in (own for own in tasks.envs.values() if own.file):
+            own.file = os.path.relpath(source.folder.resolve() / own.file, target.folder.resolve())
+        write_splits(target, tasks)
 
 
 def _copy_earlier_rows(iteration: Iteration, copy: Iteration) -> None:

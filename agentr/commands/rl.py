@@ -126,7 +126,7 @@ def _result(run: Run, rl: Rl, history: History, kept: int) -> Json:
         of_best = validations[best.step] | {"adapter": run.as_typed(best.adapter)}
     if best and kept in validations and kept != best.step:
         better = f"that of step {best.step}" if best.step else "the one that RL started from"
-        warnings.append(f"On validation tasks the last adapter is worse than {better}, which the run's name stands for.")
+        warnings.append(f"On validation tasks the last adapter is worse than {better}, so that one is advised.")
         log.info("%s", warnings[-1])
     advised = named_iteration(run).adapter
     return {

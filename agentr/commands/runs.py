@@ -3,19 +3,18 @@
 import logging
 import re
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentr.cluster.ray_cluster import check_ray
 from agentr.cluster.shards import in_turn, shard_of
-from agentr.commands.adapters import given_adapter
+from agentr.commands.adapters import run_of, starting_adapter
 from agentr.config import QUICKSTART, Cluster, Settings, flatten, load_settings
 from agentr.envs.registry import env_name
 from agentr.envs.rubric import has_rubric
-from agentr.envs.splits import split_tasks
-from agentr.errors import EnvironmentFault, UsageError
+from agentr.errors import UsageError
 from agentr.files import exists
 from agentr.model.source import check_start, weights_file
 from agentr.runtime.budget import metering
@@ -23,17 +22,19 @@ from agentr.runtime.environments import Environments, Pools, open_environments
 from agentr.runtime.policy import Model, open_policy
 from agentr.runtime.recheck import recheck, source_digest
 from agentr.runtime.roles import check_guide
+from agentr.runtime.run_tasks import keep_splits, record_tasks
 from agentr.runtime.tracking import check_trackers, tracking
 from agentr.seeds import digest
-from agentr.store.best import warn_unless_best
 from agentr.store.digests import content_digest, data_digest
 from agentr.store.private import is_stub
 from agentr.store.record import Record, public_settings, read_record, write_record
 from agentr.store.repair import repair_adapter, repair_evaluation, repair_samples
 from agentr.store.resume import (
     EVALUATION_TASKS,
+    STARTING_ADAPTER,
     TRAINING_TASKS,
     checked_record,
+    has_results,
     keeping_text_calls,
     refuse_changes,
     resumed,
@@ -42,7 +43,6 @@ from agentr.store.resume import (
 from agentr.store.run import Iteration, Run
 from agentr.store.secrets import is_hidden
 from agentr.training.data import check_training_inputs
-from agentr.types import Task
 
 log = logging.getLogger(__name__)
 _SHARDS_AGREE_ON = {"model", "adapter", "seed", "env", "envs", "sampling", "inputs", "tasks", "search", "warm_start"}
@@ -155,11 +155,11 @@ def newest_iteration(
     return found[-1]
 
 
-def wanted_record(settings: Settings, pools: Pools, inputs: dict[str, str]) -> Record:
+def wanted_record(settings: Settings, pools: Pools, inputs: dict[str, str], run: Run) -> Record:
     """Make the record that these settings would leave. It omits the cluster, since later commands start from it."""
-    adapter = given_adapter(settings.adapter)
+    adapter = starting_adapter(run, settings.adapter)
     if adapter:
-        inputs = inputs | {"starting adapter": content_digest(weights_file(adapter))}
+        inputs = inputs | {STARTING_ADAPTER: content_digest(weights_file(adapter))}
     inputs = inputs | {f"instructions of {name}": digest(pool.instructions) for name, pool in pools.items()}
     if has_rubric(settings):  # another judge would give other rewards
         inputs["model that grades by the rubric"] = digest(settings.splice.judge_model)
@@ -183,21 +183,22 @@ async def searching_run(
     check_trackers(settings.track)
     check_ray(settings.cluster.ray)
     check_training_inputs(settings.train, settings.warm_start.data)
-    start = given_adapter(settings.adapter)
+    run = run_for(settings, name)
+    start = starting_adapter(run, settings.adapter)
     if evaluates:  # such a command also trains
         check_start(settings.actor, start)
-    run = run_for(settings, name)
-    if settings.adapter:
-        warn_unless_best(Run(settings.adapter))
     settings = resumed(settings, run)
     async with open_environments(settings.environments) as envs:
         check_guide(envs, settings.splice_spec)
+        origin = run if has_results(run) else run_of(settings.adapter)
+        if origin:
+            await keep_splits(envs, origin, with_new_tasks=origin is not run)
         inputs = await _input_digests(envs, settings.warm_start.data, evaluates=evaluates)
         await envs.hold_out_validation(required=validates)
         held_out = sorted((env, id) for env, pool in envs.items() for id in pool.held_out)
         if held_out:
             inputs["list of validation tasks"] = digest(held_out)
-        await warn_of_leaks(envs, settings, evaluates=evaluates)
+        await envs.keep_evaluation_out()
         with ExitStack() as held:
             if shard:
                 async with in_turn(run):
@@ -245,35 +246,12 @@ async def _record_search(run: Run, settings: Settings, pools: Environments, inpu
     """Record the settings in a run that is locked, once all its checks have passed, and return its pinned date."""
     if run.config.exists() and read_record(run).imported:
         raise UsageError(f"{run.folder} holds imported trees, so it cannot search. Choose another --out.")
-    wanted = wanted_record(settings, pools, inputs)
+    wanted = wanted_record(settings, pools, inputs, run)
     if shard_of(settings.cluster) and run.config.exists() and len(run.working_shards()) > 1:
         stored = read_record(run)  # the others may have stored no tree yet
         refuse_changes(run, stored, Record(wanted.settings, inputs=stored.inputs | inputs), _SHARDS_AGREE_ON)
     record = checked_record(run, wanted)
     await recheck(pools, run)
+    await record_tasks(pools, run)
     write_record(run, record)
     return record.today
-
-
-async def warn_of_leaks(pools: Environments, settings: Settings, *, evaluates: bool, searches: bool = True) -> None:
-    """Compare the tasks that are, or could be, trained on with those that are, or could be, evaluated."""
-    trained: set[Task] = set()
-    held_out: set[Task] = set()
-    if searches:
-        trained.update(await pools.train_tasks(1))
-    if evaluates:
-        held_out.update(await pools.eval_tasks())
-    for name, pool in pools.items():
-        with suppress(EnvironmentFault):  # an environment may have only the split that this command uses
-            if not searches or settings.search.new_tasks or settings.warm_start.demonstrations:
-                ids = await split_tasks(pool, "train", validating=settings.eval.split == "validation")
-                trained.update(Task(name, id) for id in ids)
-            if not evaluates:
-                held_out.update(Task(name, id) for id in await pool.tasks("test"))
-    leaked = trained & held_out
-    if leaked and settings.eval.split != "train":
-        log.warning(
-            "%d evaluation tasks, such as %s's %r, are also training tasks, so a score on them is not held out. "
-            "Make the splits or task files disjoint.",
-            *(len(leaked), *min(leaked)),
-        )

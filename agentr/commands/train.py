@@ -19,6 +19,7 @@ from agentr.commands.runs import (
 from agentr.config import Train, load_settings, scheduled
 from agentr.errors import UsageError
 from agentr.runtime.policy import Model, open_policy
+from agentr.runtime.run_tasks import refuse_corrected_tasks
 from agentr.runtime.tracking import check_trackers, tracking
 from agentr.stages.train import TrainingSet, train, train_adapter
 from agentr.stages.values import Samples
@@ -44,6 +45,8 @@ async def run_train(source: str | Path, number: int | None, config: Config, over
         iteration = newest_iteration(run, number, lambda it: it.samples.exists(), "samples", "splice")
         require_all_rows(iteration)
         warn_if_incomplete(iteration)
+        if settings.out or not iteration.adapter.exists():
+            await refuse_corrected_tasks({}, run)
         wanted = wanted_record(settings, {}, {}, run)
         run = target_of(run, settings.out)
     else:

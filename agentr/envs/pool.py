@@ -54,6 +54,9 @@ class EnvPool:
         self.name = spec.name
         self.counts: Counter[str] = Counter()
         self.held_out: list[str] = []  # the run's validation tasks, which nothing may train on; see splits.py
+        self.evaluated: set[str] = set()  # tasks that it also lists for training, and that are left out there
+        self.kept_splits: dict[str, list[str]] = {}  # a stored run's, in the place of its own
+        self.carves_by_rank = False  # as an older release chose validation tasks
         self.warned: set[str] = set()  # what has been said about its tasks
         self._limit = max_instances
         self._timeout = timeout
@@ -174,6 +177,7 @@ class EnvPool:
     async def tasks(self, split: str) -> list[str]:
         async with self.borrow() as instance:
             tasks = await instance.call(Environment.tasks, split)
+        tasks = self.kept_splits.get(split, tasks)
         if isinstance(tasks, str) or not hasattr(tasks, "__iter__"):
             raise UsageError(f"{self.name}.tasks({split!r}) must return a list of ids, not {type(tasks).__name__}.")
         tasks = list(tasks)

@@ -36,6 +36,7 @@ _OWN_LABEL = re.compile(
     re.IGNORECASE,
 )
 _QUOTED = re.compile(r"[\"'`\u201c\u2018]score[*_ ]{0,4}:", re.IGNORECASE)
+_CONFIDENCE = re.compile(r"(?:confidence|certainty)[\W_]*$", re.IGNORECASE)
 _LABEL_CONTEXT = 80  # characters before a label
 _NUMBER = r"(\d{1,6}(?:\.\d{1,9})?|\.\d{1,9})"
 _OUT_OF = r"[*_` (]{0,4}(?:(?:points?|stars?) )?(?:/|(?:out )?of(?: a possible)?) ?"
@@ -67,15 +68,15 @@ def has_rubric(settings: Settings) -> bool:
 def parse_score(answer: JudgeAnswer) -> float | None:
     """Read the grade after the last `Score:`, if it lies from 0 to 1. A fraction or a percentage is converted.
 
-    A label that is quoted, or that names another score such as a confidence, is not the grade's. Whatever is in doubt
-    gives None, so that the judge is asked again.
+    A label that is quoted, or that gives the judge's confidence, is passed over. Whatever else is in doubt gives
+    None, so that the judge is asked again.
     """
     start = answer_start(answer.text)
     if start is None or answer.cut_short:
         return None
     text = answer.text[start:]
-    labels = [label for label in _LABEL.finditer(text) if _is_own(label)]
-    if not labels:
+    labels = [label for label in _LABEL.finditer(text) if not _is_aside(label)]
+    if not labels or not _OWN_LABEL.search(_before(labels[-1])):
         return None
     found = _SCORE.match(text, labels[-1].end())
     if found is None or _UNDECIDED.match(text, found.end()):
@@ -92,14 +93,15 @@ def parse_score(answer: JudgeAnswer) -> float | None:
     return float(number) / scale
 
 
-def _is_own(label: re.Match[str]) -> bool:
-    """Whether this `Score:` announces the judge's own grade."""
-    text, start = label.string, label.start()
-    before = text[max(0, start - _LABEL_CONTEXT) : start].rpartition("\n")[2]
-    in_a_sentence = any(map(str.isalnum, before))
-    if in_a_sentence and _QUOTED.match(text, start - 1):
-        return False
-    return bool(_OWN_LABEL.search(before))
+def _before(label: re.Match[str]) -> str:
+    return label.string[max(0, label.start() - _LABEL_CONTEXT) : label.start()].rpartition("\n")[2]
+
+
+def _is_aside(label: re.Match[str]) -> bool:
+    """Whether this `Score:` is quoted within a sentence, or says how sure the judge is."""
+    before = _before(label)
+    quoted = any(map(str.isalnum, before)) and _QUOTED.match(label.string, label.start() - 1)
+    return bool(quoted or _CONFIDENCE.search(before))
 
 
 class Rubric:

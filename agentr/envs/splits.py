@@ -13,7 +13,7 @@ from agentr.envs.contract import Hooks
 from agentr.envs.pool import EnvPool
 from agentr.errors import AgentRError, UsageError
 from agentr.importers.tasks import read_task_ids
-from agentr.seeds import shuffled
+from agentr.seeds import share_of, shuffled
 
 log = logging.getLogger(__name__)
 _SURROGATE = re.compile("[\\ud800-\\udfff]")
@@ -34,16 +34,22 @@ async def hold_out(pool: EnvPool, choice: TaskChoice | None, *, required: bool) 
         return
     train = await _listed(pool, "train")
     if required:
-        pool.held_out = _carved(train, 1)
+        pool.held_out = _carved(pool, train, 1)
     elif len(train) >= MIN_TASKS_TO_CARVE:
         named = await _from_file(pool, Path(choice)) if isinstance(choice, str) else []
-        pool.held_out = _carved(train, _MIN_CARVED, spared=set(named))
+        pool.held_out = _carved(pool, train, _MIN_CARVED, spared=set(named))
         log.info("%s holds out %d of its %d training tasks for validation.", pool.name, len(pool.held_out), len(train))
 
 
-def _carved(train: list[str], at_least: int, spared: Collection[str] = ()) -> list[str]:
-    order = sorted(shuffled(train, "validation"), key=spared.__contains__)
-    held = set(order[: max(at_least, round(len(train) * _CARVED_SHARE))])
+def _carved(pool: EnvPool, train: list[str], at_least: int, spared: Collection[str] = ()) -> list[str]:
+    """Choose the tasks whose own ids fall in the share, and the nearest others if those are too few."""
+    if pool.carves_by_rank:
+        order, count = shuffled(train, "validation"), round(len(train) * _CARVED_SHARE)
+    else:
+        places = {task: share_of("validation", task) for task in train}
+        order = sorted(train, key=places.__getitem__)
+        count = min(sum(place < _CARVED_SHARE for place in places.values()), len(train) - 1)
+    held = set(sorted(order, key=spared.__contains__)[: max(at_least, count)])
     return [task for task in train if task in held]
 
 
@@ -54,13 +60,13 @@ async def split_tasks(pool: EnvPool, split: str, *, validating: bool = False) ->
     """
     held = pool.held_out
     if not held and split != "test" and (validating or split == "validation") and not await _has_validation(pool):
-        held = _carved(await _listed(pool, "train"), 1)
+        held = _carved(pool, await _listed(pool, "train"), 1)
     if held and split == "validation":
         return list(held)
     tasks = await _listed(pool, split)
     if split != "train":
         return tasks
-    excluded = set(held)
+    excluded = pool.evaluated.union(held)
     return [task for task in tasks if task not in excluded]
 
 
@@ -109,6 +115,7 @@ async def choose_tasks(
 
 
 def _without_held_out(pool: EnvPool, named: list[str], file: str) -> list[str]:
+    named = [task for task in named if task not in pool.evaluated]
     held = set(pool.held_out)
     kept = [task for task in named if task not in held]
     remedy = "To train on them, turn validation off with --set eval.validate=false."

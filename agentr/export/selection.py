@@ -75,12 +75,13 @@ def _check_adapter(run: Run, chosen: Sequence[Iteration], request: Request) -> N
     if trained:
         adapter_config(trained[-1])
         whole_adapter(trained[-1])
-    elif any(each.adapter.is_dir() for each in run.iterations()) or RlFolder(run).steps():
-        if not any(isinstance(each, int) for each in request.iterations):
-            raise UsageError(
-                f"The best of {run.folder} is the starting model: no adapter did as well as the model that it started "
-                "from, so nothing is exported. Use that model. To export the newest all the same: --iteration last."
-            )
+        return
+    has_trained = any(each.adapter.is_dir() for each in run.iterations()) or RlFolder(run).best_step()
+    if has_trained and not any(isinstance(each, int) for each in request.iterations):
+        raise UsageError(
+            f"The best of {run.folder} is the starting model: no adapter did as well as the model that it started "
+            "from, so nothing is exported. Use that model. To export the newest all the same: --iteration last."
+        )
 
 
 def kind_of(row: StoredRow) -> str:

@@ -7,15 +7,16 @@ so are rows of `warm_start.data` that name one. With `eval.split = "validation"`
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 
 from agentr.config import EnvironmentsSpec, Eval, TaskChoice
+from agentr.envs.contract import Hooks
 from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
 from agentr.envs.registry import EnvSpec, env_name, load_env
-from agentr.envs.splits import MIN_TASKS_TO_CARVE, choose_tasks, hold_out
-from agentr.errors import UsageError
+from agentr.envs.splits import MIN_TASKS_TO_CARVE, choose_tasks, hold_out, split_tasks
+from agentr.errors import AgentRError, UsageError
 from agentr.runtime.budget import count_tokens
 from agentr.runtime.rubrics import with_rubric
 from agentr.runtime.tasks import TaskRunner
@@ -26,6 +27,7 @@ from agentr.types import Task
 log = logging.getLogger(__name__)
 DEFAULT_MAX_TURNS = 100
 _FEW_VALIDATION_TASKS = 10
+_ABOVE_IDLE = 1e-5
 Pools = Mapping[str, EnvPool]  # by the environment's name
 Choices = TaskChoice | dict[str, TaskChoice] | None  # one for all environments, or one for each
 
@@ -37,6 +39,7 @@ class Environments(dict[str, EnvPool]):
         super().__init__()
         self.spec = spec
         self.seed = spec.seed
+        self.scores_trained_tasks = False  # so no result may be called a test score
         self.runner = TaskRunner(spec.concurrency, spec.max_failed)
 
     async def train_tasks(self, iteration: int) -> list[Task]:
@@ -54,6 +57,35 @@ class Environments(dict[str, EnvPool]):
         if required or self.spec.eval.validate:
             for name, pool in self.items():
                 await hold_out(pool, _choice_for(name, self.spec.tasks), required=required)
+
+    async def keep_evaluation_out(self) -> None:
+        """Leave the evaluation's tasks out of training. If none would be left, the score is one on training tasks."""
+        if self.spec.eval.split == "train":
+            return
+        evaluated: set[Task] = set()
+        with suppress(AgentRError):  # an environment may have only the split that this command uses
+            evaluated.update(await self.eval_tasks())
+        searched = await self.train_tasks(1)
+        for name, pool in self.items():
+            own = {task.id for task in evaluated if task.env == name}
+            chosen = {task.id for task in searched if task.env == name}
+            train = set(await split_tasks(pool, "train"))
+            if not isinstance(_choice_for(name, self.spec.tasks), str):
+                chosen = train
+            shared = own & (chosen | train)
+            if chosen and chosen <= own:
+                self.note_trained_tasks(name)
+            elif shared:
+                pool.evaluated = shared
+                log.warning("%d tasks of %s are evaluated, and so left out of training.", len(shared), name)
+
+    def note_trained_tasks(self, name: str) -> None:
+        self.scores_trained_tasks = True
+        log.warning(
+            "%s has no tasks apart from those that are evaluated, so its score is not held out, and is stored as one "
+            "of the train split. Make the splits or task files disjoint.",
+            name,
+        )
 
     async def validation_tasks(self) -> list[Task]:
         """Choose the tasks that decide the best adapter, alike for every seed. With none, a run does not validate."""
@@ -146,6 +178,14 @@ def _withholding(env: EnvSpec, variables: list[str]) -> EnvSpec:
     if not env.traits.starts_programs:
         return env
     return replace(env, options={**env.options, "withheld": variables, "spend": count_tokens})
+
+
+def least_good(pool: EnvPool, alpha: float) -> float:
+    """Return the outcome from which an episode is good: `alpha`, but always above that of earning nothing."""
+    low, high = pool.traits.reward_range
+    if pool.offers(Hooks.outcome) or not low < 0 < high:
+        return alpha
+    return max(alpha, -low / (high - low) + _ABOVE_IDLE)
 
 
 def turn_limit(pool: EnvPool, settings: Eval) -> int:

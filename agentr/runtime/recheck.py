@@ -1,10 +1,10 @@
 """Before stored trees are used again, some of their episodes are replayed, to see that the world is still the same.
 
-Up to 4 episodes from each of 3 trees are replayed for each environment. A different observation or reward refuses the
-run. If the environment's file, the Python beside it or a file that its options name was edited, 12 episodes from each
-of 100 trees are replayed. A change that none of those meets goes unnoticed. An agent's program, or another environment
-that is not repeatable, is replayed only after such an edit, on 3 trees; its rewards and the wording of its first prompt
-are compared.
+First, every task whose content is known is compared with its stored digest. Then up to 4 episodes from each of 3 trees
+are replayed for each environment. A different observation or reward refuses the run. If the environment's file, the
+Python beside it or a file that its options name was edited, 12 episodes from every tree are replayed. An agent's
+program, or another environment that is not repeatable, is replayed only after such an edit, on 3 trees, or on all if an
+older release stored no digests of its tasks; its rewards and the wording of its first prompt are compared.
 """
 
 import logging
@@ -23,18 +23,21 @@ from agentr.envs.episode import Episode
 from agentr.envs.pool import EnvPool
 from agentr.errors import EnvironmentFault, RewardFault, UsageError
 from agentr.files import exists, file_part
+from agentr.runtime.contents import knows_contents
 from agentr.runtime.environments import Pools
+from agentr.runtime.run_tasks import refuse_corrected_tasks
 from agentr.search.tree import Node, Tree
 from agentr.seeds import digest
 from agentr.store.digests import content_digest
 from agentr.store.record import read_record
 from agentr.store.run import Run
+from agentr.store.splits import read_splits
 from agentr.store.trees import whole_tree
 
 log = logging.getLogger(__name__)
 # How many trees of each environment are replayed, and how many episodes of each tree.
 _USUALLY = (3, 4)
-_AFTER_AN_EDIT = (100, 12)
+_AFTER_AN_EDIT = (sys.maxsize, 12)
 _TREES_SEARCHED_FOR_A_REWARD = 50
 _MAX_FILE_BYTES = 100_000_000
 _ROUNDING = 1e-6
@@ -42,7 +45,15 @@ _ROUNDING = 1e-6
 
 def source_digest(pool: EnvPool) -> str:
     """Hash the environment's file, the files that its options or its command name, and the Python beside those."""
-    references = [getattr(sys.modules.get(pool.spec.cls.__module__), "__file__", None)]
+    files = named_files(pool, with_own=True)
+    for folder in {path.parent for path in files if path.suffix == ".py"}:
+        files.update(folder.glob("*.py"), *(marker.parent.rglob("*.py") for marker in folder.glob("*/__init__.py")))
+    return digest(sorted(map(content_digest, files)))
+
+
+def named_files(pool: EnvPool, *, with_own: bool) -> set[Path]:
+    """Find the files that the environment's options or its command name, and perhaps its own."""
+    references = [getattr(sys.modules.get(pool.spec.cls.__module__), "__file__", None)] if with_own else []
     for path, value in flatten(pool.spec.options):
         if path[-1] == "command" and isinstance(value, str):
             with suppress(ValueError):  # the environment reports a command line that it cannot start
@@ -53,20 +64,20 @@ def source_digest(pool: EnvPool) -> str:
             references.append(value)
     names = [file_part(reference) for reference in references if isinstance(reference, str)]
     named = {Path(name).expanduser().resolve() for name in names if exists(name)}
-    files = {path for path in named if path.is_file() and path.stat().st_size <= _MAX_FILE_BYTES}
-    for folder in {path.parent for path in files if path.suffix == ".py"}:
-        files.update(folder.glob("*.py"), *(marker.parent.rglob("*.py") for marker in folder.glob("*/__init__.py")))
-    return digest(sorted(map(content_digest, files)))
+    return {path for path in named if path.is_file() and path.stat().st_size <= _MAX_FILE_BYTES}
 
 
 async def recheck(pools: Pools, run: Run) -> None:
     """Refuse a run whose environments no longer give its stored observations and rewards."""
+    await refuse_corrected_tasks(pools, run)
     if not run.config.exists() or not pools:
         return
     known = read_record(run).sources
     edited = {name for name, pool in pools.items() if known.get(name, "") not in ("", source_digest(pool))}
     # A replay of an unrepeatable one has side effects, and may differ by chance, so only an edit is worth one.
     effort = {name: _USUALLY for name, pool in pools.items() if pool.repeatable or name in edited}
+    if read_splits(run) is None:  # so only a replay can tell which task was corrected
+        effort |= {name: (sys.maxsize, _USUALLY[1]) for name in edited if knows_contents(pools[name])}
     effort |= {name: _AFTER_AN_EDIT for name in edited if pools[name].repeatable}
     for tree in _trees(run, {name: trees for name, (trees, _) in effort.items()}):
         episodes = effort[tree.env][1]

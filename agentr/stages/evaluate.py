@@ -2,10 +2,11 @@
 
 import logging
 import time
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any, Self
 
 from agentr import activity
 from agentr.concurrency import gather
@@ -15,20 +16,26 @@ from agentr.envs.labels import step_labeller
 from agentr.evaluation.measures import TaskResult, estimate, reactions, summarise
 from agentr.evaluation.mistakes import cut_failure, plant_mistakes, replay_mistake
 from agentr.rollout import play_out
+from agentr.runtime.conditions import conditions_of
 from agentr.runtime.environments import Environments, turn_limit
 from agentr.runtime.policy import Model, Policy
+from agentr.runtime.recheck import source_digest
 from agentr.runtime.tasks import limit_failures
 from agentr.search.grow import grow_tree
-from agentr.seeds import derive_seed
+from agentr.seeds import derive_seed, digest
+from agentr.store.adapters import weights_digest
+from agentr.store.evaluations import write_evaluation
 from agentr.store.failures import FAILURES, Prefixes, load_failures, save_failures
-from agentr.store.results import EvalResult, Scores, SearchScore, TaskEpisodes, read_eval_result, write_result
+from agentr.store.played import PLAYING, append_played, read_played
+from agentr.store.results import EvalResult, Scores, SearchScore, TaskEpisodes, read_eval_result
 from agentr.store.run import Iteration
-from agentr.store.transcripts import TRANSCRIPTS, write_transcripts
+from agentr.store.transcripts import TRANSCRIPTS, as_row, write_transcripts
 from agentr.trajectory import Start, Trajectory
 from agentr.types import Ending, Task
 
 log = logging.getLogger(__name__)
 TURNS_AFTER_FAILURE = 50  # the paper's
+_SEARCH_CALLS = "search_calls"
 _SEED_PLACES = {Start.PLAIN: False, Start.PLANTED: True, Start.FROM_FAILURE: "from failure"}  # scores depend on these
 
 
@@ -57,11 +64,12 @@ async def evaluate_iteration(
         starting=starting.adapter,
         failures=folder.run.folder / FAILURES,
         transcripts=folder.folder / TRANSCRIPTS,
+        playing=folder.folder / PLAYING,
         folder=folder,
     )
     limit_failures(result.as_json(), len(tasks), envs.runner.max_failed, folder.run)
     folder.run.record_metrics(folder.number, "eval", result.as_json("episodes"))
-    write_result(folder.evaluation, result, indent=False)
+    write_evaluation(folder.evaluation, result, await conditions_of(envs, tasks))
     log.info("Iteration %d: %s.", folder.number, result.headline)
     return result
 
@@ -76,13 +84,15 @@ async def evaluate(
     starting: Path | None = None,
     failures: Path | None = None,
     transcripts: Path | None = None,
+    playing: Path | None = None,
     folder: Iteration | None = None,
     stage: str = "eval",
 ) -> EvalResult:
     """Score an actor. A task that hits a fault is counted, and has the outcome 0 in the means.
 
     `failures` is the file for the failures of the adapter `starting`, which plays any task that the file lacks.
-    Every episode goes to the file `transcripts`. Faults are recorded under `folder` and `stage`.
+    Every episode goes to the file `transcripts`. Faults are recorded under `folder` and `stage`. Until the end, each
+    finished task is kept in the file `playing`, from which an interrupted evaluation carries on.
     """
     started = time.monotonic()
     runner = envs.runner.at(folder)
@@ -93,25 +103,30 @@ async def evaluate(
             "%s lacks %d of these tasks; revision_from_failure leaves them out.", settings.failures, len(unplayed)
         )
         unplayed = []
+    progress = await _Progress.of(playing, envs, tasks)
     is_starting = actor.adapter == starting  # no other actor's failures may fill the gaps
     if unplayed and not is_starting:
-        policy = await actor.with_adapter(starting).load()
+        starter = actor.with_adapter(starting)
+        policy = await starter.load()
         policy.expect(len(unplayed))
-        first = Evaluation(policy, envs, settings, prefixes, keeps_failures=True)
-        await runner.run("failures", unplayed, lambda task: first.play(TaskResult(task), Start.PLAIN))
+        plain = settings.model_copy(update={"recovery": False, "from_failure": False, "search": False})
+        first = Evaluation(policy, envs, plain, prefixes, keeps_failures=True)
+        await runner.run("failures", unplayed, progress.keeping(first, starter, None))
 
     policy = await actor.load()
     policy.expect(len(tasks))
     evaluation = Evaluation(policy, envs, settings, prefixes, keeps_failures=bool(unplayed) and is_starting)
     results: list[TaskResult] = []
-    faults = await runner.run(stage, tasks, lambda task: evaluation.play_task(task, search), results.append)
+    faults = await runner.run(stage, tasks, progress.keeping(evaluation, actor, search), results.append)
 
-    if unplayed and failures:
+    if failures and (unplayed or (settings.failures and prefixes and not failures.exists())):
         save_failures(failures, prefixes)
     if transcripts:
         played = (each.trajectories[start] for each in results for start in Start if start in each.trajectories)
         write_transcripts(transcripts, played)
     result = evaluation.result(tasks, results, faults, seconds=round(time.monotonic() - started, 1))
+    if playing:
+        playing.unlink(missing_ok=True)
     unplanted = [each for each in results if each.recovers_from not in (Start.FROM_FAILURE, *each.trajectories)]
     _warn(result, unplanted=len(unplanted) if settings.recovery else 0)
     return result
@@ -144,21 +159,20 @@ class Evaluation:
         self._prefixes = prefixes
         self._keeps_failures = keeps_failures
         self._seeds = seeds or {}  # the environment's, for tasks that do not take the evaluation's own
-        self._counts: Counter[str] = Counter()
-        self._search_calls = 0
+        self.counts: dict[Task, Counter[str]] = defaultdict(Counter)
         self._share = 1 / (1 + settings.recovery + settings.from_failure + settings.search)  # of a task's progress
         self._labellers = {name: step_labeller(pool.spec) for name, pool in envs.items()}
         self._sampling = policy.spec.sampling.model_copy(update={"temperature": settings.temperature})
 
     async def play_task(self, task: Task, search: Search | None) -> TaskResult:
         """Play a task from each start that the settings ask for."""
-        result = TaskResult(task, recovers_from=self._recovers_from(task))
+        result = TaskResult(task, recovers_from=self.recovers_from(task))
 
         async def plain_then_from_failure() -> None:
             await self.play(result, Start.PLAIN)
-            if self._prefixes.get(task):
+            if self._settings.from_failure and self._prefixes.get(task):
                 await self.play(result, Start.FROM_FAILURE)
-                self._counts["failures_not_repeatable"] += Start.FROM_FAILURE not in result.trajectories
+                self.counts[task]["failures_not_repeatable"] += Start.FROM_FAILURE not in result.trajectories
 
         plays = [plain_then_from_failure()]
         if self._settings.recovery and result.recovers_from is Start.PLANTED:
@@ -168,7 +182,7 @@ class Evaluation:
             result.searched = await self._search(task, search)
         return result
 
-    def _recovers_from(self, task: Task) -> Start:
+    def recovers_from(self, task: Task) -> Start:
         """An agent's program takes a stray reply as a final answer, so its own real failures are used instead."""
         if self._settings.recovery and self._envs[task.env].spec.traits.starts_programs:
             return Start.FROM_FAILURE
@@ -190,14 +204,21 @@ class Evaluation:
                 ending = await play_out(actor, episode, max_turns, seed)
         if ending is Ending.CONTEXT and not episode.turns:
             raise self._policy.overflow("its first prompt")
-        self._counts.update(actor.counts)
-        trajectory = episode.trajectory(ending, start, given)
-        result.trajectories[start] = trajectory
-        result.reactions += reactions(trajectory, self._useless_steps(trajectory))
+        self.counts[task].update(actor.counts)
+        self.add(result, episode.trajectory(ending, start, given))
         if start is Start.PLAIN:
             result.tokens = actor.counts["completion_tokens"]
-            if self._keeps_failures:
-                self._prefixes.setdefault(task, cut_failure(trajectory))
+
+    def add(self, result: TaskResult, trajectory: Trajectory) -> None:
+        result.trajectories[trajectory.start] = trajectory
+        result.reactions += reactions(trajectory, self._useless_steps(trajectory))
+        if trajectory.start is Start.PLAIN and self._keeps_failures:
+            self._prefixes.setdefault(result.task, cut_failure(trajectory))
+
+    def place_of(self, task: Task) -> str:
+        """Hash what shapes a task's episodes here: the settings, and any failure that it is handed."""
+        prefix = self._prefixes.get(task)
+        return digest(self._settings.model_dump(exclude={"tasks", "failures"}), prefix and prefix.actions)
 
     async def _start(self, task: Task) -> Episode:
         return await Episode.start(
@@ -227,32 +248,83 @@ class Evaluation:
         seed = derive_seed(self._envs.seed, "evaluation", "search", *task)
         with activity.part(self._share):
             tree = await grow_tree(actor, await self._start(task), settings, seed, enough=1.0)
-        self._search_calls += actor.counts["model_calls"]
+        self.counts[task][_SEARCH_CALLS] += actor.counts["model_calls"]
         return tree.best_outcome
 
     def result(self, tasks: Sequence[Task], results: list[TaskResult], faults: list[str], seconds: float) -> EvalResult:
+        counts: Counter[str] = Counter()
+        for own in self.counts.values():
+            counts.update(own)
+        search_calls = counts.pop(_SEARCH_CALLS, 0)
         crashed = set(tasks) - {each.task for each in results}
 
         def scores(*envs: str) -> Scores:
             own = [task for task in crashed if task.env in envs]
             failed = [task for task in own if self._prefixes.get(task) is not None]
-            in_recovery = sum(task in failed or self._recovers_from(task) is Start.PLANTED for task in own)
+            in_recovery = sum(task in failed or self.recovers_from(task) is Start.PLANTED for task in own)
             return summarise([each for each in results if each.task.env in envs], len(own), len(failed), in_recovery)
 
         searched = estimate([each.searched for each in results if each.searched is not None], len(crashed))
         episodes = [TaskEpisodes.of(each.task, each.trajectories.values()) for each in results]
+        split = self._settings.split
+        if split == "test" and self._envs.scores_trained_tasks:
+            split = "train"
         return EvalResult(
             **vars(scores(*self._envs)),
-            search=SearchScore(*searched, self._search_calls) if self._settings.search else None,
-            split=self._settings.split,
+            search=SearchScore(*searched, search_calls) if self._settings.search else None,
+            split=split,
             envs={name: scores(name) for name in self._envs},
             endings=dict(Counter(each.plain.ending for each in episodes)),
             failed_tasks=len(faults),
             failures=faults[:1],
             seconds=seconds,
             episodes=episodes,
-            counts=dict(self._counts),
+            counts=dict(counts),
         )
+
+
+class _Progress:
+    """Keeps each finished task in a file, and hands back those that an earlier attempt played in just the same way."""
+
+    def __init__(self, path: Path | None, worlds: dict[Task, str]) -> None:
+        self._path = path
+        self._worlds = worlds  # for each task, a digest of all but the actor that moves its score
+        self._played = read_played(path) if path else {}
+
+    @classmethod
+    async def of(cls, path: Path | None, envs: Environments, tasks: Sequence[Task]) -> Self:
+        if path is None:
+            return cls(None, {})
+        conditions = await conditions_of(envs, tasks)
+        world = digest(sorted(conditions.settings.items()), envs.seed, list(map(source_digest, envs.values())))
+        return cls(path, {task: digest(world, *task, conditions.contents[task.env].get(task.id)) for task in tasks})
+
+    def keeping(
+        self, evaluation: Evaluation, actor: Model, search: Search | None
+    ) -> Callable[[Task], Coroutine[Any, Any, TaskResult]]:
+        """Return the work on one task."""
+        path, spec = self._path, actor.spec
+        if path is None:
+            return lambda task: evaluation.play_task(task, search)
+        weights = actor.adapter and weights_digest(actor.adapter)
+        player = digest(weights, spec.model, spec.sampling.model_dump(), spec.engine.int8, search and dict(search))
+
+        async def play(task: Task) -> TaskResult:
+            key = digest(player, self._worlds[task], evaluation.place_of(task))
+            stored = self._played.get(key)
+            if stored:
+                result = TaskResult(task, recovers_from=evaluation.recovers_from(task))
+                result.tokens, result.searched = stored.tokens, stored.searched
+                evaluation.counts[task].update(stored.counts)
+                for episode in stored.episodes:
+                    evaluation.add(result, episode.trajectory())
+                return result
+            result = await evaluation.play_task(task, search)
+            figures = {"tokens": result.tokens, "searched": result.searched, "counts": dict(evaluation.counts[task])}
+            append_played(path, {"key": key, "episodes": list(map(as_row, result.trajectories.values())), **figures})
+            return result
+
+        return play
 
 
 def _warn(result: EvalResult, *, unplanted: int) -> None:

@@ -25,14 +25,14 @@ from agentr.revise.measured import MeasuredJudge, flagged_steps
 from agentr.revise.replay import Repair
 from agentr.revise.splicer import Splicer, TreeRows
 from agentr.revise.tree_rows import tree_rows
-from agentr.runtime.environments import Environments, turn_limit
+from agentr.runtime.environments import Environments, least_good, turn_limit
 from agentr.runtime.policy import Model, Policy, open_beside
 from agentr.runtime.recheck import source_digest
 from agentr.runtime.roles import checked_teacher
 from agentr.runtime.tasks import require_no_failures
 from agentr.search.tree import Tree
 from agentr.seeds import digest
-from agentr.stages.splice_advice import warn_of_idle_wins, warn_of_result
+from agentr.stages.splice_advice import warn_of_result
 from agentr.store.adapters import weights_digest
 from agentr.store.results import SpliceResult, read_splice_result, write_result
 from agentr.store.run import Iteration
@@ -58,8 +58,6 @@ async def splice(actor: Model, folder: Iteration, envs: Environments, spec: Spli
         if origin.items() <= stored.as_json().items() and not stored.failed_tasks:
             return replace(stored, judge_calls=0)
     alpha = scheduled(spec.splice.alpha, folder.number)
-    for pool in envs.values():
-        warn_of_idle_wins(pool, alpha)
     job = _SpliceJob(actor, folder, envs, spec)
     failures = await job.run()
     figures = job.tally.figures() | {"alpha": alpha, "failed_tasks": len(failures)}
@@ -184,7 +182,11 @@ class _SpliceJob:
     async def _rows_of(self, task: Task) -> TreeRows:
         spec, tree = self._spec, load_tree(self._paths[task])
         start = await self._start(tree)
-        splicer = Splicer(tree, spec.splice, self._folder.number, self._envs.seed, start)
+        settings = spec.splice
+        if task.env in self._envs:
+            alphas = [least_good(self._envs[task.env], alpha) for alpha in settings.alpha]
+            settings = settings.model_copy(update={"alpha": alphas})
+        splicer = Splicer(tree, settings, self._folder.number, self._envs.seed, start)
         repair = (
             Repair(partial(self._actor.policy.actor, task), spec.repair) if spec.splice.replay == "repair" else None
         )

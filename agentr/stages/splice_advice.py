@@ -2,8 +2,6 @@
 
 import logging
 
-from agentr.envs.contract import Hooks
-from agentr.envs.pool import EnvPool
 from agentr.errors import NothingToTrain
 from agentr.revise.drops import Drop
 from agentr.store.results import SpliceResult
@@ -21,16 +19,6 @@ _REMEDIES: dict[str, str] = {
     Drop.TERMINAL_ERROR: "The errors ended their episodes. With --judge measured, they give corrections.",
     Drop.NO_ROOM_TO_REFLECT: "A reflection would have changed the next action. Try --replay verify.",
 }
-
-
-def warn_of_idle_wins(pool: EnvPool, alpha: float) -> None:
-    low, high = pool.traits.reward_range
-    if not pool.offers(Hooks.outcome) and low < 0 and -low / (high - low) >= alpha:
-        log.warning(
-            "In %s, earning nothing is an outcome of %.2f, which reaches alpha %s: failures would count as good paths. "
-            "Raise --alpha, or define outcome().",
-            *(pool.name, -low / (high - low), alpha),
-        )
 
 
 def warn_of_result(result: SpliceResult) -> None:

@@ -3,12 +3,14 @@
 Its rows are stored in `iter-00/samples.jsonl`, and exported only with `--iteration 0`.
 """
 
+import heapq
 import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import AsyncExitStack
 from functools import partial
+from operator import attrgetter
 from typing import Any, Literal
 
 from agentr.chat.messages import Conversation
@@ -26,7 +28,7 @@ from agentr.revise.judges import EndJudge
 from agentr.revise.replay import play_again
 from agentr.revise.rows import losses, training_rows
 from agentr.revise.samples import Sample
-from agentr.runtime.environments import Environments, turn_limit
+from agentr.runtime.environments import Environments, least_good, turn_limit
 from agentr.runtime.policy import Model, Policy, open_beside
 from agentr.runtime.roles import checked_teacher
 from agentr.seeds import derive_seed, shuffled
@@ -39,6 +41,8 @@ from agentr.types import Task
 
 log = logging.getLogger(__name__)
 Play = Callable[[Task, Episode], Coroutine[Any, Any, list[Turn] | None]]
+_GIVEN = "warm_start.data"  # in the place of an environment, so that these rows get a share of their own
+_GIVEN_ROWS_KEPT = 4096
 _UNSOLVED = {"teacher": "tasks that the teacher did not solve", "expert": "demonstrations that earned nothing"}
 
 
@@ -53,7 +57,18 @@ async def warm_start(actor: Model, envs: Environments, spec: WarmStartSpec, fold
         if not (warm.demonstrations or warm.data):
             return actor
         await train_adapter(actor, await _training_set(actor, envs, spec, folder), spec.training, folder)
+    if warm.data and not folder.given_rows.exists():
+        _keep_given_rows(_not_held_out(read_items(warm.data, spec.training.train, Counter()), envs, Counter()), folder)
     return actor.with_adapter(whole_adapter(folder.adapter))
+
+
+def _keep_given_rows(items: Iterable[Item], folder: Iteration) -> None:
+    """Store an even draw from `warm_start.data`, which `train.earlier_rows` trains again in later iterations."""
+    conversations = (item for item in items if isinstance(item, Conversation))
+    rows = (Sample("good", _GIVEN, each.group or str(place), 0, 0, each) for place, each in enumerate(conversations))
+    drawn = heapq.nsmallest(_GIVEN_ROWS_KEPT, rows, key=attrgetter("id"))
+    with staged(folder.given_rows) as path:
+        path.write_bytes(b"".join(json_line(row.as_row()) for row in drawn))
 
 
 def require_demonstrator(envs: Environments, warm: WarmStart) -> None:
@@ -170,11 +185,12 @@ async def _by_environment(task: Task, episode: Episode) -> list[Turn] | None:
                 break
     finally:
         episode.close()
-    return episode.turns if episode.outcome > 0 or episode.pool.traits.format_demonstrations else None
+    earned = episode.outcome > least_good(episode.pool, 0.0)
+    return episode.turns if earned or episode.pool.traits.format_demonstrations else None
 
 
 async def _by_teacher(
     teacher: Policy, envs: Environments, alpha: float, task: Task, episode: Episode
 ) -> list[Turn] | None:
     guide = Teacher(partial(teacher.actor, task), EndJudge(), turn_limit(episode.pool, envs.spec.eval), Counter())
-    return await guide.play_on(episode, alpha, derive_seed(envs.seed, "teacher", *task))
+    return await guide.play_on(episode, least_good(episode.pool, alpha), derive_seed(envs.seed, "teacher", *task))

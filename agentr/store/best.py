@@ -7,7 +7,9 @@ from statistics import fmean
 from typing import Generic, NamedTuple, Self, TypeVar
 
 from agentr.errors import UsageError
+from agentr.store.record import read_record
 from agentr.store.results import EvalResult, read_rl_train_result, read_validation
+from agentr.store.resume import STARTING_ADAPTER
 from agentr.store.rl import RlFolder
 from agentr.store.run import Iteration, Run
 from agentr.trajectory import Start
@@ -134,7 +136,7 @@ def _best_iteration(run: Run, newest: Iteration) -> Iteration | None:
 
 def _best_step(run: Run) -> Iteration | None:
     step = RlFolder(run).best_step()
-    if step and step.step == 0:
+    if step and step.step == 0 and STARTING_ADAPTER not in read_record(run).inputs:
         return run.iteration(0)
     if step and step.step == _resulting_step(run):
         return run.iteration(1)

@@ -2,6 +2,9 @@
 
 import logging
 from pathlib import Path
+from typing import Any
+
+from pydantic import Field
 
 from agentr.config import Settings, flatten
 from agentr.errors import UsageError
@@ -9,13 +12,34 @@ from agentr.seeds import digest
 from agentr.store.adapters import weights_digest
 from agentr.store.damage import reading
 from agentr.store.failures import FAILURES
-from agentr.store.migrations import ACTOR_DIGEST_PREFIX, read_stored
+from agentr.store.messages import Stored
+from agentr.store.migrations import ACTOR_DIGEST_PREFIX, read_stored, write_stored
 from agentr.store.record import PLACEMENT_OPTIONS, public_settings, read_record
 from agentr.store.results import EvalResult
 from agentr.store.run import Run
 
 log = logging.getLogger(__name__)
 EVALUATION = "eval.json"
+
+
+class Conditions(Stored):
+    """What an evaluation was played under. All but the settings are by environment."""
+
+    settings: dict[str, Any]
+    turns: dict[str, int] = Field(default_factory=dict)
+    contents: dict[str, dict[str, str]] = Field(default_factory=dict)  # a digest for each task
+    files: dict[str, str] = Field(default_factory=dict)
+
+
+def write_evaluation(path: Path, result: EvalResult, conditions: Conditions) -> None:
+    write_stored(path, result.as_json() | {"conditions": conditions.model_dump()})
+
+
+def read_conditions(path: Path) -> Conditions | None:
+    """Read an evaluation's conditions, which older releases did not store."""
+    with reading(path, "Delete it, and evaluate again."):
+        stored = read_stored(path).get("conditions")
+        return Conditions.model_validate(stored) if stored else None
 
 
 def actor_digest(settings: Settings, adapter: Path | None) -> str:

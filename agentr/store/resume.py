@@ -19,6 +19,7 @@ from agentr.store.trees import whole_tree
 
 log = logging.getLogger(__name__)
 TRAINING_TASKS, EVALUATION_TASKS = "list of training tasks", "list of evaluation tasks"  # in a record's `inputs`
+STARTING_ADAPTER = "starting adapter"
 _CHOSEN_BY: dict[KeyPath, str] = {("inputs", TRAINING_TASKS): "tasks", ("inputs", EVALUATION_TASKS): "eval"}
 _FREE = {
     *(("rl", key) for key in ("steps", "max_logprob_gap", "stop_on_collapse", "probe_every")),
@@ -101,6 +102,11 @@ def _renewed_defaults(stored: Record, wanted: Record) -> dict[str, Any]:
     names = [name for name in stored.earlier_defaults if name != _VALIDATE and _has_earlier_default(stored, name)]
     defaults = {name: attrgetter(name)(Settings()) for name in names}
     return {name: value for name, value in defaults.items() if value == attrgetter(name)(wanted.settings)}
+
+
+def has_results(run: Run) -> bool:
+    """Whether the run stores any work that depends on its settings."""
+    return run.config.exists() and bool(_settled(run, read_record(run)))
 
 
 def _settled(run: Run, record: Record) -> set[str]:

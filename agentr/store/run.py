@@ -44,6 +44,7 @@ class Iteration:
     samples = InFolder("samples.jsonl")
     preferences = InFolder("preferences.jsonl")
     earlier_rows = InFolder("earlier.jsonl")  # in a copy of one iteration: the good rows of those before it
+    given_rows = InFolder("given.jsonl")  # in iteration 0: a draw from warm_start.data
     splice_report = InFolder("splice.json")
     adapter = InFolder("adapter")
     checkpoint = InFolder("checkpoint.safetensors")  # of unfinished training
@@ -68,7 +69,8 @@ class Iteration:
         return stored_digest == trees_digest_by_size(self.tree_paths()) or stored_digest == self.trees_digest()
 
     def earlier_samples(self) -> list[Path]:
-        files = [each.samples for each in self.run.iterations() if each.number < self.number]
+        earlier = [each for each in self.run.iterations() if each.number < self.number]
+        files = [path for each in earlier for path in (each.samples, each.given_rows)]
         return [path for path in (self.earlier_rows, *files) if path.exists()]
 
 

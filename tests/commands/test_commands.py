@@ -190,10 +190,12 @@ def test_a_moved_run_resumes(tmp_path, scripted):
     assert agentr("splice", moved / "run").exit_code == 0
 
 
-def test_a_range_in_which_doing_nothing_reaches_alpha_is_pointed_out(tmp_path, scripted, monkeypatch):
+def test_a_range_in_which_doing_nothing_reaches_alpha_gives_no_good_failures(tmp_path, scripted, monkeypatch):
     monkeypatch.setattr(Lamp, "reward_range", (-1, 1), raising=False)
+    scripted.policy = choosing("take", "strike", "burn", "look")
     build(tmp_path, env="tests.worlds:Lamp")
-    assert "earning nothing is an outcome of 0.50" in agentr("splice", tmp_path, "--judge", "end").stderr
+    agentr("splice", tmp_path, "--judge", "end")
+    assert {row["good_reward"] for row in rows_of(tmp_path / "iter-01/samples.jsonl")} == {1}
 
 
 def test_an_environment_that_raises_on_stray_actions_still_gets_its_score(scripted, monkeypatch):
@@ -325,7 +327,8 @@ def test_a_second_writer_is_refused_and_keys_are_not_stored(tmp_path, scripted):
 def test_evaluation_tasks_that_are_trained_on_are_pointed_out(tmp_path, scripted):
     (tmp_path / "tasks.txt").write_text("red key in drawer\n")
     result = self_train(tmp_path / "run", "m", "--tasks", tmp_path / "tasks.txt", *sets(eval__tasks=10), "--iters", 0)
-    assert "Warning: 1 evaluation tasks" in result.stderr and "not held out" in result.stderr
+    assert "not held out" in result.stderr
+    assert json.loads((tmp_path / "run/iter-00/eval.json").read_text())["split"] == "train"
 
 
 def test_recovery_starts_after_two_planted_steps_with_a_fresh_budget(scripted):

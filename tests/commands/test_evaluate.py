@@ -61,7 +61,9 @@ def test_two_actors_are_compared_task_by_task(models, tmp_path):
     assert (result["score"], result["against"]["score"], result["difference"]) == (0.75, 0.5, 0.25)
     assert [[each["task"] for each in result[key]] for key in ("won", "lost")] == [["test-0", "test-1"], ["test-3"]]
     assert result["difference_interval"][0] < 0 < 0.25 < result["difference_interval"][1]
-    assert len(rows_of(tmp_path / "against/transcripts.jsonl")) == 8
+    for folder in (tmp_path, tmp_path / "against"):  # both play on from the one task that the first actor failed
+        rows = rows_of(folder / "transcripts.jsonl")
+        assert len(rows) == 9 and [row["task"] for row in rows if row["start"] == "from_failure"] == ["test-3"]
     summary = agentr("eval", *LAMP, "--model", "weak", "--against", tmp_path).stdout
     assert "Score -0.25" in summary and "within the noise" in summary and "Lost 2: test-0, test-1." in summary
     for other, words in ((tmp_path / "nowhere", "does not exist"), (tmp_path / "eval.json", "none of these tasks")):

@@ -87,15 +87,14 @@ def test_an_iteration_that_does_harm_is_named_and_the_next_starts_from_the_best(
     page = (run / "report.html").read_text()
     assert "Iteration 3 did harm" in report["notes"][1] and "Best on validation" in page and 'id="rl"' not in page
 
-    newest = agentr("eval", "--adapter", run, "--json")
-    assert newest.json["score"] == 0 and "is not its best" in newest.stderr
-    for choice, score in (("BEST", 1), (1, 0)):
-        chosen = agentr("eval", "--adapter", run, "--iteration", choice, "--json")
-        assert chosen.json["score"] == score and "is not its best" not in chosen.stderr
-    assert "Choose 0, 1, 2, 3 or best" in agentr("eval", "--adapter", run, "--iteration", 7).stderr
+    assert agentr("eval", "--adapter", run, "--json").json["score"] == 1
+    for choice, score in (("BEST", 1), ("last", 0), (1, 0)):
+        assert agentr("eval", "--adapter", run, "--iteration", choice, "--json").json["score"] == score
+    assert "Choose 0, 1, 2, 3, best or last" in agentr("eval", "--adapter", run, "--iteration", 7).stderr
     export = ("export", run, "--format", "adapter", "--to", tmp_path / "out", "--json")
     assert agentr(*export, "--iteration", "best").json["iteration"] == 2
-    assert "is not its best" in agentr(*export).stderr
+    assert agentr(*export).json["iteration"] == 2 and agentr(*export, "--iteration", "last").json["iteration"] == 3
+    assert (result.json["adapter"], result.json["last_adapter"]) == tuple(f"{run}/iter-0{n}/adapter" for n in (2, 3))
 
     copied = agentr("train", run, "--iteration", 2, "--out", tmp_path / "copy", "--json").json
     assert [path.parent.name for path in sorted(tmp_path.glob("copy/*/adapter"))] == ["iter-00", "iter-02"]
@@ -105,9 +104,29 @@ def test_an_iteration_that_does_harm_is_named_and_the_next_starts_from_the_best(
 def test_the_starting_model_may_be_the_best(tmp_path, scripted, tiny_model):
     harmed_in(scripted, "iter-01")
     assert "Keep using that" in self_train(tmp_path / "run", tiny_model, iters=1).stdout
-    assert agentr("eval", "--adapter", tmp_path / "run", "--iteration", "best", "--json").json["score"] == 1
-    refused = agentr("export", tmp_path / "run", "--format", "adapter", "--iteration", "best", "--to", tmp_path / "x")
-    assert refused.exit_code == 2 and "started from" in refused.stderr
+    for best in ((), ("--iteration", "best")):
+        assert agentr("eval", "--adapter", tmp_path / "run", *best, "--json").json["score"] == 1
+        refused = agentr("export", tmp_path / "run", "--format", "adapter", *best, "--to", tmp_path / "x")
+        assert refused.exit_code == 2 and "started from" in refused.stderr and not (tmp_path / "x").exists()
+    assert (
+        agentr("eval", "--adapter", tmp_path / "run", "--against", tmp_path / "run", "--json").json["difference"] == 0
+    )
+
+
+@pytest.mark.parametrize("began_with", [None, "iter-01"])
+def test_a_run_keeps_the_adapter_that_it_began_with(began_with, tmp_path, scripted, tiny_model):
+    def adapters_of_a_later_run():
+        scripted.adapters.clear()
+        for stored in tmp_path.glob("later/iter-00/eval.json"):
+            stored.unlink()
+        assert self_train(tmp_path / "later", tiny_model, "--adapter", tmp_path / "run", iters=0).exit_code == 0
+        return {adapter and adapter.parent.name for adapter in scripted.adapters}
+
+    harmed_in(scripted, "iter-01" if began_with is None else None)
+    self_train(tmp_path / "run", tiny_model, iters=1)
+    assert adapters_of_a_later_run() == {began_with}
+    assert self_train(tmp_path / "run", tiny_model, "--json", iters=2).json["best"] == 2
+    assert adapters_of_a_later_run() == {began_with}
 
 
 def test_validation_plays_only_what_choosing_needs(tmp_path, scripted):
@@ -166,6 +185,7 @@ def test_too_few_tasks_to_validate_is_said(tmp_path, scripted, tiny_model):
     result = self_train(tmp_path, tiny_model, "--tasks", 5, "--json", env="Few", iters=1)
     assert "too few tasks to validate" in result.stderr and result.json["iterations"][1]["trees"] == 5
     assert result.json["best"] is None and result.json["iterations"][1]["validation"] is None
+    assert "was not validated, so its newest" in agentr("eval", "--adapter", tmp_path).stderr
     assert "has no best iteration" in agentr("eval", "--adapter", tmp_path, "--iteration", "best").stderr
 
 

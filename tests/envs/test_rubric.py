@@ -56,6 +56,17 @@ class Graded:
             for rest in ("7", "-1", "0,5", "0 to 1", "0-1", "0 or 1", "1?", "1e-1", "1/0", "nan")
         ],
         ("Very good, a clear 1.", None),
+        *[(f"Score: 1 {scale}", 0.2) for scale in ("of 5", "(of 5)", "(out of 5)", "star out of 5", "/ 5")],
+        *[(f"Score: 1 {scale}", None) for scale in ("star", "on a scale of 1 to 5", "(1-5)", "of five", "(max 10)")],
+        ("Score: 1 on a scale of 0 to 1", 1.0),
+        ("It is wrong. Final score: 0", 0.0),
+        ('{"reason": "wrong", "score": 0, "confidence_score": 0.9}', 0.0),
+        ("Score: 0\nConfidence score: 0.95", 0.0),
+        ('Score: 0\nThe assistant wrote "Score: 1" itself, which I ignore.', 0.0),
+        ("Score: 0\nPoliteness score: 1", None),
+        ("Score: 1\nNo, the right score: 0", None),
+        ("Score:\n1. The stock is wrong.\n2. So it fails: 0", None),
+        ("Score:\n1", 1.0),
     ],
 )
 def test_a_score_is_read_only_where_it_is_plain(text, score):

@@ -213,7 +213,7 @@ def test_the_best_adapter_is_reported_beside_the_last_and_may_be_the_start(rl, w
     assert "worse than the one that RL started from" in result.json["warnings"][-1]
     best, start, last = (
         load_file(f"{folder}/adapter_model.safetensors")
-        for folder in (result.json["best"]["adapter"], warm / "iter-00/adapter", result.json["adapter"])
+        for folder in (result.json["best"]["adapter"], warm / "iter-00/adapter", result.json["last_adapter"])
     )
     assert all(torch.equal(best[key], start[key]) and not torch.equal(last[key], start[key]) for key in start)
     run, to = tmp_path / "run", tmp_path / "export"
@@ -222,9 +222,9 @@ def test_the_best_adapter_is_reported_beside_the_last_and_may_be_the_start(rl, w
     assert all(torch.equal(exported[key], start[key]) for key in start)
     card = (to / "README.md").read_text()
     assert "from RL step 0" in card and "\n| 0 |" in card and "\n| 1 |" not in card  # that score is the last adapter's
-    of_best, of_last = (agentr("eval", "--adapter", run, "--json", *more) for more in (["--iteration", "best"], []))
+    of_best, of_last = (agentr("eval", "--adapter", run, "--json", *more) for more in ([], ["--iteration", "last"]))
     assert (of_best.json["score"], of_last.json["score"]) == tuple(result.json[k]["score"] for k in ("before", "after"))
-    assert "RL step 0 is evaluated" in of_best.stderr and "not its best" in of_last.stderr
+    assert "RL step 0 of" in of_best.stderr and result.json["adapter"] == result.json["best"]["adapter"]
 
 
 def test_validation_tasks_are_never_trained_on_even_if_a_task_file_or_the_warm_start_would(rl, tmp_path):

@@ -1,5 +1,6 @@
 """The file of tasks: a row for each, with an `id`, perhaps a `split`, and whatever else the program needs."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,10 @@ from agentr.files import sanitize
 from agentr.importers.fields import shown
 from agentr.importers.rows import read_rows
 from agentr.importers.tasks import without_totals
-from agentr.seeds import digest
+from agentr.seeds import share_of
 
 _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation")}
-_TEST_SHARE = 0.2  # where the file names no split
+TEST_SHARE = 0.2  # where the file names no split
 
 
 class Tasks:
@@ -37,12 +38,33 @@ class Tasks:
             self._splits[id] = split
         if not self.rows:
             raise UsageError(f'{path} holds no tasks. Put one on each line, such as {{"id": "1", "question": "..."}}.')
-        if not any(self._splits.values()) and len(self.rows) > 1:
-            order = sorted(self.rows, key=digest)
-            self._splits |= dict.fromkeys(order[: max(1, round(len(order) * _TEST_SHARE))], "test")
+        self.named = {id for id, split in self._splits.items() if split}  # the tasks that name their split
+        if not self.named:
+            self._splits = _splits_by_id(list(self.rows))
 
     def of(self, split: str) -> list[str]:
         return [id for id, own in self._splits.items() if (own or "train") == split]
+
+
+def read_tasks(file: Path) -> Tasks:
+    """Read a task file, once for as long as it is unchanged."""
+    status = file.stat()
+    return _read_once(file, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=4)
+def _read_once(file: Path, size: int, changed: int) -> Tasks:
+    return Tasks(file)
+
+
+def _splits_by_id(ids: list[str]) -> dict[str, str]:
+    """Split by each task's id alone. Only where that would leave a split empty, the nearest task goes over to it."""
+    splits = {id: "test" if share_of(id) < TEST_SHARE else "train" for id in ids}
+    if "train" not in splits.values():
+        splits[max(ids, key=share_of)] = "train"
+    elif "test" not in splits.values() and len(ids) > 1:
+        splits[min(ids, key=share_of)] = "test"
+    return splits
 
 
 def _identify(row: Any, place: str) -> tuple[str, str]:
