@@ -56,7 +56,7 @@ class EnvPool:
         self.held_out: list[str] = []  # the run's validation tasks, which nothing may train on; see splits.py
         self.evaluated: set[str] = set()  # tasks that it also lists for training, and that are left out there
         self.kept_splits: dict[str, list[str]] = {}  # a stored run's, in the place of its own
-        self.carves_by_rank = False  # as an older release chose validation tasks
+        self.carves_by_rank = True  # or by each task's id, which suits a task file that may grow
         self.warned: set[str] = set()  # what has been said about its tasks
         self._limit = max_instances
         self._timeout = timeout

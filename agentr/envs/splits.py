@@ -42,7 +42,7 @@ async def hold_out(pool: EnvPool, choice: TaskChoice | None, *, required: bool) 
 
 
 def _carved(pool: EnvPool, train: list[str], at_least: int, spared: Collection[str] = ()) -> list[str]:
-    """Choose the tasks whose own ids fall in the share, and the nearest others if those are too few."""
+    """Draw a tenth. In a task file each id decides for itself, and the nearest ones make up too small a number."""
     if pool.carves_by_rank:
         order, count = shuffled(train, "validation"), round(len(train) * _CARVED_SHARE)
     else:

@@ -18,6 +18,7 @@ from agentr.envs.registry import EnvSpec, env_name, load_env
 from agentr.envs.splits import MIN_TASKS_TO_CARVE, choose_tasks, hold_out, split_tasks
 from agentr.errors import AgentRError, UsageError
 from agentr.runtime.budget import count_tokens
+from agentr.runtime.contents import task_file
 from agentr.runtime.rubrics import with_rubric
 from agentr.runtime.tasks import TaskRunner
 from agentr.seeds import derive_seed, shuffled
@@ -167,6 +168,7 @@ async def open_environments(spec: EnvironmentsSpec) -> AsyncIterator[Environment
                 max_instances=spec.pool.max_instances,
                 timeout=spec.pool.timeout,
             )
+            pool.carves_by_rank = task_file(pool) is None
             envs[env.name] = await stack.enter_async_context(pool)
         sizes = [pool.size for pool in envs.values() if pool.spec.traits.starts_programs]
         envs.runner = replace(envs.runner, programs=min(sizes, default=None))

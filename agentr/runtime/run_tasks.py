@@ -32,10 +32,10 @@ async def keep_splits(pools: Pools, run: Run, *, with_new_tasks: bool) -> None:
     stored = read_splits(run)
     older = stored is None and TRAINING_TASKS in read_record(run).inputs
     for name, pool in pools.items():
-        pool.carves_by_rank = stored.carves_by_rank if stored else older
         file = task_file(pool)
         if file is None:
             continue
+        pool.carves_by_rank = stored.carves_by_rank if stored else older
         tasks = read_tasks(file)
         known = stored.envs.get(name, EnvTasks()) if stored else EnvTasks()
         if older and not tasks.named:
@@ -135,7 +135,9 @@ def _scored_tasks(run: Run, split: str | None = None) -> set[Task]:
 
 async def record_tasks(pools: Pools, run: Run) -> None:
     envs = {name: await _env_tasks(pool, run) for name, pool in pools.items() if knows_contents(pool)}
-    write_splits(run, RunTasks(envs=envs, carves_by_rank=any(pool.carves_by_rank for pool in pools.values())))
+    by_rank = any(pool.carves_by_rank for pool in pools.values() if task_file(pool))
+    if envs:
+        write_splits(run, RunTasks(envs=envs, carves_by_rank=by_rank))
 
 
 async def _env_tasks(pool: EnvPool, run: Run) -> EnvTasks:

@@ -73,6 +73,16 @@ def test_a_task_keeps_its_split_however_the_file_grows(project):
         assert set(tasks.of("test")) == by_id or (not by_id and len(tasks.of("test")) == 1)
 
 
+def test_a_validation_task_stays_one_as_the_file_grows(project):
+    def validated(count):
+        project.write(count)
+        out = project.folder / f"scores-{count}"
+        project.evaluate("--out", out, *sets(eval__split="validation", eval__recovery="false"))
+        return {row["task"] for row in rows_of(out / "transcripts.jsonl")}
+
+    assert validated(60) == validated(120) & project.write(60).rows.keys()
+
+
 def test_a_corrected_task_is_noticed_wherever_it_lies(project):
     tasks = project.write(8)
     project.search()
