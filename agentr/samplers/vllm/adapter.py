@@ -21,7 +21,7 @@ from agentr.model.source import (
     lacks_wrapper,
     weights_file,
 )
-from agentr.samplers.tokens import Generated
+from agentr.samplers.base import Generated
 from agentr.seeds import digest
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
