@@ -11,7 +11,7 @@ from agentr.chat.rules import Rules
 from agentr.dialects.base import Json, ModelReply, ModelRequest, Refusal, objects_in, prompt_of, refuse_unsupported
 from agentr.dialects.openai_common import read_call, read_format, read_role, read_rules, read_text, read_tools
 
-_UNSUPPORTED = {"container": (), "compaction": (), "mcp_servers": ([],)}
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {"container": (), "compaction": (), "mcp_servers": ([],)}
 _CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 _ERRORS = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 502: "api_error"}
 _NOT_TEXT = ("tool_use", "tool_result", "thinking", "redacted_thinking")
@@ -177,7 +177,7 @@ def _write_blocks(reply: Message) -> Iterator[Json]:
 
 def _events(whole: Json) -> Iterator[tuple[str, Json]]:
     ending = {name: whole[name] for name in ("stop_reason", "stop_sequence")}
-    begun = whole | dict.fromkeys(ending) | {"content": [], "usage": whole["usage"] | {"output_tokens": 0}}
+    begun: Json = whole | dict.fromkeys(ending) | {"content": [], "usage": whole["usage"] | {"output_tokens": 0}}
     yield "message_start", {"message": begun}
     for index, block in enumerate(whole["content"]):
         kind = block["type"]

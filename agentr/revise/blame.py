@@ -7,6 +7,7 @@ Where the judge finds no error, the cut falls back on the last step, and the row
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from agentr.chat.replies import OVERFLOW
 from agentr.config import Splice
 from agentr.revise.drops import Drop, Dropped
 from agentr.revise.judges import Judge
@@ -31,7 +32,7 @@ class Cut(NamedTuple):
 async def find_error(steps: Iterable[Node], judge: Judge) -> Cut | None:
     """Return a cut at the first of `steps` that the judge calls bad. Later steps are not asked about."""
     for node in steps:
-        if node.turn.reflection:
+        if node.turn.reflection or node.turn.action == OVERFLOW:  # the actor chose no action there
             continue
         verdict = await judge.verdict(node)
         if verdict.label == "bad":

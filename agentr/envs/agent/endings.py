@@ -78,7 +78,8 @@ def read_score(said: str) -> Score | None:
         value = json.loads(said) if said.startswith("{") or said in ("true", "false") else float(said)
         reason = ""
         if isinstance(value, dict):
-            value, reason = value.get("reward"), as_text(value.get("reason") or "")
+            reason = as_text(value.get("reason") or "")
+            value = value.get("reward")
         if isinstance(value, int | float) and math.isfinite(value):
             return Score(float(value), reason)
     return None

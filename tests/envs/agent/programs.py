@@ -154,7 +154,7 @@ class StepLimit(Exception):
 
 
 def raises(task, base_url, api_key):
-    reply = say(base_url, api_key, "Knock.")
+    reply = say(base_url, api_key, f"Knock at {task['id']}.")
     if reply == "open":
         return 1
     if task["error"] == "JSONDecodeError":

@@ -127,6 +127,8 @@ def test_a_reply_outside_its_schema_is_delivered_but_refused(tmp_path):
     replies = ('{"coins": 3}', '{"coins": "3"}', 'So: {"coins": 3}', CALL, CALL.replace('"tea"', "1"))
     episode = play(options_for(tmp_path, "asks", requests=requests), *replies)
     assert [turn.valid for turn in episode.turns] == [True, False, False, True, False]
+    typed = options_for(tmp_path, "asks", requests=[HELLO | {"tools": TOOLS, "response_format": FORMAT}] * 2)
+    assert [turn.valid for turn in play(typed, CALL, f"Let me see. {CALL}").turns] == [True, False]
 
 
 def test_every_trained_reply_fits_the_schema_and_keeps_its_thinking_switch(scripted, tmp_path):

@@ -92,6 +92,15 @@ def test_any_other_exception_is_a_fault_that_names_lose_on(kind, error, reply, s
         play(options_for(tmp_path, "raises", kind, error=error) | setting, reply)
 
 
+def test_a_task_that_hits_the_turn_limit_counts_in_the_score_and_keeps_its_tree(scripted, tmp_path):
+    scripted.policy = lambda request: "knock" if "-0" in request.messages[0].content else "open"
+    options = options_for(tmp_path, "raises", tasks=4, error="StepLimit") | {"lose_on": "StepLimit"}
+    given = (*flags_for(options), "--model", "m", "--json")
+    scored = agentr("eval", *given)
+    assert (scored.exit_code, scored.json["score"], scored.json["tasks"]) == (0, 0.75, 4)
+    assert agentr("build-trees", *given, "--out", tmp_path / "run").json["trees"] == 4
+
+
 def test_a_second_model_name_is_refused_unless_it_is_listed(tmp_path):
     options = options_for(tmp_path, "asks", requests=[HELLO, HELLO | {"model": "gpt-4o"}], reward=0)
     with pytest.raises(EnvironmentFault, match=r"'gpt-4o'.*envs\.agent\.actor.*envs\.agent\.others"):
