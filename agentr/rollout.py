@@ -70,7 +70,7 @@ class Actor:
         finally:
             self._gate.leave()
         activity.replied(completion.completion_tokens)
-        self.tool_protocol = completion.protocol
+        self.tool_protocol = completion.protocol or self.tool_protocol
         self.counts["model_calls"] += 1
         self.counts["prompt_tokens"] += completion.prompt_tokens
         self.counts["completion_tokens"] += completion.completion_tokens

@@ -66,6 +66,8 @@ class StoredResult:
             log.warning("An older release stored %s without its tasks' content, so that cannot be checked.", self.name)
         if then is None and self._run:
             then = Conditions(settings=scoring_settings(read_record(self._run).settings.environments))
+            if not then.settings["eval.temperature"] and settings.temperature is None:  # 0 was its default
+                then.settings["eval.temperature"] = None
         change = then and first_change(then, now)
         if change:
             raise UsageError(f"Cannot compare with {self.name}: since it was played, {change}. {_REMEDY}")

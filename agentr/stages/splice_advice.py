@@ -50,8 +50,13 @@ def _why_no_revision(result: SpliceResult) -> str:
             "time, or raise sampling.temperature."
         )
     reasons = {reason: count for reason, count in result.dropped.items() if reason in _REMEDIES}
-    if result.settings.replay == "repair":
-        reasons.pop(Drop.REPLAY_FAILED, None)
+    already_given = {
+        Drop.REPLAY_FAILED: result.settings.replay == "repair",
+        Drop.TERMINAL_ERROR: result.settings.judge == "measured",
+        Drop.NO_ROOM_TO_REFLECT: result.settings.replay == "verify",
+    }
+    for reason in filter(already_given.__getitem__, already_given):
+        reasons.pop(reason, None)
     counted = ", ".join(f"{count} {reason}" for reason, count in result.dropped.items())
     remedy = _REMEDIES[max(reasons, key=reasons.__getitem__)] if reasons else ""
     return f"all {result.pairs} pairs were dropped ({counted}). {remedy}".strip()

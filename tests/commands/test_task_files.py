@@ -179,6 +179,15 @@ def test_an_interrupted_evaluation_carries_on(command, tmp_path, scripted):
     assert not list(tmp_path.rglob("playing.jsonl"))
 
 
+def test_check_gives_an_agent_without_samples_a_remedy_that_it_accepts(project, scripted, tiny_model):
+    project.write(5)
+    scripted.policy = lambda request: "green"
+    checked = agentr("check", *project.given, "--model", tiny_model, "--no-train", "--json").json
+    notes = " ".join(checked["notes"])
+    assert checked["forecast"]["samples"] == 0 and "warm_start.data" in notes
+    assert "warm_start.demonstrations" not in notes and "Tool calls" not in notes
+
+
 class Overlapping(Lamp):
     def tasks(self, split):
         return ["a", "b", "c"] if split == "train" else ["c", "d"]

@@ -52,7 +52,7 @@ async def check(settings: Settings, *, trains: bool = True) -> dict[str, Any]:
                 else:
                     findings.notes.append("Training was not checked.")
                 await policy.release()
-                expected = await forecast(settings, pilot, len(tasks), findings)
+                expected = await forecast(pools, settings, pilot, len(tasks), findings)
         for name, pool in pools.items():
             played = pilot_scripts(pilot, name) if pilot else []
             try:

@@ -12,13 +12,16 @@ from agentr.commands.check.environment import report_fault
 from agentr.commands.check.findings import Findings
 from agentr.commands.check.transcripts import Script
 from agentr.config import ModelSpec, Search, Settings, WarmStart, scheduled
-from agentr.envs.tools.grammar import ToolGrammar
+from agentr.envs.contract import Hooks
 from agentr.errors import EnvironmentFault, UsageError
 from agentr.model.source import load_text
 from agentr.revise.evidence import ValueJudge
+from agentr.revise.judges import EndJudge, Judge
+from agentr.revise.like_steps import LikeSteps
+from agentr.revise.measured import MeasuredJudge
 from agentr.revise.splicer import Splicer
 from agentr.revise.tree_rows import tree_rows
-from agentr.runtime.environments import Environments
+from agentr.runtime.environments import Environments, least_good
 from agentr.runtime.policy import Model, Policy
 from agentr.stages.pilot import ENVIRONMENT_WORK, Pilot, run_pilot
 from agentr.types import Task
@@ -26,7 +29,6 @@ from agentr.types import Task
 _PILOT_TREES = 3  # for each environment
 _PILOT_SECONDS = 40.0
 _PARSED_SHARE = 0.8
-_WARM_START = "Use a stronger model, or a warm start: --set warm_start.demonstrations=10"
 
 
 def pilot_scripts(pilot: Pilot, env: str) -> list[Script]:
@@ -107,12 +109,18 @@ async def check_thinking(policy: Policy, seed: int, warm_start: WarmStart, pilot
         findings.problem("thinking", problem, remedy)
 
 
+def _warm_start_advice(pools: Environments) -> str:
+    """Advise only a warm start that these environments accept."""
+    if any(pool.offers(Hooks.demonstration) for pool in pools.values()):
+        return "Use a stronger model, or a warm start: --set warm_start.demonstrations=10"
+    return "Use a stronger model, or a warm start on a file of good episodes: --set warm_start.data=FILE"
+
+
 def check_replies(pools: Environments, settings: Settings, pilot: Pilot, findings: Findings) -> None:
     counts = pilot.counts
-    for env, protocol in {tree.env: tree.tool_protocol for tree in pilot.trees}.items():
-        if protocol or isinstance(pools[env].grammar, ToolGrammar):
-            way = "native, in the model's own form" if protocol == "native" else "text"
-            findings.notes.append(f"Tool calls in {env} are {way}.")
+    for env, protocol in sorted({(tree.env, tree.tool_protocol) for tree in pilot.trees if tree.tool_protocol}):
+        way = "native, in the model's own form" if protocol == "native" else "text"
+        findings.notes.append(f"Tool calls in {env} are {way}.")
     if counts["context_overflows"]:
         problem = f"{counts['context_overflows']} pilot rollouts overflowed the context."
         findings.problem("context", problem, "Raise sampling.context, or lower search.depth.")
@@ -130,33 +138,63 @@ def check_replies(pools: Environments, settings: Settings, pilot: Pilot, finding
             remedy = "Ask for 'Action: ...' in the instructions"
         if cut_off > counts["replies_without_action"] / 2:
             remedy += ", and raise sampling.max_tokens"
-        findings.problem("replies", f"Only {parsed}.", f"{remedy}. {_WARM_START}")
+        findings.problem("replies", f"Only {parsed}.", f"{remedy}. {_warm_start_advice(pools)}")
     elif cut_off > (1 - _PARSED_SHARE) * calls:
         # An agent's program takes any text as an action, even an unfinished one.
         findings.notes.append(
             f"{cut_off} of {calls} replies were cut off, and would not be trained. Raise sampling.max_tokens."
         )
     findings.pass_unless_failed("replies", parsed)
+
+
+async def _pilot_rows(pools: Environments, settings: Settings, pilot: Pilot, findings: Findings) -> float:
+    """Estimate the rows that the pilot's trees would give at full size, by the run's own judge. A model's verdicts are not asked for."""
+    like_steps, expected = LikeSteps(), 0.0
+    for tree in pilot.trees:
+        like_steps.add(tree)
+    if settings.splice.judge == "actor":
+        findings.notes.append("The forecast of samples cuts by the trees' values, and asks no model.")
+    for tree in pilot.trees:
+        alphas = [least_good(pools[tree.env], alpha) for alpha in settings.splice.alpha]
+        splice = settings.splice.model_copy(update={"alpha": alphas})
+        splicer = Splicer(tree, splice, 1, settings.seed)
+        judge: Judge = ValueJudge(tree, splice)
+        if splice.judge == "measured":
+            judge = MeasuredJudge(tree, like_steps, splicer.alpha)
+        elif splice.judge == "end":
+            judge = EndJudge()
+        kinds = Counter[str](row.kind for row in (await tree_rows(splicer, judge)).samples)
+        scale = pilot.scale(settings.search)
+        expected += min(splice.max_pairs, (kinds["revision"] + kinds["correction"]) * scale)
+        expected += min(splice.max_good, kinds["good"] * scale)
+    return expected
+
+
+def _no_samples(pools: Environments, settings: Settings, pilot: Pilot) -> str:
+    """Say why the pilot's trees gave no row, and what to do."""
+    best = max(tree.best_outcome for tree in pilot.trees)
     alpha = scheduled(settings.splice.alpha, 1)
-    best = max((tree.best_outcome for tree in pilot.trees), default=alpha)
-    if best < alpha:
-        findings.notes.append(
-            f"No pilot tree reached alpha {alpha} (best {best:.2f}): expect few samples. {_WARM_START}"
-        )
+    if all(tree.best_outcome < least_good(pools[tree.env], alpha) for tree in pilot.trees):
+        why = f"No pilot tree reached alpha {alpha} (best {best:.2f}), and training needs successes."
+        if settings.warm_start.demonstrations or settings.warm_start.data:
+            return f"{why} The warm start may change that."
+        return f"{why} Add easier tasks, and check the reward with agentr play. {_warm_start_advice(pools)}"
+    if pilot.counts["replies_truncated"]:
+        return "The pilot's successes hold replies that were cut off, and so give no row. Raise sampling.max_tokens."
+    return "The pilot's successes gave no row. Run build-trees and splice on a few tasks: splice counts the reasons."
 
 
-async def forecast(settings: Settings, pilot: Pilot, tasks: int, findings: Findings) -> dict[str, Any]:
+async def forecast(
+    pools: Environments, settings: Settings, pilot: Pilot, tasks: int, findings: Findings
+) -> dict[str, Any]:
     """Scale the pilot's means to the full search. Judging and training come on top."""
     search = settings.search
     per_tree = pilot.scale(search) / pilot.started
     if search.max_calls and pilot.counts["model_calls"]:
         per_tree = min(per_tree, search.max_calls / pilot.counts["model_calls"])
-    samples = 0.0
-    for tree in pilot.trees:
-        rows = await tree_rows(Splicer(tree, settings.splice, 1, settings.seed), ValueJudge(tree, settings.splice))
-        kinds = Counter[str](row.kind for row in rows.samples)
-        for kind, cap in (("revision", settings.splice.max_pairs), ("good", settings.splice.max_good)):
-            samples += min(cap, kinds[kind] * pilot.scale(search)) / len(pilot.trees)
+    samples = await _pilot_rows(pools, settings, pilot, findings) / max(1, len(pilot.trees))
+    if pilot.trees and not samples:
+        findings.notes.append(f"Expect few samples. {_no_samples(pools, settings, pilot)}")
     if len(pilot.trees) < pilot.started:
         findings.notes.append(
             f"Only {len(pilot.trees)} of {pilot.started} pilot trees finished: the forecast is a floor."
