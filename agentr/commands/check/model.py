@@ -148,7 +148,7 @@ def check_replies(pools: Environments, settings: Settings, pilot: Pilot, finding
 
 
 async def _pilot_rows(pools: Environments, settings: Settings, pilot: Pilot, findings: Findings) -> float:
-    """Estimate the rows that the pilot's trees would give at full size, by the run's own judge. A model's verdicts are not asked for."""
+    """Estimate the rows that the pilot's trees would give at full size, by the run's own judge."""
     like_steps, expected = LikeSteps(), 0.0
     for tree in pilot.trees:
         like_steps.add(tree)
