@@ -102,7 +102,7 @@ class Splicer:
         """Put a reflection into a good path on which the actor made the error, and found its own way back."""
         sources = good.path()[cut.node.depth :]
         draft = self._through_reflection(cut)._replace(recovery=[node.turn for node in sources], sources=sources)
-        placed = reflecting_in_its_role(draft, better and better.turn, untrained)
+        placed = reflecting_in_its_role(draft, better.turn if better else None, untrained)
         if placed is None:
             raise Dropped(Drop.NO_ROOM_TO_REFLECT)
         return await self._checked(Spliced(placed, cut, bad, cut.node.depth - 1, "off", good, untrained))
@@ -126,7 +126,7 @@ class Splicer:
             self.rows.replay["possible"] += 1
             return draft._replace(revision=revision, replay="verified")
         seed = derive_seed(self.seed, "repair", draft.cut.node.id)
-        revision = repair and await repair.recover(start, draft.revision, goal, seed, self.rows.counts)
+        revision = await repair.recover(start, draft.revision, goal, seed, self.rows.counts) if repair else None
         if revision:
             self.rows.replay["repaired"] += 1
             return draft._replace(revision=revision, replay="repaired")

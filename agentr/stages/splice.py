@@ -191,7 +191,7 @@ class _SpliceJob:
             Repair(partial(self._actor.policy.actor, task), spec.repair) if spec.splice.replay == "repair" else None
         )
         with self._judging(task, tree) as judge:
-            guide = start and self._guide(task, start, judge)
+            guide = self._guide(task, start, judge) if start else None
             if spec.splice.judge == "measured":
                 flagged = await flagged_steps(tree, judge, spec.splice.max_candidates) if spec.judge else ()
                 judge = MeasuredJudge(tree, self._like_steps, splicer.alpha, flagged)
