@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -96,11 +95,11 @@ def _print(lines: Iterable[tuple[str, str]]) -> None:
 def _show_rows(source: str, given: Mapping[str, Any], most: int | None, as_json: bool) -> None:
     from agentr.commands.show import lines_of, show
 
-    shown = show(source, given["config"], overrides(given))
+    shown = show(source, given["config"], overrides(given), most)
     if as_json:
-        emit_streamed("rows", (row.as_json() for row in islice(shown.rows, most)), lambda: shown.reasons)
+        emit_streamed("rows", (row.as_json() for row in shown.rows), lambda: shown.reasons)
     else:
-        _print(lines_of(shown, most))
+        _print(lines_of(shown))
 
 
 def _show_failures(folder: Path, task: str | None, iteration: int | None, limit: int, as_json: bool) -> None:

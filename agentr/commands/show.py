@@ -64,14 +64,15 @@ class Shown:
     skipped: Counter[str]  # rows and files that are left out
     counts: ReadCounts
     pairs: bool
+    cut_at: int | None  # the number of the source's rows that were taken, if it has more
 
     @property
     def reasons(self) -> dict[str, dict[str, int]]:
         return {"skipped": dict(self.counts.skipped + self.skipped), "changed": dict(+self.counts.changed)}
 
 
-def show(source: str, config: str | Path | None, overrides: Mapping[str, Any]) -> Shown:
-    """Tokenise the rows of a source, each when it is asked for. A run stands for its newest rows."""
+def show(source: str, config: str | Path | None, overrides: Mapping[str, Any], most: int | None) -> Shown:
+    """Tokenise a source's first rows, or all, each when it is asked for. A run stands for its newest rows."""
     settings = load_settings(config, overrides)
     settings.require_model()
     run, counts, skipped = Run(source), ReadCounts(), Counter[str]()
@@ -83,19 +84,23 @@ def show(source: str, config: str | Path | None, overrides: Mapping[str, Any]) -
         items = _stored_items(iteration, settings.train)
     else:
         items = read_source(source, settings.train, counts)
-    first = list(islice(items, _READ_AHEAD))  # a bad file is found before the tokenizer loads
+    first = list(islice(items, most or _READ_AHEAD))  # a bad file is found before the tokenizer loads
+    is_cut = bool(most) and next(items, None) is not None
     text, train = load_text(settings.actor, date.today()), settings.train
 
     def examples() -> Iterator[Example]:
         limit, rows = min(train.max_length, text.window), 0
-        for example in tokenise(chain(first, items), text.template, limit, skipped, changed=counts.changed):
+        for example in tokenise(
+            first if most else chain(first, items), text.template, limit, skipped, changed=counts.changed
+        ):
             rows += 1
             yield example
-        seed = derive_seed(settings.seed, "train", 1)
-        yield from general_examples(rows, train, text, seed, skipped, changed=counts.changed)
+        if not is_cut:
+            seed = derive_seed(settings.seed, "train", 1)
+            yield from general_examples(rows, train, text, seed, skipped, changed=counts.changed)
 
     rows = (_row(example, text.template.tokenizer) for example in examples())
-    return Shown(rows, skipped, counts, pairs=train.objective == "dpo")
+    return Shown(rows, skipped, counts, pairs=train.objective == "dpo", cut_at=most if is_cut else None)
 
 
 def _stored_items(iteration: Iteration, train: Train) -> Iterator[Item]:
@@ -122,13 +127,9 @@ def _spans(sequence: Tokens, tokenizer: Any) -> list[Span]:
     return spans
 
 
-def lines_of(shown: Shown, most: int | None) -> Iterator[Line]:
-    """Print up to `most` rows. The totals need every row's tokens, so they come only after the last."""
+def lines_of(shown: Shown) -> Iterator[Line]:
     number = trained = 0
     for number, row in enumerate(shown.rows, 1):
-        if most and number > most:
-            yield heading(f"These are the first {most:,} rows. Add --all for every row, and the totals.")
-            return
         trained += row.trained_tokens
         yield heading(f"Row {number}: {row.tokens:,} tokens, {row.trained_tokens:,} trained")
         for index, spans in enumerate(row.sequences):
@@ -138,6 +139,8 @@ def lines_of(shown: Shown, most: int | None) -> Iterator[Line]:
             for text, loss in spans:
                 yield from margin_lines(Speech("", text.removesuffix("\n"), loss))
         yield heading()
+    if shown.cut_at:
+        yield heading(f"Only the first {shown.cut_at:,} rows are shown and counted. Add --all for every row.")
     yield heading(f"Rows to train on: {number:,}. Tokens that carry loss: {trained:,}.")
     for counts in shown.reasons.values():
         for reason, count in counts.items():

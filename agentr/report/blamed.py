@@ -65,6 +65,9 @@ def cases_of(steps: Sequence[Blamed]) -> list[Case]:
 def _kind(blamed: Blamed, keywords: Keywords) -> str:
     finding, episode, better = blamed
     failed = episode.turns[(finding.step or 1) - 1 :]
+    at_same_state = finding.better_step == finding.step
+    if has_failed(failed[0]) and not at_same_state:
+        return error_kind(failed[0])
     if better and finding.better_step:
         return mistake_kind(failed, [better.turns[finding.better_step - 1 :]], keywords)
-    return error_kind(failed[0]) if has_failed(failed[0]) else f"a wrong use of {tool_of(failed[0])}"
+    return f"a wrong use of {tool_of(failed[0])}"

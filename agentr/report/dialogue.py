@@ -115,7 +115,7 @@ def _part(row: Sample, step: int, trained: int, *, reflects: bool) -> str:
         return "replies of other roles"
     if trained == 1 and reflects:
         return "cut, then the reflection"
-    return f"the {row.guide} plays on" if row.guide else "recovery"
+    return f"the {row.guide} plays on" if row.guide else "good branch"
 
 
 def pair_speeches(row: Preference) -> Sequence[list[Speech]]:

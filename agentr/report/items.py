@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from agentr.chat.messages import Conversation
+from agentr.diagnosis.kinds import error_kind, has_failed
 from agentr.report.catalog import Item
 from agentr.report.dialogue import (
     Speech,
@@ -28,10 +29,12 @@ _KINDS = {"good": "good row", "verdict": "verdict row"}
 
 def episode_item(id: str, episode: Trajectory, facets: Facets, blamed: int | None = None) -> Item:
     result = "failed" if episode.failed else "solved"
+    errors = list(filter(has_failed, episode.turns[episode.given :])) if episode.failed else []
     own = {
         "result": "no reward" if episode.outcome is None else result,
         "start": None if episode.seed is None else STARTS[episode.start],
         "ending": ENDINGS.get(episode.ending or ""),
+        "error": error_kind(errors[0]) if errors else None,
         "env": episode.task.env,
     }
     said = episode_speeches(episode, blamed)

@@ -109,7 +109,7 @@ def _run_gain(contents: Contents) -> Sentence:
     """Hold the adapter to use against the start. If that is the start itself, take the newest."""
     evaluations = contents.evaluations
     number = contents.shown or max(evaluations, default=0)
-    return _gain(f"Iteration {number}", evaluations, number)
+    return _gain(f"iteration {number}", evaluations, number)
 
 
 def _gain(name: str, evaluations: Mapping[int, EvalResult], number: int) -> Sentence:
@@ -124,7 +124,7 @@ def _gain(name: str, evaluations: Mapping[int, EvalResult], number: int) -> Sent
     tasks = sorted(first.outcomes(Start.PLAIN).keys() | last.outcomes(Start.PLAIN).keys())
     paired = compare_actors(last, first, tasks) if tasks else {}
     if paired.get("difference") is None:
-        return Sentence("Gain", scores, ", but they share no stored task, so the noise is unknown.")
+        return Sentence("Gain", scores.capitalize(), ", but they share no stored task, so the noise is unknown.")
     lead, tone = _difference(paired["difference"], paired["difference_interval"])
     tally = (
         f"{len(paired['won']):,} won and {len(paired['lost']):,} lost of {paired['paired_tasks']:,} {last.split} tasks"
@@ -206,7 +206,7 @@ def _of_rl(run: Run, record: Record, contents: Contents) -> list[Sentence]:
         adapter = Sentence(
             "Adapter", f"Use {run.as_typed(last.adapter)}", f", from step {kept}; no step was validated."
         )
-    gain = _gain(f"Step {kept}", contents.evaluations, max(contents.evaluations, default=0))
+    gain = _gain(f"step {kept}", contents.evaluations, max(contents.evaluations, default=0))
     if 1 not in contents.evaluations:
         status = Sentence("Status", "The run has not finished", f": it did {done} of {wanted} steps{_RESUME}", "bad")
     elif done < wanted:

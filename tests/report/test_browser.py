@@ -96,7 +96,7 @@ def test_filters_count_every_episode_and_back_undoes_each(page, logs):
     assert page.texts(".group summary > code + span") == ["100 episodes", "40 episodes"]
     page.click("nav a[href='#find?type=episode']")
     assert counts(page, "result") == {"failed": "140", "solved": "11"} and len(page.texts("#found li")) == 50
-    assert list(counts(page, "group").values()) == ["100", "40"]
+    assert list(counts(page, "group").values()) == list(counts(page, "error").values()) == ["100", "40"]
     page.click("[data-facet=group]")
     page.click("#pages a")
     assert page.texts("#found .task") == list(map(str, range(50, 100)))

@@ -7,7 +7,7 @@ from tests import tiny
 from tests.chat.test_template import family
 from tests.importers.dialects import ANSWER, DIALECTS, REFERENCE, TAGGED, TOOLS, said
 from tests.report import desk
-from tests.report.runs import imported, logged, sample_run
+from tests.report.runs import imported, items_of, logged, sample_run
 from tests.support import ROOT, agentr, rows_of, sets
 
 AIRLINE = ROOT.parent / "shared/data/tau-bench/gpt-4o-airline.json"
@@ -134,6 +134,8 @@ def test_the_first_row_is_printed_without_reading_the_rest(run, qwen):
         assert result.exit_code == 0 and "-- the step that is blamed --" in result.stdout
     rows = agentr("show", run.folder, "--model", qwen, "--limit", 2).stdout
     assert "Row 2:" in rows and "Row 3:" not in rows and "Add --all" in rows
+    too_long = agentr("show", run.folder, "--model", qwen, *sets(train__max_length=9))
+    assert too_long.exit_code == 0 and "20 skipped: longer than" in too_long.stdout
     every = agentr("show", run.folder, "--model", qwen, "--all")
     assert every.exit_code == 2 and "Row 25:" in every.stdout and "line 26" in every.stderr
     as_json = agentr("show", run.folder, "--model", qwen, "--json")
@@ -151,3 +153,10 @@ def test_logs_without_rows_show_their_episodes(tmp_path):
     episodes = [logged(task, None, "Sold.") for task in range(7)]
     text = agentr("show", imported(tmp_path, *episodes)).stdout
     assert text.count(": no reward") == 5 and "None of the 7 episodes has a reward." in text
+
+
+def test_the_reason_beside_a_reward_is_shown(tmp_path):
+    folder = imported(tmp_path, logged(1, 0, "Sold.") | {"reason": "The wrong lot."})
+    assert "reason | The wrong lot." in agentr("show", folder, "--failures").stdout
+    agentr("report", folder)
+    assert "The wrong lot." in items_of((folder / "report.html").read_text())["episode-1-1"]["texts"]

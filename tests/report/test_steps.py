@@ -162,3 +162,16 @@ def test_the_objective_and_an_older_runs_counts_decide_too(tmp_path, result, sam
     rows = [item["facets"] for item in items_of(run.folder, type="row")]
     found = Counter((row["kind"] == "preference pair", row["training"].partition(": some")[0]) for row in rows)
     assert found == {(False, samples): 39, (True, pairs): 19}
+
+
+def test_warm_start_rows_and_corrections_can_be_opened(searched, tmp_path):
+    run = Run(shutil.copytree(searched.folder, tmp_path / "run"))
+    revision, good = (next(read_samples(run.iteration(1).samples, kind)) for kind in ("revision", "good"))
+    correction = replace(revision, kind="correction", cut=None, conversation=good.conversation)
+    run.iteration(0).folder.mkdir(exist_ok=True)
+    for number, row in enumerate((replace(good, iteration=0, good_node=None, guide="teacher"), correction)):
+        run.iteration(number).samples.write_text(json.dumps(row.as_row()))
+    (warm,), (corrected,) = (items_of(run.folder, kind=kind) for kind in ("warm start", "correction"))
+    assert warm["facets"]["author"] == "the teacher" and desk.PROMPT[0]["content"] in warm["texts"]
+    assert corrected["blamed"][0][1] == "step 2" and not any(note for _, note in replies(corrected))
+    assert "blamed      step 2 | refund(" in agentr("show", run.folder).stdout

@@ -2,8 +2,9 @@
 
 const PAGE = 50;
 const FACETS = {
-  type: "Type", group: "Group", result: "Result", kind: "Kind", training: "Training", author: "Written by",
-  iteration: "Iteration", source: "From", start: "Start", ending: "Ending", stage: "Stage", env: "Environment",
+  type: "Type", group: "Group", result: "Result", error: "First error", kind: "Kind",
+  training: "Training", author: "Written by", iteration: "Iteration", source: "From",
+  start: "Start", ending: "Ending", stage: "Stage", env: "Environment",
 };
 const unpacked = new Map();
 
