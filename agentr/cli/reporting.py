@@ -117,7 +117,7 @@ def _show_revision(run: Path, id: str | None, task: str | None, iteration: int |
 
     found = find_row(run, id, task, iteration)
     if as_json:
-        emit(found.row.as_row() | {"matches": found.count()}, True, "")
+        emit(found.row.as_row() | {"matches": found.count_matches()}, True, "")
     else:
         _print(found_lines(found))
 

@@ -80,7 +80,7 @@ class Shelves:
         def add_row(row: Row, tree: Tree | None = None, routes: Routes | None = None) -> tuple[str, str, Routes | None]:
             id = row.id
             fate = fates.of(row, id, iteration.number)
-            item = row_item(f"row-{iteration.number}-{id}", row, fate, facets, tree and tree.opening)
+            item = row_item(f"row-{iteration.number}-{id}", row, fate, facets, tree.opening if tree else None)
             item.body["tree"] = tree and _tree_id(iteration, tree)
             in_row = {speech.step for speech in item.body["speeches"] if speech.note == "blamed"}
             absent = [node for node in routes.blamed if node.depth not in in_row] if routes else []

@@ -23,7 +23,7 @@ from agentr.store.trees import whole_tree
 class Found(NamedTuple):
     row: Sample
     iteration: Iteration
-    count: Callable[[], int]  # of the matches; it may read the rest of the file
+    count_matches: Callable[[], int]  # it may read the rest of the file
 
 
 def same_task(stored: str, typed: str) -> bool:
@@ -108,7 +108,7 @@ def found_lines(found: Found) -> Iterator[Line]:
     row, iteration, count = found
     tree = whole_tree(iteration.tree_path(row.env, row.task))
     fate = Fates(iteration.run).of(row, row.id, iteration.number)
-    said = sample_speeches(row, tree and tree.opening)
+    said = sample_speeches(row, tree.opening if tree else None)
     yield heading(f"{row.kind} {row.id}: {row.env}, {row.task}, iteration {row.iteration}")
     yield from map(heading, row_sentences(row))
     if fate.left_out:

@@ -169,6 +169,7 @@ def test_warm_start_rows_and_corrections_can_be_opened(searched, tmp_path):
     revision, good = (next(read_samples(run.iteration(1).samples, kind)) for kind in ("revision", "good"))
     correction = replace(revision, kind="correction", cut=None, conversation=good.conversation)
     run.iteration(0).folder.mkdir(exist_ok=True)
+    run.iteration(1).splice_report.unlink()  # it counts other rows
     for number, row in enumerate((replace(good, iteration=0, good_node=None, guide="teacher"), correction)):
         run.iteration(number).samples.write_text(json.dumps(row.as_row()))
     (warm,), (corrected,) = (items_of(run.folder, kind=kind) for kind in ("warm start", "correction"))
