@@ -116,14 +116,24 @@ class MeasuredRows:
         if pair:
             most = splicer.settings.max_errors
             longer = await through_later_errors(cut, bad.path(), RefusalJudge(), most, splicer.seed)
+            taken = self._taken_already(pair, error)
+            untrained = await self._untrained(pair.good) | taken
+            if pair.good_start in taken:
+                with suppress(Dropped):
+                    return await splicer.splice(pair, longer, None, untrained, taken)
             with suppress(Dropped):
-                return await splicer.splice(pair, longer, self._repair, await self._untrained(pair.good))
+                return await splicer.splice(pair, longer, self._repair, untrained)
         own = await self._cleanest(self._best_through(error, error), error.depth)
         if own and (pair or await self._needs_no(error, own[0])):
             with suppress(Dropped):
                 better = pair.good_start if pair else None
                 return await splicer.splice_own(own[0], cut, bad, better, await self._untrained(own[0]))
         return None
+
+    def _taken_already(self, pair: Pair, error: Node) -> set[Node]:
+        """Return the good branch's steps that the bad path also took, between the fork and its error."""
+        actions = {step.turn.action for step in error.path()[pair.fork : -1] if not self._judge.failed(step)}
+        return {step for step in pair.good.path()[pair.fork : -1] if step.turn.action in actions}
 
     async def _needs_no(self, error: Node, success: Node) -> bool:
         """Tell whether a good path replays without one of its steps."""

@@ -84,13 +84,22 @@ class Splicer:
         return Revision(tree.opening, context, reflection_for(tree, settings, cut.reason, self.seed, cut.node.id))
 
     async def splice(
-        self, pair: Pair, cut: Cut, repair: Repair | None = None, untrained: Collection[Node] = ()
+        self,
+        pair: Pair,
+        cut: Cut,
+        repair: Repair | None = None,
+        untrained: Collection[Node] = (),
+        taken: Collection[Node] = (),
     ) -> Spliced:
-        """Join the cut to the good branch from the fork, and check by replay that this could happen."""
+        """Join the cut to the good branch from the fork, and check by replay that this could happen.
+
+        The recovery does not open with a step that the bad path has `taken` already.
+        """
         draft = self._through_reflection(cut)
 
         def cannot_open(node: Node) -> bool:
-            return node.turn.reflection or (draft.reflection.inline and (node.turn.masked or not node.turn.valid))
+            without_loss = node.turn.masked or not node.turn.valid
+            return node.turn.reflection or node in taken or (draft.reflection.inline and without_loss)
 
         sources = list(dropwhile(cannot_open, pair.good.path()[pair.fork :]))
         draft = draft._replace(recovery=[node.turn for node in sources], sources=sources)
@@ -100,7 +109,7 @@ class Splicer:
         self, good: Node, cut: Cut, bad: Node, better: Node | None, untrained: Collection[Node]
     ) -> Spliced:
         """Put a reflection into a good path on which the actor made the error, and found its own way back."""
-        sources = good.path()[cut.node.depth :]
+        sources = list(dropwhile(lambda node: node.turn.reflection, good.path()[cut.node.depth :]))
         draft = self._through_reflection(cut)._replace(recovery=[node.turn for node in sources], sources=sources)
         placed = reflecting_in_its_role(draft, better.turn if better else None, untrained)
         if placed is None:

@@ -18,6 +18,10 @@ from agentr.search.tree import Comparison, Tree
 from agentr.types import Ending
 from scripts.benchmarks import blame_worlds
 from scripts.benchmarks.blame import score
+from tests.revise.test_tree_rows import steps
+from tests.support import pool_of
+from tests.support import tree_of as played_tree
+from tests.worlds import Lamp
 
 
 @pytest.mark.parametrize("world", blame_worlds.TUNED, ids=lambda world: world.__name__)
@@ -129,3 +133,24 @@ def test_splicing_is_linear_in_the_size_of_a_tree():
         return pstats.Stats(profile).total_calls / len(tree.nodes)
 
     assert calls_for_each_node(800) < 1.5 * calls_for_each_node(100)
+
+
+def measured_revisions(*episodes):
+    async def run():
+        async with pool_of(Lamp) as pool:
+            tree, start = await played_tree(pool, *episodes)
+            like_steps = LikeSteps()
+            like_steps.add(tree)
+            return await tree_rows(Splicer(tree, Splice(), 1, 0, start), MeasuredJudge(tree, like_steps, 0.5))
+
+    return [steps(row) for row in asyncio.run(run()).samples if row.kind == "revision"]
+
+
+def test_a_recovery_from_an_earlier_fork_does_not_repeat_what_the_failed_path_did():
+    assert measured_revisions(["look", "take", "strike"], ["buy", "look", "dance"]) == [
+        "buy look dance WAIT TAKE STRIKE"
+    ]
+
+
+def test_the_actors_own_reflection_is_not_followed_by_a_second():
+    assert measured_revisions(["dance", "wait", "take", "strike"]) == ["dance WAIT TAKE STRIKE"]
