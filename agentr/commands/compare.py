@@ -100,6 +100,7 @@ async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dic
         run = arm.run
         last = 0 if name == START else own.iters
         trained = [read_train_result(run.iteration(number)) for number in range(1, last + 1)]
+        evaluation = read_eval_result(run.iteration(last))
         figures[name] = {
             "seed": seed,
             "run": out.relative_to(home).as_posix(),
@@ -107,7 +108,8 @@ async def _run_seed(home: Path, seed: int, settings: dict[str, Settings]) -> dic
             "trained_tokens": sum(each.trained_tokens for each in trained),
             "steps": sum(each.steps for each in trained),
             "failed_tasks": sum(line.failed_tasks for line in run.read_metrics()),
-            "episodes": read_eval_result(run.iteration(last)).as_json()["episodes"],
+            "recovery_tasks": evaluation.recovery_tasks,
+            "episodes": evaluation.as_json()["episodes"],
         }
     return figures
 

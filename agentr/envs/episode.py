@@ -379,10 +379,11 @@ class Episode:
         """Say where the live play first differed from the stored one, which `step` has just left at `turn`."""
         assert self._play is not None
         stored = [each.observation for each in self.turns if each.reaches_environment]
-        live = [self._play.as_stored(each.observation) for each in (*self._play.steps, step)]
+        live = [self._play.as_stored(each.observation) for each in self._play.steps]
+        live.append(self._play.as_stored(step.observation))
         last = (turn.observation, turn.done, turn.valid), (live[-1], step.done, step.valid)
         openings = zip(self.opening.messages, self._play.opening.messages, strict=False)
-        pairs = [
+        pairs: list[tuple[str, object, object]] = [
             *(("its opening", old.content, self._play.as_stored(new.content)) for old, new in openings),
             *((f"step {n}", old, new) for n, (old, new) in enumerate(zip(stored, live, strict=False), 1)),
             (f"step {len(live)}", *last),

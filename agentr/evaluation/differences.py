@@ -38,13 +38,21 @@ def _table(seeds: Seeds, start: Start, tasks: Sequence[Task]) -> Table:
     """Lay out the outcomes from one start. A task that an actor crashed is 0 for it, and so never wins."""
     rows = []
     for seed in seeds:
-        played = {Task(each["env"], each["task"]): each.get(start) for each in seed["episodes"]}
+        own = _start_in(seed, start)
+        played = {Task(each["env"], each["task"]): each.get(own) for each in seed["episodes"]}
         outcomes = {task: episode["outcome"] for task, episode in played.items() if episode}
         missing = set(tasks) - played.keys()
         if outcomes and len(missing) <= seed.get("failed_tasks", 0):  # or else it was given other tasks
             outcomes |= dict.fromkeys(missing, 0.0)
         rows.append([outcomes.get(task, np.nan) for task in tasks])
     return np.array(rows)
+
+
+def _start_in(seed: Mapping[str, Any], start: Start) -> Start:
+    """An agent's program has no planted episodes. Its recovery is measured from its real failures."""
+    if start is Start.PLANTED and seed.get("recovery_tasks") and not any(each.get(start) for each in seed["episodes"]):
+        return Start.FROM_FAILURE
+    return start
 
 
 def _level(table: Table) -> tuple[float | None, list[float] | None]:
