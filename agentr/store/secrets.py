@@ -24,6 +24,7 @@ _DOUBTFUL_WORDS = {"key", "keys", "auth", "bearer", "tokens", "headers"}
 _SECRET_HEADER = re.compile(r"(?:authorization|cookie|key|token)\s*:|^bearer ", re.IGNORECASE)
 _SMALLEST_PIN = 1000
 _SHORTEST_VALUE = 7  # in a command; a shorter one, such as `python`, is a word of many messages
+_NO_SECRET = re.compile(r"^--|://|\.(?:py|m?js|ts|sh|jsonl?|toml|ya?ml)$")  # a flag, a URL or a mistyped file
 _VARIABLE = re.compile(r"env:([A-Za-z_]\w*)", re.ASCII)
 
 
@@ -76,14 +77,21 @@ def is_command(key: str, value: Any) -> bool:
 
 
 def remember_command(command: Any) -> None:
-    """Mask a command's values, which a program may print, as in a usage error. Flags and files are no secrets."""
+    """Mask a command's values, which a program may print, as in a usage error. Flags, files and modules stay."""
     program, *arguments = command_words(command) or [""]
-    for word in " ".join([program.partition("=")[2], *arguments]).split():
+    words = " ".join([program.partition("=")[2], *arguments]).split()
+    for before, word in zip(["", *words], words, strict=False):
         for secret in credentials_in(word):
             remember(secret)
         value = re.sub(r"^[\w.-]+=(?=[^=])", "", word)
-        if len(value) >= _SHORTEST_VALUE and not (value.startswith("--") or "://" in value or exists(file_part(value))):
+        if len(value) >= _SHORTEST_VALUE and before != "-m" and not (_NO_SECRET.search(value) or _is_path(value)):
             remember(value, in_episodes=bool(LIKE_A_KEY.match(value)))
+
+
+def _is_path(word: str) -> bool:
+    """Whether a word names a file, or one that a program may yet write."""
+    folder = word.rpartition("/")[0]
+    return exists(file_part(word)) or bool(folder and exists(folder))
 
 
 def is_hidden(value: Any) -> bool:

@@ -11,9 +11,11 @@ import pytest
 
 from agentr.config import load_settings
 from agentr.config.keys import key_variable
+from agentr.masking import HIDDEN, masked
 from agentr.store.record import Record, public_settings, read_record, write_record
 from agentr.store.resume import update_record
 from agentr.store.run import Run
+from agentr.store.secrets import remember_command
 from tests.commands.support import searching
 from tests.samplers.fake_server import FakeServer, chat, refuse
 from tests.store.test_record import KEY
@@ -158,6 +160,14 @@ def test_a_run_holds_only_a_commands_program_and_hash(command, env, tmp_path, an
     assert (stat.S_IMODE(kept.stat().st_mode), stat.S_IMODE(kept.parent.stat().st_mode)) == (0o600, 0o700)
     another_machine()
     assert "command" not in read_record(run).settings.envs.get(env, {})
+
+
+def test_a_message_keeps_a_commands_flags_files_and_modules():
+    remember_command(f"python -m my_package --verbose missing.py --key={KEY} hunter22")
+    assert (
+        masked(f"my_package --verbose missing.py {KEY} hunter22")
+        == f"my_package --verbose missing.py {HIDDEN} {HIDDEN}"
+    )
 
 
 def test_a_released_runs_command_is_used_and_never_shown(tmp_path):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import regex
+import regex  # type: ignore[import-untyped]
 from jsonschema import Draft202012Validator, SchemaError, ValidationError
 from jsonschema.protocols import Validator
 from jsonschema.validators import extend, validator_for
@@ -67,7 +67,7 @@ def _read(text: str) -> GivenSchema:
         kind.check_schema(parameters, format_checker=None)  # which would hold patterns to Python's syntax
     except SchemaError as error:
         raise ValueError(f"A tool's schema is not valid at {error.json_path}: {error.message[:200]}.") from None
-    kind = extend(kind, {"pattern": _check_pattern})  # type: ignore[no-untyped-call]
+    kind = extend(kind, {"pattern": _check_pattern})
     own = {key: value for key, value in parameters.items() if key != "$schema"}  # or `$ref: #` would undo that
     validator = kind(own, registry=Registry())  # with an empty registry, no `$ref` is ever fetched
     return GivenSchema(str(tool.get("name") or ""), str(tool.get("description") or ""), parameters, validator)
