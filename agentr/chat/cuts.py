@@ -1,6 +1,7 @@
 """Tool results that were cut short. Each ends in a note of how much is missing, from which a replay cuts it alike."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from agentr.chat.turns import Turn
@@ -25,10 +26,16 @@ def is_cut(result: str) -> bool:
 def halved(turn: Turn) -> Turn | None:
     """Cut a turn's results to half the length of the longest. None if all are short."""
     results = results_of(turn)
-    longest = max(len(_parts(result)[0]) for result in results)
-    if longest <= _SHORTEST:
+    length = half_length(results)
+    if length is None:
         return None
-    return _with_results(turn, [cut(result, longest // 2) for result in results])
+    return _with_results(turn, [cut(result, length) for result in results])
+
+
+def half_length(results: Iterable[str]) -> int | None:
+    """Return half the length of the longest result, or None if that one is too short to be worth a cut."""
+    longest = max((len(_parts(result)[0]) for result in results), default=0)
+    return longest // 2 if longest > _SHORTEST else None
 
 
 def cut_like(turn: Turn, stored: str | None) -> Turn:

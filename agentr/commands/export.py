@@ -72,7 +72,10 @@ def _settings(request: Request, sources: Sequence[Source]) -> Settings:
     if request.format in ("trl", "turns", "preference") and any(
         one.sampling.template != settings.sampling.template for one in others
     ):
-        log.warning("The runs differ in sampling.template. The first run's is used for every row.")
+        raise UsageError(
+            f"The runs differ in sampling.template, and --format {request.format} has one for all rows. Export them "
+            "apart, or choose it: --set sampling.template.NAME=VALUE."
+        )
     if settings.train.general_data:
         if request.format not in CHAT_FORMATS or request.kinds == ("preference",):
             raise UsageError(f"--general-data mixes only into conversations: --format {', '.join(CHAT_FORMATS)}.")

@@ -8,18 +8,21 @@ the episode does not fit its context, the task fails, and is never scored 0. Gra
 """
 
 import asyncio
+import logging
 import re
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 from agentr.chat.calls import to_json
+from agentr.chat.cuts import cut, half_length
 from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import answer_start
 from agentr.config import Settings
 from agentr.errors import RewardFault
 from agentr.seeds import digest
 
+log = logging.getLogger(__name__)
 QUESTION = "Grade the episode by the rubric. Say briefly why, then a last line: Score: a number from 0 to 1."
 REMINDER = "Answer with one line only: Score: a number from 0 (failed) to 1 (fully met)."
 _ROLE = (
@@ -104,6 +107,10 @@ def _is_aside(label: re.Match[str]) -> bool:
     return bool(quoted or _CONFIDENCE.search(before))
 
 
+class _TooLong(RewardFault):
+    """The episode does not fit the judge's context."""
+
+
 class Rubric:
     """All instances of one environment share it. Make it in the event loop that the judge runs in."""
 
@@ -112,13 +119,14 @@ class Rubric:
         self._ask = ask
         self._loop = asyncio.get_running_loop()
         self._grades: OrderedDict[str, float] = OrderedDict()
+        self._said_cut = False
 
     async def grade(self, episode: Conversation, task: Mapping[str, Any] | None = None) -> float:
         """Return a score from 0 to 1, or raise `RewardFault`. It may be awaited in any event loop.
 
         `task` is the task's line, which may hold a reference answer that the actor never saw.
         """
-        grading = self._grade(self.request(episode, task))
+        grading = self._grade_within_context(episode, task)
         if asyncio.get_running_loop() is self._loop:
             return await grading
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(grading, self._loop))
@@ -130,6 +138,22 @@ class Rubric:
             parts.append(f"Notes on the task:\n{to_json(dict(task))}")
         parts += ["Episode:\n" + "\n".join(map(_line, episode.messages)), QUESTION]
         return Conversation((Message("system", _ROLE), Message("user", "\n\n".join(parts))))
+
+    async def _grade_within_context(self, episode: Conversation, task: Mapping[str, Any] | None) -> float:
+        """Grade, halving the tools' results while they overflow the judge's context, as they do for the actor."""
+        try:
+            return await self._grade(self.request(episode, task))
+        except _TooLong:
+            length = half_length(message.content for message in episode.messages if message.role == "tool")
+            if length is None:
+                raise
+        if not self._said_cut:
+            self._said_cut = True
+            log.warning("Tool results are too long for the context of the rubric's judge, which sees them cut.")
+        shorter = (
+            one._replace(content=cut(one.content, length)) if one.role == "tool" else one for one in episode.messages
+        )
+        return await self._grade_within_context(Conversation(tuple(shorter)), task)
 
     async def _grade(self, request: Conversation) -> float:
         """An equal episode keeps its first grade, since a server may answer differently even at temperature 0."""
@@ -144,7 +168,7 @@ class Rubric:
     async def _asked(self, request: Conversation) -> float:
         answer = await self._ask(request)
         if answer is None:
-            raise RewardFault(
+            raise _TooLong(
                 "The episode does not fit the judge's context, so it has no grade. Raise sampling.context, or set "
                 "splice.judge_model to a model with a longer one."
             )

@@ -7,7 +7,7 @@ from datetime import date
 from pathlib import Path
 
 from agentr.concurrency import PriorityGate
-from agentr.config import ModelSpec, Sampling
+from agentr.config import ModelSpec
 from agentr.config.keys import OPENAI_KEY
 from agentr.errors import RequestFault
 from agentr.rollout import Actor
@@ -46,9 +46,9 @@ class Policy:
         """Say how many tasks are about to start, so that the last of them end together."""
         self._gate.expect(tasks)
 
-    def actor(self, task: Task, sampling: Sampling | None = None) -> Actor:
+    def actor(self, task: Task) -> Actor:
         assert self._in_use, "call use() first"
-        return Actor(Metered(self.sampler), self._gate, sampling or self.spec.sampling, f"{task.env}/{task.id}")
+        return Actor(Metered(self.sampler), self._gate, self.spec.sampling, f"{task.env}/{task.id}")
 
     @property
     def context_remedy(self) -> str:

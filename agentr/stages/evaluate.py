@@ -34,6 +34,10 @@ from agentr.trajectory import Start, Trajectory
 from agentr.types import Ending, Task
 
 log = logging.getLogger(__name__)
+_TOOL_LOSSES = {
+    "tool_results_cut": "tool results were too long for the context or for max_result_characters, and were cut.",
+    "tool_server_errors": "calls failed with an error of the MCP server itself, and count as failed steps.",
+}
 TURNS_AFTER_FAILURE = 50  # the paper's
 _SEARCH_CALLS = "search_calls"
 _SEED_PLACES = {Start.PLAIN: False, Start.PLANTED: True, Start.FROM_FAILURE: "from failure"}  # scores depend on these
@@ -162,7 +166,6 @@ class Evaluation:
         self.counts: dict[Task, Counter[str]] = defaultdict(Counter)
         self._share = 1 / (1 + settings.recovery + settings.from_failure + settings.search)  # of a task's progress
         self._labellers = {name: step_labeller(pool.spec) for name, pool in envs.items()}
-        self._sampling = policy.spec.sampling.model_copy(update={"temperature": settings.temperature})
 
     async def play_task(self, task: Task, search: Search | None) -> TaskResult:
         """Play a task from each start that the settings ask for."""
@@ -199,12 +202,14 @@ class Evaluation:
             if not await self._give_turns(episode, task, start):
                 return
             given = len(episode.turns)
-            actor = self._policy.actor(task, self._sampling)
+            actor = self._policy.actor(task)
+            actor.temperature = self._settings.temperature
             with activity.part(self._share):
                 ending = await play_out(actor, episode, max_turns, seed)
         if ending is Ending.CONTEXT and not episode.turns:
             raise self._policy.overflow("its first prompt")
         self.counts[task].update(actor.counts)
+        self.counts[task].update({name: count for name, count in episode.counts.items() if name in _TOOL_LOSSES})
         self.add(result, episode.trajectory(ending, start, given))
         if start is Start.PLAIN:
             result.tokens = actor.counts["completion_tokens"]
@@ -337,6 +342,9 @@ def _warn(result: EvalResult, *, unplanted: int) -> None:
             "mistakes in wrong_actions(). To skip this measure, set eval.recovery=false.",
             unplanted,
         )
+    for name, loss in _TOOL_LOSSES.items():
+        if counts[name]:
+            log.warning("%d %s", counts[name], loss)
     if counts["failures_not_repeatable"]:
         log.warning("%d stored failures now play out differently, and are left out.", counts["failures_not_repeatable"])
     if counts["replies_without_action"] > counts["model_calls"] / 5:

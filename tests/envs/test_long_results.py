@@ -1,12 +1,14 @@
 """A tool's result is whole if it fits the context. If not, it is cut, counted, and stored as the actor saw it."""
 
+import asyncio
 import random
 
 import pytest
 
 from agentr.chat.cuts import cut, cut_like, halved
-from agentr.chat.messages import Call
+from agentr.chat.messages import Call, Conversation, Message
 from agentr.chat.turns import Turn
+from agentr.envs.rubric import JudgeAnswer, Rubric
 from agentr.envs.tools import ToolEnv
 from agentr.errors import ContextOverflow
 from agentr.samplers.base import Completion
@@ -56,6 +58,7 @@ def test_eval_cuts_only_what_does_not_fit_and_says_so(scripted, room, word, cuts
     scripted.policy = reader(room, word)
     result = agentr("eval", *ENV, "--json", *sets(eval__recovery="false", eval__from_failure="false"))
     assert result.json["score"] == 1 and "'context'" not in result.stderr
+    assert ("2 tool results were too long" in result.stderr) == bool(cuts)
 
 
 @pytest.mark.parametrize("repeatable", [True, False])
@@ -86,3 +89,14 @@ def test_each_of_several_results_is_cut_again_as_it_was():
     wrapped = f"Found: {cut('a' * 50, 9)} Next?"
     assert cut_like(Turn("", "call", f"Found: {'a' * 50} Next?"), wrapped).observation == wrapped
     assert halved(Turn("", "call", "a" * 1000)) is None
+
+
+def test_a_rubrics_judge_sees_a_result_cut_to_its_own_context(caplog):
+    async def ask(request):
+        text = request.messages[-1].content
+        return JudgeAnswer(f"Score: {int('FIRST=7' in text)}") if len(text) < 4000 else None
+
+    async def grade():
+        return await Rubric("It is 7.", ask).grade(Conversation((Message("tool", PAGE), Message("assistant", "7"))))
+
+    assert asyncio.run(grade()) == 1 and "sees them cut" in caplog.text

@@ -68,3 +68,10 @@ def test_a_bad_row_names_its_file_and_line(tmp_path, old, new, message):
     path.write_text(f"{first}\n\n{second.replace(old, new)}")
     with pytest.raises(UsageError, match=f"samples.jsonl, line 3.*{message}"):
         list(read_samples(path))
+
+
+def test_runs_with_different_template_arguments_do_not_share_one(run, out, tmp_path):
+    other = make_run(tmp_path / "other", env="attic", settings={"sampling.template.enable_thinking": False})
+    with pytest.raises(UsageError, match=r"differ in sampling\.template"):
+        exported([run, other], out, "turns")
+    assert exported([run, other], out, "turns", overrides={"sampling.template.enable_thinking": False})["rows"]

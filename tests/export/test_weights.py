@@ -1,5 +1,6 @@
 import json
 import shutil
+from datetime import date
 
 import pytest
 import torch
@@ -8,9 +9,11 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from agentr.chat.messages import Conversation, Message
+from agentr.config import load_settings
 from agentr.export.folder import MANIFEST
 from agentr.export.older_keys import add_older_keys
 from agentr.files import write_json
+from agentr.model.source import load_text
 from agentr.store.run import Run
 from agentr.store.transcripts import TRANSCRIPTS, write_transcripts
 from agentr.trajectory import Trajectory
@@ -57,7 +60,9 @@ def test_a_merged_model_replaces_the_adapter_and_needs_none(trained, out):
     assert not any(b"private-place" in content for content in files(out).values())
 
 
-def test_a_pushed_adapter_has_a_card_and_no_local_path(trained, hub):
+def test_a_pushed_adapter_has_a_card_and_no_local_path(trained, hub, tiny_model, monkeypatch):
+    local = load_text(load_settings(overrides={"model": tiny_model}).actor, date.today())
+    monkeypatch.setattr("agentr.export.trainee.load_text", lambda *_: local)  # the stand-in Hub has no base model
     exported(trained[0], None, "adapter", push="me/agent")
     repo = hub.repos["model", "me/agent"]
     adapter = {"adapter_config.json", "adapter_model.safetensors"}
