@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from agentr.chat.calls import BadCall, json_or_text
@@ -128,10 +129,10 @@ def _clauses(statement: str) -> dict[str, list[str]]:
 
 
 class Keywords:
-    """Tells a command's own words, such as `from`, from a task's values: they recur in most tasks that use it."""
+    """What the agent's episodes tell about its words and tools."""
 
-    def __init__(self, episodes: Iterable[tuple[object, Iterable[Turn]]]) -> None:
-        """Read episodes, each given with its task."""
+    def __init__(self, episodes: Iterable[tuple[object, Iterable[Turn]]], successes: Iterable[Turn] = ()) -> None:
+        """Read episodes, each given with its task, and the turns of all known successes."""
         used = {
             (task, action.tool, word.lower())
             for task, turns in episodes
@@ -141,7 +142,22 @@ class Keywords:
             for word in ("", *action.words)
         }
         self._tasks = Counter((tool, word) for _, tool, word in used)
+        self._commands = {tool for tool, _ in self._tasks} - {ANSWER, NO_ACTION, UNREADABLE}
+        self._successful = {action.tool for turn in successes for action in actions_of(self.as_command(turn))}
 
     def includes(self, tool: str, word: str) -> bool:
+        """Tell a command's own words, such as `from`, from a task's values: they recur in most tasks that use it."""
         tasks = self._tasks[tool, word.lower()]
         return word.isalpha() and tasks > 1 and tasks > 0.6 * self._tasks[tool, ""]
+
+    def as_command(self, turn: Turn) -> Turn:
+        """Where a program takes commands, the reply that ends it may be one too, and not an answer."""
+        going_on = replace(turn, done=False)
+        if not (turn.done and self._commands) or turn.calls:
+            return turn
+        action = actions_of(going_on)[0]
+        is_command = action.tool in self._commands or (action.words and turn.reply[:1].islower())
+        return going_on if is_command else turn
+
+    def no_success_uses(self, tool: str) -> bool:
+        return bool(self._successful) and tool != ANSWER and tool not in self._successful

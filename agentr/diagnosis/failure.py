@@ -73,17 +73,17 @@ class Failure:
         self.length = max(end.depth, round(fmean(node.depth for node in ends)))  # of a rollout from the start
         self.loop = loop_start(end.turns()) if end.ending is Ending.TURNS else None
         self.distinct = end.depth if self.loop is None else self.loop  # in a loop, no one turn is the mistake
-        self._solved: dict[Node, list[Node]] = {}
+        self.solved: dict[Node, list[Node]] = {}  # the successes through each step
         for success in self.successes:
             for step in success.path():
-                self._solved.setdefault(step, []).append(success)
+                self.solved.setdefault(step, []).append(success)
 
     @cached_property
     def evidence(self) -> list[StepEvidence]:
         found = []
         for step, suspicion in zip(self.steps, self._suspicions(), strict=True):
             others = self.estimates.others(step)
-            successes = sum(end.visits for other in others for end in self._solved.get(other, ()))
+            successes = sum(end.visits for other in others for end in self.solved.get(other, ()))
             failures = max(0, sum(other.visits for other in others) - successes)
             drawn = sum(other.draws for other in others)
             found.append(StepEvidence(max(0, step.draws - 1), drawn, successes, failures, suspicion))
@@ -158,12 +158,12 @@ class Failure:
             best = round(self.estimates.best[other], 1)
             return best, not visibly_failed(self.tree, other), (other.total + 0.3) / (other.visits + 1)
 
-        solved = (other for other in self.estimates.others(step) if other in self._solved)
+        solved = (other for other in self.estimates.others(step) if other in self.solved)
         return sorted(solved, key=merit, reverse=True)
 
     def success_after(self, reply: Node) -> Node:
         """Choose the best and shortest episode through a reply that led to success."""
-        return max(self._solved[reply], key=lambda end: (end.turn.outcome, -end.depth))
+        return max(self.solved[reply], key=lambda end: (end.turn.outcome, -end.depth))
 
     def earlier_suspects(self, step: Node) -> list[Node]:
         """List the earlier steps that some success does without, though it lacks the reply that mends `step`.

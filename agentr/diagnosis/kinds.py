@@ -14,7 +14,17 @@ from typing import Any
 from agentr.chat.calls import json_or_text
 from agentr.chat.failures import hints_at_failure
 from agentr.chat.turns import Turn
-from agentr.diagnosis.actions import ANSWER, NO_ACTION, UNREADABLE, Action, Keywords, actions_of, is_prose, sql_clause
+from agentr.diagnosis.actions import (
+    ANSWER,
+    NO_ACTION,
+    UNREADABLE,
+    Action,
+    Keywords,
+    actions_of,
+    gist,
+    is_prose,
+    sql_clause,
+)
 from agentr.revise.failed_steps import reads_as_failed
 
 _ERROR_WORDS = 6
@@ -65,21 +75,43 @@ def _message(result: str) -> str:
 
 def mistake_kind(failed: Sequence[Turn], better: Sequence[Sequence[Turn]], keywords: Keywords) -> str:
     """Name the first step of `failed`. Each of `better` is a success from the same state on, the best first."""
-    step, successes = failed[0], [[turn for turn in path if not has_failed(turn)] or list(path) for path in better]
+    step = failed[0]
     if actions_of(step)[0].tool in _UNPLAYABLE:
         return error_kind(step)
-    pairs = [_first_difference(step, path[0]) for path in successes]
-    alike = [(ours, theirs) for ours, theirs in pairs if ours and theirs and ours.tool == theirs.tool]
-    if alike:
-        ours = alike[0][0]
-        name = argument_kind(ours, [theirs for own, theirs in alike if own == ours], keywords)
-    elif not (pairs[0][0] and pairs[0][1]):
-        extra, lacking = pairs[0]
-        name = f"also calls {extra.tool}" if extra else f"skips {lacking.tool if lacking else tool_of(step)}"
-    else:
-        name = _order_kind(failed, successes[0])
+    successes = [[turn for turn in path if not has_failed(turn)] or list(path) for path in better]
+    following = next((turn for turn in failed[1:] if not has_failed(turn)), None)
+    name = _order_kind(step, following, successes[0]) or _choice_kind(step, [path[0] for path in successes], keywords)
     error = error_kind(step).partition(" fails: ")[2] if has_failed(step) else ""
     return f"{name} ({error})" if error else name
+
+
+def _order_kind(step: Turn, following: Turn | None, success: Sequence[Turn]) -> str | None:
+    """Name a step that a success takes next, or after which the failure does as the success does."""
+    if gist(step) == gist(success[0]):
+        return None
+    comes_next = len(success) > 1 and gist(success[1]) == gist(step)
+    catches_up = following is not None and gist(following) == gist(success[0])
+    if comes_next:
+        return f"{tool_of(step)} before {tool_of(success[0])}" if catches_up else f"skips {tool_of(success[0])}"
+    return f"an extra {tool_of(step)}" if catches_up else None
+
+
+def _choice_kind(step: Turn, better: Sequence[Turn], keywords: Keywords) -> str:
+    """Name what a step does otherwise than the better replies."""
+    own, others = keywords.as_command(step), list(map(keywords.as_command, better))
+    pairs = [_first_difference(own, other) for other in others]
+    alike = [(ours, theirs) for ours, theirs in pairs if ours and theirs and ours.tool == theirs.tool]
+    if alike:
+        first = alike[0][0]
+        return argument_kind(first, [theirs for ours, theirs in alike if ours == first], keywords)
+    ours, theirs = pairs[0]
+    if ours is None or theirs is None:
+        return f"an extra {ours.tool}" if ours else f"skips {theirs.tool if theirs else tool_of(own)}"
+    if keywords.no_success_uses(ours.tool):  # whatever was due in its place, which varies from task to task
+        return f"uses {ours.tool}, which no success does"
+    if step.done and not better[0].done:
+        return "answers too early" if ours.tool == ANSWER else f"ends too early, with {ours.tool}"
+    return f"{label(ours.tool)} instead of {label(theirs.tool)}"
 
 
 def _first_difference(step: Turn, other: Turn) -> tuple[Action | None, Action | None]:
@@ -88,18 +120,6 @@ def _first_difference(step: Turn, other: Turn) -> tuple[Action | None, Action | 
     ours, theirs = [each for each in own if each not in others], [each for each in others if each not in own]
     same_tool = ((one, two) for one in ours for two in theirs if one.tool == two.tool)
     return next(same_tool, next(zip_longest(ours, theirs), (own[0], others[0])))
-
-
-def _order_kind(failed: Sequence[Turn], success: Sequence[Turn]) -> str:
-    """Name a step that used another tool than the better reply did."""
-    step, instead = failed[0], success[0]
-    tool, wanted = tool_of(step), tool_of(instead)
-    comes_next = len(success) > 1 and actions_of(success[1]) == actions_of(step)
-    if comes_next and all(tool_of(turn) != wanted or has_failed(turn) for turn in failed[1:2]):
-        return f"skips {wanted}"
-    if step.done and not instead.done:
-        return "answers too early" if actions_of(step)[0].tool == ANSWER else f"ends too early, with {tool}"
-    return f"{tool} before {wanted}" if comes_next else f"{tool} instead of {wanted}"
 
 
 def argument_kind(ours: Action, better: Sequence[Action], keywords: Keywords) -> str:

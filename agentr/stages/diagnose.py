@@ -137,9 +137,8 @@ class Diagnoser:
             except TASK_FAULTS as fault:
                 self._stops[task] = sanitize(f"The replay stopped: {fault}")
 
-        await self._envs.runner.with_episodes(episodes_at_once(self._settings.search)).run(
-            "replay", tasks, replay_or_stop
-        )
+        runner = self._envs.runner.with_episodes(episodes_at_once(self._settings.search))
+        await runner.run("replay", tasks, replay_or_stop)
         if self._stops:
             task, why = next(iter(self._stops.items()))
             log.warning("%d replays could not go on, such as that of %s task %r. %s", len(self._stops), *task, why)
@@ -180,7 +179,10 @@ class Diagnoser:
 
     def cases(self) -> list[Case]:
         """Make a finding of each failure, from whatever has been played."""
-        keywords = Keywords((episode.task, episode.turns) for episode in self.episodes)
+        failures = filter(None, map(self._failure, self.episodes))
+        successes = [turn for episode in self.episodes if not episode.failed for turn in episode.turns]
+        successes += (step.turn for failure in failures for step in failure.solved)
+        keywords = Keywords(((episode.task, episode.turns) for episode in self.episodes), successes)
         found = []
         for task in self._tasks:
             episode = self._played.get(task)

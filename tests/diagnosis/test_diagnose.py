@@ -201,7 +201,7 @@ def test_it_says_when_no_step_is_to_blame(use):
     assert result["groups"][0]["name"] == "crashes with KeyError" and result["groups"][0]["reward_lost"] == 12
     assert found["hopeless"] == (None, "never solved")
     assert found["loop"] == (None, "turn limit, in a loop of look")
-    assert found["trap"] == (1, "jump instead of go")  # it ran out of turns too, but for a reason
+    assert found["trap"] == (1, "an extra jump")  # it ran out of turns too, but for a reason
     assert found["brittle"] == (1, "skips go")
     assert Counter(each["confirmed"] for each in result["findings"])[True] == 2
 

@@ -59,6 +59,17 @@ def test_a_mistake_is_named_by_what_differs(failed, better, name):
     assert mistake_kind([failed], better, keywords) == name
 
 
+def test_a_needless_or_misplaced_step_has_one_name_whatever_was_due():
+    keywords = Keywords(
+        [(1, [answer("find 7", False)])], [call("pay"), call("ship"), answer("find 7"), answer("recall 7")]
+    )
+    for due in (call("pay"), call("ship")):
+        assert mistake_kind([call("pay", again=1), due], [[due]], keywords) == "an extra pay"
+        assert mistake_kind([call("wipe")], [[due]], keywords) == "uses wipe, which no success does"
+    assert mistake_kind([call("ship"), call("pay")], [[call("pay"), call("ship")]], keywords) == "ship before pay"
+    assert mistake_kind([answer("find 7")], [[answer("recall 7")]], keywords) == "find instead of recall"
+
+
 def test_an_error_is_named_without_its_values():
     turns = [call("get", f"Error: user {name} not found: tried 'x{name}'", id=name) for name in ("ann", "b_17")]
     assert set(map(error_kind, turns)) == {"get fails: user not found"}
