@@ -142,7 +142,7 @@ def _next_steps(result: Result) -> Iterator[str]:
     if not result["replayed"]:
         yield "To confirm them by replay: agentr diagnose --env agent, with your agent's program and tasks."
     elif result["trees"]:
-        yield f"To make training rows of these replays: agentr splice {folder}"
+        yield f"To train on these replays: agentr splice {folder} && agentr train {folder}"
     elif result["split"] != "train":
         yield "To train on such mistakes, diagnose training tasks first: add --split train, and another --out."
     if result["replayed"]:

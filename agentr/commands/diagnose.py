@@ -1,36 +1,31 @@
 """`agentr diagnose`: find the step that lost each failed episode, and group the findings."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from agentr.commands.diagnosed import Question, Subject, play_digest, subject_of
-from agentr.commands.evaluate import Evaluated, hold_out_as_in, record_actor
-from agentr.commands.runs import Json, run_for, searching_run
-from agentr.config import Budget, Eval, Settings
+from agentr.commands.diagnosed_tasks import chosen_tasks, offer_to_training, training_settings
+from agentr.commands.evaluate import Evaluated, record_actor
+from agentr.commands.runs import Json, run_for
 from agentr.diagnosis.groups import against, diagnosis_of, require_shared_tasks
 from agentr.diagnosis.logs import logged_cases
-from agentr.diagnosis.replaying import USUAL_REQUESTS, most_requests
-from agentr.envs.splits import split_tasks
 from agentr.errors import BudgetSpent, UsageError
 from agentr.evaluation.breakdown import breakdown, task_values, values_of
 from agentr.report.dialogue import label
-from agentr.runtime.budget import metering
-from agentr.runtime.environments import Environments, open_environments
+from agentr.runtime.environments import open_environments
 from agentr.runtime.policy import Model, open_policy
 from agentr.runtime.recheck import source_digest
 from agentr.samplers.backends import check_backend
-from agentr.search.tree import Tree
 from agentr.stages.diagnose import Diagnoser, Earlier
+from agentr.stages.diagnosis_cost import stated_cost, within_budget
 from agentr.store.diagnosis import WORK, Diagnosis, Finding, has_diagnosis, read_diagnosis, write_diagnosis
 from agentr.store.evaluations import EVALUATION, require_room
 from agentr.store.run import Run
 from agentr.store.transcripts import TRANSCRIPTS, write_transcripts
-from agentr.store.trees import save_tree
 from agentr.trajectory import Trajectory
-from agentr.types import Task
 
 log = logging.getLogger(__name__)
 _FINDING = ("task", "step", "action", "better", "before", "after", "confirmed", "group")
@@ -65,104 +60,63 @@ def _earlier_diagnosis(name: str | Path | None) -> Diagnosis | None:
 async def _diagnose_actor(
     question: Question, subject: Subject, earlier: Diagnosis | None, confirm: Callable[[], None]
 ) -> Json:
-    actor = subject.actor
-    settings = actor.settings
+    actor, settings = subject.actor, subject.actor.settings
     check_backend(settings.actor, adapters=actor.adapter is not None)
     if not settings.sampling.temperature:
         raise UsageError("A replay needs other replies than the first play gave. Set sampling.temperature above 0.")
-    training = _training_settings(question, actor)
-    async with open_environments((training or settings).environments) as envs:
-        tasks, trainable = await _tasks(question, subject, envs, training)
+    training = training_settings(question, actor)
+    async with AsyncExitStack() as held:
+        envs = await held.enter_async_context(open_environments((training or settings).environments))
+        tasks, trainable = await chosen_tasks(question, subject, envs, training)
         values = await task_values(envs, tasks, question.by) if question.by else {}
         if earlier and earlier.replayed:
             require_shared_tasks(str(question.against), earlier, tasks)
         digest = play_digest(settings, actor.adapter, {name: source_digest(pool) for name, pool in envs.items()})
-        reused = subject.earlier if digest == subject.played_by else Earlier()
-        if reused is not subject.earlier and any(subject.earlier):
-            log.info(
-                "The actor or the environment has changed since %s was made, so all is played anew.", question.source
-            )
-        out = _out(question, subject, digest)
+        reused, out = _reused(subject, digest), _out(question, subject, digest)
         _require_room(out, question, digest, actor)
         work = Run(out.folder / WORK / digest)
-        async with open_policy(settings.actor, actor.today) as policy:
-            diagnoser = Diagnoser(Model(policy, actor.adapter), envs, settings, tasks, work, reused)
-            if diagnoser.unplayed or diagnoser.unexplained:
-                _state_cost(diagnoser, settings.budget)
-                confirm()
-            with out.locked():
-                work.create()
-                owns_folder = not (out.folder / EVALUATION).exists() and not _is_source_run(out, subject)
-                if owns_folder:
-                    record_actor(out.folder, actor, envs)
-                stopped = await _within_budget(diagnoser, settings.budget, work)
-                if owns_folder:
-                    write_transcripts(out.folder / TRANSCRIPTS, diagnoser.episodes)
-                diagnosis, shown = diagnosis_of(diagnoser.cases(), diagnoser.episodes)
-                diagnosis = replace(
-                    diagnosis,
-                    requests=diagnoser.counts["model_calls"],
-                    replayed=True,
-                    finished=not stopped,
-                    actor=" with ".join(str(part) for part in (settings.model, actor.adapter) if part),
-                    digest=digest,
-                    split="train" if reused.trees else settings.eval.split,
-                )
-                if question.by:
-                    outcomes = {task: 0.0 for task in tasks if task not in set(diagnoser.unplayed)}
-                    scored = outcomes | {each.task: each.outcome for each in diagnoser.episodes}
-                    scores = breakdown(question.by, ((values[task], own) for task, own in scored.items()))
-                    diagnosis = replace(diagnosis, by=scores)
-                result = _stored(out, question, diagnosis, shown, earlier)
-                if stopped:
-                    raise BudgetSpent(f"{stopped} The findings so far: agentr report {out.as_typed()}", result)
-                trees = await diagnoser.trees_to_train_on(trainable) if owns_folder and trainable else []
+        policy = await held.enter_async_context(open_policy(settings.actor, actor.today))
+        diagnoser = Diagnoser(Model(policy, actor.adapter), envs, settings, tasks, work, reused)
+        if diagnoser.unplayed or diagnoser.unexplained:
+            log.info("%s", stated_cost(diagnoser, settings.budget))
+            confirm()
+
+        held.enter_context(out.locked())
+        work.create()
+        owns_folder = not (out.folder / EVALUATION).exists() and not _is_source_run(out, subject)
+        if owns_folder:
+            record_actor(out.folder, actor, envs)
+        stopped = await within_budget(diagnoser, settings.budget, work)
+        if owns_folder:
+            write_transcripts(out.folder / TRANSCRIPTS, diagnoser.episodes)
+        diagnosis, shown = diagnosis_of(diagnoser.cases(), diagnoser.episodes)
+        diagnosis = replace(
+            diagnosis,
+            requests=diagnoser.counts["model_calls"],
+            replayed=True,
+            finished=not stopped,
+            actor=" with ".join(str(part) for part in (settings.model, actor.adapter) if part),
+            digest=digest,
+            split="train" if reused.trees else settings.eval.split,
+        )
+        if question.by:
+            outcomes = ((values[task], outcome) for task, outcome in diagnoser.outcomes.items())
+            diagnosis = replace(diagnosis, by=breakdown(question.by, outcomes))
+        result = _stored(out, question, diagnosis, shown, earlier)
+        if stopped:
+            raise BudgetSpent(f"{stopped} The findings so far: agentr report {out.as_typed()}", result)
+        trees = await diagnoser.trees_to_train_on(trainable) if owns_folder else []
     if training and trees:
-        result["trees"] = await _offer_to_training(training.model_copy(update={"out": str(out.folder)}), trees)
+        result["trees"] = await offer_to_training(training.model_copy(update={"out": str(out.folder)}), trees)
     return result
 
 
-def _training_settings(question: Question, actor: Evaluated) -> Settings | None:
-    """For training tasks, return the settings under which `build-trees` would search the same ones."""
-    settings = actor.settings
-    if settings.eval.split != "train":
-        return None
-    tasks = settings.tasks
-    if tasks is None or question.sets("eval.tasks"):
-        tasks = settings.eval.tasks
-    evaluation = settings.eval.model_copy(update={"split": Eval().split, "tasks": None})
-    adapter = actor.adapter and str(actor.adapter.resolve())
-    return settings.model_copy(update={"tasks": tasks, "eval": evaluation, "adapter": adapter})
-
-
-async def _tasks(
-    question: Question, subject: Subject, envs: Environments, training: Settings | None
-) -> tuple[list[Task], list[Task]]:
-    """Choose the tasks to diagnose, and those of them whose trees may be trained on."""
-    actor = subject.actor
-    if training is None:
-        if subject.earlier.trees and not question.sets("eval.tasks", "eval.split"):
-            return list(subject.earlier.trees), []
-        if subject.earlier.trees and not question.sets("eval.split") and isinstance(actor.settings.eval.tasks, int):
-            return list(subject.earlier.trees)[: actor.settings.eval.tasks], []
-        if actor.home and actor.settings.eval.split == "validation":
-            await hold_out_as_in(actor.home, envs)
-        return await envs.eval_tasks(), []
-    await envs.hold_out_validation()
-    tasks = await envs.train_tasks(1)
-    if training.warm_start.demonstrations or training.warm_start.data:
-        log.info("A warm start makes another actor, so training will not start from these replays.")
-        return tasks, []
-    allowed = set()
-    for name, pool in envs.items():  # a file of ids may name tasks of any split
-        ids = set(await split_tasks(pool, "train")) - set(await pool.tasks("test"))
-        allowed |= {Task(name, id) for id in ids}
-    trainable = [task for task in tasks if task in allowed]
-    if len(trainable) < len(tasks):
-        log.warning(
-            "%d of these are no training tasks, so their trees are kept from training.", len(tasks) - len(trainable)
-        )
-    return tasks, trainable
+def _reused(subject: Subject, digest: str) -> Earlier:
+    if digest == subject.played_by:
+        return subject.earlier
+    if any(subject.earlier):
+        log.info("The actor, the split or the environment's files differ from the folder's, so all is played anew.")
+    return Earlier()
 
 
 def _out(question: Question, subject: Subject, digest: str) -> Run:
@@ -197,60 +151,6 @@ def _require_room(out: Run, question: Question, digest: str, actor: Evaluated | 
         require_room(out, actor.settings, actor.adapter)
 
 
-def _state_cost(diagnoser: Diagnoser, budget: Budget) -> None:
-    parts = []
-    if diagnoser.unplayed:
-        parts.append(
-            f"This plays {len(diagnoser.unplayed):,} tasks once, and replays each failure with about {USUAL_REQUESTS} "
-            f"requests for each of its steps: {10 * USUAL_REQUESTS} for 10 steps, and seldom over {most_requests(10)}."
-        )
-    if diagnoser.unexplained:
-        parts.append(_replay_cost(diagnoser.unexplained))
-    parts.append("Tools really run again.")
-    if budget.tokens or budget.minutes:
-        caps = (budget.tokens and f"{budget.tokens:,} tokens", budget.minutes and f"{budget.minutes:g} minutes")
-        parts.append(f"It stops after {' or '.join(cap for cap in caps if cap)}.")
-    else:
-        parts.append("To cap the cost, add --set budget.tokens=N.")
-    log.info("%s", " ".join(parts))
-
-
-def _replay_cost(failures: Sequence[Trajectory]) -> str:
-    steps = [len(episode.turns) for episode in failures]
-    usual, most = USUAL_REQUESTS * sum(steps), sum(map(most_requests, steps))
-    return f"Replaying {len(steps):,} failures takes about {usual:,} requests, and seldom over {most:,}."
-
-
-async def _within_budget(diagnoser: Diagnoser, budget: Budget, work: Run) -> str:
-    """Play and replay. Returns why the budget stopped that, if it did."""
-    deadline = asyncio.timeout(budget.minutes and 60 * budget.minutes)
-    try:
-        with metering(budget, work):
-            async with deadline:
-                if diagnoser.unplayed:
-                    await diagnoser.play()
-                    if diagnoser.unexplained:
-                        log.info("%s", _replay_cost(diagnoser.unexplained))
-                await diagnoser.replay()
-    except BudgetSpent as spent:
-        return str(spent)
-    except TimeoutError:
-        if not deadline.expired():
-            raise
-        return f"Stopped after {budget.minutes:g} minutes, as budget.minutes says. Run the same command to carry on."
-    return ""
-
-
-async def _offer_to_training(settings: Settings, trees: Sequence[Tree]) -> int:
-    """Make the folder a run whose first search has these trees, unless it is one already. Returns how many it has."""
-    iteration = Run(settings.out or "").iteration(1)
-    if not iteration.tree_paths():
-        async with searching_run(settings, evaluates=False):
-            for tree in trees:
-                save_tree(tree, iteration.tree_path(tree.env, tree.task))
-    return len(iteration.tree_paths())
-
-
 def _stored(
     out: Run, question: Question, diagnosis: Diagnosis, shown: list[Trajectory], earlier: Diagnosis | None
 ) -> Json:
@@ -265,7 +165,7 @@ def _stored(
         {key: own[key] for key in _DETAILS} | _labels(finding, shown)
         for own, finding in zip(stored, diagnosis.findings, strict=True)
     ]
-    return result | {"run": out.as_typed(), "finished": True, "trees": 0}
+    return result | {"run": out.as_typed(), "trees": 0}
 
 
 def _labels(finding: Finding, episodes: Sequence[Trajectory]) -> dict[str, str | None]:

@@ -113,12 +113,10 @@ class _Reader:
             detail = "It differs from a success only in what it says or looks up."
             case = plain_case(episode, Cause.UNCLEAR, "acts as a success does, but says something else", detail)
             return case._replace(better=successes[0].episode)
-        detail = "No episode of this task succeeded, and no error explains it, so there is nothing to compare."
         acts = [(steps[-1].number, tool) for tool, steps in log.calls.items() if self._matters(tool)]
-        kind = (
-            f"never solved, and its last act is {max(acts)[1]}" if acts else "never solved, and it only talks or reads"
-        )
-        return plain_case(episode, Cause.NEVER_SOLVED, kind, detail)
+        last = f"Its last act is {max(acts)[1]}." if acts else "It only talks or reads."
+        detail = f"There is no success to compare it with, and no telling error. {last}"
+        return plain_case(episode, Cause.NEVER_SOLVED, "never solved in the logs", detail)
 
     def _telling_errors(self, log: Log) -> Iterator[int]:
         """Yield the errors that were never mended, unless successes have them about as often."""
@@ -163,7 +161,7 @@ class _Reader:
             detail = f"It failed, and a success of this task gets {tool} through."
             return _parted(log, success, log.errors[tried], detail, tried, theirs[0].number)
         kind = f"leaves out a call of {tool}" if tool in log.calls else f"never calls {tool}"
-        return _parted(log, success, kind, "A success of this task makes the call below.", None, theirs[0].number)
+        return _parted(log, success, kind, f"A success of this task calls {tool}.", None, theirs[0].number)
 
     def _first_fork(self, log: Log, success: Log) -> Case | None:
         """Find the reply at which two episodes part, if they saw the same until then."""

@@ -15,7 +15,6 @@ from agentr.search.reward_noise import measure_noise
 from agentr.search.rollouts import Rollouts
 from agentr.search.tree import Node
 
-USUAL_REQUESTS = 12  # for each step of a failed episode
 USUAL_ROUNDS = 20
 CRASHED_ROUNDS = "rounds_crashed"  # in a tree's counts
 _FIRST_PLAYS = 3
@@ -34,8 +33,13 @@ class Round(NamedTuple):
     instead: bool  # draw replies in the node's place, and not after it
 
 
+def usual_requests(steps: int) -> int:
+    """Estimate what the replay of an episode takes on average, by scripts/benchmarks/diagnose.py."""
+    return 30 + 9 * steps
+
+
 def most_requests(steps: int) -> int:
-    """The allowance of an episode. A round that has begun is finished."""
+    """Return the allowance of an episode. A round that has begun is finished."""
     return 60 + 24 * steps
 
 

@@ -83,6 +83,11 @@ class Diagnoser:
         return [self._played[task] for task in self._tasks if task in self._played]
 
     @property
+    def outcomes(self) -> dict[Task, float | None]:
+        """The outcome of each first play. A crash counts as 0."""
+        return dict.fromkeys(self._crashes, 0.0) | {episode.task: episode.outcome for episode in self.episodes}
+
+    @property
     def unplayed(self) -> list[Task]:
         return [task for task in self._tasks if task not in self._played and task not in self._crashes]
 

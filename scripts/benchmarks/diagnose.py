@@ -210,6 +210,7 @@ def measure(shape: Shape, count: int, seed: int, out: Path) -> Counter[str]:
         confirmed_wrong=sum(each["confirmed"] for each in findings if each not in exact),
         in_own_group=sum(own[kind] for own, kind in zip(kinds, dict.fromkeys(KINDS), strict=False)),
         in_order=int([list(own) for own in kinds[:3]] == [[kind] for kind in dict.fromkeys(KINDS)]),
+        steps=sum(details["chances"][-1]["step"] for details in result["details"]),
         requests=result["requests"],
     )
 
@@ -220,7 +221,7 @@ def main() -> None:
     parser.add_argument("--tasks", type=int, default=36)
     arguments = parser.parse_args()
     logging.getLogger("agentr").setLevel(logging.WARNING)
-    print("| agent | findings | exact step | confirmed | and wrong | in its group | runs in order | requests |")
+    print("| agent | findings | exact | confirmed | wrongly | in its group | in order | steps | requests |")
     for name, shape in SHAPES.items():
         totals: Counter[str] = Counter()
         for seed in arguments.seeds:
@@ -230,7 +231,8 @@ def main() -> None:
         print(
             f"| {name} | {count} | {totals['exact'] / count:.0%} | {totals['confirmed'] / count:.0%} "
             f"| {totals['confirmed_wrong']} | {totals['in_own_group'] / count:.0%} "
-            f"| {totals['in_order']} of {totals['runs']} | {totals['requests'] / count:.0f} |",
+            f"| {totals['in_order']} of {totals['runs']} | {totals['steps'] / count:.1f} "
+            f"| {totals['requests'] / count:.0f} |",
             flush=True,
         )
 

@@ -3,7 +3,6 @@
 import json
 import random
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 
@@ -133,8 +132,7 @@ def test_against_tells_mended_groups_from_new_ones(use):
     ]
 
 
-def test_training_starts_from_the_replays_of_training_tasks(use, tmp_path):
-    player = use(Player(replace(SHAPES["commands"], errors=0)))
+def test_training_starts_from_the_replays_of_training_tasks(player, tmp_path):
     result = diagnose(*OPTIONS, "--split", "train", "--tasks", 4, "--out", "d")
     player.requests = 0
     assert agentr("build-trees", *OPTIONS, "--tasks", 4, "--out", "d", "--json").json["trees"] == 4
