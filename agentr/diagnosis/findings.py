@@ -125,7 +125,9 @@ def _without_step(episode: Trajectory, failure: Failure) -> Case:
     else:
         case = plain_case(episode, Cause.UNCLEAR, "no single step stands out", tally)
     best = max(failure.successes, key=lambda end: (end.turn.outcome, -end.depth), default=None)
-    return case._replace(finding=replace(case.finding, rollouts=replays), better=best and tree.trajectory(best))
+    return case._replace(
+        finding=replace(case.finding, rollouts=replays), better=tree.trajectory(best) if best else None
+    )
 
 
 def out_of_turns(turns: Sequence[Turn]) -> tuple[str, str]:

@@ -29,7 +29,7 @@ _MOST_CRASHES = 8
 
 class Round(NamedTuple):
     node: Node
-    count: int
+    draws: int
     instead: bool  # draw replies in the node's place, and not after it
 
 
@@ -99,9 +99,9 @@ async def _play_or_skip(rollouts: Rollouts, chosen: Round) -> None:
     """A sampled reply may crash the agent. That round has no outcome, and the next one has other seeds."""
     try:
         if chosen.instead:
-            await _play_others(rollouts, chosen.node, chosen.count)
+            await _play_others(rollouts, chosen.node, chosen.draws)
         else:
-            await play_from(rollouts, chosen.node, chosen.count)
+            await play_from(rollouts, chosen.node, chosen.draws)
     except (ReplayMismatch, RewardFault):
         raise
     except (EnvironmentFault, RequestFault):

@@ -46,7 +46,7 @@ def values_of(tasks: Iterable[tuple[Task, Fields]], field: str) -> list[str]:
 
 
 def _by_path(fields: Fields, prefix: str = "") -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in fields.items():
         path = prefix + str(key).strip().casefold()
         found |= _by_path(value, f"{path}.") if isinstance(value, Mapping) else {path: value}
