@@ -185,7 +185,8 @@ class Failure:
     def is_last_chance(self, step: Node) -> bool:
         """Tell whether the episode was nearly lost before `step`, while no rollout shows how to avoid that state."""
         assert step.parent is not None
-        return step.depth > 1 and not self._other_ways(step) and self.estimates.chance[step.parent] < 4 * LEAST_DROP
+        avoided = any(own.successes for own in self.evidence[: step.depth - 1])
+        return step.depth > 1 and not avoided and self.estimates.chance[step.parent] < 4 * LEAST_DROP
 
     def _other_ways(self, step: Node) -> list[set[str | None]]:
         """List what each success does that has none of the replies which mend `step`."""

@@ -23,7 +23,7 @@ _MOST_DRAWS = 6
 _SHARE_WITHOUT_SUCCESS = 0.55  # of the allowance
 _HOPELESS = 0.93  # the probability that no reply would have helped
 _SHARE_FOR_SUSPECTS = 0.7  # of the allowance, once a harmful step is known
-_SHARE_FOR_A_SECOND_LOOK = 0.33
+_SHARE_FOR_A_SECOND_LOOK = 0.3
 _MOST_CRASHES = 8
 
 
