@@ -110,6 +110,16 @@ def test_an_evaluation_is_not_played_again(player):
     assert steps_of(result) == player.planted and result["requests"] == player.requests and result["run"] == "e"
 
 
+def test_a_run_is_diagnosed_in_place_and_can_be_read(player, tmp_path):
+    assert agentr("self-train", *OPTIONS, *PLAIN, "--iters", 0, "--out", "r").exit_code == 0
+    player.requests = 0
+    result = diagnose("r")
+    assert result["failed"] == 6 and result["requests"] == player.requests and result["run"] == "r"
+    assert not Run("r").iteration(1).tree_paths()
+    assert result["details"][0]["detail"] in agentr("show", "r").stdout
+    assert agentr("report", "r").exit_code == 0
+
+
 def test_a_search_is_built_on_and_left_as_it_was(player, tmp_path):
     assert agentr("build-trees", *OPTIONS, "--out", "r", *sets(search__depth=40)).exit_code == 0
     before = Run("r").iteration(1).trees_digest()
