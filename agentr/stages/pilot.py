@@ -50,7 +50,9 @@ class Pilot:
 
     def calls_per_tree(self, search: Search) -> float:
         """Forecast the model requests of one task's tree."""
-        calls = self.calls_per_episode * fmean(_episodes(tree, search) for tree in self.trees or [None])
+        calls = self.calls_per_episode * fmean(
+            [_episodes(tree, search) for tree in self.trees] or [_episodes(None, search)]
+        )
         return min(calls, search.max_calls or calls)
 
     def scale(self, search: Search) -> float:
