@@ -57,6 +57,8 @@ def serving_notes(request: Request, trainee: Trainee, adapter: Path) -> list[str
         blocks.append("Add `--enable-auto-tool-choice` and the `--tool-call-parser` of this model's family.")
     if will_reason(template) and not _reasoning_parser(template):
         blocks.append("Add the `--reasoning-parser` of this model's family, or replies will hold their reasoning.")
+    if will_reason(template) and template.reasoning_end == "</think>":
+        blocks.append("vLLM keeps the line breaks after the reasoning in `content`. Strip them, as training did.")
     if request.format == "merged":
         convert = f"python path/to/llama.cpp/convert_hf_to_gguf.py . --outfile {NAME}.gguf --outtype f16"
         blocks += ["Or with llama.cpp:", markdown.code(convert, "sh"), _block(_llama_server(trainee, arguments))]
