@@ -95,7 +95,7 @@ def trained_tasks(run: Run, tasks: list[Task]) -> set[Task]:
         trees = {path.name for path in (*iteration.tree_paths(), *iteration.tree_checkpoints.glob("*/*.json"))}
         if trees:
             found.update(task for task in tasks if iteration.tree_path(*task).name in trees)
-        for path in (iteration.earlier_rows, *([] if trees else [iteration.samples])):
+        for path in (iteration.earlier_rows, iteration.samples):  # rows may outlive their tree
             if path.exists():
                 with suppress(Damaged):  # the stage that needs the rows names the damage
                     found.update(Task(row.env, row.task) for row in read_samples(path))

@@ -9,6 +9,7 @@ import pytest
 from agentr.envs.agent.tasks import Tasks
 from agentr.errors import AgentRError
 from agentr.seeds import digest
+from agentr.store.run import Run
 from tests.commands.test_evaluate import LAMP, files_of, solving
 from tests.commands.test_keep_best import SMALL, harmed_in, self_train
 from tests.support import agentr, rows_of, sets
@@ -94,6 +95,8 @@ def test_a_corrected_task_is_noticed_wherever_it_lies(project):
         for result in (project.search(), *later):
             assert result.exit_code == 2 and f"task {id!r} changed" in result.stderr
         assert files_of(project.run) == before
+    Run(project.run).iteration(1).tree_path("agent", id).unlink()  # its rows still hold the old answer
+    assert project.search().exit_code == 2
     project.write(8, corrected=tasks.of("test")[0])  # nothing that is stored rests on this one
     assert project.search().exit_code == 0
 
