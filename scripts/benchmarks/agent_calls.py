@@ -65,7 +65,7 @@ def rates(client: str, tasks: int) -> dict[str, float]:
         listed = Path(folder) / "tasks.jsonl"
         listed.write_text("".join(f'{{"id": {number}, "split": "train"}}\n' for number in range(tasks)))
         given = {"envs": {"agent": {"tasks": str(listed), "function": f"{__file__}:on_{client}"}}, "concurrency": 16}
-        search = {"simulations": 4, "rollouts": 2, "depth": TURNS}
+        search = {"adaptive": False, "simulations": 4, "rollouts": 2, "depth": TURNS}
         started = time.perf_counter()
         result = agentr.build_trees(env="agent", model="instant", search=search, out=Path(folder) / "run", **given)
         seconds = time.perf_counter() - started

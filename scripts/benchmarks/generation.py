@@ -19,6 +19,7 @@ from agentr.stages.warm_start import warm_start
 from agentr.types import Task
 
 MAX_TOKENS = 40
+PAPER = {"search.adaptive": False, "splice.judge": "actor"}  # the work that the published figures name
 
 
 def settings_for(work: Path, tasks: int = 4, **changes: Any) -> Settings:
@@ -26,7 +27,7 @@ def settings_for(work: Path, tasks: int = 4, **changes: Any) -> Settings:
     search = {"simulations": 1, "depth": 5, "new_tasks": True}
     base = {"model": str(work / "actor"), "env": "textcraft", "envs.textcraft.depth": [1, 2], "tasks": tasks}
     sampling = {"max_tokens": MAX_TOKENS, "context": 4096}
-    return load_settings(overrides=base | {"search": search, "sampling": sampling} | changes)
+    return load_settings(overrides=base | {"search": search, "sampling": sampling} | PAPER | changes)
 
 
 def prepare(work: Path, model: str) -> None:

@@ -23,6 +23,7 @@ from agentr.envs.builtin.textcraft.env import TextCraft
 from agentr.samplers.base import Completion, Request
 from agentr.stages.search import TreeBuilder
 from agentr.stages.splice import splice
+from benchmarks.generation import PAPER
 from benchmarks.training import peak_megabytes
 
 LATENCY = 0.2
@@ -74,7 +75,7 @@ def stage(folder: Path, name: str, tasks: int, search: dict[str, int]) -> dict[s
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     given = {"env": f"{__name__}:Endless", "envs.endless.depth": [1, 2], "model": "instant", "concurrency": 64}
-    settings = load_settings(overrides=given | {"tasks": tasks, "search": search, "out": folder})
+    settings = load_settings(overrides=given | {"tasks": tasks, "search": search, "out": folder} | PAPER)
 
     async def run() -> dict[str, Any]:
         async with searching_run(settings, evaluates=False) as (own, run, actor, pools):
@@ -127,7 +128,7 @@ def engine_busy() -> float:
         tempfile.TemporaryDirectory() as folder,
     ):
         url = f"http://127.0.0.1:{int(server.stdout.readline())}/v1"
-        search = {"simulations": 2, "rollouts": 2, "depth": 6}
+        search = {"adaptive": False, "simulations": 2, "rollouts": 2, "depth": 6}
         given = {"env": "textcraft", "tasks": 256, "model": "slow", "backend": "openai", "server": url}
         started = time.perf_counter()
         calls = agentr.build_trees(**given, concurrency=CONCURRENCY, search=search, out=folder)["model_calls"]

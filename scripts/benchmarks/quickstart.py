@@ -37,5 +37,6 @@ def against_release(work: Path) -> dict[str, dict[str, float]]:
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     recipe = ("--config", str(folder / "agentr/quickstart.toml"))
     same_work = ("--set", "eval.validate=false", "--set", "train.earlier_rows=0")
+    same_work += ("--set", "search.adaptive=false")
     now = _timed(ROOT, folder / "now", *recipe, *same_work)
     return {"now": now, "release": _timed(folder, folder / "then", *recipe)}

@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 
 from export_scale import LIMIT_MB, measure
 
+PAPER = ["search.adaptive=false", "splice.judge=actor"]
 SMALL_TREES = ["search.simulations=2", "search.rollouts=3", "search.depth=8"]
 COMMAND_LINE = f"""
 import sys
@@ -29,9 +30,9 @@ with patch("agentr.samplers.backends.make_sampler", lambda *_: Instant()):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tasks", type=int, default=2000)
-    parser.add_argument("--paper-trees", action="store_true", help="the default search, which takes far longer")
+    parser.add_argument("--paper-trees", action="store_true", help="the paper's sizes, which take far longer")
     options = parser.parse_args()
-    settings = ["envs.endless.depth=[1,2]", *([] if options.paper_trees else SMALL_TREES)]
+    settings = ["envs.endless.depth=[1,2]", *PAPER, *([] if options.paper_trees else SMALL_TREES)]
     search = ["--env", "benchmarks.overhead:Endless", "--model", "instant", "--tasks", options.tasks]
     search += [part for setting in settings for part in ("--set", setting)]
     peaks = []

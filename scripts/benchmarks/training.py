@@ -39,8 +39,13 @@ def megabytes(usage: resource.struct_rusage) -> float:
 
 def choose_rows(work: Path, tasks: int) -> dict[str, float]:
     """Search and splice with the real actor, and keep the revisions of the first tasks that have enough."""
-    changes = {"envs.textcraft.depth": 1, "search.simulations": 3, "out": work / f"rows-{tasks}"}
-    settings = settings_for(work, tasks + SPARE_TREES, splice={"judge": "value"}, **changes)
+    changes = {
+        "envs.textcraft.depth": 1,
+        "search.simulations": 3,
+        "splice.judge": "value",
+        "out": work / f"rows-{tasks}",
+    }
+    settings = settings_for(work, tasks + SPARE_TREES, **changes)
 
     async def grow() -> Iteration:
         async with searching_run(settings, evaluates=False) as (own, run, actor, pools):
