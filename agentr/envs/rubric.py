@@ -56,19 +56,19 @@ _LIST_ITEM = re.compile(r"[.)]\s+\S")
 _UNDECIDED = re.compile(r"[^\W_]|[.,:]\d|[*_` ]{0,4}(?:[?/%]|(?:[-\u2013,|]|to|or) ?\.?\d)", re.IGNORECASE)
 
 
-class JudgeAnswer(NamedTuple):
+class Answer(NamedTuple):
     text: str
     cut_short: bool = False
 
 
-Ask = Callable[[Conversation], Awaitable[JudgeAnswer | None]]  # None if the question does not fit the judge's context
+Ask = Callable[[Conversation], Awaitable[Answer | None]]  # None if the question does not fit the judge's context
 
 
 def has_rubric(settings: Settings) -> bool:
     return any(options.get("rubric") for options in settings.envs.values())
 
 
-def parse_score(answer: JudgeAnswer) -> float | None:
+def parse_score(answer: Answer) -> float | None:
     """Read the grade after the last `Score:`, if it lies from 0 to 1. A fraction or a percentage is converted.
 
     A label that is quoted, or that gives the judge's confidence, is passed over. Whatever else is in doubt gives

@@ -11,7 +11,7 @@ from dataclasses import replace
 from agentr.chat.messages import Conversation
 from agentr.config import EnvironmentsSpec, ModelSpec
 from agentr.envs.registry import EnvSpec
-from agentr.envs.rubric import JudgeAnswer, Rubric
+from agentr.envs.rubric import Answer, Rubric
 from agentr.errors import UsageError
 from agentr.files import sanitize
 from agentr.runtime.policy import open_policy
@@ -56,9 +56,9 @@ async def with_rubric(spec: EnvSpec, setup: EnvironmentsSpec, stack: AsyncExitSt
     judge = await stack.enter_async_context(open_policy(grading))
     await judge.use(None)
 
-    async def ask(request: Conversation) -> JudgeAnswer | None:
+    async def ask(request: Conversation) -> Answer | None:
         actor = judge.actor(Task(spec.name, "rubric"))
         said = await actor.complete(request, derive_seed("grade"), setup.judge_max_tokens, temperature=None)
-        return None if said is None else JudgeAnswer(sanitize(said.text), said.cut_short)
+        return None if said is None else Answer(sanitize(said.text), said.cut_short)
 
     return replace(spec, options={**spec.options, "rubric": Rubric(sanitize(text.strip()), ask)})

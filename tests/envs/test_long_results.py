@@ -8,7 +8,7 @@ import pytest
 from agentr.chat.cuts import cut, cut_like, halved
 from agentr.chat.messages import Call, Conversation, Message
 from agentr.chat.turns import Turn
-from agentr.envs.rubric import JudgeAnswer, Rubric
+from agentr.envs.rubric import Answer, Rubric
 from agentr.envs.tools import ToolEnv
 from agentr.errors import ContextOverflow
 from agentr.samplers.base import Completion
@@ -94,7 +94,7 @@ def test_each_of_several_results_is_cut_again_as_it_was():
 def test_a_rubrics_judge_sees_a_result_cut_to_its_own_context(caplog):
     async def ask(request):
         text = request.messages[-1].content
-        return JudgeAnswer(f"Score: {int('FIRST=7' in text)}") if len(text) < 4000 else None
+        return Answer(f"Score: {int('FIRST=7' in text)}") if len(text) < 4000 else None
 
     async def grade():
         return await Rubric("It is 7.", ask).grade(Conversation((Message("tool", PAGE), Message("assistant", "7"))))
