@@ -3,4 +3,4 @@
 set -euo pipefail
 home=$(dirname "$0")/..
 "$home/scripts/setup.sh"
-exec "$home/.venv/bin/agentr" self-train --iters 2 "$@"
+exec "$home/.venv/bin/agentr" self-train "$@"
