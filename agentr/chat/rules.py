@@ -21,6 +21,7 @@ class Rules(NamedTuple):
     strict: tuple[str, ...] = ()  # the tools whose arguments must fit their schema
     template: str = ""  # arguments of the chat template, such as enable_thinking
     effort: str = ""  # of reasoning
+    has_thinking_budget: bool = False  # which no sampler keeps to
 
     @property
     def schema(self) -> dict[str, Any] | None:

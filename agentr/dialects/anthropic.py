@@ -14,7 +14,8 @@ from agentr.dialects.openai_common import read_call, read_format, read_role, rea
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"container": (), "compaction": (), "mcp_servers": ([],)}
 _CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 _ERRORS = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 502: "api_error"}
-_NOT_TEXT = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+# Each block other than text, with a key that it must have.
+_BLOCKS = {"tool_use": "input", "tool_result": "tool_use_id", "thinking": "thinking", "redacted_thinking": "type"}
 _SIGNATURE = "agentr"  # clients drop a thinking block that has none
 
 
@@ -101,27 +102,32 @@ def read_message(item: Json) -> list[Message]:
     if content is None or isinstance(content, str):
         return [Message(role, content or "")]
     blocks = objects_in(content, "messages")
-
-    def of_type(kind: str) -> list[Json]:
-        return [block for block in blocks if block.get("type") == kind]
-
-    text = read_text([block for block in blocks if block.get("type") not in _NOT_TEXT], "messages")
+    text = read_text([block for block in blocks if str(block.get("type")) not in _BLOCKS], "messages")
+    parts = [read_block(block) for block in blocks if str(block.get("type")) in _BLOCKS]
     if role == "assistant":
-        reasoning = "\n\n".join(read_text(block.get("thinking"), "messages") for block in of_type("thinking"))
-        calls = tuple(
-            read_call({"name": block.get("name"), "arguments": block.get("input")}, block.get("id"), "messages")
-            for block in of_type("tool_use")
-        )
+        reasoning = "\n\n".join(part.reasoning for part in parts if part.reasoning)
+        calls = tuple(call for part in parts for call in part.tool_calls)
         return [Message(role, text, reasoning=reasoning, tool_calls=calls)]
-    results = list(map(_read_result, of_type("tool_result")))
+    results = [part for part in parts if part.role == "tool"]
     if results and not text:
         return results
     return [*results, Message(role, text)]
 
 
-def _read_result(block: Json) -> Message:
-    content, id = read_text(block.get("content"), "messages"), str(block.get("tool_use_id") or "")
-    return Message("tool", content, tool_call_id=id, failed=block.get("is_error") is True)
+def is_block(part: Json) -> bool:
+    """Whether a part is one of Anthropic's blocks other than text. Other formats use these types with other keys."""
+    return _BLOCKS.get(str(part.get("type"))) in part
+
+
+def read_block(block: Json) -> Message:
+    """Read such a block as a message of its own: a call, a result or reasoning. Raises `Refusal`."""
+    if block["type"] == "tool_use":
+        call = read_call({"name": block.get("name"), "arguments": block.get("input")}, block.get("id"), "messages")
+        return Message("assistant", "", tool_calls=(call,))
+    if block["type"] == "tool_result":
+        content, id = read_text(block.get("content"), "messages"), str(block.get("tool_use_id") or "")
+        return Message("tool", content, tool_call_id=id, failed=block.get("is_error") is True)
+    return Message("assistant", "", reasoning=read_text(block.get("thinking"), "messages"))
 
 
 def read_tool_list(tools: Any) -> tuple[Schema, ...]:
@@ -150,7 +156,8 @@ def _read_rules(body: Json, tools: tuple[Schema, ...]) -> Rules:
     thinking = _thinking(body)
     if thinking is None:
         return rules
-    return rules._replace(template=to_json({"enable_thinking": thinking}))
+    has_budget = thinking and bool(body["thinking"].get("budget_tokens"))
+    return rules._replace(template=to_json({"enable_thinking": thinking}), has_thinking_budget=has_budget)
 
 
 def _thinking(body: Json) -> bool | None:

@@ -1,8 +1,7 @@
-"""One message of a file as `Message`s. OpenAI's are read by `agentr.dialects`, and the others are respelled for it:
+"""One message of a file as `Message`s. `agentr.dialects` reads OpenAI's and Anthropic's; others are respelled:
 
 - OpenAI chat, as older logs have it: a call is `function_call`; results are the role `function`.
-- Anthropic, Gemini: calls are `tool_use` blocks, `functionCall` parts; results are `tool_result` blocks,
-  `functionResponse` parts.
+- Gemini: calls are `functionCall` parts; results are `functionResponse` parts.
 - LangChain, from `messages_to_dict`, `dumpd` or `model_dump`: calls are an `ai` message's `tool_calls`; results are
   `tool` messages.
 - LLaMA-Factory, ms-swift: calls are the role `function_call` or `tool_call`, or a `tool_call` part; results are the
@@ -21,6 +20,7 @@ from typing import Any
 from agentr.chat.calls import to_json
 from agentr.chat.messages import Call, Message
 from agentr.chat.replies import split_reasoning
+from agentr.dialects.anthropic import is_block, read_block
 from agentr.dialects.base import Refusal
 from agentr.dialects.openai_chat import read_calls, read_message
 from agentr.dialects.openai_common import TEXT_PARTS
@@ -55,7 +55,7 @@ _ROLES = {
 }
 _PLAIN_KEYS = frozenset(("role", "content", "tool_calls", "tool_call_id", "name"))
 _CONTENT_KEYS = ("content", "value", "text", "parts", "output", "refusal")
-_REASONING_PARTS = ("reasoning", "thinking", "reasoning_text", "summary_text", "redacted_thinking")
+_REASONING_PARTS = ("reasoning", "thinking", "reasoning_text", "summary_text")
 _CALL_PARTS = ("tool_call", "tool_use", "function_call", "functioncall")
 _RESULT_PARTS = ("tool_result", "tool_response", "function_response", "functionresponse", "tool_call_response")
 _MEDIA_KEYS = ("source", "data", "image_url", "value", "file_id")
@@ -201,6 +201,21 @@ def _responses_item(fields: Fields, what: str, notes: Counter[str]) -> Message:
     )
 
 
+def _anthropic_block(part: Fields, what: str, notes: Counter[str]) -> Message:
+    """Read a block. Logs stray from the API: they encode arguments, and write results and flags as any value."""
+    respelled = {"input": decoded(part.get("input")), "is_error": _failed(part)}
+    if part["type"] == "tool_result":
+        respelled["content"] = _result_text(_content(part), what)
+    try:
+        block = read_block(part | respelled)
+    except Refusal as refusal:
+        if part["type"] == "tool_use":
+            raise SkippedRow(UNREADABLE_CALL) from None
+        raise BadRow(f"{what} cannot be read: {str(refusal).rstrip('.')}") from None
+    notes[_HIDDEN_REASONING] += part["type"] == "redacted_thinking"
+    return block._replace(reasoning=sanitize(block.reasoning), tool_calls=tuple(map(trainable, block.tool_calls)))
+
+
 def _spoken(fields: Fields, speaker: str, what: str, notes: Counter[str]) -> list[Message]:
     """Read a message, after any results that were blocks of its content."""
     role, content = _ROLES[speaker], _content(fields)
@@ -217,6 +232,11 @@ def _spoken(fields: Fields, speaker: str, what: str, notes: Counter[str]) -> lis
     for kind, part in _parts(content, what):
         if kind in TEXT_PARTS:
             texts.append(_text(_content(part), what))
+        elif is_block(part) and (kind == "tool_result") == (role != "assistant"):
+            block = _anthropic_block(part, what, notes)
+            thoughts.append(block.reasoning)
+            calls += block.tool_calls
+            results += [block] if block.role == "tool" else []
         elif kind in _REASONING_PARTS and role == "assistant":
             thoughts.append(_reasoning(part, what, notes))
         elif kind in _CALL_PARTS and role == "assistant":

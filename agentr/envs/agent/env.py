@@ -135,6 +135,8 @@ class Agent:
         record = self._opening._replace(others=calls.heard, overlaps=calls.overlapped)
         calls.heard, self._opening = [], TurnRecord()
         calls.counts.update(tool_calls=len(reply.calls), replies_against_the_rules=int(bool(flaw)))
+        if call.request.rules.has_thinking_budget:
+            self._count_ignored_budget(calls)
         if isinstance(following, End):
             reward, reason = await self._score(following, reply, flaw)
             results = results_for([_ENDED] * len(reply.calls), len(reply.calls))
@@ -154,6 +156,12 @@ class Agent:
         calls.counts.update(tool_errors=int(after.failed or refused), prompts_rewritten=int(after.prompt is not None))
         step = Step("\n".join(after.texts), 0.0, False, not (flaw or refused))
         return Played(step, recorded, _counted(calls), results_for(after.texts, len(reply.calls)), after.prompt)
+
+    def _count_ignored_budget(self, calls: ModelCalls) -> None:
+        calls.counts["thinking_budgets_ignored"] += 1
+        if not self._shared.said_budget_is_ignored:
+            self._shared.said_budget_is_ignored = True
+            log.warning("The agent's thinking.budget_tokens is ignored. Only its max_tokens ends a reply.")
 
     def outcome(self) -> float:
         return self._outcome

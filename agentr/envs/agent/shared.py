@@ -33,6 +33,7 @@ class Shared:
         self.users = 0
         self.overlaps = False  # the program has been seen to make several calls at once
         self.openings: OrderedDict[tuple[str, int], TurnRecord] = OrderedDict()  # by task and seed
+        self.said_budget_is_ignored = False
         self.losses: set[str] = set()  # the exceptions that have been reported as the model's fault
         self._withheld = withheld
         self._starting = asyncio.Lock()
