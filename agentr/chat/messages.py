@@ -77,6 +77,11 @@ class Conversation:
     def before(self, index: int) -> Self:
         return replace(self, messages=self.messages[:index])
 
+    def with_template(self, template: str) -> Self:
+        """Put the chat template's arguments on the first message, and on no other."""
+        messages = (each._replace(template="" if index else template) for index, each in enumerate(self.messages))
+        return replace(self, messages=tuple(messages))
+
     def followed_by(self, *messages: Message) -> Self:
         return replace(self, messages=(*self.messages, *messages))
 

@@ -115,7 +115,7 @@ def read_rules(body: Json, tools: tuple[Schema, ...], limit: str) -> Rules:
         parallel=parallel,
         max_tokens=max_tokens,
         strict=tuple(function["name"] for function in functions if function.get("strict") is True),
-        template=_read_template(body.get("chat_template_kwargs")),
+        template=read_template(body.get("chat_template_kwargs")),
     )
 
 
@@ -144,7 +144,7 @@ def read_effort(effort: Any, param: str) -> str:
     return effort or ""
 
 
-def _read_template(options: Any) -> str:
+def read_template(options: Any) -> str:
     param = "chat_template_kwargs"
     if not options:
         return ""

@@ -1,5 +1,6 @@
 """Write the rows of one export, and remember what its card must declare."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -11,7 +12,14 @@ from agentr.chat.calls import to_json
 from agentr.chat.messages import Conversation, PreferencePair
 from agentr.export.authors import AuthorsRows
 from agentr.export.layouts import TEXT_LAYOUTS, ExportRow, Unfit, pair_row, token_layout
-from agentr.export.schemas import MESSAGE_COLUMNS, PARQUET_FORMATS, column_names, schema_of
+from agentr.export.schemas import (
+    MESSAGE_COLUMNS,
+    PARQUET_FORMATS,
+    TEMPLATE_COLUMN,
+    TRL_TEXT_FORMATS,
+    column_names,
+    schema_of,
+)
 from agentr.export.selection import StoredRow, kind_of
 from agentr.export.shards import JsonLines, ParquetShards
 from agentr.export.tally import Tally
@@ -23,6 +31,7 @@ from agentr.store.run import Iteration
 
 DEFAULT_CONFIG = "default"
 _TEMPLATE_FORMATS = ("messages", "turns", "preference")  # their trainers hand each field to a chat template
+TEMPLATE_LEFT_OUT = "a call's thinking switch left out (trl, turns, preference and messages keep it)"
 _TEMPLATE_TOKENS = 32  # generous room for the header and the terminator of one message
 _PREAMBLE_TOKENS = 256  # and for a template's default system prompt
 _JSON_GROWTH = 3  # a template may indent schemas and arguments, and explain them
@@ -84,30 +93,44 @@ class DatasetWriter:
         if isinstance(stored, Preference):
             return [self._pair(stored, changed)]
         if self._format == "agent-r":
-            return [self._authors.row(iteration, stored, changed)]
+            return [self._authors.row(iteration, stored, changed) | self._own_template(stored.conversation, changed)]
         return self._rows(stored.conversation, _origin(stored), changed)
 
     def _pair(self, stored: Preference, changed: Counter[str]) -> ExportRow:
         pair = stored.pair
         both = self._fitted(pair.prompt.followed_by(pair.chosen, pair.rejected), changed)
-        return _origin(stored) | pair_row(PreferencePair(both.before(-2), *both.messages[-2:]))
+        row = pair_row(PreferencePair(both.before(-2), *both.messages[-2:]))
+        return _origin(stored) | row | self._template_column(pair.prompt)
 
     def _rows(self, conversation: Conversation, origin: ExportRow, changed: Counter[str]) -> Iterator[ExportRow]:
         if not any(message.loss for message in conversation.messages):
             raise Unfit("no trained turn")
+        origin = origin | self._own_template(conversation, changed)
         if self._format != "trl":  # where the template itself defuses exactly its own tokens, and writes the tools
             conversation = self._fitted(conversation, changed)
         return (origin | row for row in self._layouts[self._format](conversation, changed))
 
+    def _own_template(self, conversation: Conversation, changed: Counter[str]) -> ExportRow:
+        """Return the column for the template's arguments that a call set, or count that this format has no place."""
+        if self._format in TRL_TEXT_FORMATS:
+            return self._template_column(conversation)
+        if conversation.messages[0].template and self._format not in ("messages", "trl"):
+            changed[TEMPLATE_LEFT_OUT] += 1
+        return {}
+
+    def _template_column(self, conversation: Conversation) -> ExportRow:
+        own = conversation.messages[0].template
+        return {TEMPLATE_COLUMN: self._trainee.spec.sampling.template | json.loads(own)} if own else {}
+
     def _fitted(self, conversation: Conversation, changed: Counter[str]) -> Conversation:
         """Rewrite a conversation with only the fields that this format's trainer reads."""
-        conversation = defused(conversation, changed)
+        template, conversation = conversation.messages[0].template, defused(conversation, changed)
         if conversation.uses_tools and not self._holds_tools(conversation):
             conversation = tools_as_text(conversation, changed)
         if self._format not in _TEMPLATE_FORMATS:
             conversation = reasoning_as_text(conversation, changed)
         self._tally.token_bound = max(self._tally.token_bound, _token_bound(conversation))
-        return conversation
+        return conversation.with_template(template)  # tools as text may have brought a new first message
 
     def _holds_tools(self, conversation: Conversation) -> bool:
         if self._format in _TEMPLATE_FORMATS:
@@ -118,10 +141,10 @@ class DatasetWriter:
         return "preference" if kind == "preference" else self._format
 
     def _constants(self, layout: str) -> ExportRow:
-        """Return the columns that every row shares. TRL hands them to the template."""
+        """Return the columns that a row has unless it brings its own. TRL hands them to the template."""
         options = self._trainee.spec.sampling.template
-        if options and layout in ("turns", "preference"):
-            return {"chat_template_kwargs": options}
+        if options and layout in TRL_TEXT_FORMATS:
+            return {TEMPLATE_COLUMN: options}
         return {}
 
     def _write(self, make_rows: Callable[[Counter[str]], Iterable[ExportRow]], kind: str, split: str) -> bool:
@@ -139,7 +162,7 @@ class DatasetWriter:
             kept = {name: row[name] for name in column_names(layout) if name in row}
             messages = (message for column in MESSAGE_COLUMNS for message in kept.get(column, ()))
             self._used[layout].update(kept, *messages)
-            writer.write(kept | self._constants(layout))
+            writer.write(self._constants(layout) | kept)
         return True
 
     def _writer(self, kind: str, split: str) -> ParquetShards | JsonLines:

@@ -5,6 +5,8 @@
   several rows for one sample.
 - `turns` trains the same tokens in the same contexts. TRL also labels whatever the template writes after the
   end-of-turn token: one newline with ChatML. `sampling.template` travels in a `chat_template_kwargs` column.
+- The template's arguments that an agent's call set, such as its thinking switch, shape the tokens of `trl`, join that
+  column in `turns` and `preference`, and are the first message's `template` in `messages`. The rest count the loss.
 - Text formats are not checked for length. The printed settings lift each trainer's limit above the longest row, by a
   bound taken from its bytes. A lower limit makes those trainers cut rows silently.
 - Control-token text, such as `<|im_end|>` or `[INST]` in an observation, gets a zero-width space after its first

@@ -17,6 +17,8 @@ def _list_of(**fields: Any) -> Any:
 _OBJECTS = pa.list_(pa.json_())  # `datasets` reads each item with its own keys only, where a struct would add nulls
 _CALLS = _list_of(id=_TEXT, type=_TEXT, function=pa.struct({"name": _TEXT, "arguments": _TEXT}))
 _OPTIONAL = {"reasoning_content": _TEXT, "tool_calls": _CALLS, "tool_call_id": _TEXT, "reflection": _BOOL}
+_OPTIONAL |= {"template": _TEXT}
+TEMPLATE_COLUMN = "chat_template_kwargs"
 _PLAIN = _list_of(role=_TEXT, content=_TEXT)
 _FLAGGED = _list_of(role=_TEXT, content=_TEXT, loss=_BOOL)
 _ORIGIN = {"id": _TEXT, "kind": _TEXT, "env": _TEXT, "task": _TEXT, "iteration": _INT}
@@ -41,6 +43,7 @@ _COLUMNS: dict[str, dict[str, Any]] = {
     },
 }
 MESSAGE_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
+TRL_TEXT_FORMATS = ("turns", "preference")  # TRL hands their TEMPLATE_COLUMN to the chat template
 PARQUET_FORMATS = ("messages", "trl", "turns", "preference")  # the readers of the others want one JSON Lines file
 
 
@@ -48,6 +51,8 @@ def column_names(layout: str) -> list[str]:
     names = [*_COLUMNS[layout], "tools"]
     if layout == "messages":
         names += ["guide", "blame"]
+    if layout in TRL_TEXT_FORMATS:
+        names.append(TEMPLATE_COLUMN)
     return names
 
 
@@ -67,7 +72,10 @@ def schema_of(layout: str, constants: dict[str, Any], used: Collection[str]) -> 
         )
     if "tools" in used:
         columns["tools"] = _OBJECTS if layout == "openai" else _TEXT
-    return pa.schema(columns | {name: pa.scalar(value).type for name, value in constants.items()})
+    columns |= {name: pa.scalar(value).type for name, value in constants.items()}
+    if TEMPLATE_COLUMN in used:  # rows differ in it, and a template may take a null for a value
+        columns[TEMPLATE_COLUMN] = pa.json_()
+    return pa.schema(columns)
 
 
 def table_of(rows: list[dict[str, Any]], schema: Any) -> Any:
@@ -76,6 +84,8 @@ def table_of(rows: list[dict[str, Any]], schema: Any) -> Any:
         if field.type == _OBJECTS:
             texts = [list(map(to_json, row[field.name])) for row in rows]
             columns.append(pa.array(texts, pa.list_(_TEXT)).cast(_OBJECTS))
+        elif field.type == pa.json_():
+            columns.append(pa.array([to_json(row.get(field.name, {})) for row in rows], _TEXT).cast(field.type))
         else:
             columns.append(pa.array([row.get(field.name) for row in rows], field.type))
     return pa.Table.from_arrays(columns, schema=schema)

@@ -36,6 +36,8 @@ from typing import Any, TypeVar
 
 from agentr.chat.messages import Conversation, Message, PreferencePair, Schema
 from agentr.chat.text_protocol import spelled_out
+from agentr.dialects.base import Refusal
+from agentr.dialects.openai_common import read_template
 from agentr.errors import UsageError
 from agentr.files import sanitize
 from agentr.importers import shapes
@@ -186,7 +188,9 @@ def _assembled(row: Fields, columns: list[Column], messages: list[Message], note
     if not tools and isinstance(first, dict):
         tools = tools_of(fields_of(first, "a message"))
     if shapes.is_exported(row):  # its text is what was sampled, and stays as it is
-        return Conversation(tuple(alternating(messages, notes, tools=bool(tools))), tools, _group(row))
+        exported = Conversation(tuple(alternating(messages, notes, tools=bool(tools))), tools, _group(row))
+        template = _template_of(row, first)
+        return exported.with_template(template) if template else exported
     messages = without_inline_observations(messages, notes)
     protocol = _protocol_in_prompt(messages, tools)
     if protocol:
@@ -198,6 +202,15 @@ def _assembled(row: Fields, columns: list[Column], messages: list[Message], note
     if tools or any(message.role == "tool" for message in messages):
         messages = with_structured_calls(with_bare_results(messages, from_user=bool(tools)), tools, notes)
     return Conversation(tuple(alternating(messages, notes, tools=bool(tools))), tools, _group(row))
+
+
+def _template_of(row: Fields, first: Any) -> str:
+    """Read the chat template's arguments under which an exported row was sampled."""
+    own = first.get("template") if isinstance(first, dict) else None
+    try:
+        return read_template(decoded(own or row.get("chat_template_kwargs")))
+    except Refusal as refusal:
+        raise BadRow(str(refusal).rstrip(".")) from None
 
 
 def _protocol_in_prompt(messages: Sequence[Message], tools: Sequence[Schema]) -> _Protocol | None:

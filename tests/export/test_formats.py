@@ -12,7 +12,10 @@ from agentr.chat.messages import Conversation, Message
 from agentr.cli.exporting import export_command
 from agentr.errors import NothingToTrain, UsageError
 from agentr.export import shards
+from agentr.export.dataset import TEMPLATE_LEFT_OUT
 from agentr.export.request import CHAT_FORMATS, ROW_FORMATS
+from agentr.importers.conversations import read_conversations
+from agentr.importers.counts import ReadCounts
 from agentr.types import FORMAT
 from tests.export.runs import REFLECTION, append, exported, files, lines, load, make_run, roof
 
@@ -97,6 +100,37 @@ def test_control_token_text_is_defused_and_counted(tmp_path, out, name):
 def test_template_options_travel_with_the_rows_for_trl(tmp_path, out):
     exported(make_run(tmp_path / "run", settings={"sampling.template.enable_thinking": False}), out, "turns")
     assert load(out, split="train")[0]["chat_template_kwargs"] == {"enable_thinking": False}
+
+
+def with_a_thinking_switch(run):
+    """Switch thinking off in the first row of each file, as an agent's call does."""
+    for path, key in ((run.iteration(1).samples, "messages"), (run.iteration(1).preferences, "prompt")):
+        rows = lines(path)
+        rows[0][key][0]["template"] = '{"enable_thinking": false}'
+        path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return run
+
+
+@pytest.mark.parametrize("options", [{}, {"enable_thinking": True, "mood": "dry"}])
+@pytest.mark.parametrize("name", ["turns", "preference"])
+def test_a_calls_thinking_switch_joins_the_runs_template_options(tmp_path, out, name, options):
+    exported(
+        with_a_thinking_switch(make_run(tmp_path / "run", settings={"sampling": {"template": options}})), out, name
+    )
+    first, *_, last = load(out, split="train")["chat_template_kwargs"]
+    assert (first, last) == (options | {"enable_thinking": False}, options)
+
+
+@pytest.mark.parametrize("name", ["messages", "turns"])
+def test_a_calls_thinking_switch_is_read_back_for_training(tmp_path, out, name):
+    exported(with_a_thinking_switch(make_run(tmp_path / "run")), out, name)
+    first, *_, last = (row.messages[0].template for row in read_conversations(str(out), ReadCounts()))
+    assert (json.loads(first), last) == ({"enable_thinking": False}, "")
+
+
+@pytest.mark.parametrize("name", ["sharegpt", "openai", "xtuner", "agent-r"])
+def test_a_format_without_a_place_for_a_thinking_switch_counts_it(tmp_path, out, name):
+    assert exported(with_a_thinking_switch(make_run(tmp_path / "run")), out, name)["changed"][TEMPLATE_LEFT_OUT] == 1
 
 
 def test_graphml_holds_the_tree_and_its_verdicts(tmp_path, out):
