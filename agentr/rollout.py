@@ -82,11 +82,12 @@ class Actor:
         """Sample the next reply. None if the prompt is too long, unless a program sent it and can be told so."""
         sampling, rules, for_rl = self.sampling, grammar.rules, self.sampled is not None
         stop = tuple(dict.fromkeys([*sampling.stop, *grammar.stop]))
-        request = replace(self._request(history, seed, sampling.max_tokens, self.temperature, stop), logprobs=for_rl)
+        request = self._request(history, seed, sampling.reply_tokens, self.temperature, stop)
+        request = replace(request, logprobs=for_rl, limit_is_chosen=sampling.max_tokens is not None)
         try:
             completion = await self._sample(self._under(rules, request) if rules else request)
         except ContextOverflow as overflow:
-            if rules and not for_rl:  # there, each turn must have its sampled tokens
+            if rules:
                 return Reply("", OVERFLOW, usage=Usage(overflow=str(overflow)))
             self.counts["context_overflows"] += 1
             return None

@@ -111,6 +111,8 @@ def settings_of(run: Run, config: Config, overrides: Overrides) -> Settings:
     """Lay this command's settings over the run's. What was chosen for the run's model is not passed to another."""
     record = read_record(run)
     stored = record.settings.model_dump()
+    if "sampling.max_tokens" in record.earlier_defaults:  # nobody chose it, and today it would count as chosen
+        stored["sampling"]["max_tokens"] = None
     settings = portable(load_settings(config, overrides, base=stored))
     if not record.settings.model or same_file(record.settings.model, settings.model):
         return keeping_text_calls(settings, run)

@@ -18,6 +18,7 @@ from agentr.config.fields import (
     Table,
 )
 
+DEFAULT_REPLY_TOKENS = 256
 _VerbatimIsText = BeforeValidator(lambda value: "text" if value == "verbatim" else value)
 
 
@@ -28,12 +29,12 @@ class Sampling(Section):
     """Replies are sampled at this temperature in search and in online RL. Evaluation uses `eval.temperature`."""
     top_p: PositiveShare = 1.0
     """Each token is drawn from the likeliest tokens that together hold this probability. Online RL needs 1."""
-    max_tokens: Count = 256
-    """A reply is cut off after this many tokens. Left at 256, it does not apply to [your own agent](own-agent.md),
-    whose calls set their own limit."""
+    max_tokens: Count | None = None
+    """A reply is cut off after this many tokens. By default that is 256, but [your own agent](own-agent.md)'s calls
+    set their own limit."""
     reasoning_max_tokens: Count = 4096
     """A reply or a verdict that holds [reasoning](models.md#reasoning) may take this many tokens instead, where its
-    own limit is left at 256."""
+    own limit is left at its default."""
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMore] = []
     """Any of these strings ends a reply, and stays in it."""
     context: Annotated[int, Field(ge=2)] = 8192
@@ -45,6 +46,11 @@ class Sampling(Section):
     """With `native`, [tools](tools.md) go to the server's `tools` field or to the model's chat template. With `text`,
     they are listed in the instructions, and calls are read from the reply's text. `auto` is `native` where the server
     or template takes tools and `text` otherwise, and says which it chose. `verbatim` is read as `text`."""
+
+    @property
+    def reply_tokens(self) -> int:
+        """The limit of a reply to an environment."""
+        return self.max_tokens or DEFAULT_REPLY_TOKENS
 
 
 class Engine(Section):

@@ -6,6 +6,9 @@
   prompts.
 - Turns share a sequence while each prompt extends the last. A prompt that your agent rewrites starts another, and a
   group's sequences are packed into one prefix tree.
+- Where your agent's call has a schema or forces a tool, the free reply is trained. If it breaks those rules, the agent
+  gets one that is decoded again under them. That counts in `replies_mended`, and costs `rl.format_penalty`.
+- A prompt that is too long is reported to your agent, which may trim it and go on. That turn has no tokens to train.
 - Log-probabilities are taken at `sampling.temperature`. `sampling.top_p` must be 1.
 - `logprob_gap` is the mean absolute difference between the sampler's and the trainer's. Above `rl.max_logprob_gap` the
   run stops before that update.
@@ -19,10 +22,11 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from agentr.chat.messages import Conversation
-from agentr.chat.replies import NOTHING
+from agentr.chat.replies import NOTHING, OVERFLOW
 from agentr.chat.turns import Turn
 from agentr.concurrency import gather
 from agentr.config import Rl
@@ -41,7 +45,7 @@ from agentr.types import Ending, Task
 @dataclass(frozen=True)
 class Rollout:
     trajectory: Trajectory
-    samples: list[Completion]  # one for each of the actor's own turns
+    samples: list[Completion]  # one for each of the actor's own replies
     earned: TurnRewards
 
     @property
@@ -112,7 +116,7 @@ class GroupSampler:
             forks = {number: self._fork(trees[number % count], number) for number in numbers}
             branches = await gather(self._play(number, fork) for number, fork in forks.items())
             for number, branch in zip(numbers, branches, strict=True):
-                if branch.ending is Ending.CONTEXT:
+                if branch.ending is Ending.CONTEXT or not branch.samples:
                     self.dropped["context_overflow"] += 1  # it has no outcome, and 0 would be a false one
                     continue
                 leaf = self._graft(trees[number % count], forks[number], branch)
@@ -139,19 +143,28 @@ class GroupSampler:
 
     def _graft(self, tree: Tree, fork: Node, branch: _Branch) -> Node:
         """Add the branch's new turns below `fork`, and return the last of them."""
-        node = fork
-        for turn, sample in zip(branch.episode.turns[len(self._given) + fork.depth :], branch.samples, strict=True):
+        node, replies = fork, []
+        for turn in branch.episode.turns[len(self._given) + fork.depth :]:
             node = tree.add(node, turn)
-            self._samples[node] = sample
             self._origins[node] = branch.origin
+            if turn.action != OVERFLOW:
+                replies.append(node)
+        self._samples.update(zip(replies, branch.samples, strict=True))
         return node
 
     def _rollout(self, leaf: Node, branch: _Branch, tree: int) -> Rollout:
         episode, given = branch.episode, len(self._given)
-        samples = [self._samples[node] for node in leaf.path()]
+        path = leaf.path()
+        replied = [index for index, node in enumerate(path) if node in self._samples]
+        samples = [self._samples[path[index]] for index in replied]
         lengths = [len(sample.token_ids) for sample in samples]
         states = [episode.first, *(turn.observation for turn in episode.turns[:-1])]
-        earned = TurnRewards(self._rewards(branch), lengths, states[given:], tree)
+        of_turns, idle = self._rewards(branch), _idle_turns(episode.turns[given:])
+        # What an overflow's turn earned goes to the reply before it, or else to the first.
+        rewards = [sum(of_turns[start:end]) for start, end in pairwise([0, *replied[1:], len(path)])]
+        for number, index in enumerate(replied):
+            rewards[number] -= self._method.format_penalty * (idle[index] or samples[number].mended)
+        earned = TurnRewards(rewards, lengths, [states[given + index] for index in replied], tree)
         return Rollout(episode.trajectory(branch.ending, self._start, given), samples, earned)
 
     def _rewards(self, branch: _Branch) -> list[float]:
@@ -168,5 +181,4 @@ class GroupSampler:
             rewards[-1] = turns[-1].reward
         else:
             rewards[-1] = branch.closing_reward
-        penalty = self._method.format_penalty
-        return [reward - penalty * idle for reward, idle in zip(rewards, _idle_turns(turns), strict=True)]
+        return rewards

@@ -42,6 +42,7 @@ def rollout_signals(groups: Sequence[Group]) -> dict[str, Any]:
         "repeated_share": repeated_share(replies),
         "reply_tokens": fmean(len(sample.token_ids) for sample in samples),
         "replies_cut_short": sum(sample.cut_short for sample in samples),
+        "replies_mended": sum(sample.mended for sample in samples),
         "turns": len(samples) / len(rollouts),
         "rollouts": len(rollouts),
         "measures": means_by_name(each.measures for each in played),

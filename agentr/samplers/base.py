@@ -31,6 +31,7 @@ class Request:
     schema: dict[str, Any] | None = None  # for `TokenSampler.generate`: decode one JSON value that fits it
     scored: bool = False  # nobody chose its temperature of 0, so a model that reasons takes its own generation_config
     top_k: int = 0  # 0 leaves every token in
+    limit_is_chosen: bool = False  # the user set `max_tokens`, so reasoning does not raise it
 
     @property
     def conversation(self) -> Conversation:
@@ -58,6 +59,7 @@ class Completion:
     syntax: CallSyntax | None = None  # or the chat template's way to write them in it
     protocol: str = ""  # how the request's tools were shown, if it had any: native or text
     trimmed: bool = False  # the server wrote on after a stop string
+    mended: bool = False  # it was decoded again, under its call's rules. In RL, the ids are the free reply's
 
     @property
     def message(self) -> Message:

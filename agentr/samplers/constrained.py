@@ -3,6 +3,9 @@
 The model first replies freely where it may reason or call a tool, and a reply that keeps the rules stands. Otherwise
 its reasoning is kept, and the rest is decoded again under a JSON schema. So a backend need only constrain to a schema,
 whatever the syntax of the model's calls.
+
+Online RL needs the model's own probabilities. So there the free reply is always sampled whole, and its ids are the ones
+that are trained. Decoding it again counts as a part of the environment, and the program gets what it would in `eval`.
 """
 
 from collections.abc import Awaitable, Callable
@@ -44,11 +47,12 @@ class ConstrainedReply:
         request, rules = self._request, self._rules
         may_call = bool(request.tools) and request.may_call
         draft = Completion("", prompt_tokens=len(self._prompt))
-        if may_call or not rules.response_format or self._limit < 1:
+        only_json = bool(rules.response_format) and not may_call
+        if not only_json or request.logprobs or self._limit < 1:
             draft = await freely(request)
         elif self._may_reason:  # the answer's first word shows that the reasoning is over
             draft = await freely(replace(request, stop=(" ",)))
-        if draft.cut_short:
+        if draft.cut_short and not (only_json and request.logprobs and draft.text):
             return draft
         calls = self._calls_in(draft) if may_call else []
         if self._stands(draft, calls):
@@ -56,6 +60,7 @@ class ConstrainedReply:
                 return replace(draft, text="", calls=tuple(filter(None, calls)))
             return draft
         self._written = self._lead(draft.reasoning)
+        draft = replace(draft, cut_short=False, mended=True)
         try:
             if calls or rules.tool_choice == "required":
                 whole = replace(draft, text="", calls=await self._mended(calls))
@@ -63,7 +68,7 @@ class ConstrainedReply:
                 whole = replace(draft, text=await self._json("", rules.schema or {}))
         except _CutShort as cut:
             whole = replace(draft, text=cut.args[0], cut_short=True)
-        return replace(whole, completion_tokens=self._tokens, token_ids=())
+        return replace(whole, completion_tokens=self._tokens, token_ids=draft.token_ids if request.logprobs else ())
 
     @property
     def _may_reason(self) -> bool:
@@ -126,7 +131,8 @@ class ConstrainedReply:
         self._tokens = len(forced)
         if self._tokens >= self._limit:
             raise _CutShort("")
-        request = replace(self._request, stop=(), schema=schema, seed=derive_seed(self._request.seed, head))
+        seed = derive_seed(self._request.seed, head)
+        request = replace(self._request, stop=(), schema=schema, seed=seed, logprobs=False)
         ids = (await self._generate([*self._prompt, *forced], request, self._limit - self._tokens)).ids
         self._tokens += len(ids)
         ended = bool(ids) and ids[-1] in self._stop_ids

@@ -3,20 +3,16 @@
 import logging
 
 from agentr.config import ModelSpec, Sampling
+from agentr.samplers.base import Request
 
 log = logging.getLogger(__name__)
-DEFAULT_LIMIT = Sampling().max_tokens  # the judge's too
+DEFAULT_LIMIT = Sampling().reply_tokens  # the judge's too
 _SWITCH_OFF = 'sampling.template.enable_thinking=false (for gpt-oss, sampling.template.reasoning_effort="low")'
 
 
 def limit_of_call(asked: int | None, sampling: Sampling) -> int | None:
-    """Return the limit of a reply to a program's call. The default of `sampling.max_tokens` has no say in it.
-
-    A stored run holds every default, so only a value that differs from it shows that the user chose it.
-    """
-    if sampling.max_tokens == DEFAULT_LIMIT:
-        return asked
-    return min(asked or sampling.max_tokens, sampling.max_tokens)
+    """Return the limit of a reply to a program's call: the lower of its own and the user's, if either is set."""
+    return min(filter(None, (asked, sampling.max_tokens)), default=None)
 
 
 class ReasoningLimit:
@@ -27,9 +23,10 @@ class ReasoningLimit:
         self._raised = spec.sampling.reasoning_max_tokens
         self._said_raised = self._said_cut = False
 
-    def raise_for_reasoning(self, limit: int) -> int:
+    def raise_for_reasoning(self, request: Request) -> int:
         """Return the limit of a reply that reasons. One that the user chose is kept."""
-        if limit != DEFAULT_LIMIT or self._raised <= limit:
+        limit = request.max_tokens
+        if request.limit_is_chosen or limit != DEFAULT_LIMIT or self._raised <= limit:
             return limit
         if not self._said_raised:
             self._said_raised = True

@@ -103,10 +103,10 @@ class OpenAISampler:
         limit = self._reasoning_limit
         asked = request.max_tokens
         if self._reasons:
-            asked = limit.raise_for_reasoning(asked)
+            asked = limit.raise_for_reasoning(request)
         completion, reasoned = await self._within_context(request, asked)
         if completion.cut_short and reasoned:
-            if limit.raise_for_reasoning(request.max_tokens) > asked:
+            if limit.raise_for_reasoning(request) > asked:
                 self._reasons = True
                 return _with_cost_of(completion, await self.sample(request))
             if not completion.text or answer_start(completion.text) is None:

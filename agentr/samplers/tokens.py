@@ -51,8 +51,7 @@ class TokenSampler(ABC):
         if request.scored and will_reason(self.text.template.for_prompt(request.conversation)):
             temperature, top_p, top_k = self.text.own_sampling  # greedy reasoning may repeat itself without end
             request = replace(request, temperature=temperature, top_p=min(top_p, request.top_p), top_k=top_k)
-        # Online RL needs the model's own log-probabilities, so there a reply that breaks a rule is left as it is.
-        if request.rules and request.rules.constrains and not request.logprobs:
+        if request.rules and request.rules.constrains:
             reply = ConstrainedReply(request, request.rules, self.text, self.generate)
             return await reply.sample(self._sample_freely)
         return await self._sample_freely(request)
@@ -109,7 +108,7 @@ class TokenSampler(ABC):
                 break
             if len(generated.ids) >= limit:
                 if template.thinks and split_reasoning(text)[0] and not request.rules:
-                    limit = min(self._reasoning_limit.raise_for_reasoning(request.max_tokens), room)
+                    limit = min(self._reasoning_limit.raise_for_reasoning(request), room)
                 if len(generated.ids) >= limit:
                     break
             elif not through_stop(template.spelled(part.ids), asked.stop):

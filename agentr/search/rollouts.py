@@ -190,7 +190,7 @@ class Rollouts:
         if calls is not None:
             left = calls - self._used("model_calls")
         if tokens is not None:
-            left = min(left, (tokens - self._used("completion_tokens")) // self._actor.sampling.max_tokens)
+            left = min(left, (tokens - self._used("completion_tokens")) // self._actor.sampling.reply_tokens)
         return left
 
     def _used(self, name: str) -> int:

@@ -25,6 +25,7 @@ EARLIER_DEFAULTS = {
     "eval.temperature": 0.0,
     "train.earlier_rows": 0,
     "rl.after_mistake": 0.0,
+    "sampling.max_tokens": 256,
     "sampling.reasoning_max_tokens": 256,
     "search.adaptive": False,
     "splice.judge": "actor",

@@ -35,7 +35,7 @@ class Reciter:
         self.actions = iter(actions)
 
     async def propose(self, messages, seed, grammar):
-        self.sampled.append(SimpleNamespace(token_ids=[1]))
+        self.sampled.append(SimpleNamespace(token_ids=[1], mended=False))
         return Reply("text", next(self.actions))
 
 

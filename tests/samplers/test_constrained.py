@@ -18,6 +18,7 @@ from agentr.samplers.tokens import TokenSampler
 from tests.families.models import template_text, tokenizer_for
 from tests.families.test_replies import DAY, WRITES
 from tests.samplers.test_local import sample
+from tests.support import actor_of
 
 COLOUR = {"enum": ["red", "green"]}
 SCHEMA = {
@@ -123,3 +124,18 @@ def test_reasoning_does_not_raise_a_calls_own_limit():
     writer = Writer("qwen3", "<think>\n" + "z" * 1000)
     reply = asyncio.run(writer.sample(ask(Rules(max_tokens=256), max_tokens=256)))
     assert reply.cut_short and reply.completion_tokens == 256
+
+
+@pytest.mark.parametrize(("setting", "tokens"), [({}, 4096), ({"max_tokens": 256}, 256)])
+def test_reasoning_raises_only_a_limit_that_nobody_set(setting, tokens):
+    actor = actor_of(Writer("qwen3", "<think>\n" + "z" * 5000), **setting)
+    assert asyncio.run(actor.propose(ask(None).conversation, 0)).truncated
+    assert actor.counts["completion_tokens"] == tokens
+
+
+def test_for_rl_a_mended_reply_has_the_ids_and_log_probabilities_of_the_free_one(tiny_model):
+    fields = {"logprobs": True, "max_tokens": 60}
+    free, mended = sample(tiny_model, ask(None, **fields), ask(typed(SCHEMA), **fields))
+    validate(json.loads(mended.text), SCHEMA)
+    assert mended.mended and not mended.cut_short and mended.prompt_ids == free.prompt_ids
+    assert mended.token_ids == free.token_ids and mended.logprobs == pytest.approx(free.logprobs, abs=1e-4)

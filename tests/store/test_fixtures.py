@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from agentr.commands.runs import settings_of
 from agentr.store.record import read_record
 from agentr.store.run import Run
 from agentr.store.samples import read_preferences, read_samples
@@ -115,3 +116,12 @@ def test_a_finished_self_training_run_resumes_without_a_request(run, model, scri
 def test_an_rl_run_trains_on_from_its_state(run, model):
     result = agentr("rl", "--config", "rl.toml", "--steps", 2, "--json")
     assert "goes on after step 1" in result.stderr and result.json["steps"] == 2
+
+
+@pytest.mark.parametrize("name", [f"{PROJECT}/own-agent"])
+def test_the_released_limit_of_a_reply_does_not_count_as_chosen(run):
+    stored = json.loads(run.config.read_text())
+    stored["settings"]["sampling"]["max_tokens"] = 256
+    run.config.write_text(json.dumps(stored))
+    assert settings_of(run, None, {}).sampling.max_tokens is None
+    assert settings_of(run, None, {"sampling.max_tokens": 256}).sampling.max_tokens == 256

@@ -93,12 +93,12 @@ async def check_thinking(policy: Policy, seed: int, warm_start: WarmStart, pilot
     if cut <= (1 - _PARSED_SHARE) * calls:
         return
     replies = await asyncio.gather(*(
-        policy.actor(task).complete(opening, seed, sampling.max_tokens, sampling.temperature)
+        policy.actor(task).complete(opening, seed, sampling.reply_tokens, sampling.temperature)
         for task, opening in pilot.openings.items()
     ))  # fmt: skip
     if not any(each and each.cut_short and (each.reasoning or answer_start(each.text) is None) for each in replies):
         return
-    problem = f"The model thinks first, and {cut} of {calls} replies were cut off at {sampling.max_tokens} tokens."
+    problem = f"The model thinks first, and {cut} of {calls} replies were cut off at {sampling.reply_tokens} tokens."
     remedy = (
         "Turn thinking off with --set sampling.template.enable_thinking=false, or raise sampling.max_tokens and "
         "splice.judge_max_tokens to some thousands."

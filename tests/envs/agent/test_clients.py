@@ -102,10 +102,18 @@ def test_each_apis_demand_for_json_and_strict_tools_reach_the_server(tmp_path):
     assert calling["tool_choice"]["function"] == {"name": "price"}
 
 
-@pytest.mark.parametrize(("setting", "limits"), [({}, [None, 7, 900]), ({"sampling__max_tokens": 100}, [100, 7, 100])])
+@pytest.mark.parametrize(("setting", "limits"), [({}, [None, 7, 900]), ({"sampling__max_tokens": 256}, [256, 7, 256])])
 def test_a_calls_own_limit_counts_unless_the_user_set_a_lower_one(setting, limits, tmp_path):
     bodies = sent_to_the_server([HELLO, HELLO | {"max_tokens": 7}, ANTHROPIC], tmp_path, *sets(**setting))
     assert [body.get("max_tokens") for body in bodies] == limits
+
+
+def test_a_thinking_budget_is_reported_once_and_counted(scripted, tmp_path):
+    requests = [ANTHROPIC | {"thinking": {"type": "enabled", "budget_tokens": 800}}] * 2 + [ANTHROPIC]
+    given = flags_for(options_for(tmp_path, "asks", requests=requests))
+    result = agentr("build-trees", *given, "--model", "m", "--out", tmp_path / "run", "--json")
+    assert result.stderr.count("budget_tokens is ignored") == 1
+    assert result.json["thinking_budgets_ignored"] >= 2
 
 
 def test_thinking_switches_reach_the_server_over_the_runs_own(tmp_path):
