@@ -99,6 +99,27 @@ def test_a_server_that_is_started_for_each_episode_is_searched_and_spliced(tmp_p
     assert not [child for child in psutil.Process().children(recursive=True) if str(STOCK) in child.cmdline()]
 
 
+def test_a_call_whose_error_comes_as_plain_text_is_not_trained_under_the_default_settings(scripted, tmp_path):
+    def asks_until_it_has_names(request):
+        if "Ann" in request.messages[-1].content:
+            return "Ann"
+        name = random.Random(request.seed).choice(["query", "names"])
+        return Completion("", calls=(Call(name, {}),), protocol="native")
+
+    scripted.policy = asks_until_it_has_names
+    (tmp_path / "tasks.jsonl").write_text(json.dumps({"id": "who", "split": "train", "prompt": "Name a user."}))
+    (tmp_path / "reward.py").write_text("def reward(answer): return float(answer == 'Ann')")
+    options = {"command": [sys.executable, str(ODD)], "tools": ["query", "names"], "reset": "both"}
+    options |= {"tasks": str(tmp_path / "tasks.jsonl"), "reward": f"{tmp_path}/reward.py:reward"}
+    flags = [part for name, value in options.items() for part in ("--set", f"envs.mcp.{name}={json.dumps(value)}")]
+    built = agentr("build-trees", "--env", "mcp", "--model", "m", "--out", tmp_path / "run", *flags)
+    assert built.exit_code == 0, built.stderr
+    assert agentr("splice", tmp_path / "run").exit_code == 0
+    messages = [message for row in rows_of(tmp_path / "run/iter-01/samples.jsonl") for message in row["messages"]]
+    calls = {(call["function"]["name"], each["loss"]) for each in messages for call in each.get("tool_calls", ())}
+    assert calls == {("query", False), ("names", True)}
+
+
 def test_a_server_over_http_is_reset_by_a_hidden_tool_and_graded_by_a_rubric(tmp_path, monkeypatch, url):
     options = TASKS | {
         "url": url,

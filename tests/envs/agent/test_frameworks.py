@@ -36,13 +36,20 @@ def model_that_asks_for(*wanted):
     return reply
 
 
+def model_that_first_asks_for_the_moon():
+    """It errs when it is scored, and not when it is sampled."""
+    scored, sampled = model_that_asks_for("moon"), model_that_asks_for("tea")
+    return lambda request: sampled(request) if request.temperature else scored(request)
+
+
 @pytest.mark.skipif(not PYTHON, reason="scripts/test-agents.sh installs the frameworks and runs this")
 @pytest.mark.parametrize("agent", AGENTS, ids=lambda path: path.stem)
-def test_an_unmodified_agent_with_a_typed_result_is_searched_spliced_and_evaluated(agent, scripted, tmp_path):
+def test_an_unmodified_agent_with_a_typed_result_is_searched_spliced_evaluated_and_diagnosed(agent, scripted, tmp_path):
     scripted.policy = model_that_asks_for("moon", "tea")
     options = options_for(tmp_path, "", "command", question="What does tea cost?", answer=3)
     given = flags_for(options | {"command": [PYTHON, str(agent)]})
-    built = agentr("build-trees", *given, "--model", "m", "--out", tmp_path / "run", "--json", *SEARCH)
+    search = () if agent.stem == "on_openai" else SEARCH  # the quickest to start takes the default search and judge
+    built = agentr("build-trees", *given, "--model", "m", "--out", tmp_path / "run", "--json", *search)
     assert built.exit_code == 0 and built.json["solved_tasks"] == 1, built.stderr
     spliced = agentr("splice", tmp_path / "run", "--json")
     assert spliced.exit_code == 0 and spliced.json["revision"] == 1, spliced.stderr
@@ -60,3 +67,9 @@ def test_an_unmodified_agent_with_a_typed_result_is_searched_spliced_and_evaluat
     assert any("prompt" in node for node in nodes) == (agent.stem == "on_smolagents")  # it alone rewrites its history
     scripted.policy = model_that_asks_for("tea")
     assert agentr("eval", *given, "--model", "m", "--json").json["score"] == 1
+    scripted.policy = model_that_first_asks_for_the_moon()
+    diagnosed = agentr("diagnose", *given, "--model", "m", "--out", tmp_path / "diagnosis", "--json")
+    assert diagnosed.exit_code == 0, diagnosed.stderr
+    (finding,) = diagnosed.json["findings"]
+    assert (finding["step"], finding["confirmed"]) == (1, True)
+    assert "moon" in finding["action"] and "tea" in finding["better"]
