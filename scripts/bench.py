@@ -170,6 +170,14 @@ class Bench:
             "agent_calls_per_second_openai": [run["calls"] for run in real],
         }
 
+    def worst_command_vs_floor(self) -> Figures:
+        """Measure the table once, whatever the repeats."""
+        from benchmarks.commands import table
+
+        rows = table(self.options.model)
+        figures = {"worst_command_vs_floor": [max(row.ratio for row in rows if row.size == "large")]}
+        return figures | {row.name: [row.ratio] for row in rows}
+
     def growth(self) -> Figures:
         figures: Figures = {}
         few, stages = {"simulations": 2, "rollouts": 2, "depth": 8}, ["search", "splice"]
@@ -180,7 +188,7 @@ class Bench:
                 small, large = (self._stages(tasks, search, stages) for tasks, search in pair)
                 to_tenfold = 10 * small[0]["nodes"] / large[0]["nodes"] if axis == "nodes" else 1
                 for name, before, after in zip(stages, small, large, strict=True):
-                    time = after["seconds"] / before["seconds"] * to_tenfold
+                    time = after["processor_seconds"] / before["processor_seconds"] * to_tenfold
                     figures.setdefault(f"growth_{name}_time_{axis}", []).append(time)
                     memory = after["megabytes"] / before["megabytes"]
                     figures.setdefault(f"growth_{name}_memory_{axis}", []).append(memory)
@@ -206,6 +214,7 @@ ROWS: dict[str, Callable[[Bench], Figures]] = {
         Bench.engine_busy,
         Bench.samples_per_second,
         Bench.agent_calls_per_second,
+        Bench.worst_command_vs_floor,
         Bench.growth,
         Bench.quickstart_vs_release,
     )
@@ -234,7 +243,7 @@ def main() -> None:
     bench = Bench(options)
     figures = {name: values for row in options.only for name, values in ROWS[row](bench).items()}
     lines = [
-        f"{name:32} {median(values):10.2f}   {min(values):.2f} to {max(values):.2f}" if values else f"{name:32} skipped"
+        f"{name:40} {median(values):10.2f}   {min(values):.2f} to {max(values):.2f}" if values else f"{name:40} skipped"
         for name, values in figures.items()
     ]
     print("\n".join(lines), file=sys.stderr if options.json else sys.stdout)

@@ -30,17 +30,6 @@ LATENCY = 0.2
 CONCURRENCY = 256
 
 
-class Endless(TextCraft):
-    """Standard TextCraft with as many task ids as a measurement needs."""
-
-    def tasks(self, split: str) -> list[str]:
-        goals = super().tasks(split)
-        return [f"{goal}#{copy}" for copy in range(20) for goal in goals]
-
-    def reset(self, task: str, seed: int) -> str:
-        return super().reset(task.partition("#")[0], seed)
-
-
 @cache
 def _actions(first_observation: str) -> list[str]:
     env = TextCraft()
@@ -74,19 +63,19 @@ def stage(folder: Path, name: str, tasks: int, search: dict[str, int]) -> dict[s
     """Time `search` or `splice` on one core."""
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    given = {"env": f"{__name__}:Endless", "envs.endless.depth": [1, 2], "model": "instant", "concurrency": 64}
+    given = {"env": "benchmarks.crafter:Endless", "envs.endless.depth": [1, 2], "model": "instant", "concurrency": 64}
     settings = load_settings(overrides=given | {"tasks": tasks, "search": search, "out": folder} | PAPER)
 
     async def run() -> dict[str, Any]:
         async with searching_run(settings, evaluates=False) as (own, run, actor, pools):
-            started = time.perf_counter()
+            started, used = time.perf_counter(), time.process_time()
             if name == "search":
                 builder = TreeBuilder(await pools.train_tasks(1), own.search_spec, run.iteration(1))
                 result = await builder.build_all(actor, pools)
             else:
                 result = await splice(actor, run.iteration(1), pools, own.splice_spec)
-            seconds = time.perf_counter() - started
-        measured = {"seconds": seconds, "megabytes": peak_megabytes(), "nodes_judged": len(sampler.judged)}
+            times = {"seconds": time.perf_counter() - started, "processor_seconds": time.process_time() - used}
+        measured = {**times, "megabytes": peak_megabytes(), "nodes_judged": len(sampler.judged)}
         return result.as_json() | measured
 
     sampler = Instant()

@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("--paper-trees", action="store_true", help="the paper's sizes, which take far longer")
     options = parser.parse_args()
     settings = ["envs.endless.depth=[1,2]", *PAPER, *([] if options.paper_trees else SMALL_TREES)]
-    search = ["--env", "benchmarks.overhead:Endless", "--model", "instant", "--tasks", options.tasks]
+    search = ["--env", "benchmarks.crafter:Endless", "--model", "instant", "--tasks", options.tasks]
     search += [part for setting in settings for part in ("--set", setting)]
     peaks = []
     with TemporaryDirectory() as folder:
