@@ -14,7 +14,7 @@ no place for it, it is left out and counted.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from agentr.chat.calls import to_json
@@ -185,17 +185,10 @@ def _holds_results(content: Any) -> bool:
 
 def _responses_item(fields: Fields, what: str, notes: Counter[str]) -> Message:
     respelled = {"arguments": decoded(fields.get("arguments")), "output": _result_text(fields.get("output"), what)}
-    try:
-        message = read_item(fields | respelled)
-    except Refusal as refusal:
-        if fields["type"] == "function_call":
-            raise SkippedRow(UNREADABLE_CALL) from None
-        raise BadRow(f"{what} cannot be read: {str(refusal).rstrip('.')}") from None
+    message = _read_by(read_item, fields | respelled, what)
     if fields.get("encrypted_content") and not message.reasoning:
         notes[_HIDDEN_REASONING] += 1
     return message._replace(
-        reasoning=sanitize(message.reasoning),
-        tool_calls=tuple(map(trainable, message.tool_calls)),
         reflection=bool(message.tool_calls) and fields.get("reflection") is True,
         failed=message.role == "tool" and _failed(fields),
     )
@@ -206,14 +199,19 @@ def _anthropic_block(part: Fields, what: str, notes: Counter[str]) -> Message:
     respelled = {"input": decoded(part.get("input")), "is_error": _failed(part)}
     if part["type"] == "tool_result":
         respelled["content"] = _result_text(_content(part), what)
+    notes[_HIDDEN_REASONING] += part["type"] == "redacted_thinking"
+    return _read_by(read_block, part | respelled, what)
+
+
+def _read_by(dialect: Callable[[Fields], Message], fields: Fields, what: str) -> Message:
+    """Read with a dialect's reader. A call that it refuses skips the row, and any other refusal stops the reading."""
     try:
-        block = read_block(part | respelled)
+        message = dialect(fields)
     except Refusal as refusal:
-        if part["type"] == "tool_use":
+        if fields["type"] in _CALL_PARTS:
             raise SkippedRow(UNREADABLE_CALL) from None
         raise BadRow(f"{what} cannot be read: {str(refusal).rstrip('.')}") from None
-    notes[_HIDDEN_REASONING] += part["type"] == "redacted_thinking"
-    return block._replace(reasoning=sanitize(block.reasoning), tool_calls=tuple(map(trainable, block.tool_calls)))
+    return message._replace(reasoning=sanitize(message.reasoning), tool_calls=tuple(map(trainable, message.tool_calls)))
 
 
 def _spoken(fields: Fields, speaker: str, what: str, notes: Counter[str]) -> list[Message]:
