@@ -18,6 +18,16 @@ SEARCH = sets(search__simulations=1, search__width=2, search__rollouts=1, search
 SEARCH += sets(search__adaptive="false")
 
 
+def result_after(request):
+    cost = {"coins": 3 if "3 coins" in request.messages[-1].content else 0}
+    if request.rules.tool_choice != "required":
+        assert "coins" in request.rules.schema["properties"]
+        return json.dumps(cost)
+    if any(tool["function"]["name"] == "final_result" for tool in request.tools):
+        return Completion("", calls=(Call("final_result", cost),))
+    return Completion("", calls=(Call("final_answer", {"answer": cost}),))
+
+
 def model_that_asks_for(*wanted):
     """Its first replies ask for each of these items in turn. It gives up after an error."""
     items = itertools.cycle(wanted)
@@ -25,21 +35,15 @@ def model_that_asks_for(*wanted):
     def reply(request):
         if not any(message.role == "assistant" for message in request.messages):
             return Completion("", calls=(Call("price", {"item": next(items)}),))
-        cost = {"coins": 3 if "3 coins" in request.messages[-1].content else 0}
-        if request.rules.tool_choice != "required":
-            assert "coins" in request.rules.schema["properties"]
-            return json.dumps(cost)
-        if any(tool["function"]["name"] == "final_result" for tool in request.tools):
-            return Completion("", calls=(Call("final_result", cost),))
-        return Completion("", calls=(Call("final_answer", {"answer": cost}),))
+        return result_after(request)
 
     return reply
 
 
-def model_that_first_asks_for_the_moon():
-    """It errs when it is scored, and not when it is sampled."""
-    scored, sampled = model_that_asks_for("moon"), model_that_asks_for("tea")
-    return lambda request: sampled(request) if request.temperature else scored(request)
+def errs_only_when_scored(request):
+    if "moon" in request.messages[-1].content:  # smolagents shows the error without the reply that caused it
+        return result_after(request)
+    return model_that_asks_for("tea" if request.temperature else "moon")(request)
 
 
 @pytest.mark.skipif(not PYTHON, reason="scripts/test-agents.sh installs the frameworks and runs this")
@@ -67,7 +71,7 @@ def test_an_unmodified_agent_with_a_typed_result_is_searched_spliced_evaluated_a
     assert any("prompt" in node for node in nodes) == (agent.stem == "on_smolagents")  # it alone rewrites its history
     scripted.policy = model_that_asks_for("tea")
     assert agentr("eval", *given, "--model", "m", "--json").json["score"] == 1
-    scripted.policy = model_that_first_asks_for_the_moon()
+    scripted.policy = errs_only_when_scored
     diagnosed = agentr("diagnose", *given, "--model", "m", "--out", tmp_path / "diagnosis", "--json")
     assert diagnosed.exit_code == 0, diagnosed.stderr
     (finding,) = diagnosed.json["findings"]
