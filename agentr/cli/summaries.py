@@ -223,6 +223,8 @@ def splice(result: Result) -> str:
         tried = sum(counts.values())
         if tried:
             lines.append(f"Replay in {env}: {counted(counts)} ({counts['possible'] / tried:.0%} passed as spliced).")
+    if result["correction"] and any(counts.get("dropped") for counts in result["replay"].values()):
+        lines.append("Where no way back from an error replays, a correction trains the better reply alone.")
     return "\n".join([*lines, f"Samples: {result['samples']}"])
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from agentr.chat.replies import OVERFLOW, Reply
+from agentr.chat.usage import characters_in
 from agentr.dialects.base import Json
 from agentr.envs.agent.calls import ModelCall, ModelCalls
 from agentr.envs.agent.endings import MAX_REASON_CHARACTERS, End, Score, is_models_fault, read_score
@@ -243,7 +244,9 @@ class Agent:
             return False
         self._calls.counts["episodes_lost_on_exception"] += 1
         name = end.raised.names[0]
-        if name not in self._shared.losses:
+        # A check's made-up reply, or one that a splice moved to another prompt, says nothing of the actor.
+        answered_this = reply.usage and reply.usage.prompt_characters == characters_in(self._call.request.prompt)
+        if answered_this and name not in self._shared.losses:
             self._shared.losses.add(name)
             log.info("The agent raised %s, which gives the lowest reward; see envs.agent.lose_on.", name)
         return True

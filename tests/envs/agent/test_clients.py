@@ -148,3 +148,11 @@ def test_every_trained_reply_fits_the_schema_and_keeps_its_thinking_switch(scrip
     assert {row["kind"] for row in rows} - {"good"}
     assert {message["content"] for row in rows for message in row["messages"] if message["loss"]} == {'{"coins": 3}'}
     assert all(json.loads(row["messages"][0]["template"]) == {"enable_thinking": False} for row in rows)
+
+
+@pytest.mark.parametrize(("reply", "reports"), [('{"coins": 3}', 0), ("Three.", 1)])
+def test_an_exception_is_reported_only_if_the_actors_own_reply_caused_it(reply, reports, scripted, tmp_path):
+    scripted.policy = lambda request: reply
+    given = flags_for(options_for(tmp_path, "typed", format=FORMAT))
+    assert agentr("eval", *given, "--model", "m").stderr.count("raised JSONDecodeError") == reports
+    assert "raised JSONDecodeError" not in agentr("check", *given).stderr  # its own replies are no JSON
