@@ -27,7 +27,7 @@ def test_arms_share_their_start_and_their_budget_and_a_finished_comparison_loads
     kinds, rows = {}, set()
     for name in list(arms)[1:]:
         run = tmp_path / "seed-0" / name
-        samples = rows_of(run / "iter-02/samples.jsonl")
+        samples = rows_of(run / "iter-01/samples.jsonl") + rows_of(run / "iter-02/samples.jsonl")
         kinds[name] = {(row["kind"], row["judge"]) for row in samples} - {("good", None)}
         rows.add(json.loads((run / "iter-02/train.json").read_text())["rows"])
         assert any(adapter == run / "iter-01/adapter" for adapter in scripted.adapters)

@@ -211,7 +211,8 @@ def forgets(task, base_url, api_key):
 def impatient(task, base_url, api_key):
     from openai import OpenAI
 
-    client = OpenAI(base_url=base_url, api_key=api_key, timeout=0.2, max_retries=task["retries"])
+    timeout = 60 if Path(task["notes"]).exists() else 0.2  # only its first run gives up, however busy the machine
+    client = OpenAI(base_url=base_url, api_key=api_key, timeout=timeout, max_retries=task["retries"])
     try:
         answer = client.chat.completions.create(model="actor", messages=[{"role": "user", "content": QUESTION}])
     except Exception:

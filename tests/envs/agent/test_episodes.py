@@ -143,7 +143,7 @@ def test_the_value_of_a_listed_variable_is_masked_in_prompts_and_reasons(scripte
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"errors": "("}, "errors is no regular expression"),
+        ({"errors": "("}, "errors is not a regular expression"),
         ({"lose_on": [1]}, "lose_on must be a name"),
         ({"variables": ["NOT_SET"]}, "is not set"),
         ({"actor": "user", "others.user": "http://127.0.0.1:1/v1"}, "both actor and others"),

@@ -173,9 +173,10 @@ def test_a_bad_setting_is_named_before_any_model_is_asked(change, named, scripte
     assert result.exit_code == 2 and named in result.stderr and not scripted.requests
 
 
-def test_tasks_without_a_split_give_up_a_fifth_whatever_their_order(tmp_path):
-    lines = [json.dumps({"ID": number}) for number in range(10)]
+def test_tasks_without_a_split_give_up_about_a_fifth_whatever_their_order(tmp_path):
+    lines = [json.dumps({"ID": number}) for number in range(1000)]
     (tmp_path / "one").write_text("\n".join(lines))
     (tmp_path / "other").write_text("\ufeff" + "\r\n\r\n".join(reversed(lines)))
     one, other = Tasks(tmp_path / "one"), Tasks(tmp_path / "other")
-    assert len(one.of("test")) == 2 and len(one.of("train")) == 8 and set(one.of("test")) == set(other.of("test"))
+    assert 160 < len(one.of("test")) < 240 and len(one.of("train")) + len(one.of("test")) == 1000
+    assert set(one.of("test")) == set(other.of("test"))
