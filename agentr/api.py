@@ -4,10 +4,8 @@ Keyword arguments are settings, with sections as dicts: `self_train(iters=2, sea
 Each command is imported when it is called, so that `import agentr` stays quick.
 """
 
-import asyncio
 import contextlib
 from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +101,8 @@ def rl(config: str | Path | None = None, **settings: Any) -> Result:
 
 def run_blocking(work: Coroutine[Any, Any, Result]) -> Result:
     """Run a command to its end, whether or not this thread has an event loop."""
+    import asyncio
+
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -114,6 +114,9 @@ def run_blocking(work: Coroutine[Any, Any, Result]) -> Result:
 
 def _run_in_thread(work: Coroutine[Any, Any, Result]) -> Result:
     """Run it on a loop in another thread, since a notebook already runs one in this."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
     with ThreadPoolExecutor(1) as thread, contextlib.closing(asyncio.new_event_loop()) as loop:
         task = loop.create_task(work)
         running = thread.submit(loop.run_until_complete, task)

@@ -49,12 +49,12 @@ async def for_each(
                 collected += 1
             await asyncio.sleep(0)  # work that never waits must still notice Ctrl-C
 
-    with _rarer_collections():
+    with rarer_collections():
         await gather(worker() for _ in range(min(limit, len(items))))
 
 
 @contextmanager
-def _rarer_collections() -> Iterator[None]:
+def rarer_collections() -> Iterator[None]:
     """By default, the garbage collector spends a fifth of a busy search on walking the requests in flight."""
     before = gc.get_threshold()
     if not 0 < before[0] < _YOUNG_OBJECTS:  # switched off, or raised by the user or by other work under way

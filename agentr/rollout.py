@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from agentr import activity
 from agentr.chat.grammar import DEFAULT_GRAMMAR, Grammar, read_reply
@@ -51,17 +52,22 @@ class Actor:
         may_call: bool = True,
     ) -> Completion | None:
         """None if the conversation no longer fits the context. With no temperature, the request is `scored`."""
-        request = self._request(history, seed, max_tokens, temperature, stop)
         with suppress(ContextOverflow):
-            return await self._sample(replace(request, may_call=may_call))
+            return await self._sample(self._request(history, seed, max_tokens, temperature, stop, may_call=may_call))
         self.counts["context_overflows"] += 1
         return None
 
     def _request(
-        self, history: Conversation, seed: int, max_tokens: int, temperature: float | None, stop: tuple[str, ...]
+        self,
+        history: Conversation,
+        seed: int,
+        max_tokens: int,
+        temperature: float | None,
+        stop: tuple[str, ...],
+        **others: Any,
     ) -> Request:
-        request = Request(history.messages, seed, max_tokens, temperature or 0.0, self.sampling.top_p, stop)
-        return replace(request, group=self._group, tools=history.tools, scored=temperature is None)
+        others |= {"group": self._group, "tools": history.tools, "scored": temperature is None}
+        return Request(history.messages, seed, max_tokens, temperature or 0.0, self.sampling.top_p, stop, **others)
 
     async def _sample(self, request: Request) -> Completion:
         await self._gate.enter(self._rank)
@@ -82,8 +88,8 @@ class Actor:
         """Sample the next reply. None if the prompt is too long, unless a program sent it and can be told so."""
         sampling, rules, for_rl = self.sampling, grammar.rules, self.sampled is not None
         stop = tuple(dict.fromkeys([*sampling.stop, *grammar.stop]))
-        request = self._request(history, seed, sampling.reply_tokens, self.temperature, stop)
-        request = replace(request, logprobs=for_rl, limit_is_chosen=sampling.max_tokens is not None)
+        wishes = {"logprobs": for_rl, "limit_is_chosen": sampling.max_tokens is not None}
+        request = self._request(history, seed, sampling.reply_tokens, self.temperature, stop, **wishes)
         try:
             completion = await self._sample(self._under(rules, request) if rules else request)
         except ContextOverflow as overflow:

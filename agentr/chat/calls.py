@@ -11,6 +11,8 @@ from agentr.chat.messages import Call
 from agentr.files import sanitize
 
 MAX_DEPTH = 32
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
+_DECODER = json.JSONDecoder(strict=False)
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _BARE_CALL = re.compile(r'^[ \t]*(?=\{\s*"(?:name|type)"\s*:)', re.MULTILINE)
 _LAST_TAG = re.compile(r"<[^<>]+>$")
@@ -32,7 +34,7 @@ class Found(NamedTuple):
 
 
 def to_json(value: Any) -> str:
-    return sanitize(json.dumps(value, ensure_ascii=False, allow_nan=False))
+    return sanitize(_ENCODER.encode(value))
 
 
 def as_text(value: Any) -> str:
@@ -43,7 +45,7 @@ def as_text(value: Any) -> str:
 def read_json_at(text: str, position: int) -> tuple[Any, int]:
     """Read the value at `position`, and return it with its end. Raises `ValueError` unless JSON can hold it."""
     try:
-        value, end = json.JSONDecoder(strict=False).raw_decode(text, position)
+        value, end = _DECODER.raw_decode(text, position)
     except RecursionError:
         raise ValueError(f"it nests more than {MAX_DEPTH} levels deep") from None
     except json.JSONDecodeError as error:

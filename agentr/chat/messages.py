@@ -1,7 +1,7 @@
 """The one shape of a conversation, in requests, trees, samples and files. It is OpenAI's, plus two flags."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 Schema = dict[str, Any]  # of one tool: {"type": "function", "function": {"name", "description", "parameters"}}
@@ -53,9 +53,15 @@ class Message(NamedTuple):
 
     def rewritten(self, rewrite: Rewrite) -> "Message":
         """Apply `rewrite` to every text in the message."""
+        content, reasoning = rewrite(self.content), self.reasoning and rewrite(self.reasoning)
+        if content == self.content and reasoning == self.reasoning and not self.tool_calls:
+            return self
         calls = (Call(rewrite(call.name), rewrite_json(call.arguments, rewrite), call.id) for call in self.tool_calls)
-        reasoning = self.reasoning and rewrite(self.reasoning)
-        return self._replace(content=rewrite(self.content), reasoning=reasoning, tool_calls=tuple(calls))
+        return self._replace(content=content, reasoning=reasoning, tool_calls=tuple(calls))
+
+    def answering(self, id: str) -> "Message":
+        """Return this result as the answer to the call `id`."""
+        return self if id == self.tool_call_id else self._replace(tool_call_id=id)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,15 +81,18 @@ class Conversation:
         return any(message.role == "tool" and not message.tool_call_id for message in self.messages)
 
     def before(self, index: int) -> Self:
-        return replace(self, messages=self.messages[:index])
+        return self._holding(self.messages[:index])
 
     def with_template(self, template: str) -> Self:
         """Put the chat template's arguments on the first message, and on no other."""
         messages = (each._replace(template="" if index else template) for index, each in enumerate(self.messages))
-        return replace(self, messages=tuple(messages))
+        return self._holding(tuple(messages))
 
     def followed_by(self, *messages: Message) -> Self:
-        return replace(self, messages=(*self.messages, *messages))
+        return self._holding((*self.messages, *messages))
+
+    def _holding(self, messages: tuple[Message, ...]) -> Self:
+        return type(self)(messages, self.tools, self.group, self.steps)  # `replace` is too slow for every turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +140,11 @@ def _extended(first: Message, second: Message) -> Message:
 def call_id(number: int) -> str:
     """The id of a conversation's nth call. It is nine letters and digits, the only form that Mistral takes."""
     return f"call{number:05d}"
+
+
+def with_ids(calls: Iterable[Call], earlier: int) -> tuple[Call, ...]:
+    """Number the calls of a reply, after the `earlier` ones of its conversation."""
+    return tuple(Call(call.name, call.arguments, call_id(number)) for number, call in enumerate(calls, earlier + 1))
 
 
 def rewrite_json(value: Any, rewrite: Rewrite) -> Any:

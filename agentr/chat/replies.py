@@ -20,6 +20,8 @@ _LABEL = re.compile(
     r"(?:(?<![^\n])[ \t>#-]{0,8}(?P<open>[*_`]{0,3})(?i:action)|(?<![\w*])(?P<inline>[*_`]{0,3})Action)"
     r"(?: ?\d{1,4})?(?P<close>[*_`]{0,3})[ \t]{0,3}[:\uff1a]"
 )
+_ACTION_WORD = re.compile("[Aa](?i:ction)")
+_MOST_MARKS = 8 + 3  # that `_LABEL` takes before that word
 _OTHER_LABEL = re.compile(r"[*_#> ]{0,8}(?:observation|thought|action)(?: ?\d{1,4})?[*_]{0,3}[:\uff1a]", re.IGNORECASE)
 _SAME_LINE_ROUND = re.compile(r"\s[*_]{0,3}(?:Observation|Thought|Action)(?: ?\d{1,4})?[*_]{0,3}[:\uff1a]")
 _INVENTED = re.compile(r"^[*_#> ]{0,8}observation(?: ?\d{1,4})?[*_]{0,3}[:\uff1a].*\n", re.IGNORECASE | re.MULTILINE)
@@ -77,8 +79,7 @@ def parse_reply(text: str, *, cut_short: bool = False) -> Reply:
     if start is None:
         return Reply(text.strip(), None, truncated=True)
     reasoning, answer = text[:start], text[start:]
-    # A label that opens a line wins over one that a thought mentions in passing.
-    label = min(_LABEL.finditer(answer), key=lambda found: found["inline"] is not None, default=None)
+    label = _label_in(answer)
     if label is None:
         return Reply(text.strip(), None, truncated=cut_short)
     action, end = _action_after(answer, label)
@@ -89,6 +90,15 @@ def parse_reply(text: str, *, cut_short: bool = False) -> Reply:
     thought, invented = _INVENTED.subn("", answer[: label.start()])
     kept = reasoning + thought + answer[label.start() : end]
     return Reply(kept.rstrip(), action, trimmed=bool(invented or answer[end:].strip()))
+
+
+def _label_in(answer: str) -> re.Match[str] | None:
+    """Find the action's label. One that opens a line wins over one that a thought mentions in passing."""
+    word = _ACTION_WORD.search(answer)  # far quicker to look for than a label
+    if word is None:
+        return None
+    labels = _LABEL.finditer(answer, max(0, word.start() - _MOST_MARKS))
+    return min(labels, key=lambda found: found["inline"] is not None, default=None)
 
 
 def _action_after(answer: str, label: re.Match[str]) -> tuple[str, int]:

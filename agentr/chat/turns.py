@@ -1,9 +1,10 @@
 """An episode's turns, and the conversation that they make."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from operator import is_
 
-from agentr.chat.messages import Call, Conversation, Message, call_id
+from agentr.chat.messages import Call, Conversation, Message, with_ids
 from agentr.chat.replies import OVERFLOW, Reply
 from agentr.chat.text_protocol import results_as_text
 from agentr.chat.usage import Usage
@@ -45,7 +46,26 @@ class Turn:
 
 def next_prompt(opening: Conversation, turns: Sequence[Turn]) -> Conversation:
     """What the actor sees after `turns`."""
-    return turns[-1].prompt if turns and turns[-1].prompt else conversation(opening, turns)
+    if turns and turns[-1].prompt:
+        return turns[-1].prompt
+    prompt, places = stretches(opening, turns)[-1]
+    return _continued(prompt, map(turns.__getitem__, places), iter(()))
+
+
+class Prompts:
+    """Gives `next_prompt` for an episode as it grows, and writes out only the turns that are new."""
+
+    def __init__(self) -> None:
+        self._parts: list[Conversation | Turn] = []  # the opening and the turns, which `_prompt` was made of
+        self._prompt: Conversation | None = None
+
+    def after(self, opening: Conversation, turns: Sequence[Turn]) -> Conversation:
+        parts, new = [opening, *turns], turns[len(self._parts) - 1 :]
+        has_grown = len(parts) >= len(self._parts) and all(map(is_, self._parts, parts))
+        if self._prompt and has_grown and all(turn.action != OVERFLOW for turn in new):
+            opening, turns = self._prompt, new
+        self._parts, self._prompt = parts, next_prompt(opening, turns)
+        return self._prompt
 
 
 def transcript(opening: Conversation, turns: Iterable[Turn]) -> Conversation:
@@ -87,15 +107,16 @@ def _continued(opening: Conversation, turns: Iterable[Turn], flags: Iterator[boo
     messages: list[Message] = []
     numbered = sum(len(message.tool_calls) for message in opening.messages)
     for turn in turns:
-        calls = tuple(replace(call, id=call_id(number)) for number, call in enumerate(turn.calls, numbered + 1))
-        numbered += len(calls)
+        if calls := turn.calls:
+            calls = with_ids(calls, numbered)
+            numbered += len(calls)
         messages.append(
             Message("assistant", turn.reply, next(flags, False), turn.reasoning, calls, "", turn.reflection)
         )
         results = turn.results or (turn.observation,)
         if turn.answers is not None:
             ids = iter(call.id for call in calls)
-            messages += (each._replace(tool_call_id=next(ids)) if each.tool_call_id else each for each in turn.answers)
+            messages += (each.answering(next(ids)) if each.tool_call_id else each for each in turn.answers)
         elif calls:
             messages += (Message("tool", text, tool_call_id=call.id) for call, text in zip(calls, results, strict=True))
         elif turn.from_tool and opening.tools:  # a turn of format 1

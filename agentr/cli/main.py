@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 import click
-from tqdm import tqdm
 
 from agentr.cli import method, reporting
 from agentr.cli.checking import check_command
@@ -21,6 +20,7 @@ from agentr.cli.exporting import export_command
 from agentr.cli.importing import import_command
 from agentr.cli.options import emit, harmless, keep_stdout
 from agentr.cli.playing import play_command
+from agentr.concurrency import rarer_collections
 from agentr.errors import AgentRError
 from agentr.masking import forget_secrets, masked
 from agentr.training.distributed.launch import launched
@@ -31,6 +31,8 @@ _TRAINING = ("train", "self-train", "compare", "rl")
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
         message = harmless(masked(record.getMessage()))
         if record.levelno >= logging.WARNING:
             message = f"Warning: {message}"
@@ -85,7 +87,10 @@ class _Commands(click.Group):
         try:
             if {"--help", "-h"} & set(context.args):
                 return super().invoke(context)
-            with _results_only() as results, launched(context.meta["agentr.trains"]):
+            trains = context.meta["agentr.trains"]
+            if not trains:  # there, garbage may hold tensors
+                context.with_resource(rarer_collections())
+            with _results_only() as results, launched(trains):
                 keep_stdout(context, results)
                 return self._invoke_with_partial_result(context)
         except AgentRError as error:

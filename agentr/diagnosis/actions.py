@@ -77,9 +77,12 @@ def _of_text(text: str, *, in_prose: bool, final: bool, reply: str) -> Action:
         rest = {name: value for name, value in fields.items() if name != key}
         return Action(fields[key] if key else ANSWER, _by_path(rest if inner is None else inner))
     text = text[:_LONGEST]
-    words = _WORD.findall(_NAMED.sub(" ", text))
-    is_speech = final or len(words) > _MOST_COMMAND_WORDS or text.endswith((".", "?", "!"))
-    if not words or not words[0][0].isalpha() or _SQL.match(text) or (in_prose and not stated and is_speech):
+    may_be_speech = in_prose and not stated
+    if may_be_speech and (final or text.endswith((".", "?", "!"))):
+        return Action(ANSWER, {"": text})
+    words = _WORD.findall(_NAMED.sub(" ", text) if "=" in text or "--" in text else text)
+    is_speech = may_be_speech and len(words) > _MOST_COMMAND_WORDS
+    if is_speech or not words or not words[0][0].isalpha() or _SQL.match(text):
         return Action(ANSWER, {"": text})
     if _SQL.search(text):
         return Action(words[0].lower(), {"": text})

@@ -66,6 +66,8 @@ class Log:
 
     def unmended_errors(self) -> list[int]:
         """List the failed steps after which their tool never worked."""
+        if not self.errors:
+            return []
         last = {tool_of(turn): number for number, turn in enumerate(self.episode.turns, 1) if number not in self.errors}
         return [number for number in self.errors if last.get(tool_of(self.episode.turns[number - 1]), 0) < number]
 

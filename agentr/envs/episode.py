@@ -15,7 +15,7 @@ from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, scripted_repl
 from agentr.chat.messages import Conversation
 from agentr.chat.replies import Reply
 from agentr.chat.text_protocol import spelled_out
-from agentr.chat.turns import REFLECTION_ANSWER, Turn, next_prompt
+from agentr.chat.turns import REFLECTION_ANSWER, Prompts, Turn
 from agentr.envs.contract import Hooks, Played, checked_outcome, checked_reward, scaled_outcome
 from agentr.envs.instance import Instance
 from agentr.envs.plays import Diverged, LivePlay
@@ -49,6 +49,7 @@ class Episode:
         self.opening = opening  # the task's instructions, tools and first observation
         self._first_grammar = grammar
         self.turns = list(turns)
+        self._prompts = Prompts()
         self.counts: Counter[str] = Counter()  # shared with `at`; the same however crowded the pool is
         self._played = 0  # how many of the turns the parked instance has seen
         self._play: LivePlay | None = None  # and what it really saw, if the environment is not repeatable
@@ -99,7 +100,7 @@ class Episode:
 
     @property
     def conversation(self) -> Conversation:
-        return next_prompt(self.opening, self.turns)
+        return self._prompts.after(self.opening, self.turns)
 
     @property
     def grammar(self) -> Grammar:

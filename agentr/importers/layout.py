@@ -16,8 +16,6 @@ from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-import yaml
-
 from agentr.errors import UsageError
 from agentr.files import read_text
 
@@ -147,6 +145,7 @@ def _declared(card: Path) -> tuple[dict[str, Splits], list[str]]:
     text = read_text(card, MAX_CARD_BYTES)
     if not text.lstrip().startswith("---"):  # the library would warn that there is no header
         return {}, []
+    import yaml
     from datasets.data_files import sanitize_patterns
     from datasets.utils.metadata import MetadataConfigs
     from huggingface_hub import DatasetCard

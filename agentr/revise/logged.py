@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agentr.chat.messages import Conversation
 from agentr.chat.turns import Turn
@@ -81,7 +81,7 @@ class LoggedRows:
     """Each episode gives its rows to `write`, or is counted under `dropped`. At most two are in memory at a time."""
 
     load: Callable[[int], Trajectory]  # by an entry's place
-    write: Callable[[Sample | Preference], None]
+    write: Callable[[dict[str, Any]], None]
     least: float  # an episode is a success if its outcome is above 0, and at least this
     settings: Splice
     seed: int
@@ -156,12 +156,13 @@ class LoggedRows:
 
     def _keep(self, rows: Iterable[Sample | Preference]) -> None:
         """Write an episode's rows. It is a duplicate only if all of them are."""
-        new = {id: row for row in rows if (id := row.id) not in self._written}
+        stored = (row.as_row() for row in rows)
+        new = {row["id"]: row for row in stored if row["id"] not in self._written}
         if not new:
             raise Dropped(Drop.DUPLICATE)
         self._written.update(new)
         for row in new.values():
-            self.counts[row.kind if isinstance(row, Sample) else "preference"] += 1
+            self.counts[row["kind"]] += 1
             self.write(row)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from agentr.chat.verdicts import QUESTION
+from agentr.concurrency import rarer_collections
 from agentr.config import scheduled
 from agentr.config.specs import SpliceSpec
 from agentr.envs.contract import Hooks
@@ -58,7 +59,8 @@ async def splice(actor: Model, folder: Iteration, envs: Environments, spec: Spli
         if origin.items() <= stored.as_json().items() and not stored.failed_tasks:
             return replace(stored, judge_calls=0)
     alpha = scheduled(spec.splice.alpha, folder.number)
-    job = _SpliceJob(actor, folder, envs, spec)
+    with rarer_collections():  # it reads every tree
+        job = _SpliceJob(actor, folder, envs, spec)
     failures = await job.run()
     figures = job.tally.figures() | {"alpha": alpha, "failed_tasks": len(failures)}
     result = SpliceResult.of({**figures, "failures": failures[:1], **origin})

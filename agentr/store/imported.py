@@ -8,12 +8,12 @@ from contextlib import ExitStack, closing, contextmanager
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import orjson
 
 from agentr.files import json_line, needing_room, staged
 from agentr.revise.logged import Entry, opening_key
-from agentr.revise.samples import Preference, Sample
 from agentr.store.run import Iteration
 from agentr.store.transcripts import TRANSCRIPTS, StoredTrajectory, as_row
 from agentr.trajectory import Trajectory
@@ -60,9 +60,9 @@ class ImportedFiles:
         self._transcripts.seek(place)
         return StoredTrajectory.model_validate(orjson.loads(self._transcripts.readline())).trajectory()
 
-    def write(self, row: Sample | Preference) -> None:
-        line = json_line(row.as_row())
-        (self._samples if isinstance(row, Sample) else self._preferences).write(line)
+    def write(self, row: dict[str, Any]) -> None:
+        line = json_line(row)
+        (self._preferences if row["kind"] == "preference" else self._samples).write(line)
         self._whole.update(line)
 
     def move_to(self, iteration: Iteration) -> None:

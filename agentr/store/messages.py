@@ -15,7 +15,7 @@ from agentr.store.migrations import read_stored, write_stored
 class Stored(BaseModel):
     """A part of a stored file. No value is converted to fit its type, and unknown keys are passed over."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
 
     @classmethod
     def load(cls, path: Path, remedy: str) -> Self:
@@ -68,18 +68,20 @@ class StoredMessage(Stored):
         return self
 
     def message(self) -> Message:
-        calls = tuple(call.call() for call in self.tool_calls)
-        message = Message(self.role, self.content, self.loss, self.reasoning_content, calls, self.tool_call_id)
-        return message._replace(reflection=self.reflection, template=self.template)
+        calls = tuple(map(StoredCall.call, self.tool_calls))
+        said = (self.role, self.content, self.loss, self.reasoning_content, calls, self.tool_call_id)
+        return Message(*said, self.reflection, template=self.template)
 
 
 Tools = list[Schema]
 
 
 def conversation_of(messages: Iterable[StoredMessage], tools: Tools) -> Conversation:
-    return Conversation(tuple(message.message() for message in messages), tuple(tools))
+    return Conversation(tuple(map(StoredMessage.message, messages)), tuple(tools))
 
 
 def message_fields(message: Message) -> dict[str, Any]:
     """Return a message as a prompt stores it, where nothing is trained."""
-    return {name: value for name, value in message.as_dict().items() if name != "loss"}
+    fields = message.as_dict()
+    del fields["loss"]
+    return fields

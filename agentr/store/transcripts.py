@@ -15,6 +15,7 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt
 
 from agentr.chat.messages import Conversation, Message
+from agentr.chat.turns import Turn
 from agentr.files import json_line, staged
 from agentr.store.messages import Stored, StoredMessage, Tools, conversation_of, message_fields
 from agentr.store.samples import read_rows
@@ -55,10 +56,7 @@ class StoredTrajectory(Header):
         exchanges = _exchanges(whole, self.opening)
         if len(exchanges) != len(self.turns):
             raise ValueError(f"it has {len(exchanges)} replies for {len(self.turns)} turns")
-        turns = tuple(
-            StoredTurn.model_validate(_said(exchange, own.get("from_tool", False), self.logged) | own).turn(opening)
-            for exchange, own in zip(exchanges, self.turns, strict=True)
-        )
+        turns = tuple(self._turn(opening, *pair) for pair in zip(exchanges, self.turns, strict=True))
         task = Task(self.env, self.task)
         return Trajectory(
             task,
@@ -73,6 +71,10 @@ class StoredTrajectory(Header):
             self.fields,
         )
 
+    def _turn(self, opening: Conversation, exchange: Sequence[Message], own: dict[str, Any]) -> Turn:
+        stored = StoredTurn.model_validate(_said(exchange, own.get("from_tool", False), self.logged) | own)
+        return stored.turn(opening, answers=tuple(exchange[1:]) if self.logged else None)
+
 
 def as_row(trajectory: Trajectory) -> dict[str, Any]:
     """Return what `StoredTrajectory` reads back."""
@@ -81,6 +83,8 @@ def as_row(trajectory: Trajectory) -> dict[str, Any]:
     turns = []
     for turn, exchange in zip(trajectory.turns, _exchanges(whole, len(opening.messages)), strict=True):
         said = _said(exchange, turn.from_tool, logged)
+        if logged:
+            said["answers"] = list(map(message_fields, exchange[1:]))
         fields = turn_fields(turn, opening)
         turns.append({name: value for name, value in fields.items() if (name, value) not in said.items()})
     return {
@@ -112,7 +116,7 @@ def _exchanges(whole: Conversation, opening: int) -> list[list[Message]]:
 
 
 def _said(exchange: Sequence[Message], from_tool: bool, logged: bool) -> dict[str, Any]:
-    """Return the stored fields of a turn, as far as its messages tell them."""
+    """Return the stored fields of a turn, as far as its messages tell them. A log's `answers` are left out."""
     reply, *answers = exchange
     results = [answer.content for answer in answers]
     observation = "\n".join(results)
@@ -125,9 +129,7 @@ def _said(exchange: Sequence[Message], from_tool: bool, logged: bool) -> dict[st
         "reflection": reply.reflection,
         "tool_calls": [{"function": call.as_dict()["function"]} for call in reply.tool_calls],
     }
-    if logged:
-        said["answers"] = list(map(message_fields, answers))
-    elif len(reply.tool_calls) > 1:
+    if not logged and len(reply.tool_calls) > 1:
         said["results"] = results
     return said
 

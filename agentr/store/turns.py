@@ -6,11 +6,12 @@ extend this turn: `kept` messages of the opening, then `messages`, and `tools` i
 `answers`, the messages that followed it.
 """
 
+from operator import attrgetter
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, NonNegativeInt
 
-from agentr.chat.messages import Conversation
+from agentr.chat.messages import Conversation, Message
 from agentr.chat.replies import format_reply
 from agentr.chat.turns import Turn
 from agentr.chat.usage import Usage
@@ -48,6 +49,11 @@ class _Unchanged(Stored):
 
 
 _UNCHANGED = tuple(_Unchanged.model_fields)
+_unchanged_values = attrgetter(*_UNCHANGED)
+
+
+def _unchanged_of(turn: Turn | _Unchanged) -> dict[str, Any]:
+    return dict(zip(_UNCHANGED, _unchanged_values(turn), strict=True))
 
 
 class StoredTurn(_Unchanged):
@@ -61,21 +67,22 @@ class StoredTurn(_Unchanged):
     prompt: _Prompt | None = None
     answers: list[StoredMessage] | None = None
 
-    def turn(self, opening: Conversation, *, ended: bool = False) -> Turn:
-        """Rebuild the turn. `ended` is for a tree, which says apart from the turn that the episode was done."""
-        fields = {name: getattr(self, name) for name in _UNCHANGED}
+    def turn(self, opening: Conversation, *, ended: bool = False, answers: tuple[Message, ...] | None = None) -> Turn:
+        """Rebuild the turn, with what its file holds apart from it: a tree's `ended`, or a log's `answers`."""
+        if self.answers is not None:
+            answers = tuple(map(StoredMessage.message, self.answers))
+        fields = _unchanged_of(self)
         fields["done"] |= ended
+        fields["answers"] = answers
         reply, results = self.reply, tuple(self.results or ())
         if reply is None:
             if self.action is None:
                 raise ValueError("a turn has neither a reply nor an action")
             reply = format_reply(self.action)
         if self.tool_calls:
-            if self.answers is None and len(self.tool_calls) != (len(results) or 1):
+            if answers is None and len(self.tool_calls) != (len(results) or 1):
                 raise ValueError("a turn lacks a result for each of its calls")
             fields["calls"] = tuple(call.call() for call in self.tool_calls)
-        if self.answers is not None:
-            fields["answers"] = tuple(answer.message() for answer in self.answers)
         if self.prompt:
             fields["prompt"] = self.prompt.conversation(opening)
         valid, reasoning = not self.refused, self.reasoning_content
@@ -94,7 +101,7 @@ def turn_fields(turn: Turn, opening: Conversation) -> dict[str, Any]:
         "tool_calls": [{"function": call.as_dict()["function"]} for call in turn.calls],
         "results": list(turn.results),
         "refused": not turn.valid,
-        **{name: getattr(turn, name) for name in _UNCHANGED},
+        **_unchanged_of(turn),
         "usage": turn.usage and list(turn.usage),
         "prompt": turn.prompt and _prompt_fields(turn.prompt, opening),
     }

@@ -28,7 +28,7 @@ SMALL_TASKS = (4, 4, 1)
 COPIES = {"small": 1, "large": 20}  # of each of TextCraft's goals
 EPISODES = {"small": 40, "large": 4000}
 GROUPS = ("start", *TASKS, "logs")
-SHOWN_ROWS = 20
+SHOWN_ROWS = {"small": 20, "large": 200}
 
 
 class Row(NamedTuple):
@@ -180,12 +180,18 @@ def log_rows(size: str, folder: Path, model: str) -> Iterator[Row]:
     log, run, data = folder / "log.jsonl", folder / "run", folder / "data"
     samples, transcripts = run / "iter-01/samples.jsonl", run / "iter-01/transcripts.jsonl"
     tokenizer = Path(model, "tokenizer.json") if Path(model).is_dir() else hf_hub_download(model, "tokenizer.json")
+    most = SHOWN_ROWS[size]
+    shown = {"reads": [samples], "rows": most, "tokenizer": tokenizer}
     write_log(log, EPISODES[size])
     for name, arguments, work in (
         ("import", [log, "--out", run], lambda: {"reads": [log], "writes": data_files(run)}),
         ("show", [run], lambda: {"reads": [samples], "rows": 1}),
         ("show --failures", [run], lambda: {"reads": [transcripts]}),
-        ("show --model", [model, samples], lambda: {"reads": [samples], "rows": SHOWN_ROWS, "tokenizer": tokenizer}),
+        (
+            "show --model",
+            [model, samples, "--limit", most],
+            lambda: shown,
+        ),
         ("report", [run], lambda: {"compresses": [transcripts, samples]}),
         ("export", [run, "--to", data], lambda: {"reads": [samples], "writes": data_files(data)}),
     ):

@@ -45,6 +45,20 @@ def test_help_imports_no_torch():
 
 
 @pytest.mark.parametrize(
+    ("module", "unneeded"),
+    [
+        ("agentr", {"asyncio", "pydantic"}),
+        ("agentr.cli.main", {"psutil", "pydantic", "tqdm"}),
+        ("agentr.commands.evaluate", {"aiohttp", "jsonschema", "yaml"}),
+    ],
+)
+def test_a_start_leaves_out_libraries_that_only_some_work_needs(module, unneeded):
+    code = f"import sys, {module}\nprint(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert module in loaded and not unneeded & loaded
+
+
+@pytest.mark.parametrize(
     ("arguments", "named"),
     [
         (["--tasks", "missing.txt"], "--tasks missing.txt"),

@@ -8,7 +8,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache, partial
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
@@ -16,7 +16,9 @@ from pydantic_core import to_jsonable_python
 
 from agentr.chat.messages import Call, tool_schema
 from agentr.envs.tools.grammar import call_action
-from agentr.envs.tools.schemas import GivenSchema, read_schema
+
+if TYPE_CHECKING:
+    from agentr.envs.tools.schemas import GivenSchema
 
 _NAME = re.compile(r"[A-Za-z_][\w-]{0,63}", re.ASCII)
 _SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Raises|Examples?):[ \t]*$", re.MULTILINE)
@@ -53,7 +55,7 @@ class Tool:
     name: str = ""
     description: str = ""
     repeatable: bool = True
-    _given: GivenSchema | None = None
+    _given: "GivenSchema | None" = None
 
     def __init__(
         self,
@@ -70,6 +72,8 @@ class Tool:
             self.run = function  # type: ignore[method-assign]
             self.name = self.name or getattr(_unwrapped(function), "__name__", "")
         if schema is not None:
+            from agentr.envs.tools.schemas import read_schema  # late, since jsonschema is slow to import
+
             self._given = given = read_schema(schema)
             self.name, self.description = given.name or self.name, given.description or self.description
         self.name = name or self.name

@@ -35,8 +35,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-import psutil
-
 from agentr.errors import AgentRError, UsageError
 from agentr.training.distributed.rank import NUMBERS, among_several, read_rank_info
 
@@ -107,6 +105,8 @@ def _stop_once_and_with(launcher: int | None) -> None:
         terminate(number, frame)
 
     def stop_after_launcher() -> None:
+        import psutil
+
         with suppress(psutil.NoSuchProcess):
             psutil.Process(launcher).wait()
         os.kill(os.getpid(), signal.SIGTERM)
