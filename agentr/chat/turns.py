@@ -60,7 +60,8 @@ class Prompts:
         self._prompt: Conversation | None = None
 
     def after(self, opening: Conversation, turns: Sequence[Turn]) -> Conversation:
-        parts, new = [opening, *turns], turns[len(self._parts) - 1 :]
+        parts: list[Conversation | Turn] = [opening, *turns]
+        new = turns[len(self._parts) - 1 :]
         has_grown = len(parts) >= len(self._parts) and all(map(is_, self._parts, parts))
         if self._prompt and has_grown and all(turn.action != OVERFLOW for turn in new):
             opening, turns = self._prompt, new

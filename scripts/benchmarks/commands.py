@@ -1,4 +1,16 @@
-"""Every command against its floor, in processor time with its children. docs/performance.md states each floor.
+"""Every command against its floor, in processor time with its children.
+
+The model is scripted and instant, and the settings are the defaults, but for 12 turns and, on the small inputs, one
+simulation. Each floor is a process of floors.py, which also writes what the command wrote.
+
+- start-up: `import click` for `--help`, and bare Python for `import agentr`.
+- `check`, with no model: the environment or the agent, alone, opens each task once.
+- `eval`, `diagnose`, `build-trees`: it plays plain episodes alone, one step for each reply of the model. Whatever the
+  command replays to return to a state, or to test a reward, counts against the command.
+- `splice`: parsing the trees, and one step for each reply in the revisions.
+- `import`, `export`, `show --failures`: parsing the input. `show`: parsing one row.
+- `show --model`: parsing its rows, and encoding and decoding their text with `tokenizers`, with no chat template.
+- `report`: parsing the episodes and rows, and compressing them at zlib's quickest level.
 
 cd scripts && python -m benchmarks.commands [--sizes small large] [--groups start builtin logs ...] [--keep DIR]
 """
