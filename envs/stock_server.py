@@ -1,4 +1,4 @@
-"""An MCP server and its reward, to copy. docs/mcp.md has the commands."""
+"""An MCP server and its reward, to copy. docs/own-env.md has the commands."""
 
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError

@@ -112,7 +112,7 @@ class ChatTemplate:
                 raise UsageError(
                     f"{self.tokenizer.name_or_path} marks its reasoning in a way that Agent-R cannot read "
                     f"({self._markup.opening.strip()} ... {self.reasoning_end}). Serve it with its own reasoning "
-                    "parser and use --backend openai, or choose a family that docs/models.md lists."
+                    "parser and use --backend openai, or choose a family that docs/scaling.md lists."
                 )
 
     @cached_property

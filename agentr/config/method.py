@@ -178,13 +178,13 @@ class Train(Section):
     """The gradient is clipped to this norm."""
     rank: Annotated[int | Literal["full"], AnyCase, WrapValidator(_rank)] = 16
     """A new adapter has this rank, which is at most 512. With `full`, there is no adapter, and
-    [all weights are trained](training-at-scale.md#training-all-weights)."""
+    [all weights are trained](scaling.md#training-all-weights)."""
     load_in_4bit: bool = False
-    """If true, the frozen model is [held in 4 bits](training-at-scale.md#one-gpu) while its adapter is trained. It
+    """If true, the frozen model is [held in 4 bits](scaling.md#one-gpu) while its adapter is trained. It
     needs the `4bit` extra. With that extra, a GPU does so unasked where a row of `train.max_length` would not fit."""
     target_modules: Annotated[list[str], OneOrMore] = []
     """A new adapter covers only the layers whose names end in one of these, such as `q_proj` and `v_proj`. By default
-    it covers the [language model's linear layers](models.md#adapters)."""
+    it covers the [language model's linear layers](scaling.md#adapters)."""
     lora_alpha: Count | None = None
     """A new adapter's output is scaled by this number over its rank. The default is twice the rank."""
     batch_rows: Count = 64
@@ -203,7 +203,7 @@ class Train(Section):
     """Up to this many good rows of the warm start and of earlier iterations are trained again with an iteration's own,
     so that a small round does not erase what they taught."""
     general_data: str | None = None
-    """General chat rows from this [file or Hub dataset](inputs.md) are mixed with the agent's rows."""
+    """General chat rows from this [file or Hub dataset](data.md#training-files) are mixed with the agent's rows."""
     eta: Annotated[float, Field(ge=0.001, le=1)] = 0.2
     """With `train.general_data`, this share of the mix is agent rows: 0.2 means 20% agent and 80% general."""
     reflection_weight: Positive = 1.0
@@ -237,7 +237,7 @@ warnings.filterwarnings("ignore", 'Field name "validate" in "Eval"')
 
 
 class Eval(Section):
-    """Evaluation plays held-out tasks. [Evaluating](evaluating.md#measures) defines its measures."""
+    """Evaluation plays held-out tasks. [Evaluating](diagnosing.md#measures) defines its measures."""
 
     split: Annotated[Literal["test", "validation", "train"], AnyCase] = "test"
     """The tasks come from this split: `test`, `validation` or `train`. Tune on `validation`. An environment without
@@ -268,7 +268,7 @@ class Eval(Section):
 
 
 class Compare(Section):
-    """`agentr compare` runs the method and [its baselines](evaluating.md#comparing-with-baselines), each as an arm."""
+    """`agentr compare` runs the method and [its baselines](diagnosing.md#comparing-with-baselines), each as an arm."""
 
     arms: Annotated[list[ArmName], OneOrMore, Field(min_length=1)] = list(ARMS)
     """These arms are run. There are also `paper`, `guided` and `imitation`. `--arms A,B` sets it."""
@@ -280,4 +280,4 @@ class Compare(Section):
     rows: Count | None = None
     """Every arm trains on this many rows in an epoch. The default is as many as `agent-r` has."""
     settings: Annotated[dict[ArmName, dict[str, Any]], NoneIsEmpty] = {}
-    """The table `compare.settings.ARM` holds [that arm's own settings](evaluating.md#arms-of-your-own)."""
+    """The table `compare.settings.ARM` holds [that arm's own settings](diagnosing.md#arms-of-your-own)."""

@@ -33,7 +33,7 @@ class Sampling(Section):
     """A reply is cut off after this many tokens. By default that is 256, but [your own agent](own-agent.md)'s calls
     set their own limit."""
     reasoning_max_tokens: Count = 4096
-    """A reply or a verdict that holds [reasoning](models.md#reasoning) may take this many tokens instead, where its
+    """A reply or a verdict that holds [reasoning](scaling.md#reasoning) may take this many tokens instead, where its
     own limit is left at its default."""
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMore] = []
     """Any of these strings ends a reply, and stays in it."""
@@ -43,9 +43,10 @@ class Sampling(Section):
     template: Table = {}
     """This table holds arguments of the chat template, such as `enable_thinking = false`."""
     tools: Annotated[Literal["auto", "native", "text"], _VerbatimIsText, AnyCase] = "auto"
-    """With `native`, [tools](tools.md) go to the server's `tools` field or to the model's chat template. With `text`,
-    they are listed in the instructions, and calls are read from the reply's text. `auto` is `native` where the server
-    or template takes tools and `text` otherwise, and says which it chose. `verbatim` is read as `text`."""
+    """With `native`, [tools](own-env.md#tools) go to the server's `tools` field or to the model's chat template.
+    With `text`, they are listed in the instructions, and calls are read from the reply's text. `auto` is `native`
+    where the server or template takes tools and `text` otherwise, and says which it chose. `verbatim` is read as
+    `text`."""
 
     @property
     def reply_tokens(self) -> int:
@@ -54,7 +55,7 @@ class Sampling(Section):
 
 
 class Engine(Section):
-    """These settings say how a model is loaded, or how its server is called. See [Backends](backends.md)."""
+    """These settings say how a model is loaded, or how its server is called. See [Backends](scaling.md#backends)."""
 
     device: str = "auto"
     """The model runs on this PyTorch device. `auto` chooses CUDA, else MPS, else the CPU."""
@@ -79,13 +80,13 @@ class Engine(Section):
     loaded from `model`."""
     api_key_env: str | None = None
     """The server's key is read from the environment variable of this name. By default `OPENAI_API_KEY` goes to OpenAI's
-    own address or the one in `OPENAI_BASE_URL`, and any other server gets [no key](backends.md#keys)."""
+    own address or the one in `OPENAI_BASE_URL`, and any other server gets [no key](scaling.md#keys)."""
     timeout: Positive = 600.0
     """A server has this many seconds to answer a request."""
     retries: Natural = 6
     """After a failure that may pass, such as a timeout or HTTP 429, a request gets this many further rounds."""
     vllm: Table = {}
-    """This table holds vLLM's own [engine arguments](backends.md#engine-arguments)."""
+    """This table holds vLLM's own [engine arguments](scaling.md#backends)."""
 
 
 class Pool(Section):
@@ -110,7 +111,7 @@ class Budget(Section):
 
 
 class Cluster(Section):
-    """Search can be spread over a Ray cluster or a job array. See [Scaling](scaling.md)."""
+    """Search can be spread over a Ray cluster or a job array. See [Scaling](scaling.md#several-gpus)."""
 
     ray: str | None = None
     """Search runs on the Ray cluster at this address, which is `HOST:PORT`, `auto` or `local`. `--ray` sets it."""

@@ -159,5 +159,5 @@ def _unknown(row: SourceRow) -> str:
     held = f"has {shown_keys(row.value)}" if isinstance(row.value, dict) else f"is {shown(row.value)}"
     return (
         f"{row.place}: not a log in a known format; its first row {held}. The known ones are {', '.join(NAMES)}. "
-        'A conversation looks like {"messages": [...], "reward": 1}. docs/logs.md describes each.'
+        'A conversation looks like {"messages": [...], "reward": 1}. docs/data.md describes each.'
     )

@@ -1,4 +1,4 @@
-"""Where each kind of row keeps its messages. docs/inputs.md lists the shapes."""
+"""Where each kind of row keeps its messages. docs/data.md lists the shapes."""
 
 from typing import Any, NamedTuple
 
@@ -169,4 +169,4 @@ def unknown_shape(row: Fields, expected: str) -> BadRow:
         return BadRow("the row holds token ids, which suit one tokenizer only. Export with --format messages")
     if "role" in row:
         return BadRow(f'the row is one message, of the role {shown(row["role"])}. Write {{"messages": [...]}}')
-    return BadRow(f"expected {expected}, but the row has {shown_keys(row)}. docs/inputs.md lists the shapes")
+    return BadRow(f"expected {expected}, but the row has {shown_keys(row)}. docs/data.md lists the shapes")

@@ -97,7 +97,7 @@ class ToolEnv:
             raise ValueError(f"its tools cannot be listed: {error}") from error
         for method in ("tasks", "reset", "on_answer"):
             if not self._overrides(method):
-                raise ValueError(f"a ToolEnv must define {method}(). See docs/tools.md.")
+                raise ValueError(f"a ToolEnv must define {method}(). See docs/own-env.md.")
         if self._overrides("step"):
             raise ValueError("Agent-R never calls step() on a ToolEnv. Define on_call() or on_answer() instead.")
         if self.reflection_action in tools:

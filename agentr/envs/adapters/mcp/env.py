@@ -42,7 +42,7 @@ class ToolError(Exception):
 
 
 class Mcp(ToolEnv):
-    """docs/mcp.md describes the settings."""
+    """docs/own-env.md describes the settings."""
 
     blocking = False
     repeatable = False
