@@ -1,4 +1,4 @@
-"""Measure Agent-R beside its baselines. docs/performance.md explains each row.
+"""Measure Agent-R beside its baselines. docs/results.md explains each row.
 
 .venv/bin/python scripts/bench.py [--json] [--repeats 3] [--only ROW ...]
 """

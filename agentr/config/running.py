@@ -63,7 +63,7 @@ class Engine(Section):
     """The model computes in this type. `auto` is `bfloat16` where the hardware computes in it, and `float32`
     otherwise. Training never uses `float16`."""
     int8: bool = False
-    """If true, the `transformers` backend on a CPU gives the actor [8-bit weights](performance.md#8-bit-weights),
+    """If true, the `transformers` backend on a CPU gives the actor [8-bit weights](results.md#8-bit-weights),
     in search and in evaluation. Training is unchanged, and `rl` refuses it."""
     kernels: Annotated[Literal["auto", "off"], AnyCase] = "auto"
     """With `auto`, a CPU runs Agent-R's own kernels where they pass a check against transformers. `off` gives plain

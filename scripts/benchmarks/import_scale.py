@@ -1,6 +1,6 @@
 """Measure the memory and the processor time of `agentr import` on copies of a log.
 
-    python scripts/benchmarks/import_scale.py ../shared/data/tau-bench/gpt-4o-airline.json 200 400
+    python scripts/benchmarks/import_scale.py gpt-4o-airline.json 200 400
 
 Each size is in megabytes. Every copy of an episode keeps its task and gets a reply of its own, so that none is a
 duplicate and the tasks grow with the log.

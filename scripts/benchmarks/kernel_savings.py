@@ -1,6 +1,19 @@
-"""Switch each CPU kernel off in turn, and time the stage that it serves. docs/performance.md has the figures.
+"""Switch each CPU kernel off in turn, and time the stage that it serves.
 
 .venv/bin/python scripts/benchmarks/kernel_savings.py STAGE [--dtype auto] [--rounds 3] [--only KERNEL ...]
+
+A kernel stays only if it saves at least 15% of a stage that it serves. The float32 product is the exception, since
+`engine.int8` runs on it. These savings are for SmolLM2-135M-Instruct on 2 virtual cores of an AMD EPYC (Zen 5), in
+bfloat16 unless marked. Each side's fastest round counts. A repeat can move a figure by several points.
+
+    attention that reads keys where they lie, against dense blocks   search 35%, training 42%
+    its path for few rows, against its path for many                 evaluation 16%, search 3% (float32: 1%)
+    its path for many rows, against its path for few                 long prefill 22%, prefill 11%, training 4%
+    packed weights, against nn.Linear                                search 26% (float32: 60%)
+    their own product in float32, against oneDNN's                   search 10%
+    the lean layer of Llama, Mistral, Qwen2 and Qwen3                training 16% (float32: 10%), search 7%
+
+Norm, SwiGLU and LoRA layers that are fused one by one save at most 8%, so other families run transformers' own.
 """
 
 import argparse
