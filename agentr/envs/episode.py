@@ -59,10 +59,12 @@ class Episode:
         self._start_measures: dict[str, float] = {}
 
     @classmethod
-    async def start(cls, pool: EnvPool, task: str, seed: int) -> Self:
+    async def start(cls, pool: EnvPool, task: str, seed: int, like: Iterable[Turn] = ()) -> Self:
+        """Start a task. An environment that keeps records opens as it did before the turns `like`."""
         for attempt in range(1, ATTEMPTS + 1):
             instance, _ = await pool.take()
             try:
+                await _recall(instance, like)
                 episode = cls(pool, task, seed, *await reset(pool, instance, task, seed))
                 if not pool.repeatable:
                     episode._play = LivePlay(episode.opening)
@@ -87,7 +89,7 @@ class Episode:
         """
         if stored.seed is None:
             return None
-        episode = await cls.start(pool, stored.task.id, stored.seed)
+        episode = await cls.start(pool, stored.task.id, stored.seed, stored.turns)
         if episode.opens_as(stored.opening):
             return episode
         episode.close()
@@ -337,8 +339,7 @@ class Episode:
 
     async def _reset(self, instance: Instance) -> LivePlay | None:
         """Reset the instance, and check its opening. Returns the new play, if the environment is not repeatable."""
-        if instance.has(Hooks.recall) and (first := next((t for t in self.turns if t.reaches_environment), None)):
-            await instance.call(Hooks.recall, first.recorded)
+        await _recall(instance, self.turns)
         opening, _ = await reset(self.pool, instance, self.task, self.seed)
         if not self.pool.repeatable:
             if opening != self.opening:
@@ -409,3 +410,10 @@ class Episode:
         if step[:3] != stored or played.prompt != turn.prompt:
             self.counts["replays_differed"] += 1
         self._play.add(live, turn.observation)
+
+
+async def _recall(instance: Instance, turns: Iterable[Turn]) -> None:
+    """Before a reset, hand the environment what it recorded on the first of these turns."""
+    first = next((turn for turn in turns if turn.reaches_environment), None)
+    if first and instance.has(Hooks.recall):
+        await instance.call(Hooks.recall, first.recorded)

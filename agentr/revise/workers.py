@@ -54,25 +54,26 @@ class Workers:
         failed.pop(_actions(worker), None)  # to swap its replies for themselves costs nothing
         others = [thread for thread in self._threads[success] if thread is not worker]
         for instead in list(failed.values())[:_SWAPS]:
-            if not await self._reaches([*others, instead], goal):
+            if await self._falls_short([*others, instead], goal):
                 return True
         return False
 
-    async def _reaches(self, threads: Sequence[Thread], goal: float) -> bool:
-        """Answer each prompt as one of the threads did. False also if some prompt is new to all of them."""
+    async def _falls_short(self, threads: Sequence[Thread], goal: float) -> bool:
+        """Answer each prompt as one of the threads did. A replay that breaks off among the workers shows nothing."""
         assert self._start is not None
         scripts = [list(thread) for thread in threads]
+        workers = [script for script in scripts if script[0].prompt in self._first_prompts]
         with closing(self._start.at([])) as episode:
             while not episode.done:
                 script = next((each for each in scripts if each and each[0].prompt == episode.conversation), None)
                 if script is None:
-                    return False
+                    return not any(workers)  # what they handed on has changed
                 turn = script.pop(0).step.turn
                 try:
                     await episode.take(turn.as_reply(), stored_observation=turn.observation)
                 except Diverged:
                     return False
-        return episode.outcome > goal
+        return episode.outcome <= goal
 
 
 def _threads(tree: Tree, end: Node) -> list[Thread]:

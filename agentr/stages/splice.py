@@ -205,7 +205,7 @@ class _SpliceJob:
     async def _start(self, tree: Tree) -> Episode | None:
         if self._spec.splice.replay == "off":
             return None
-        start = await Episode.start_of(self._envs[tree.env], tree.trajectory(tree.root))
+        start = await Episode.start_of(self._envs[tree.env], tree.trajectory(tree.nodes[-1]))
         if start is None:
             raise ReplayMismatch(
                 "its instructions or first observation differ from the tree's. Restore the environment, make "

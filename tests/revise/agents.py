@@ -1,8 +1,10 @@
 """Programs for `--env agent` on which blame is easy to get wrong. `[a|b]` in a prompt lists what the model may say."""
 
 import json
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 
 def _ask(base_url, api_key, messages, **more):
@@ -43,7 +45,10 @@ def with_tools(task, base_url, api_key):
 
 
 def two_workers(task, base_url, api_key):
+    """Once the file `late` exists, Bob's first call overtakes Ann's."""
+
     def work(name):
+        time.sleep(0.4 if name == "Ann" and Path(task["late"]).exists() else 0)
         results = {"jars": "4 rows [right|right|right|no idea]", "pots": "0 rows [no idea]"}
         return _tool_loop(base_url, api_key, f"{name}, count shelf {task['id']}. [jars()|pots()]", results)
 

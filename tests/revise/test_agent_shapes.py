@@ -55,13 +55,15 @@ class Spliced:
 
 @pytest.fixture
 def spliced(scripted, tmp_path):
-    def search_and_splice(function, tasks, *flags, search=(), **fields):
+    def search_and_splice(function, tasks, *flags, search=(), between=None, **fields):
         scripted.policy = follows_the_cue
         lines = (json.dumps({"id": f"t{number}", "split": "train", **fields}) + "\n" for number in range(tasks))
         (tmp_path / "tasks.jsonl").write_text("".join(lines))
         agent = sets(envs__agent__function=f"{AGENTS}:{function}", envs__agent__tasks=tmp_path / "tasks.jsonl")
         built = agentr("build-trees", "--env", "agent", "--model", "m", "--out", tmp_path / "run", *agent, *search)
         assert built.exit_code == 0, built.stderr
+        if between:
+            between()
         result = agentr("splice", tmp_path / "run", *flags)
         assert result.exit_code == 0, result.stderr
         return Spliced(tmp_path / "run")
@@ -119,8 +121,10 @@ def test_a_recovery_that_wins_by_answering_another_roles_prompt_gives_way_to_a_c
     assert (found.kinds["revision"], found.kinds["correction"], found.misplaced) == (0, 2, [])
 
 
-def test_a_worker_that_did_not_earn_the_reward_is_not_trained(spliced):
-    found = spliced("two_workers", 2, search=sets(search__simulations=1, search__rollouts=12))
+@pytest.mark.parametrize("overtaken", [False, True])
+def test_a_worker_that_did_not_earn_the_reward_is_not_trained(overtaken, spliced, tmp_path):
+    search, late = sets(search__simulations=1, search__rollouts=12), tmp_path / "late"
+    found = spliced("two_workers", 2, search=search, between=late.touch if overtaken else None, late=str(late))
     assert set(found.trained) == {"jars()", "right"}
 
 

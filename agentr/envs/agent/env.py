@@ -102,12 +102,16 @@ class Agent:
         await shared.ready()
         self._task, self._outcome = shared.tasks.rows[task], 0.0
         self._calls = calls = shared.endpoint.admit(self._actor)
+        if recalled:  # its siblings are to open as the stored play did
+            shared.openings[task, seed] = TurnRecord(opening=recalled.opening, first=recalled.first)
         recalled = recalled or shared.openings.get((task, seed), TurnRecord())
         calls.to_replay = list(recalled.opening)
         shared.overlaps |= recalled.overlaps
         self._running = await shared.program.start(self._task, calls.key, seed % 2**32)
         self._running.ended.add_done_callback(lambda _: calls.changed.set())
         self._order = CallOrder(calls, self._running.ended)
+        if recalled.first and not shared.openings_vary:
+            await self._await_opening(recalled.first)
         call = await self._next_call(recalled.first)
         if isinstance(call, End):
             raise self._fault(call, "ended before it called the actor. It must call the base URL that it is given")
@@ -194,6 +198,13 @@ class Agent:
         running, self._running = self._running, None
         if running and running.gone:
             await asyncio.shield(running.gone)
+
+    async def _await_opening(self, first: Mark) -> None:
+        """Wait for the call that opened this task before. Another worker's may overtake it, before any overlap is seen."""
+        await self._order.wait_for_any()
+        if not self._order.has_one_like(first):
+            await self._order.wait_for_more(first)
+            self._shared.openings_vary |= not self._order.has_one_like(first)
 
     async def _next_call(self, expected: Mark | None) -> ModelCall | End:
         """Wait for the call to answer next. In a replay, that is the one `expected`."""

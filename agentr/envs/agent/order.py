@@ -66,14 +66,14 @@ class CallOrder:
         def has_come() -> bool:
             return any(map(expected.is_exactly, self._marks()))
 
-        def has_its_shape() -> bool:
-            return any(mark.shape == expected.shape for mark in self._marks())
-
         # A prompt that holds the time never comes exactly, so it is chosen from as many calls as before.
         await self._until(lambda: has_come() or len(waiting) >= expected.among, _PATIENCE_SECONDS)
         if expected.among == 1:
-            await self._until(has_its_shape, _SHORT_PATIENCE_SECONDS)
+            await self._until(lambda: self.has_one_like(expected), _SHORT_PATIENCE_SECONDS)
             await self._until(has_come, _SETTLE_SECONDS)
+
+    def has_one_like(self, expected: Mark) -> bool:
+        return any(mark.shape == expected.shape for mark in self._marks())
 
     def choose(self, expected: Mark | None) -> ModelCall:
         """Take the call most like the one expected. Ties go by the text, in which ids and times count last."""

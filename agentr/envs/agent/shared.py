@@ -34,6 +34,7 @@ class Shared:
         self.overlaps = False  # the program has been seen to make several calls at once
         self.openings: OrderedDict[tuple[str, int], TurnRecord] = OrderedDict()  # by task and seed
         self.said_budget_is_ignored = False
+        self.openings_vary = False  # so that waiting for the same first call is of no use
         self.losses: set[str] = set()  # the exceptions that have been reported as the model's fault
         self._withheld = withheld
         self._starting = asyncio.Lock()
