@@ -97,7 +97,7 @@ def test_format_1_exports_the_rows_that_its_release_did(name, protocol, tmp_path
 def test_format_1_tool_runs_report_and_splice_to_the_same_rows(protocol, tmp_path):
     run, _ = stored_run(f"tools-{protocol}-format-1", tmp_path, protocol)
     assert agentr("report", run.folder, "--json").json["trees"] == 2
-    assert agentr("splice", run.folder, "--judge", "actor", "--out", tmp_path / "copy").exit_code == 0
+    assert agentr("splice", run.folder, "--out", tmp_path / "copy").exit_code == 0
     for form in ("trl", "turns", "openai"):
         assert exported(tmp_path / "copy", form, without="id") == exported(run.folder, form, without="id")
 
@@ -148,7 +148,7 @@ def test_format_2_resumes_as_finished_and_splices_to_the_same_rows(tmp_path, scr
     run, model = stored_run("run-format-2", tmp_path, "native")
     given = ("--config", FIXTURES / "run-format-2.toml", "--model", model, "--out", run.folder)
     assert [row["iteration"] for row in agentr("self-train", *given, "--json").json["iterations"]] == [0, 1]
-    assert agentr("splice", run.folder, "--judge", "actor", "--out", tmp_path / "copy").exit_code == 0
+    assert agentr("splice", run.folder, "--out", tmp_path / "copy").exit_code == 0
     assert samples_of(tmp_path / "copy") == samples_of(run.folder)
     assert scripted.requests == []
 
