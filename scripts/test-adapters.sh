@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 unset PYTHONDONTWRITEBYTECODE  # GEM takes seconds to compile, and each game starts a process
 venv=.venv-adapters
-packages=(gem-llm==0.1.0 openenv==0.10.0 aiohttp numpy orjson pytest)
+packages=(gem-llm==0.1.0 openenv==0.10.0 aiohttp numpy orjson psutil pytest)
 
 if [[ "$(cat "$venv/packages.txt" 2>/dev/null)" != "${packages[*]}" ]]; then
     "${PYTHON:-python3}" -m venv "$venv"

@@ -50,9 +50,9 @@ class Pilot:
 
     def calls_per_tree(self, search: Search) -> float:
         """Forecast the model requests of one task's tree."""
-        calls = self.calls_per_episode * fmean(
-            [_episodes(tree, search) for tree in self.trees] or [_episodes(None, search)]
-        )
+        steps = self.calls_per_episode
+        episodes = [_episodes(tree, search, steps) for tree in self.trees] or [_episodes(None, search, steps)]
+        calls = steps * fmean(episodes)
         return min(calls, search.max_calls or calls)
 
     def scale(self, search: Search) -> float:
@@ -62,7 +62,7 @@ class Pilot:
         return search.simulations * search.rollouts / (self.search.simulations * self.search.rollouts)
 
 
-def _episodes(tree: Tree | None, search: Search) -> float:
+def _episodes(tree: Tree | None, search: Search, steps: float) -> float:
     """Forecast a task's search in whole episodes, from the outcomes that its pilot had."""
     if not search.adaptive:
         return search.simulations * search.width * search.rollouts / 2  # equal replies merge, and rollouts start late
@@ -71,7 +71,8 @@ def _episodes(tree: Tree | None, search: Search) -> float:
         return first_plays(search)
     if len(outcomes) == 1:
         return first_plays(search) * min(search.simulations, PLAYS_OF_A_FAILING_TASK)
-    return first_plays(search) + (search.simulations - 1) * search.width * _EPISODES_OF_A_TEST
+    tests = min(search.simulations - 1, steps)  # a short episode soon runs out of steps to suspect
+    return first_plays(search) + tests * search.width * _EPISODES_OF_A_TEST
 
 
 async def run_pilot(actor: Model, envs: Environments, tasks: Sequence[Task], search: Search, seconds: float) -> Pilot:

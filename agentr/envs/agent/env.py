@@ -200,7 +200,7 @@ class Agent:
             await asyncio.shield(running.gone)
 
     async def _await_opening(self, first: Mark) -> None:
-        """Wait for the call that opened this task before. Another worker's may overtake it, before any overlap is seen."""
+        """Wait for the call that opened this task before. Another worker's may overtake it."""
         await self._order.wait_for_any()
         if not self._order.has_one_like(first):
             await self._order.wait_for_more(first)
