@@ -24,7 +24,7 @@ def settings(small_model):
     flags = ("--logprobs-mode", "processed_logprobs", "--enable-auto-tool-choice", "--tool-call-parser", "hermes")
     flags += ("--override-generation-config", '{"repetition_penalty": 1}')  # a chat request cannot undo a penalty
     with vllm_serve(small_model, *flags, context=512) as url:
-        yield load_settings(overrides={"model": small_model, "server": url})
+        yield load_settings(overrides={"model": small_model, "server": url}).actor
 
 
 def test_adapters_load_resume_and_unload(settings, tmp_path):
