@@ -184,7 +184,7 @@ class Episode:
         return any(map(hints_at_failure, turn.results or (turn.observation,)))
 
     async def take(self, reply: Reply, recorded: str = "", *, stored_observation: str | None = None) -> Turn:
-        """LivePlay one reply. A reflection, or a reply without an action, uses a turn but not the environment.
+        """Play one reply. A reflection, or a reply without an action, uses a turn but not the environment.
 
         `recorded` comes from an earlier turn with this action, and stands in for whatever is unrepeatable in it.
         `stored_observation` is that turn's observation, whose ids the replies after it may use.
@@ -228,7 +228,7 @@ class Episode:
         return Replay(played)
 
     async def act(self, action: str, recorded: str = "") -> Turn:
-        """LivePlay an action as if the actor had written it."""
+        """Play an action as if the actor had written it."""
         return await self.take(write_reply(self.grammar, action), recorded)
 
     async def wrong_actions(self) -> list[str]:

@@ -30,8 +30,8 @@ class Browser:
 
     def settle(self):
         """Wait until the page has drawn what its address names."""
-        self.js("new Promise(done => setTimeout(done, 20))")  # hashchange comes in a later task
-        self.until("document.body.ariaBusy === 'false'")
+        self.js("new Promise(done => setTimeout(done, 20))")  # Firefox follows a link in a later task
+        self.until("document.body.ariaBusy === 'false' && document.body.dataset.entry === String(history.state)")
 
     def open(self, address):
         self.goto("about:blank")

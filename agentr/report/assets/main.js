@@ -10,7 +10,12 @@ let shown = {};
 let rewriting;
 function rewriteAddress(to) {
   clearTimeout(rewriting);
-  rewriting = setTimeout(() => history.replaceState(history.state, "", to), 100);
+  rewriting = setTimeout(() => hasLeft() || history.replaceState(history.state, "", to), 100);
+}
+
+// A link or Back changes the address some time before `hashchange` comes. A timer must not write over it then.
+function hasLeft() {
+  return history.state !== shown.entry;
 }
 
 async function route() {
@@ -34,6 +39,7 @@ async function route() {
   }
   if (!current()) return;
   if (before.entry !== shown.entry) settle(view === "overview" && place ? byId(place) : null, before.view !== view || view === "item");
+  document.body.dataset.entry = shown.entry;
   document.body.setAttribute("aria-busy", false);
 }
 
@@ -54,7 +60,7 @@ function onTyping() {
   clearTimeout(typing);
   document.body.setAttribute("aria-busy", true);
   typing = setTimeout(() => {
-    if (shown.view !== "find") return;
+    if (shown.view !== "find" || hasLeft()) return;
     const filters = new URLSearchParams(location.hash.split("?")[1]);
     history.replaceState(history.state, "", address("find", filters, { q: byId("query").value, page: null }));
     route();
