@@ -72,6 +72,7 @@ def against_limits(model: str, seed: int) -> dict[str, float]:
     """The prefill yields each prompt's first new token, and the decoding the others."""
     prefill_limit, decode_limit = _limits(model)
     engine = load_engine(model, Engine(), None)
+    engine.drafting = False  # the limit is that of one pass for each token
     draw, tokens = random.Random(seed), range(engine.model.config.vocab_size)
     warm_up, *prompts = (draw.choices(tokens, k=PROMPT_TOKENS) for _ in range(PROMPTS + 1))
     _run(engine, [warm_up], 2)

@@ -116,8 +116,27 @@ def test_a_request_depends_on_its_seed_alone():
     assert len(set(map(tuple, together))) > 12
 
 
+@pytest.mark.parametrize("temperature", [0.0, 0.02, 0.3])
+@pytest.mark.parametrize("cache_tokens", [200, 10_000])
+def test_drafts_save_passes_and_change_no_token(temperature, cache_tokens):
+    def play(drafting):
+        engine, passes = engine_for("llama", cache_bytes=256 * cache_tokens), []
+        engine.drafting = drafting
+        engine.model.register_forward_hook(lambda *_: passes.append(1))
+        prompts = branching_prompts(12) * 2
+        jobs = finish(engine, [job(each, 40, temperature, seed) for seed, each in enumerate(prompts)], joining=5)
+        assert engine.cache.pinned == 0
+        return jobs, len(passes)
+
+    (drafted, fewer), (plain, passes) = play(True), play(False)
+    assert [each.ids for each in drafted] == [each.ids for each in plain]
+    assert_plain("llama", drafted)
+    assert fewer < passes or temperature
+
+
 def test_a_prefix_is_computed_once():
     engine, prompt = engine_for("llama"), list(range(100))
+    engine.drafting = False
     before = engine.computed_tokens
     first, *_ = finish(engine, [job(prompt, seed=seed) for seed in range(8)])
     assert engine.computed_tokens - before == 100 + 5
