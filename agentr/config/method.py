@@ -187,8 +187,9 @@ class Train(Section):
     it covers the [language model's linear layers](scaling.md#adapters)."""
     lora_alpha: Count | None = None
     """A new adapter's output is scaled by this number over its rank. The default is twice the rank."""
-    batch_rows: Count = 64
-    """One optimiser step trains on this many rows."""
+    batch_rows: Count | None = None
+    """One optimiser step trains on this many rows. By default it takes whole tasks: one if there are up to 64, two up
+    to 256, and so on by the square root."""
     batch_tokens: Count = 4096
     """One forward and backward pass takes up to this many tokens. It sets the memory that training needs, and does
     not change the gradient."""
@@ -225,8 +226,8 @@ class WarmStart(Section):
     """All the demonstrations in this file are trained."""
     epochs: Count = 2
     """The warm start passes over its rows this many times."""
-    batch_rows: Count = 4
-    """One optimiser step of the warm start trains on this many rows."""
+    batch_rows: Count | None = None
+    """One optimiser step of the warm start trains on this many rows. The default is that of `train.batch_rows`."""
     learning_rate: Positive | None = None
     """The warm start's learning rate peaks here, so that the iterations can have a lower one. The default is
     `train.learning_rate`."""

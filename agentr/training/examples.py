@@ -1,8 +1,11 @@
 """Conversations and preference pairs as token sequences with exact masks."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +16,8 @@ from agentr.errors import TemplateRefusal
 from agentr.seeds import shuffled
 
 Floats = NDArray[np.float32]
+T = TypeVar("T")
+_MOST_ROWS_OF_A_TASK = 32  # in one step
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,11 +120,23 @@ def resized(examples: Sequence[Example], count: int, seed: int) -> list[Example]
     return rows
 
 
-def plan_steps(examples: Sequence[Example], rows: int, seed: int, epoch: int) -> list[list[Example]]:
-    """Split an epoch into optimiser steps, of equal size and at most `rows` each. A task's rows stay side by side."""
+def plan_steps(examples: Sequence[Example], rows: int | None, seed: int, epoch: int) -> list[list[Example]]:
+    """Split an epoch into optimiser steps, of equal size and at most `rows` each. A task's rows stay side by side.
+
+    Without `rows`, a step takes whole tasks, so that their shared prefixes are computed once.
+    """
     groups: dict[str, list[Example]] = {}
     for example in shuffled(examples, seed, "rows", epoch):
         groups.setdefault(example.group, []).append(example)
-    order = [example for name in shuffled(sorted(groups), seed, "groups", epoch) for example in groups[name]]
-    count = -(-len(order) // rows)
-    return [order[len(order) * step // count : len(order) * (step + 1) // count] for step in range(count)]
+    tasks = [groups[name] for name in shuffled(sorted(groups), seed, "groups", epoch)]
+    if rows:
+        return _even_parts(list(chain(*tasks)), rows)
+    # A small set needs many steps to be learned at all, and a large one gains from steadier gradients.
+    parts = [part for task in tasks for part in _even_parts(task, _MOST_ROWS_OF_A_TASK)]
+    steps = [list(chain(*step)) for step in _even_parts(parts, math.ceil(math.sqrt(len(parts)) / 8))]
+    return shuffled(steps, seed, "steps", epoch)
+
+
+def _even_parts(items: list[T], most: int) -> list[list[T]]:
+    count = math.ceil(len(items) / most)
+    return [items[len(items) * part // count : len(items) * (part + 1) // count] for part in range(count)]
