@@ -169,9 +169,9 @@ class Train(Section):
     epochs: Annotated[list[Count], OneOrMore, Field(min_length=1)] = [3, 1, 1]
     """Training passes over the rows this many times. A list is a schedule: it has one value for each iteration, and
     the last holds from then on."""
-    learning_rate: Positive = 2e-4
-    """AdamW's learning rate rises to this peak, and then falls along a cosine. With `train.rank = "full"`, the
-    default is the paper's 2e-5."""
+    learning_rate: Positive | None = None
+    """AdamW's learning rate rises to this peak, and then falls along a cosine. The default follows the model's width:
+    7e-4 for 135M, 3e-4 for 1.7B, and 2e-4 from 8B on. With `train.rank = "full"`, it is the paper's 2e-5."""
     warmup: Share = 0.03
     """The learning rate rises during this share of the steps."""
     max_grad_norm: Positive = 1.0

@@ -27,6 +27,11 @@ class Checkpoint(NamedTuple):
     seconds: float  # between two of them
 
 
+def default_learning_rate(width: int) -> float:
+    """A narrow model needs a higher rate. The curve joins the usual one at 8B to what was tuned for 135M."""
+    return min(8e-4, max(2e-4, 2e-4 * math.pow(4096 / width, 2 / 3)))
+
+
 def learning_rate_factor(step: int, steps: int, warmup: float) -> float:
     """Rise linearly, then fall along a cosine. No step has a rate of zero, which matters when there are few."""
     rising = math.ceil(steps * warmup)
@@ -90,8 +95,9 @@ async def fit(
     steps = [step for plan in plans for step in plan]
     fingerprint = _fingerprint(trainer, steps)
     losses = _resume(trainer, checkpoint, fingerprint)
+    peak = settings.learning_rate or default_learning_rate(trainer.scorer.model.config.get_text_config().hidden_size)
     for number in range(len(losses), len(steps)):
-        rate = settings.learning_rate * learning_rate_factor(number, len(steps), settings.warmup)
+        rate = peak * learning_rate_factor(number, len(steps), settings.warmup)
         try:
             losses.append(trainer.backward(steps[number], objective)["loss"])
         except NoRowFits:
@@ -100,7 +106,7 @@ async def fit(
             losses.append(0.0)  # it counts in no mean
         else:
             if not math.isfinite(losses[-1] + trainer.update(rate)):
-                raise AgentRError(f"Training diverged at step {number + 1}. Lower train.learning_rate.")
+                raise AgentRError(f"Training diverged at step {number + 1}. Set train.learning_rate below {peak:g}.")
         if checkpoint and time.monotonic() - saved >= checkpoint.seconds:
             save_state(trainer, checkpoint.path, fingerprint, losses)
             saved = time.monotonic()
