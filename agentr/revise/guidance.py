@@ -37,15 +37,16 @@ class ExpertJudge:
         if not node.turn.valid:
             return REFUSED
         assert node.parent is not None
-        before = await self._plan(node.parent)
+        before = await self.plan(node.parent)
         if not before or before[0].action == node.turn.action:
             return NO_OPINION
-        after = None if node.turn.done else await self._plan(node)
+        after = None if node.turn.done else await self.plan(node)
         if after is None or len(after) > len(before):
             return SETBACK
         return STRAY if len(after) == len(before) else NO_OPINION
 
-    async def _plan(self, node: Node) -> list[Reply] | None:
+    async def plan(self, node: Node) -> list[Reply] | None:
+        """Return the replies with which the expert would finish after `node`."""
         if node not in self._plans:
             episode = self._start.at(node.turns())
             try:

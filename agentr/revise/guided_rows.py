@@ -1,16 +1,18 @@
 """The rows of a tree that holds no good path. Every failed path ends as a row or under a reason in `dropped`.
 
 A guide plays on from the first error. Where nothing can mend that error, it plays from the step before, which makes a
-good row. A task gives at most `splice.max_pairs` of these rows, and each names its guide.
+good row. An expert then labels the states that the actor visited, as in DAgger: each distinct error gives a correction
+of one reply. A task gives at most `splice.max_pairs` of all these rows, and each names its guide.
 """
 
-from agentr.revise.blame import choose_cut
+from agentr.envs.plays import Diverged
+from agentr.revise.blame import choose_cut, find_error
 from agentr.revise.drops import Drop, Dropped
-from agentr.revise.guidance import Guide
+from agentr.revise.guidance import ExpertJudge, Guide
 from agentr.revise.judges import Judge
 from agentr.revise.pairs import interleave
 from agentr.revise.replay import play_again
-from agentr.revise.rows import losses
+from agentr.revise.rows import losses, training_rows
 from agentr.revise.splicer import Splicer
 from agentr.search.tree import Node
 from agentr.seeds import derive_seed, shuffled
@@ -40,6 +42,45 @@ async def add_guided_rows(splicer: Splicer, guide: Guide, values: Judge) -> None
             else:
                 await _add_in_place_of(splicer, cut.errors[0], guide)
             kept += 1
+    if isinstance(guide.judge, ExpertJudge):
+        await _add_labels(splicer, guide.judge, leaves[: settings.max_candidates], settings.max_pairs - kept)
+
+
+async def _add_labels(splicer: Splicer, expert: ExpertJudge, leaves: list[Node], room: int) -> None:
+    """Correct each error once. Without this, the actor would learn the way back from an error, and still make it."""
+    labelled: set[tuple[str | None, str]] = set()
+    for leaf in leaves:
+        for step in leaf.path():
+            said = (step.turn.action, step.turn.observation)
+            if room <= 0:
+                return
+            if said not in labelled and await find_error([step], expert):
+                labelled.add(said)
+                with splicer.rows.counting_drops("label_"):
+                    await _add_label(splicer, expert, step, leaf)
+                    room -= 1
+
+
+async def _add_label(splicer: Splicer, expert: ExpertJudge, error: Node, bad: Node) -> None:
+    """Train the expert's first reply in the error's place, if its whole plan succeeds from there."""
+    assert splicer.start is not None and error.parent is not None
+    episode, fork = splicer.start.at(error.parent.turns()), error.parent.depth
+    try:
+        for reply in await expert.plan(error.parent) or ():
+            if (await episode.take(reply)).done:
+                break
+    except Diverged:
+        raise Dropped(Drop.REPLAY_FAILED) from None
+    finally:
+        episode.close()
+    if len(episode.turns) == fork or episode.outcome < splicer.goal(splicer.alpha):
+        raise Dropped(Drop.NOT_SOLVED)
+    opening, turns = episode.as_played()
+    rows = training_rows(opening, turns[: fork + 1], [False] * fork + losses(turns[fork : fork + 1]))
+    if not rows:
+        raise Dropped(Drop.WITHOUT_LOSS)
+    failure = {"bad_node": bad.id, "bad_reward": bad.turn.outcome, "judge": "expert", "replay": "verified"}
+    splicer.add("correction", rows[0], fork=fork, good_reward=episode.outcome, guide="expert", **failure)
 
 
 async def _add_in_place_of(splicer: Splicer, error: Node, guide: Guide) -> None:
