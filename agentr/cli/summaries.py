@@ -212,8 +212,10 @@ def splice(result: Result) -> str:
         f"Dropped: {counted(result['dropped'])}. Unfinished paths, never paired: {result['unfinished_paths']:,}.",
     ]
     if result["guided_revision"] or result["guided_good"]:
-        revisions, good = result["guided_revision"], result["guided_good"]
-        lines.append(f"A guide played {revisions:,} of those revisions and {good:,} of the good rows.")
+        revisions, corrections, good = (result[f"guided_{kind}"] for kind in ("revision", "correction", "good"))
+        lines.append(f"A guide played {revisions:,} revisions, {corrections:,} corrections and {good:,} good rows.")
+    if result["hindsight"]:
+        lines.append(f"{result['hindsight']:,} of the good rows are failures that solve another task, in hindsight.")
     length = result.get("revision_length")
     if length:
         lines.append(f"Cuts fall {length['from_start']:.1f} steps in, {length['from_fork']:.1f} after the fork.")

@@ -14,7 +14,10 @@ from agentr.store.run import Run
 
 _SHOWN = {
     "search": ("trees", "solved_tasks"),
-    "splice": ("revision", "correction", "good", "guided_revision", "guided_good", "verdict", "revision_length"),
+    "splice": (
+        *("revision", "correction", "good", "verdict", "revision_length"),
+        *("guided_revision", "guided_correction", "guided_good", "hindsight"),
+    ),
     "train": ("rows", "loss", "earlier_rows"),
 }
 _EVALUATED = (

@@ -76,6 +76,12 @@ class Hooks(Protocol):
     def expert(self) -> Sequence[str] | None:
         """List actions that finish from the present state, or return None if the task is lost."""
 
+    def reached_tasks(self) -> Sequence[str]:
+        """List other tasks that this episode's actions would have solved, for hindsight relabelling.
+
+        `reset` must take these ids, though `tasks` need not list them.
+        """
+
     def demonstration_tasks(self) -> Sequence[str]:
         """List training ids in the order that the warm start takes them, in place of a draw."""
 

@@ -252,6 +252,14 @@ class Episode:
             return None
         return [scripted_reply(self.grammar, text) for text in self._actions(items, Hooks.expert, self._play)]
 
+    async def reached_tasks(self) -> list[str]:
+        """Ask for the other tasks that this episode's actions would have solved. Nothing may be played after it."""
+        instance, tasks = await self._ask_here(Hooks.reached_tasks)
+        self.pool.put(instance)
+        if not isinstance(tasks, list | tuple) or not all(isinstance(task, str) for task in tasks):
+            raise EnvironmentFault(f"{self.pool.name}.reached_tasks() must return a list of task ids.")
+        return [task for task in tasks if task != self.task]
+
     async def out_of_turns(self) -> float:
         """Ask for the reward of an episode that stops here, unfinished. Nothing may be played after it."""
         if self.done or not self.pool.offers(Hooks.out_of_turns):

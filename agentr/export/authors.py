@@ -27,6 +27,8 @@ class AuthorsRows:
             raise Unfit(f"{sample.kind} rows have no place in this format")
         if sample.guide:
             raise Unfit("guided rows have no good path in their tree")
+        if sample.relabelled_from:
+            raise Unfit("relabelled rows have no good path in their tree")
         if not path.exists():
             raise Unfit("tree is missing")
         tree = self._tree(path)

@@ -142,7 +142,8 @@ def split_by_task(sources: Sequence[Source], request: Request, seed: int) -> Cal
         return lambda row: "train"
 
     def key(row: StoredRow) -> str:
-        return digest("validation", seed, row.env, row.task)
+        relabelled_from = row.relabelled_from if isinstance(row, Sample) else None
+        return digest("validation", seed, row.env, relabelled_from or row.task)
 
     with closing(SortedSet()) as tasks:
         for _, row in _stored(sources, samples=True, pairs=True):

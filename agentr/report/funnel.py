@@ -28,6 +28,9 @@ _MEANINGS = {
     "good_over_cap": "the task had splice.max_good good rows",
     "good_without_loss": "no step of the path deserves loss",
     "good_duplicate": "the same row exists",
+    "hindsight_over_cap": "the task had splice.max_good such rows",
+    "hindsight_held_out": "the other task is kept for evaluation",
+    "hindsight_has_thoughts": "the replies reason about the task that was failed",
     "verdict_duplicate": "the same row exists",
     "preference_unclear": "the better path's step was refused, or did no better on average",
     "preference_over_cap": "the task had splice.max_pairs preference pairs",
@@ -46,6 +49,7 @@ _SEARCH_FLAWS = (
 )  # fmt: skip
 _OTHER_ROWS = {
     "good": "Good rows",
+    "hindsight": "Failures that solve another task",
     "correction": "Corrections",
     "verdict": "Verdict rows",
     "preference": "Preference pairs",
@@ -170,7 +174,8 @@ def _trees(
 def _pairs(spliced: SpliceResult) -> FunnelGroup:
     dropped = {reason: count for reason, count in spliced.dropped.items() if reason.split("_")[0] not in _OTHER_ROWS}
     revisions = spliced.revision - spliced.guided_revision
-    kept = revisions + spliced.correction
+    corrections = spliced.correction - spliced.guided_correction
+    kept = revisions + corrections
     losses = _balanced(spliced.pairs, kept, _losses(dropped))
     replays = [
         Loss(count, result, f"in {env}, when replayed")
@@ -178,7 +183,7 @@ def _pairs(spliced: SpliceResult) -> FunnelGroup:
         for result, count in results.items()
         if count
     ]
-    name = _own_revisions(spliced) + (" and corrections" if spliced.correction else "")
+    name = _own_revisions(spliced) + (" and corrections" if corrections else "")
     return FunnelGroup("Pairs", [Stage("Pairs", spliced.pairs), Stage(name, kept, losses)], replays)
 
 
@@ -189,18 +194,23 @@ def _own_revisions(spliced: SpliceResult) -> str:
 def _rows(spliced: SpliceResult) -> FunnelGroup:
     stages = [Stage(_own_revisions(spliced), spliced.revision - spliced.guided_revision)]
     kept = {
-        "good": spliced.good - spliced.guided_good,
-        "correction": spliced.correction,
+        "good": spliced.good - spliced.guided_good - spliced.hindsight,
+        "hindsight": spliced.hindsight,
+        "correction": spliced.correction - spliced.guided_correction,
         "verdict": spliced.verdict,
         "preference": spliced.preference,
-        "guided": spliced.guided_revision + spliced.guided_good,
+        "guided": spliced.guided_revision + spliced.guided_correction + spliced.guided_good,
     }
     for kind, name in _OTHER_ROWS.items():
         dropped = {reason: count for reason, count in spliced.dropped.items() if reason.split("_")[0] == kind}
         stage = Stage(name, kept[kind], _losses(dropped))
         if stage.offered:
             stages.append(stage)
-    guided = {"revisions": spliced.guided_revision, "good rows": spliced.guided_good}
+    guided = {
+        "revisions": spliced.guided_revision,
+        "corrections": spliced.guided_correction,
+        "good rows": spliced.guided_good,
+    }
     remarks = [Loss(count, kind, "of those that a guide wrote") for kind, count in guided.items() if count]
     return FunnelGroup("Rows", stages, remarks)
 

@@ -18,6 +18,8 @@ class Drop(StrEnum):
     BELOW_BEST = auto()  # of a good path: another did markedly better, or its own outcome was chance
     UNCLEAR = auto()  # of a preference pair: the better reply may not be trained, or did no better on average
     NOT_SOLVED = auto()  # by a guide
+    HELD_OUT = auto()  # of a task that an episode reached in hindsight
+    HAS_THOUGHTS = auto()  # of that episode
     # Only a logged failure has these.
     NO_SUCCESS = auto()
     OPENS_DIFFERENTLY = auto()

@@ -56,7 +56,7 @@ async def _add_labels(splicer: Splicer, expert: ExpertJudge, leaves: list[Node],
                 return
             if said not in labelled and await find_error([step], expert):
                 labelled.add(said)
-                with splicer.rows.counting_drops("label_"):
+                with splicer.rows.counting_drops("guided_label_"):
                     await _add_label(splicer, expert, step, leaf)
                     room -= 1
 

@@ -149,6 +149,11 @@ class MeasuredJudge:
             return own.z > -2 * _DOUBT
         return _looks_worse(own) or _looks_worse(self._pooled.in_this_task(step)) or self._is_outdone(step)
 
+    def is_doubted_from_afar(self, step: Node) -> bool:
+        """Tell whether its own state's rollouts leave a step clear. What is a mistake elsewhere may be right here."""
+        own = self.estimates.compare(step)
+        return not (step.turn.done or self.blame(step) or self.failed(step) or (own and own.drop >= LEAST_DROP))
+
     def _may_be_wasted(self, step: Node) -> bool:
         if not self.failed(step) or self._is_needed(step):
             return False

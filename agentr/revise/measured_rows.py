@@ -79,7 +79,16 @@ class MeasuredRows:
         return next(step for step in error.lineage() if step.parent in self._judge.solvable)
 
     async def _untrained(self, success: Node) -> set[Node]:
-        return self._judge.untrained(success) | await self._workers.idle_steps(success)
+        doubted = self._judge.untrained(success)
+        needed = {step for step in success.path() if step in doubted and await self._is_needed_here(step, success)}
+        return (doubted - needed) | await self._workers.idle_steps(success)
+
+    async def _is_needed_here(self, step: Node, success: Node) -> bool:
+        """Clear a step that the path cannot do without. An agent's program would only lose its place in the turns."""
+        start = self._splicer.start
+        if start is None or start.pool.spec.traits.starts_programs:
+            return False
+        return self._judge.is_doubted_from_afar(step) and not await self._needs_no(step, success)
 
     async def _cleanest(self, successes: Iterable[Node], depth: int) -> list[Node]:
         """Rank good paths by their outcome, and then by how few of their steps below `depth` may not be trained."""

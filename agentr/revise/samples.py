@@ -11,6 +11,7 @@ from agentr.seeds import digest
 from agentr.types import FORMAT
 
 Kind = Literal["revision", "correction", "good", "verdict"]
+_ONLY_IF_SET = ("guide", "blame", "first_error", "relabelled_from")
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +68,7 @@ class Sample:
     guide: Literal["expert", "teacher"] | None = None  # who played the trained steps, if not the actor
     blame: Blame | None = None  # where the error was measured
     first_error: int | None = None  # where the reflection blames several steps: from this one through the cut
+    relabelled_from: str | None = None  # the task that the episode failed, if it solves `task` in hindsight
 
     @property
     def id(self) -> str:
@@ -97,7 +99,7 @@ class Sample:
         messages = [message.as_dict() for message in self.conversation.messages]
         row = _row(self, "conversation", self.conversation) | {"messages": messages}
         row["blame"] = self.blame and asdict(self.blame)
-        return {name: value for name, value in row.items() if value or name not in ("guide", "blame", "first_error")}
+        return {name: value for name, value in row.items() if value or name not in _ONLY_IF_SET}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,14 @@
 """All the rows of one searched tree. Every pair ends as a revision or under a reason in `dropped`."""
 
 from agentr.concurrency import gather
+from agentr.envs.contract import Hooks
 from agentr.revise.blame import Cut, choose_cut
 from agentr.revise.cut_queue import CutQueue, PairCut
 from agentr.revise.drops import Drop, Dropped
 from agentr.revise.evidence import ValueJudge
 from agentr.revise.guidance import Guide
 from agentr.revise.guided_rows import add_guided_rows
+from agentr.revise.hindsight import add_hindsight_rows
 from agentr.revise.judges import Judge
 from agentr.revise.measured import MeasuredJudge
 from agentr.revise.measured_rows import MeasuredRows
@@ -28,6 +30,8 @@ async def tree_rows(
     if isinstance(judge, MeasuredJudge):
         await MeasuredRows(splicer, judge, repair).add()
         splicer.blamed.update(filter(judge.is_doubtful, tree.nodes[1:] if splicer.settings.verdict_rows else ()))
+        if splicer.start and splicer.start.pool.offers(Hooks.reached_tasks):
+            await add_hindsight_rows(splicer, splicer.start)
     else:
         await _add_judged_rows(splicer, judge, values, repair)
     await _add_verdicts(splicer)

@@ -49,13 +49,16 @@ class TrainingSet:
         return cls(items(), Counter(), earlier_rows, digest, ids)
 
 
-async def train(actor: Model, samples: Samples, spec: TrainSpec, rows: int | None = None) -> Model:
+async def train(
+    actor: Model, samples: Samples, spec: TrainSpec, rows: int | None = None, steps: int | None = None
+) -> Model:
     """Train the actor on an iteration's samples and some earlier good ones, unless its adapter is stored.
 
-    With `rows`, an epoch has just that many: some are repeated, or left out.
+    With `rows`, an epoch has just that many: some are repeated, or left out. Unless `train.batch_rows` is set,
+    it has `steps` optimiser steps.
     """
     if not samples.folder.adapter.exists():
-        await train_adapter(actor, _training_set(samples, spec), spec, samples.folder, rows)
+        await train_adapter(actor, _training_set(samples, spec), spec, samples.folder, rows, steps)
     return actor.with_adapter(whole_adapter(samples.folder.adapter))
 
 
@@ -78,7 +81,12 @@ def rows_for_tokens(actor: Model, samples: Samples, spec: TrainSpec, tokens: int
 
 
 async def train_adapter(
-    actor: Model, data: TrainingSet, spec: TrainSpec, folder: Iteration, rows: int | None = None
+    actor: Model,
+    data: TrainingSet,
+    spec: TrainSpec,
+    folder: Iteration,
+    rows: int | None = None,
+    steps: int | None = None,
 ) -> None:
     """Train on from the actor's adapter, and store the new one. The actor gives up its memory to the trainer."""
     seed = derive_seed(spec.seed, "train", folder.number)
@@ -108,12 +116,12 @@ async def train_adapter(
         progress(f"train {folder.number}", None, "step") as bar,
     ):
 
-        def on_step(done: int, steps: int, loss: float) -> None:
-            bar.total = steps
+        def on_step(done: int, total: int, loss: float) -> None:
+            bar.total = total
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
             bar.update(done - bar.n)
 
-        fitted = await fit(trainer, examples, epochs, seed, on_step, checkpoint)
+        fitted = await fit(trainer, examples, epochs, seed, on_step, checkpoint, steps_per_epoch=steps)
         data.dropped["out_of_memory"] += trainer.count_left_out(examples)
         unfit = [each.place for each in examples[: sources["agent"]] if not trainer.passes.fits(each.sequences)]
         left_out |= dict.fromkeys(unfit, "out_of_memory")

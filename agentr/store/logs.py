@@ -43,7 +43,9 @@ class MetricsLine(LogLine):
     revision: int | None = None
     good: int | None = None
     guided_revision: int = 0
+    guided_correction: int = 0
     guided_good: int = 0
+    hindsight: int = 0
     correction: int = 0
     verdict: int | None = None
     revision_length: dict[str, float] | None = None

@@ -120,7 +120,7 @@ def resized(examples: Sequence[Example], count: int, seed: int) -> list[Example]
     return rows
 
 
-def plan_steps(examples: Sequence[Example], rows: int | None, seed: int, epoch: int) -> list[list[Example]]:
+def plan_steps(examples: Sequence[Example], rows: float | None, seed: int, epoch: int) -> list[list[Example]]:
     """Split an epoch into optimiser steps, of equal size and at most `rows` each. A task's rows stay side by side.
 
     Without `rows`, a step takes whole tasks, so that their shared prefixes are computed once.
@@ -137,6 +137,6 @@ def plan_steps(examples: Sequence[Example], rows: int | None, seed: int, epoch: 
     return shuffled(steps, seed, "steps", epoch)
 
 
-def _even_parts(items: list[T], most: int) -> list[list[T]]:
-    count = math.ceil(len(items) / most)
+def _even_parts(items: list[T], most: float) -> list[list[T]]:
+    count = math.ceil(round(len(items) / most, 6))
     return [items[len(items) * part // count : len(items) * (part + 1) // count] for part in range(count)]

@@ -84,6 +84,8 @@ async def fit(
     seed: int,
     on_step: Callable[[int, int, float], None] = lambda *_: None,
     checkpoint: Checkpoint | None = None,
+    *,
+    steps_per_epoch: int | None = None,
 ) -> dict[str, Any]:
     """Train, calling `on_step(steps done, steps in all, loss)` after each update. `loss` is the last epoch's mean."""
     settings = trainer.settings
@@ -91,7 +93,8 @@ async def fit(
     objective: Objective = Sft()
     if settings.objective == "dpo":
         objective, examples = Dpo(settings.dpo_beta), with_reference(trainer, examples)
-    plans = [plan_steps(examples, settings.batch_rows, seed, epoch) for epoch in range(epochs)]
+    rows = settings.batch_rows or (steps_per_epoch and len(examples) / min(steps_per_epoch, len(examples)))
+    plans = [plan_steps(examples, rows, seed, epoch) for epoch in range(epochs)]
     steps = [step for plan in plans for step in plan]
     fingerprint = _fingerprint(trainer, steps)
     losses = _resume(trainer, checkpoint, fingerprint)

@@ -43,6 +43,13 @@ def test_arms_share_their_start_and_their_budget_and_a_finished_comparison_loads
     assert agentr("report", tmp_path).exit_code == 0
 
 
+def test_arms_take_as_many_steps_under_the_default_batch(scripted, tiny_model, tmp_path):
+    arms = ("--arms", "agent-r,imitation,good-only", *sets(train__batch_rows="none"))
+    result = compare(tmp_path, tiny_model, "--iters", 1, "--seeds", 1, *arms)
+    assert result.exit_code == 0, result.stderr
+    assert len({arm["steps"] for arm in result.json["arms"].values()}) == 1
+
+
 def test_imitation_and_a_baseline_get_the_methods_trained_tokens(scripted, tiny_model, tmp_path):
     arms = ("--arms", "agent-r,imitation,good-only", *sets(compare__equal="tokens"))
     result = compare(tmp_path, tiny_model, "--iters", 1, "--seeds", 1, *arms)

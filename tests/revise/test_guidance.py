@@ -40,7 +40,7 @@ def guided(*episodes, env=GuidedLamp, teacher=None, edit=None, **splice):
 
 
 def test_the_expert_plays_on_from_the_first_step_that_did_not_help():
-    (row,) = guided(["take", "burn", "look"]).samples
+    (row,) = guided(["take", "burn", "look"], max_pairs=1).samples
     assert steps(row) == "take burn WAIT BUY STRIKE"
     assert (row.kind, row.guide, row.replay, row.cut, row.good_reward) == ("revision", "expert", "verified", 2, 1)
     assert row.as_row()["guide"] == "expert"
@@ -48,7 +48,7 @@ def test_the_expert_plays_on_from_the_first_step_that_did_not_help():
 
 
 def test_a_guided_revision_can_show_its_error_without_the_thought():
-    (row,) = guided(["take", "burn", "look"], edit=thinking, drop_thoughts=1).samples
+    row, *_ = guided(["take", "burn", "look"], edit=thinking, drop_thoughts=1).samples
     assert (steps(row), thoughts(row)[:3]) == ("take burn WAIT BUY STRIKE", [True, False, True])
 
 
@@ -63,14 +63,22 @@ def test_where_nothing_mends_the_error_the_guide_shows_what_to_do_instead(env, e
     assert (steps(row), row.kind, row.guide) == ("take STRIKE", "good", "expert")
 
 
+def test_the_expert_corrects_each_distinct_error_where_the_actor_made_it():
+    _, *labels = guided(["look", "take", "look", "burn", "dance", "dance", "buy"]).samples
+    assert list(map(steps, labels)) == ["TAKE", "look take look STRIKE", "look take look burn BUY"]
+    assert [(row.kind, row.guide, row.fork) for row in labels] == [("correction", "expert", n) for n in (0, 3, 4)]
+    assert len(guided(["look", "take", "look", "burn", "dance"], max_pairs=3).samples) == 3
+
+
 def test_a_guide_that_fails_yields_no_row_and_is_counted():
     result = guided(["look"], ["dance"], env=WrongExpert)
     assert result.samples == [] and result.dropped["guided_not_solved"] == 2
+    assert result.dropped["guided_label_not_solved"] == 2
 
 
 def test_guided_rows_keep_to_the_cap_and_blame_each_step_once():
     result = guided(["a", "x"], ["a", "y"], ["b"], ["c"], max_pairs=9)
-    assert len(result.samples) == 3 and result.dropped["guided_same_cut"] == 1
+    assert sum(row.kind == "revision" for row in result.samples) == 3 and result.dropped["guided_same_cut"] == 1
     result = guided(["a"], ["b"], ["c"], max_pairs=1, style="inline")
     assert len(result.samples) == 1 and result.dropped["guided_over_cap"] == 2
     assert steps(result.samples[0]).endswith(" TAKE STRIKE") and "WAIT" not in steps(result.samples[0])

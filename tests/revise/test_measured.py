@@ -146,6 +146,22 @@ def measured_revisions(*episodes):
     return [steps(row) for row in asyncio.run(run()).samples if row.kind == "revision"]
 
 
+def test_a_step_that_harms_in_other_tasks_is_trained_where_the_path_needs_it():
+    async def good_row(*actions):
+        async with pool_of(Lamp) as pool:
+            tree, start = await played_tree(pool, actions)
+            like_steps = LikeSteps()
+            for task in range(8):
+                other = tree_of(*[("read", "say", 1)] * 4, *[("buy", "say", 0)] * 4, task=str(task))
+                other.env = tree.env
+                like_steps.add(other)
+            rows = await tree_rows(Splicer(tree, Splice(), 1, 0, start), MeasuredJudge(tree, like_steps, 0.5))
+            return steps(rows.samples[-1])
+
+    assert asyncio.run(good_row("take", "buy", "strike")) == "TAKE buy STRIKE"
+    assert asyncio.run(good_row("take", "burn", "buy", "strike")) == "TAKE BURN BUY STRIKE"
+
+
 def test_a_recovery_from_an_earlier_fork_does_not_repeat_what_the_failed_path_did():
     assert measured_revisions(["look", "take", "strike"], ["buy", "look", "dance"]) == [
         "buy look dance WAIT TAKE STRIKE"

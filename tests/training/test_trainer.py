@@ -14,7 +14,7 @@ from agentr.chat.template import ChatTemplate
 from agentr.config import Train
 from agentr.model.probe import enable_tree_attention
 from agentr.training.examples import Example, Tokens, plan_steps, resized, tokenise
-from agentr.training.fitting import Checkpoint, fit, learning_rate_factor, with_reference
+from agentr.training.fitting import Checkpoint, default_learning_rate, fit, learning_rate_factor, with_reference
 from agentr.training.flex import FlexLayout
 from agentr.training.mixing import draw, general_rows_needed
 from agentr.training.objectives import Dpo, Sft
@@ -116,6 +116,20 @@ def test_steps_hold_every_row_once_and_keep_tasks_together():
     assert [len(step) for step in steps] == [7, 8, 8] and set(order) == set(examples)
     assert sum(a.group != b.group for a, b in zip(order, order[1:], strict=False)) == 4  # noqa: RUF007
     assert steps != plan_steps(examples, 8, seed=0, epoch=1)
+
+
+@pytest.mark.parametrize(
+    ("tasks", "rows", "count"), [(36, 1, 36), (36, 7, 36), (200, 3, 100), (1, 100, 4), (6400, 1, 640)]
+)
+def test_by_default_a_step_takes_whole_tasks_and_more_of_them_from_more_data(tasks, rows, count):
+    examples = [Example((), f"task {number % tasks}") for number in range(tasks * rows)]
+    steps = plan_steps(examples, None, seed=0, epoch=0)
+    assert len(steps) == count and Counter(example for step in steps for example in step) == Counter(examples)
+    assert sum(len({example.group for example in step}) for step in steps) == max(tasks, count)
+
+
+def test_the_default_rate_is_the_one_that_the_reference_gives_for_each_size():
+    assert [round(default_learning_rate(width), 4) for width in (576, 2048, 4096, 8192)] == [7e-4, 3e-4, 2e-4, 2e-4]
 
 
 def test_the_rate_rises_then_falls_and_is_never_zero():

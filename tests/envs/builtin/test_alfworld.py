@@ -112,6 +112,30 @@ def test_each_type_of_goal_ends_the_episode_only_when_it_is_reached(env, goal, a
     assert [(step.reward, step.done) for step in steps] == [(0, False)] * (len(steps) - 1) + [(won, won)]
 
 
+@pytest.mark.parametrize(
+    ("actions", "goals"),
+    [
+        (f"{KNIFE}; go to shelf 1; put knife 1 in/on shelf 1", ["a-knife-shelf"]),
+        (f"{KNIFE}; put knife 1 in/on desk 1", []),  # it lay there at the start
+        (f"{KNIFE}; put knife 1 in/on shelf 1", []),  # refused
+        (f"{KNIFE}; use desklamp 1", ["lit-knife-desklamp"]),
+        (f"{APPLE}; cool apple 1 with fridge 1; go to desk 1; put apple 1 in/on desk 1", ["cool-apple-desk"]),
+    ],
+)
+def test_the_other_goals_that_an_episode_reached_are_tasks_that_it_solves(env, actions, goals):
+    assert not play(env, "heat-1/trial", actions)[-1].done
+    assert env.reached_tasks() == [f"heat-1/trial#{goal}" for goal in goals]
+    for goal in goals:
+        assert goal.split("-")[1] in env.reset(f"heat-1/trial#{goal}", 0).splitlines()[-1]
+        assert play(env, f"heat-1/trial#{goal}", actions)[-1].reward == 1
+
+
+@pytest.mark.parametrize("goal", ["", "a", "a-piano-shelf", "warm-apple-shelf", "a-knife-desk", "a-knife-shelf#a"])
+def test_a_goal_that_is_not_to_be_reached_names_no_task(env, goal):
+    with pytest.raises(ValueError, match="no game"):
+        env.resolve_task(f"heat-1/trial#{goal}")
+
+
 def test_a_game_is_played_in_its_own_wording(tmp_path):
     env = ALFWorld(write_download(tmp_path, newer=True))
     steps = play(env, "place-1/trial", f"help; {MUG}; {SHELVE}; move mug 1 to shelf 1")

@@ -22,7 +22,8 @@ from pathlib import Path
 
 from agentr.envs.builtin.alfworld.expert import expert_after, play_on
 from agentr.envs.builtin.alfworld.game import Game, State, Wording, kind_of
-from agentr.envs.builtin.alfworld.library import GENERATED, MAX_TURNS, open_library
+from agentr.envs.builtin.alfworld.library import GENERATED, MAX_TURNS, OTHER_GOAL, open_library
+from agentr.envs.builtin.alfworld.other_goals import reached_goals
 from agentr.envs.builtin.alfworld.rules import REFUSAL, act, is_won, opening
 from agentr.envs.options import check_split, whole
 from agentr.errors import ReplayMismatch
@@ -40,6 +41,7 @@ class ALFWorld:
         "ALFWorld is by Shridhar et al. (2021), and builds on ALFRED and TextWorld. Its game files (MIT) are played "
         "by Agent-R's own rules. Tasks named generated/N are Agent-R's variations of its training games."
     )
+    _task: str
     _game: Game
     _state: State
 
@@ -69,7 +71,8 @@ class ALFWorld:
         raise ValueError(f"there is no game {task[:200]!r}. Ids look like {ids[0]!r}.")
 
     def reset(self, task: str, seed: int) -> str:
-        self._game = self._library.game(self.resolve_task(task))
+        self._task = self.resolve_task(task)
+        self._game = self._library.game(self._task)
         self._state, self._history = self._game.start, ()
         self.instructions = _instructions(self._game.wording)
         return opening(self._game)
@@ -93,6 +96,11 @@ class ALFWorld:
     def expert(self) -> list[str] | None:
         """Finish from here, knowing only what this episode has shown."""
         return play_on(self._game, self._state, expert_after(self._game, self._library.habits, self._history))
+
+    def reached_tasks(self) -> list[str]:
+        """Name this game under each other goal that the episode has reached."""
+        own = self._task.partition(OTHER_GOAL)[0]
+        return [own + OTHER_GOAL + goal for goal in reached_goals(self._game, (action for action, _ in self._history))]
 
     def wrong_actions(self) -> list[str]:
         """Go to a receptacle that is not there, or act on what is not within reach. All are refused."""

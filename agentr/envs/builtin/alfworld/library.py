@@ -8,10 +8,12 @@ from agentr.envs.builtin.alfworld.files import find_games, room_of
 from agentr.envs.builtin.alfworld.game import Game
 from agentr.envs.builtin.alfworld.generated import generate
 from agentr.envs.builtin.alfworld.habits import Habits
+from agentr.envs.builtin.alfworld.other_goals import under_goal
 from agentr.seeds import rng_for, shuffled
 
 MAX_TURNS = 50
 GENERATED = "generated/"
+OTHER_GOAL = "#"
 _GENERATED_ID = re.compile(rf"{GENERATED}(0|[1-9][0-9]{{0,8}})")
 _GAMES_COUNTED = 400  # more would slow the start and hardly change the habits
 _GAMES_KEPT = 1024
@@ -26,9 +28,15 @@ class Library:
         self._generated = lru_cache(_GAMES_KEPT)(self._generate)
 
     def has(self, id: str) -> bool:
-        return id in self._real or bool(self._training and _GENERATED_ID.fullmatch(id))
+        own, _, goal = id.partition(OTHER_GOAL)
+        if not (own in self._real or (self._training and _GENERATED_ID.fullmatch(own))):
+            return False
+        return own == id or under_goal(self.game(own), own, goal) is not None
 
     def game(self, id: str) -> Game:
+        own, _, goal = id.partition(OTHER_GOAL)
+        if goal and (game := under_goal(self.game(own), own, goal)):
+            return game
         return self._real[id]() if id in self._real else self._generated(id)
 
     @cached_property
