@@ -86,10 +86,12 @@ def main(out: Path, demonstrations: int) -> None:
         print(f"Left out {count}: {reason}.")
     if not tasks:
         raise ValueError("No question is left to make a task of.")
-    shown = [demonstration(task) for task in [task for task in tasks if task["split"] == "train"][:demonstrations]]
+    training = [task for task in tasks if task["split"] == "train"]
+    shown = [demonstration(task) for task in training[:demonstrations]]
     out.mkdir(parents=True, exist_ok=True)
     for name, rows in (("tasks", tasks), ("demonstrations", shown)):
         (out / f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    (out / "not-shown.txt").write_text("".join(f"{task['id']}\n" for task in training[demonstrations:]))
     splits = ", ".join(f"{sum(task['split'] == split for task in tasks)} {split}" for split in dict.fromkeys(SPLITS))
     print(f"Wrote {splits} tasks and {len(shown)} demonstrations to {out}.")
 

@@ -6,6 +6,7 @@
 import argparse
 import importlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -106,6 +107,13 @@ class Bench:
     def prefill_vs_limit(self) -> Figures:
         return self.decode_vs_limit()
 
+    def train_vs_limit(self) -> Figures:
+        if not os.environ.get("ALFWORLD_DATA"):
+            print("train_vs_limit is skipped: set ALFWORLD_DATA.", file=sys.stderr)
+            return {"train_vs_limit": []}
+        runs = [isolated("limits.training_against_limit", model=self.options.model, seed=seed) for seed in self.repeats]
+        return {name: [run[name] for run in runs] for name in runs[0]}
+
     def quickstart_vs_release(self) -> Figures:
         sides = isolated("quickstart.against_release", work=self.work)
         now, release = sides["now"], sides["release"]
@@ -205,6 +213,7 @@ ROWS: dict[str, Callable[[Bench], Figures]] = {
     for row in (
         Bench.decode_vs_limit,
         Bench.prefill_vs_limit,
+        Bench.train_vs_limit,
         Bench.search_vs_sequential,
         Bench.search_vs_llama_cpp,
         Bench.search_vs_vllm,

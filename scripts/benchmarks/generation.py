@@ -36,7 +36,8 @@ def prepare(work: Path, model: str) -> None:
     from agentr.model.loading import save_merged
 
     train = {"learning_rate": 1e-3, "gradient_checkpointing": False, "batch_tokens": 1536}
-    settings = settings_for(work, model=model, out=work / "warm", warm_start={"demonstrations": 24}, train=train)
+    warm = {"demonstrations": 24, "batch_rows": 4}
+    settings = settings_for(work, model=model, out=work / "warm", warm_start=warm, train=train)
 
     async def run() -> Path:
         async with searching_run(settings, evaluates=False) as (own, run, actor, pools):

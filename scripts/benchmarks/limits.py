@@ -1,20 +1,30 @@
-"""Prefill and decoding of distinct prompts, against the time that this machine needs for their unavoidable work."""
+"""Prefill, decoding and training, against the time that this machine needs for their unavoidable work."""
 
+import asyncio
 import random
 import time
+from collections import Counter
 from collections.abc import Callable
+from datetime import date
 from typing import Any
 
 import torch
 from torch import nn
 
-from agentr.config import Engine
+from agentr.chat.messages import Conversation, Message
+from agentr.config import Engine, load_settings
+from agentr.envs.builtin.alfworld.env import ALFWorld
 from agentr.model.loading import load_merged
+from agentr.model.source import load_text
 from agentr.samplers.local.drawing import Job
 from agentr.samplers.local.sampler import load_engine
+from agentr.training.examples import tokenise
+from agentr.training.factory import open_trainer
+from agentr.training.fitting import fit
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 64, 400, 64
 PREFILL_ROWS = 1024
+TRAINED_GAMES = 16
 
 
 def _seconds(work: Callable[[], Any]) -> float:
@@ -87,3 +97,37 @@ def against_limits(model: str, seed: int) -> dict[str, float]:
         "prefill_rate": PROMPTS * PROMPT_TOKENS / prefill,
         "decode_rate": PROMPTS * (NEW_TOKENS - 1) / decode,
     }
+
+
+def _demonstration(game: ALFWorld, task: str) -> Conversation:
+    first = game.reset(task, 0)
+    messages = [Message("system", game.instructions), Message("user", first)]
+    for action in game.demonstration():
+        messages += [
+            Message("assistant", f"Action: {action}", loss=True),
+            Message("user", game.step(action).observation),
+        ]
+    return Conversation(tuple(messages[:-1]))
+
+
+def training_against_limit(model: str, seed: int) -> dict[str, float]:
+    """Steps of two ALFWorld demonstrations. A frozen layer needs two products, and each of LoRA's factors three."""
+    settings = load_settings(overrides={"model": model, "train": {"rank": 32, "batch_rows": 2}})
+    game = ALFWorld()
+    rows = [_demonstration(game, task) for task in random.Random(seed).sample(game.tasks("train"), TRAINED_GAMES + 2)]
+    examples = list(tokenise(rows, load_text(settings.actor, date.today()).template, 8192, Counter()))
+    with torch.inference_mode():
+        plain = load_merged(model, Engine(), None)
+        head = plain.get_output_embeddings()
+        body = [layer for layer in plain.modules() if isinstance(layer, nn.Linear) and layer is not head]
+        frozen = sum(layer.weight.numel() for layer in body)
+        for_each_weight = _products(body, PREFILL_ROWS) / PREFILL_ROWS / frozen
+    with open_trainer(settings.actor, None, seed) as trainer:
+        asyncio.run(fit(trainer, examples[:2], 1, seed))  # compiles the kernels
+        before = trainer.scorer.computed_tokens
+        seconds = _seconds(lambda: asyncio.run(fit(trainer, examples[2:], 1, seed)))
+        tokens = trainer.scorer.computed_tokens - before
+        adapter = sum(weight.numel() for weight in trainer.parameters.values())
+    predicted = sum(example.trained_tokens for example in examples[2:])
+    limit = for_each_weight * (tokens * (2 * frozen + 3 * adapter) + predicted * 2 * head.weight.numel())
+    return {"train_vs_limit": limit / seconds, "train_rate": tokens / seconds}
