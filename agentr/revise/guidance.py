@@ -8,6 +8,7 @@ from agentr.chat.replies import Reply
 from agentr.chat.turns import Turn
 from agentr.chat.verdicts import Verdict
 from agentr.envs.episode import Episode
+from agentr.envs.labels import Labeller
 from agentr.revise.evidence import SETBACK, STRAY
 from agentr.revise.judges import NO_OPINION, REFUSED, Judge
 from agentr.rollout import Actor, play_out
@@ -27,18 +28,30 @@ class Guide(Protocol):
 
 
 class ExpertJudge:
-    """A step is an error if the expert would not have taken it, and has no less to do after it."""
+    """A step is an error if the expert would not have taken it, and has no less to do after it.
 
-    def __init__(self, start: Episode) -> None:
+    One that the environment labels useful is none: it may be a sound search in another order.
+    """
+
+    def __init__(self, start: Episode, labeller: Labeller | None = None) -> None:
         self._start = start
+        self._labeller = labeller
         self._plans: dict[Node, list[Reply] | None] = {}
 
     async def verdict(self, node: Node) -> Verdict:
-        if not node.turn.valid:
-            return REFUSED
+        verdict = await self.against_plan(node)
+        if verdict.label == "bad" and self._labeller and self._labeller(self._start.task, node.turns())[-1] == "useful":
+            return NO_OPINION
+        return verdict
+
+    async def against_plan(self, node: Node) -> Verdict:
         assert node.parent is not None
         before = await self.plan(node.parent)
-        if not before or before[0].action == node.turn.action:
+        if before and before[0].action == node.turn.action:  # even if it was refused, which nobody could foresee
+            return NO_OPINION
+        if not node.turn.valid:
+            return REFUSED
+        if not before:
             return NO_OPINION
         after = None if node.turn.done else await self.plan(node)
         if after is None or len(after) > len(before):
@@ -59,8 +72,8 @@ class ExpertJudge:
 class Expert:
     source: Literal["expert", "teacher"] = "expert"
 
-    def __init__(self, start: Episode) -> None:
-        self.judge: Judge = ExpertJudge(start)
+    def __init__(self, start: Episode, labeller: Labeller | None = None) -> None:
+        self.judge: Judge = ExpertJudge(start, labeller)
 
     async def play_on(self, episode: Episode, goal: float, seed: int) -> list[Turn] | None:
         """Ask the expert again after every step, since chance may spoil a plan."""

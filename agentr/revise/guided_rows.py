@@ -1,8 +1,10 @@
 """The rows of a tree that holds no good path. Every failed path ends as a row or under a reason in `dropped`.
 
-A guide plays on from the first error. Where nothing can mend that error, it plays from the step before, which makes a
-good row. An expert then labels the states that the actor visited, as in DAgger: each distinct error gives a correction
-of one reply. A task gives at most `splice.max_pairs` of all these rows, and each names its guide.
+A guide plays on from the first error. Where nothing can mend that error, it plays from the step before, and where there
+is no error, from the end. Both make a good row.
+
+An expert then labels the states that the actor visited, as in DAgger: each distinct step off its plan gives a
+correction of one reply. A task gives at most `splice.max_pairs` of all these rows, and each names its guide.
 """
 
 from agentr.envs.plays import Diverged
@@ -16,6 +18,7 @@ from agentr.revise.rows import losses, training_rows
 from agentr.revise.splicer import Splicer
 from agentr.search.tree import Node
 from agentr.seeds import derive_seed, shuffled
+from agentr.types import Ending
 
 
 async def add_guided_rows(splicer: Splicer, guide: Guide, values: Judge) -> None:
@@ -32,6 +35,10 @@ async def add_guided_rows(splicer: Splicer, guide: Guide, values: Judge) -> None
         with splicer.rows.counting_drops("guided_"):
             if kept == settings.max_pairs or number >= settings.max_candidates:
                 raise Dropped(Drop.OVER_CAP)
+            if await _only_ran_out_of_turns(leaf, guide.judge):
+                await _add_guides_play(splicer, leaf, guide)
+                kept += 1
+                continue
             cut = await choose_cut(leaf.path(), guide.judge, values, settings, splicer.seed, must_go_on=False)
             if cut.errors[0] in tried:
                 raise Dropped(Drop.SAME_CUT)
@@ -40,10 +47,15 @@ async def add_guided_rows(splicer: Splicer, guide: Guide, values: Judge) -> None
             if spliced:
                 splicer.add_revision(spliced, judge_name)
             else:
-                await _add_in_place_of(splicer, cut.errors[0], guide)
+                await _add_guides_play(splicer, cut.errors[0].parent or splicer.tree.root, guide)
             kept += 1
     if isinstance(guide.judge, ExpertJudge):
         await _add_labels(splicer, guide.judge, leaves[: settings.max_candidates], settings.max_pairs - kept)
+
+
+async def _only_ran_out_of_turns(leaf: Node, judge: Judge) -> bool:
+    """Only an expert can tell that a path holds no error, so that a cut would blame a sound step."""
+    return isinstance(judge, ExpertJudge) and leaf.ending is Ending.TURNS and not await find_error(leaf.path(), judge)
 
 
 async def _add_labels(splicer: Splicer, expert: ExpertJudge, leaves: list[Node], room: int) -> None:
@@ -54,7 +66,9 @@ async def _add_labels(splicer: Splicer, expert: ExpertJudge, leaves: list[Node],
             said = (step.turn.action, step.turn.observation)
             if room <= 0:
                 return
-            if said not in labelled and await find_error([step], expert):
+            if said in labelled or step.turn.reflection:
+                continue
+            if (await expert.against_plan(step)).label == "bad":
                 labelled.add(said)
                 with splicer.rows.counting_drops("guided_label_"):
                     await _add_label(splicer, expert, step, leaf)
@@ -83,11 +97,11 @@ async def _add_label(splicer: Splicer, expert: ExpertJudge, error: Node, bad: No
     splicer.add("correction", rows[0], fork=fork, good_reward=episode.outcome, guide="expert", **failure)
 
 
-async def _add_in_place_of(splicer: Splicer, error: Node, guide: Guide) -> None:
-    """Let the guide show what to do instead of an error that nothing mends."""
-    start, goal, context = splicer.start, splicer.goal(splicer.alpha), error.turns()[:-1]
+async def _add_guides_play(splicer: Splicer, state: Node, guide: Guide) -> None:
+    """Let the guide show how to finish after `state`, with no reflection."""
+    start, goal, context = splicer.start, splicer.goal(splicer.alpha), state.turns()
     assert start is not None
-    turns = await guide.play_on(start.at(context), goal, derive_seed(splicer.seed, "guide before", error.id))
+    turns = await guide.play_on(start.at(context), goal, derive_seed(splicer.seed, "guide after", state.id))
     if not turns:
         raise Dropped(Drop.NOT_SOLVED)
     episode = start.at(context + turns)

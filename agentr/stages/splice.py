@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from agentr.config import scheduled
 from agentr.config.specs import SpliceSpec
 from agentr.envs.contract import Hooks
 from agentr.envs.episode import Episode
+from agentr.envs.labels import step_labeller
 from agentr.errors import ReplayMismatch, UsageError
 from agentr.files import json_line, staged
 from agentr.revise.evidence import ValueJudge
@@ -134,6 +135,7 @@ class _SpliceJob:
         self._judge = actor.policy
         self._teacher: Policy | None = None
         self._like_steps = LikeSteps()
+        self._labeller = cache(lambda pool: step_labeller(pool.spec))
         self._paths: dict[Task, Path] = {}
         for path in folder.tree_paths():  # a damaged tree is found before any model loads
             tree = load_tree(path)
@@ -222,7 +224,7 @@ class _SpliceJob:
             return None
         has_expert = start.pool.offers(Hooks.expert)
         self.tally.counts["trees_without_expert"] += not has_expert
-        return Expert(start) if has_expert else None
+        return Expert(start, self._labeller(start.pool)) if has_expert else None
 
     @contextmanager
     def _judging(self, task: Task, tree: Tree) -> Iterator[Judge]:

@@ -25,7 +25,7 @@ class WrongExpert(GuidedLamp):
         return ["jump"]
 
 
-def guided(*episodes, env=GuidedLamp, teacher=None, edit=None, **splice):
+def guided(*episodes, env=GuidedLamp, teacher=None, edit=None, labeller=None, **splice):
     settings = load_settings(overrides={"splice": {"judge": "end", **splice}})
 
     async def run():
@@ -33,7 +33,9 @@ def guided(*episodes, env=GuidedLamp, teacher=None, edit=None, **splice):
             tree, start = await tree_of(pool, *episodes)
             if edit:
                 edit(tree)
-            guide = Teacher(lambda: actor_of(teacher), EndJudge(), 30, Counter()) if teacher else Expert(start)
+            guide = Expert(start, labeller)
+            if teacher:
+                guide = Teacher(lambda: actor_of(teacher), EndJudge(), 30, Counter())
             return await tree_rows(Splicer(tree, settings.splice, 1, 0, start), EndJudge(), guide=guide)
 
     return asyncio.run(run())
@@ -68,6 +70,19 @@ def test_the_expert_corrects_each_distinct_error_where_the_actor_made_it():
     assert list(map(steps, labels)) == ["TAKE", "look take look STRIKE", "look take look burn BUY"]
     assert [(row.kind, row.guide, row.fork) for row in labels] == [("correction", "expert", n) for n in (0, 3, 4)]
     assert len(guided(["look", "take", "look", "burn", "dance"], max_pairs=3).samples) == 3
+
+
+def test_a_path_that_only_ran_out_of_turns_is_finished_without_blame():
+    (row,) = guided(["take"]).samples
+    assert (steps(row), row.kind) == ("take STRIKE", "good")
+
+
+def test_a_step_that_the_environment_calls_useful_is_not_blamed():
+    def labeller(task, turns):
+        return ["useful" if turn.action == "look" else "useless" for turn in turns]
+
+    assert steps(guided(["look", "burn"]).samples[0]).startswith("look WAIT")
+    assert steps(guided(["look", "burn"], labeller=labeller).samples[0]).startswith("look burn WAIT")
 
 
 def test_a_guide_that_fails_yields_no_row_and_is_counted():
