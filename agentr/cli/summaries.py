@@ -212,8 +212,8 @@ def splice(result: Result) -> str:
         f"Dropped: {counted(result['dropped'])}. Unfinished paths, never paired: {result['unfinished_paths']:,}.",
     ]
     if result["guided_revision"] or result["guided_good"]:
-        revisions, corrections, good = (result[f"guided_{kind}"] for kind in ("revision", "correction", "good"))
-        lines.append(f"A guide played {revisions:,} revisions, {corrections:,} corrections and {good:,} good rows.")
+        revisions, good = result["guided_revision"], result["guided_good"]
+        lines.append(f"A guide played {revisions:,} of those revisions and {good:,} of the good rows.")
     if result["hindsight"]:
         lines.append(f"{result['hindsight']:,} of the good rows are failures that solve another task, in hindsight.")
     length = result.get("revision_length")

@@ -35,7 +35,7 @@ _LOGGED = (
 )
 _KINDS = {
     "revision": "a failed path up to its mistake, a reflection, then a better path; the mistake is not for training",
-    "correction": "the better reply at the state of an error, which is not in the row",
+    "correction": "the better reply at a state where an error had no way back, and what follows it",
     "good": "a path that reached a high outcome",
     "verdict": "the model judging one step",
     "preference": "the better and the worse reply where two paths part",

@@ -174,8 +174,7 @@ def _trees(
 def _pairs(spliced: SpliceResult) -> FunnelGroup:
     dropped = {reason: count for reason, count in spliced.dropped.items() if reason.split("_")[0] not in _OTHER_ROWS}
     revisions = spliced.revision - spliced.guided_revision
-    corrections = spliced.correction - spliced.guided_correction
-    kept = revisions + corrections
+    kept = revisions + spliced.correction
     losses = _balanced(spliced.pairs, kept, _losses(dropped))
     replays = [
         Loss(count, result, f"in {env}, when replayed")
@@ -183,7 +182,7 @@ def _pairs(spliced: SpliceResult) -> FunnelGroup:
         for result, count in results.items()
         if count
     ]
-    name = _own_revisions(spliced) + (" and corrections" if corrections else "")
+    name = _own_revisions(spliced) + (" and corrections" if spliced.correction else "")
     return FunnelGroup("Pairs", [Stage("Pairs", spliced.pairs), Stage(name, kept, losses)], replays)
 
 
@@ -196,21 +195,17 @@ def _rows(spliced: SpliceResult) -> FunnelGroup:
     kept = {
         "good": spliced.good - spliced.guided_good - spliced.hindsight,
         "hindsight": spliced.hindsight,
-        "correction": spliced.correction - spliced.guided_correction,
+        "correction": spliced.correction,
         "verdict": spliced.verdict,
         "preference": spliced.preference,
-        "guided": spliced.guided_revision + spliced.guided_correction + spliced.guided_good,
+        "guided": spliced.guided_revision + spliced.guided_good,
     }
     for kind, name in _OTHER_ROWS.items():
         dropped = {reason: count for reason, count in spliced.dropped.items() if reason.split("_")[0] == kind}
         stage = Stage(name, kept[kind], _losses(dropped))
         if stage.offered:
             stages.append(stage)
-    guided = {
-        "revisions": spliced.guided_revision,
-        "corrections": spliced.guided_correction,
-        "good rows": spliced.guided_good,
-    }
+    guided = {"revisions": spliced.guided_revision, "good rows": spliced.guided_good}
     remarks = [Loss(count, kind, "of those that a guide wrote") for kind, count in guided.items() if count]
     return FunnelGroup("Rows", stages, remarks)
 

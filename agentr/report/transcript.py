@@ -100,7 +100,7 @@ def blamed_nodes(row: Sample, tree: Tree | None) -> list[Node]:
     """Find the steps that a revision or a correction blames in its tree."""
     if tree is None or not 0 < (row.bad_node or 0) < len(tree.nodes):
         return []
-    steps = row.errors or ([] if row.fork is None else [row.fork + 1])  # a correction replaces the step after its fork
+    steps = row.errors or ([row.blame.step] if row.blame else [])
     return [node for node in tree.nodes[row.bad_node or 0].path() if node.depth in steps]
 
 

@@ -39,27 +39,26 @@ class ExpertJudge:
         self._plans: dict[Node, list[Reply] | None] = {}
 
     async def verdict(self, node: Node) -> Verdict:
-        verdict = await self.against_plan(node)
+        verdict = await self._against_plan(node)
         if verdict.label == "bad" and self._labeller and self._labeller(self._start.task, node.turns())[-1] == "useful":
             return NO_OPINION
         return verdict
 
-    async def against_plan(self, node: Node) -> Verdict:
+    async def _against_plan(self, node: Node) -> Verdict:
         assert node.parent is not None
-        before = await self.plan(node.parent)
+        before = await self._plan(node.parent)
         if before and before[0].action == node.turn.action:  # even if it was refused, which nobody could foresee
             return NO_OPINION
         if not node.turn.valid:
             return REFUSED
         if not before:
             return NO_OPINION
-        after = None if node.turn.done else await self.plan(node)
+        after = None if node.turn.done else await self._plan(node)
         if after is None or len(after) > len(before):
             return SETBACK
         return STRAY if len(after) == len(before) else NO_OPINION
 
-    async def plan(self, node: Node) -> list[Reply] | None:
-        """Return the replies with which the expert would finish after `node`."""
+    async def _plan(self, node: Node) -> list[Reply] | None:
         if node not in self._plans:
             episode = self._start.at(node.turns())
             try:

@@ -1,20 +1,17 @@
 """The rows of a tree that holds no good path. Every failed path ends as a row or under a reason in `dropped`.
 
-A guide plays on from the first error. Where nothing can mend that error, it plays from the step before, and where there
-is no error, from the end. Both make a good row.
-
-An expert then labels the states that the actor visited, as in DAgger: each distinct step off its plan gives a
-correction of one reply. A task gives at most `splice.max_pairs` of all these rows, and each names its guide.
+A guide plays on from the first error. Where nothing can mend that error, it plays from the step before, which makes a
+good row. An expert then plays the whole task, since a revision teaches the way back from an error and not how to avoid
+it. A task gives at most `splice.max_pairs` of these rows, and each names its guide.
 """
 
-from agentr.envs.plays import Diverged
 from agentr.revise.blame import choose_cut, find_error
 from agentr.revise.drops import Drop, Dropped
 from agentr.revise.guidance import ExpertJudge, Guide
 from agentr.revise.judges import Judge
 from agentr.revise.pairs import interleave
 from agentr.revise.replay import play_again
-from agentr.revise.rows import losses, training_rows
+from agentr.revise.rows import losses
 from agentr.revise.splicer import Splicer
 from agentr.search.tree import Node
 from agentr.seeds import derive_seed, shuffled
@@ -36,9 +33,7 @@ async def add_guided_rows(splicer: Splicer, guide: Guide, values: Judge) -> None
             if kept == settings.max_pairs or number >= settings.max_candidates:
                 raise Dropped(Drop.OVER_CAP)
             if await _only_ran_out_of_turns(leaf, guide.judge):
-                await _add_guides_play(splicer, leaf, guide)
-                kept += 1
-                continue
+                raise Dropped(Drop.NO_ERROR_FOUND)
             cut = await choose_cut(leaf.path(), guide.judge, values, settings, splicer.seed, must_go_on=False)
             if cut.errors[0] in tried:
                 raise Dropped(Drop.SAME_CUT)
@@ -49,52 +44,14 @@ async def add_guided_rows(splicer: Splicer, guide: Guide, values: Judge) -> None
             else:
                 await _add_guides_play(splicer, cut.errors[0].parent or splicer.tree.root, guide)
             kept += 1
-    if isinstance(guide.judge, ExpertJudge):
-        await _add_labels(splicer, guide.judge, leaves[: settings.max_candidates], settings.max_pairs - kept)
+    if guide.source == "expert" and kept < settings.max_pairs:
+        with splicer.rows.counting_drops("guided_whole_"):
+            await _add_guides_play(splicer, splicer.tree.root, guide)
 
 
 async def _only_ran_out_of_turns(leaf: Node, judge: Judge) -> bool:
     """Only an expert can tell that a path holds no error, so that a cut would blame a sound step."""
     return isinstance(judge, ExpertJudge) and leaf.ending is Ending.TURNS and not await find_error(leaf.path(), judge)
-
-
-async def _add_labels(splicer: Splicer, expert: ExpertJudge, leaves: list[Node], room: int) -> None:
-    """Correct each error once. Without this, the actor would learn the way back from an error, and still make it."""
-    labelled: set[tuple[str | None, str]] = set()
-    for leaf in leaves:
-        for step in leaf.path():
-            said = (step.turn.action, step.turn.observation)
-            if room <= 0:
-                return
-            if said in labelled or step.turn.reflection:
-                continue
-            if (await expert.against_plan(step)).label == "bad":
-                labelled.add(said)
-                with splicer.rows.counting_drops("guided_label_"):
-                    await _add_label(splicer, expert, step, leaf)
-                    room -= 1
-
-
-async def _add_label(splicer: Splicer, expert: ExpertJudge, error: Node, bad: Node) -> None:
-    """Train the expert's first reply in the error's place, if its whole plan succeeds from there."""
-    assert splicer.start is not None and error.parent is not None
-    episode, fork = splicer.start.at(error.parent.turns()), error.parent.depth
-    try:
-        for reply in await expert.plan(error.parent) or ():
-            if (await episode.take(reply)).done:
-                break
-    except Diverged:
-        raise Dropped(Drop.REPLAY_FAILED) from None
-    finally:
-        episode.close()
-    if len(episode.turns) == fork or episode.outcome < splicer.goal(splicer.alpha):
-        raise Dropped(Drop.NOT_SOLVED)
-    opening, turns = episode.as_played()
-    rows = training_rows(opening, turns[: fork + 1], [False] * fork + losses(turns[fork : fork + 1]))
-    if not rows:
-        raise Dropped(Drop.WITHOUT_LOSS)
-    failure = {"bad_node": bad.id, "bad_reward": bad.turn.outcome, "judge": "expert", "replay": "verified"}
-    splicer.add("correction", rows[0], fork=fork, good_reward=episode.outcome, guide="expert", **failure)
 
 
 async def _add_guides_play(splicer: Splicer, state: Node, guide: Guide) -> None:

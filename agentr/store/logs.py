@@ -43,7 +43,6 @@ class MetricsLine(LogLine):
     revision: int | None = None
     good: int | None = None
     guided_revision: int = 0
-    guided_correction: int = 0
     guided_good: int = 0
     hindsight: int = 0
     correction: int = 0

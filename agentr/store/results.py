@@ -68,8 +68,7 @@ class SpliceResult(Result):
     verdict: int
     correction: int = 0
     preference: int
-    guided_revision: int = 0  # those of the revisions, corrections and good rows that a guide played
-    guided_correction: int = 0
+    guided_revision: int = 0  # those of the revisions and good rows that a guide played
     guided_good: int = 0
     hindsight: int = 0  # those of the good rows that are relabelled failures
     pairs: int

@@ -61,20 +61,17 @@ def test_a_tree_with_a_good_path_gets_no_guidance():
 
 @pytest.mark.parametrize(("env", "error"), [(GuidedLamp, "jump"), (NoShop, "burn")])
 def test_where_nothing_mends_the_error_the_guide_shows_what_to_do_instead(env, error):
-    (row,) = guided(["take", error], env=env).samples
+    row, _ = guided(["take", error], env=env).samples
     assert (steps(row), row.kind, row.guide) == ("take STRIKE", "good", "expert")
 
 
-def test_the_expert_corrects_each_distinct_error_where_the_actor_made_it():
-    _, *labels = guided(["look", "take", "look", "burn", "dance", "dance", "buy"]).samples
-    assert list(map(steps, labels)) == ["TAKE", "look take look STRIKE", "look take look burn BUY"]
-    assert [(row.kind, row.guide, row.fork) for row in labels] == [("correction", "expert", n) for n in (0, 3, 4)]
-    assert len(guided(["look", "take", "look", "burn", "dance"], max_pairs=3).samples) == 3
+def test_the_expert_also_plays_the_whole_task_if_the_cap_leaves_room():
+    assert list(map(steps, guided(["take", "burn"]).samples)) == ["take burn WAIT BUY STRIKE", "TAKE STRIKE"]
 
 
-def test_a_path_that_only_ran_out_of_turns_is_finished_without_blame():
-    (row,) = guided(["take"]).samples
-    assert (steps(row), row.kind) == ("take STRIKE", "good")
+def test_a_path_that_only_ran_out_of_turns_is_not_blamed():
+    rows = guided(["take"])
+    assert list(map(steps, rows.samples)) == ["TAKE STRIKE"] and rows.dropped["guided_no_error_found"] == 1
 
 
 def test_a_step_that_the_environment_calls_useful_is_not_blamed():
@@ -88,7 +85,7 @@ def test_a_step_that_the_environment_calls_useful_is_not_blamed():
 def test_a_guide_that_fails_yields_no_row_and_is_counted():
     result = guided(["look"], ["dance"], env=WrongExpert)
     assert result.samples == [] and result.dropped["guided_not_solved"] == 2
-    assert result.dropped["guided_label_not_solved"] == 2
+    assert result.dropped["guided_whole_not_solved"] == 1
 
 
 def test_guided_rows_keep_to_the_cap_and_blame_each_step_once():
