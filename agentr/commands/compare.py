@@ -182,7 +182,8 @@ async def _iterate(arm: OpenRun, name: str, actor: Model, folder: Iteration, fir
             rows = rows_for_tokens(actor, samples, settings.train_spec, first.trained_tokens)
     elif stored and rows:
         _require_same_budget(folder, rows)
-    return await train(actor, samples, settings.train_spec, rows, steps=first and first.steps // first.epochs)
+    steps = first.steps // first.epochs if first else None
+    return await train(actor, samples, settings.train_spec, rows, steps)
 
 
 def _require_same_budget(folder: Iteration, rows: int) -> None:
