@@ -27,7 +27,7 @@ def self_train(rig: Rig, backend: str = "transformers") -> str:
         "warm_start": {"demonstrations": 32, "epochs": rig.sized(12, tiny=30), "batch_rows": 8},
         "warm_start.learning_rate": rig.sized(1e-3, tiny=6e-3),
         "search": {"simulations": 3, "width": 4, "rollouts": 4, "depth": 5},
-        "train.epochs": 1,
+        "train": {"epochs": 1, "batch_rows": 64, "learning_rate": 2e-4},
         "eval": {"tasks": 8, "temperature": 1.0, "recovery": False, "from_failure": False, "validation_tasks": 4},
     }
     first, last = agentr.self_train(**rig.settings(_SHAPE, changes))["iterations"]

@@ -32,7 +32,9 @@ def test_trees_without_a_good_path_give_guided_rows_that_stand_apart(source, mod
     assert f"the {source} plays on" in agentr("show", run).stdout
     assert agentr("report", run).exit_code == 0
     exported = agentr("export", run, "--to", tmp_path / "data", "--json")
-    assert exported.json["rows"] == result.json["revision"] and "guide" in (tmp_path / "data/README.md").read_text()
+    assert (result.json["guided_good"] > 0) == (source == "expert")
+    assert exported.json["rows"] == result.json["revision"] + result.json["good"]
+    assert "guide" in (tmp_path / "data/README.md").read_text()
 
 
 def test_a_teacher_writes_the_warm_start_of_an_environment_without_demonstrations(models, tiny_model, tmp_path):

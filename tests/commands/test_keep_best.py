@@ -234,6 +234,7 @@ def test_the_warm_start_may_have_a_learning_rate_of_its_own(own, peak, tmp_path,
     monkeypatch.setattr(Trainer, "update", lambda self, rate: rates.append(rate) or update(self, rate))
     harmed_in(scripted)
     warm = sets(warm_start__demonstrations=4, warm_start__epochs=1, train__learning_rate=1e-4)
+    warm += sets(warm_start__batch_rows=4, train__batch_rows=64)
     self_train(tmp_path / "run", tiny_model, *warm, *(sets(warm_start__learning_rate=own) if own else ()), iters=1)
     assert rates == [peak, 1e-4]
 

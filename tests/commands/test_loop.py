@@ -21,7 +21,7 @@ def trainings(monkeypatch, scripted):
     """For each training: the adapter that it started from, and its rows."""
     seen = []
 
-    async def train_adapter(actor, data, spec, folder, rows=None):
+    async def train_adapter(actor, data, spec, folder, rows=None, steps=None):
         seen.append((actor.adapter, list(data.items)))
         folder.adapter.mkdir()
         save_file({"weight": np.full(1, folder.number)}, folder.adapter / "adapter_model.safetensors")

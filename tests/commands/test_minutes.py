@@ -37,7 +37,7 @@ def clock(monkeypatch, scripted):
         clock.now += CALL
         return choosing("take", "take", "strike", "strike", "burn", "jump")(request)
 
-    async def train_adapter(actor, data, spec, folder, rows=None):
+    async def train_adapter(actor, data, spec, folder, rows=None, steps=None):
         offered = len(list(data.items))
         clock.rows.append((offered, rows))
         seconds = (rows or offered) * clock.row

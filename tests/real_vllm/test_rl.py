@@ -14,6 +14,7 @@ class LeftDoor(test_self_train.Doors):
 
 def rl(model, run, *backend):
     given = sets(warm_start__demonstrations=8, warm_start__epochs=15, train__learning_rate=3e-3, engine__cache_gb=1)
+    given += sets(warm_start__batch_rows=4)
     given += sets(sampling__max_tokens=8, sampling__context=256, sampling__temperature=0.8)
     given += sets(rl__groups=2, rl__group_size=12, rl__learning_rate=1e-3, rl__validate_every=0)
     given += sets(rl__warmup_steps=0)  # it has five steps to learn in

@@ -46,6 +46,7 @@ def probes(monkeypatch):
 
 def self_train(model, run, probes, *backend):
     given = sets(warm_start__demonstrations=8, warm_start__epochs=15, train__learning_rate=3e-3, train__epochs=8)
+    given += sets(warm_start__batch_rows=4, train__batch_rows=64)
     given += sets(search__simulations=1, search__rollouts=1, search__depth=2, sampling__max_tokens=8)
     given += sets(sampling__context=256, splice__judge_max_tokens=4, engine__cache_gb=1)
     given += sets(search__adaptive="false", splice__judge="actor")  # the engine also serves the judge

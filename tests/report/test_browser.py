@@ -281,6 +281,17 @@ def test_light_dark_and_a_phone(page, tmp_path, diagnosed):
         assert page.js("document.documentElement.scrollWidth") <= page.js("innerWidth") <= 500
 
 
+def test_a_chosen_node_is_not_written_into_the_address_of_the_next_view(page, tmp_path):
+    """`pushState` stands for a link whose `hashchange` comes late, as it does on a busy machine."""
+    run, tree = runs.rl_run(tmp_path / "run"), Tree("line", "a", 0, Conversation((Message("user", "Go."),)))
+    tree.add(tree.root, Turn("Hm.", None, "No.", valid=False))
+    save_tree(tree, run.iteration(1).tree_path(tree.env, tree.task))
+    page.open(tree_address(address(run.folder), tree))
+    choose = "document.querySelector('#node-1').dispatchEvent(new MouseEvent('click', {bubbles: true}))"
+    page.js(f"({choose}, history.pushState(null, '', '#find'), new Promise(done => setTimeout(done, 300)))")
+    assert page.js("location.hash") == "#find"
+
+
 def test_a_very_deep_tree_and_a_bare_root(page, tmp_path):
     run = runs.rl_run(tmp_path / "run")
     deep, bare = (Tree("line", task, 0, Conversation((Message("user", "Go."),))) for task in ("a", "b"))

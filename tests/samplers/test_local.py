@@ -122,7 +122,8 @@ def test_drafts_save_passes_and_change_no_token(temperature, cache_tokens):
     def play(drafting):
         engine, passes = engine_for("llama", cache_bytes=256 * cache_tokens), []
         engine.drafting = drafting
-        engine.model.register_forward_hook(lambda *_: passes.append(1))
+        forward = engine._forward
+        engine._forward = lambda work, tips: passes.extend(work) or forward(work, tips)  # once for each request
         prompts = branching_prompts(12) * 2
         jobs = finish(engine, [job(each, 40, temperature, seed) for seed, each in enumerate(prompts)], joining=5)
         assert engine.cache.pinned == 0

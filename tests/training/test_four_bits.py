@@ -56,7 +56,7 @@ def test_gradients_are_those_of_the_dequantised_model(model, tmp_path):
 @needs_bitsandbytes
 def test_one_process_and_two_train_an_adapter_that_the_plain_model_takes(model, tmp_path):
     command = ["train", write_rows(tmp_path), "--model", model, "--json", *FOUR_BITS]
-    command += sets(engine__dtype="bfloat16", train__learning_rate=1e-2)
+    command += sets(engine__dtype="bfloat16", train__learning_rate=1e-2, train__batch_rows=64)
     with ranks(tmp_path, [*command, "--out", tmp_path / "two"]) as running:
         one = agentr(*command, "--out", tmp_path / "one").json
         running.succeed()

@@ -139,6 +139,7 @@ def test_a_run_iterates_and_is_evaluated_and_exported(scripted, model, tmp_path)
 def test_rl_samples_from_the_weights_that_it_trains(model, tmp_path):
     given = sets(warm_start__demonstrations=4, warm_start__epochs=20, train__learning_rate=1e-2, rl__validate_every=0)
     given += sets(rl__groups=2, rl__group_size=4, sampling__max_tokens=6, engine__cache_gb=0.01, eval__tasks=2)
+    given += sets(warm_start__batch_rows=4)
     given += sets(rl__learning_rate=1e-2, rl__kl=0.1, eval__recovery="false", eval__from_failure="false")
     given += ["--env", "tests.training.test_processes:Lever", "--model", model, "--backend", "transformers", *FULL]
     for steps in (1, 2):

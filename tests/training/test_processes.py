@@ -471,6 +471,7 @@ def test_a_search_stops_when_the_launcher_is_killed(tmp_path):
 def test_accelerate_launches_a_whole_command(tiny_model, tmp_path):
     """The warm start, evaluation and PPO: two trainers, with a sampler in process 0."""
     given = sets(warm_start__demonstrations=4, warm_start__epochs=20, train__learning_rate=1e-2, rl__validate_every=0)
+    given += sets(warm_start__batch_rows=4)
     given += sets(rl__groups=2, rl__group_size=4, sampling__max_tokens=6, engine__cache_gb=0.01, eval__tasks=2)
     given += sets(eval__recovery="false", eval__from_failure="false", engine__dtype="float32", engine__device="cpu")
     given += sets(train__gradient_checkpointing="false")
