@@ -81,7 +81,7 @@ def _of_text(text: str, *, in_prose: bool, final: bool, reply: str) -> Action:
     if may_be_speech and (final or text.endswith((".", "?", "!"))):
         return Action(ANSWER, {"": text})
     words = _WORD.findall(_NAMED.sub(" ", text) if "=" in text or "--" in text else text)
-    is_speech = may_be_speech and len(words) > _MOST_COMMAND_WORDS
+    is_speech = may_be_speech and len(words) > _MOST_COMMAND_WORDS and not _SQL.match(text.partition(" ")[2])
     if is_speech or not words or not words[0][0].isalpha() or _SQL.match(text):
         return Action(ANSWER, {"": text})
     if _SQL.search(text):

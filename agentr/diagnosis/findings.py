@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from agentr.chat.turns import Turn
@@ -119,7 +120,7 @@ def _without_step(episode: Trajectory, failure: Failure) -> Case:
         kind, habit = out_of_turns(episode.turns)
         case = plain_case(episode, Cause.TURN_LIMIT, kind, f"{habit} {tally}")
     elif not solved:
-        case = plain_case(episode, Cause.NEVER_SOLVED, "never solved", tally)
+        case = plain_case(episode, Cause.NEVER_SOLVED, never_solved(episode.turns), tally)
     elif failure.estimates.noise:
         case = plain_case(episode, Cause.UNCLEAR, "the reward varies for the same replies", tally)
     else:
@@ -128,6 +129,13 @@ def _without_step(episode: Trajectory, failure: Failure) -> Case:
     return case._replace(
         finding=replace(case.finding, rollouts=replays), better=tree.trajectory(best) if best else None
     )
+
+
+def never_solved(turns: Sequence[Turn]) -> str:
+    """Name the first of the errors that the episode ended in. One that it went on from may have been harmless."""
+    ending = list(takewhile(lambda turn: turn.done or has_failed(turn), reversed(turns)))
+    errors = list(filter(has_failed, ending))
+    return f"never solved, after errors: {error_kind(errors[-1])}" if errors else "never solved"
 
 
 def out_of_turns(turns: Sequence[Turn]) -> tuple[str, str]:

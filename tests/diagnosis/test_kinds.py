@@ -7,6 +7,7 @@ import pytest
 from agentr.chat.messages import Call
 from agentr.chat.turns import Turn
 from agentr.diagnosis.actions import Keywords
+from agentr.diagnosis.findings import never_solved
 from agentr.diagnosis.kinds import error_kind, mistake_kind
 from tests.support import ROOT, agentr
 
@@ -29,6 +30,11 @@ def answer(text, done=True):
     ("failed", "better", "name"),
     [
         (call("pay", to="a", sum=7), [[call("pay", to="a", sum=9)]], "pay: wrong sum"),
+        (
+            answer("run SELECT a FROM t", done=False),
+            [[answer("run SELECT a FROM t WHERE b NOT IN ( SELECT b FROM u WHERE c = 1 OR d = 2 )", done=False)]],
+            "run: wrong text (in FROM)",
+        ),
         (call("pay", to="b", sum=7), [[call("pay", to="a", sum=7)]], "pay: wrong to"),
         (call("pay", sum=700), [[call("pay", sum=7)]], "pay: wrong sum (unit)"),
         (call("pay", sum=7), [[call("pay", sum=7, unit="EUR")]], "pay: leaves out unit"),
@@ -122,3 +128,9 @@ def test_tau_bench(tmp_path):
     result = agentr("diagnose", tmp_path, "--json").json
     assert (result["episodes"], result["failed"]) == (200, 116)
     assert "calls cancel_reservation where no success does" in [group["name"] for group in result["groups"][:4]]
+
+
+def test_a_task_that_is_never_solved_is_named_by_the_error_that_it_ended_in():
+    failed, again = call("run", "Error: no such column: age"), call("submit", "Error: no query has run.")
+    assert never_solved([failed, again, answer("No.")]) == "never solved, after errors: run fails: no such column"
+    assert never_solved([failed, call("run"), answer("7")]) == "never solved"
