@@ -29,6 +29,7 @@ class MeasuredRows:
         self._judge = judge
         self._repair = repair
         self._workers = Workers(splicer.tree, splicer.start)
+        self._untrained_steps: dict[Node, set[Node]] = {}  # by good path, since finding them replays it
 
     async def add(self) -> None:
         settings, rows = self._splicer.settings, self._splicer.rows
@@ -79,9 +80,11 @@ class MeasuredRows:
         return next(step for step in error.lineage() if step.parent in self._judge.solvable)
 
     async def _untrained(self, success: Node) -> set[Node]:
-        doubted = self._judge.untrained(success)
-        needed = {step for step in success.path() if step in doubted and await self._is_needed_here(step, success)}
-        return (doubted - needed) | await self._workers.idle_steps(success)
+        if success not in self._untrained_steps:
+            doubted = self._judge.untrained(success)
+            needed = {step for step in success.path() if step in doubted and await self._is_needed_here(step, success)}
+            self._untrained_steps[success] = (doubted - needed) | await self._workers.idle_steps(success)
+        return self._untrained_steps[success]
 
     async def _is_needed_here(self, step: Node, success: Node) -> bool:
         """Clear a step that the path cannot do without. An agent's program would only lose its place in the turns."""
