@@ -227,7 +227,8 @@ class WarmStart(Section):
     epochs: Count = 2
     """The warm start passes over its rows this many times."""
     batch_rows: Count | None = None
-    """One optimiser step of the warm start trains on this many rows. The default is that of `train.batch_rows`."""
+    """One optimiser step of the warm start trains on this many rows. By default it takes whole tasks, by the rule
+    under `train.batch_rows`, whatever that is set to."""
     learning_rate: Positive | None = None
     """The warm start's learning rate peaks here, so that the iterations can have a lower one. The default is
     `train.learning_rate`."""
