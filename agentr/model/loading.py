@@ -136,7 +136,7 @@ def save_merged(name: str, engine: Engine, adapter: Path, folder: Path) -> torch
         adapted = attach_adapter(load_base(name, _in_stored_dtype(name, engine), cpu), adapter)
         error, dtype = merge_error(adapted), str(adapted.dtype).removeprefix("torch.")
         if error > TOLERATED_ERROR and dtype != "float32":
-            lost = f"Merged in {dtype}, the adapter's update is off by {error:.0%} through rounding"
+            lost = f"Merged in {dtype}, the adapter loses {error:.0%} of its update to rounding"
             if engine.dtype == "auto":
                 log.info("%s, so the model is written in float32. Loading it in %s loses as much.", lost, dtype)
                 del adapted

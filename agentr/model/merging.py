@@ -2,16 +2,15 @@
 
 bfloat16 keeps 8 bits of a weight. An update below about 1/500 of the weight, as most of RL's are, leaves it unchanged.
 
-The error is measured. Above 5% of the update, the `transformers` backend keeps the adapter beside the weights, which is
+The loss is measured. Above 2% of the update, the `transformers` backend keeps the adapter beside the weights, which is
 slower, while `export --format merged` and `vllm` on a CPU merge in float32. If `engine.dtype` is set, or `vllm` runs on
-a GPU without LoRA, a warning gives the error instead.
+a GPU without LoRA, a warning gives the loss instead.
 
 An adapter on `lm_head` or the embeddings of a model that ties the two is merged into an untied copy. These are refused:
 DoRA, trained biases, `modules_to_save`, a `lora_alpha` that is missing or not above 0, and an adapter's two files in
 the model's own folder.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
-TOLERATED_ERROR = 0.05  # of the update, by its norm
+TOLERATED_ERROR = 0.02  # of the update
 _ROWS_TRIED = 64  # of each layer
 
 
@@ -49,7 +48,10 @@ def _plain_layers(adapted: Any) -> dict[str, Any]:
 
 @torch.no_grad()
 def merge_error(adapted: Any) -> float:
-    """Measure how far a merge's update would lie from the adapter's: 0 is exact, and 1 loses all of it."""
+    """Measure the share of the adapter's update that a merge would round away.
+
+    The rest of the rounding error points nowhere. It moves the output less than adding an unmerged update does.
+    """
     lost = whole = 0.0
     for layer in _plain_layers(adapted).values():
         name, weight = layer.active_adapters[0], layer.base_layer.weight
@@ -59,9 +61,9 @@ def merge_error(adapted: Any) -> float:
         update = layer.lora_B[name].weight[:_ROWS_TRIED].float() @ layer.lora_A[name].weight.float()
         update *= layer.scaling[name]
         made = (weight.float() + update).to(weight.dtype).float() - weight.float()
-        lost += float((made - update).square().sum())
+        lost += float(((update - made) * update).sum())
         whole += float(update.square().sum())
-    return math.sqrt(lost / whole) if whole else 0.0
+    return abs(lost) / whole if whole else 0.0
 
 
 def merged(adapted: Any) -> Any:

@@ -77,9 +77,7 @@ class Trainer:
         groups = [{"params": self._policy}]
         if self.scorer.critic:
             groups.append({"params": list(self.scorer.critic.parameters())})
-        # The fused kernel needs no temporary copy of the weights, which matters when they are all trained.
-        fused = settings.rank == "full"
-        self._optimiser = torch.optim.AdamW(groups, weight_decay=0.0, fused=fused, foreach=not fused)
+        self._optimiser = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)  # it needs no copy of the weights
 
     def close(self) -> None:
         """Give the memory back, even though a caller may still hold the trainer."""
@@ -195,10 +193,7 @@ class Trainer:
         for name, each in self.parameters.items():
             each.detach().copy_(self._placed(tensors[name], each))
             if f"{name}:step" in tensors:
-                step = self._placed(tensors[f"{name}:step"], torch.empty(0))
-                if self._optimiser.defaults["fused"]:  # only that kernel counts steps on the device
-                    step = step.to(each.device)
-                moments = {"step": step}
+                moments = {"step": self._placed(tensors[f"{name}:step"], torch.empty(0)).to(each.device)}
                 moments |= {kind: self._placed(tensors[f"{name}:{kind}"], each) for kind in _MOMENTS[1:]}
                 self._optimiser.state[each] = moments
 
