@@ -12,6 +12,7 @@ named `generated/0` and so on. The seed changes no game.
 One mistake is fatal: taking an object that no receptacle accepts, such as a teddy bear. `expert()` is then None.
 
 rules.py has the rules, expert.py the player behind `demonstration()` and `expert()`, and files.py the data's layouts.
+With `thoughts`, the expert also says where it will search, as thoughts.py explains.
 
 ALFWorld is by Shridhar et al. (2021). Its engine never runs here: only its game files are read.
 """
@@ -25,6 +26,7 @@ from agentr.envs.builtin.alfworld.game import Game, State, Wording, kind_of
 from agentr.envs.builtin.alfworld.library import GENERATED, MAX_TURNS, OTHER_GOAL, open_library
 from agentr.envs.builtin.alfworld.other_goals import reached_goals
 from agentr.envs.builtin.alfworld.rules import REFUSAL, act, is_won, opening
+from agentr.envs.builtin.alfworld.thoughts import Narrator
 from agentr.envs.options import check_split, whole
 from agentr.errors import ReplayMismatch
 from agentr.types import Step
@@ -45,7 +47,10 @@ class ALFWorld:
     _game: Game
     _state: State
 
-    def __init__(self, data: str | None = None, generated: int = 4000) -> None:
+    def __init__(self, data: str | None = None, generated: int = 4000, thoughts: bool = False) -> None:
+        if not isinstance(thoughts, bool):
+            raise ValueError("thoughts must be true or false.")
+        self._thoughts = thoughts
         self._generated = whole("generated", generated, 0, _MAX_GENERATED)
         folder = data or os.environ.get("ALFWORLD_DATA")
         if not folder or not isinstance(folder, str | Path):
@@ -95,7 +100,8 @@ class ALFWorld:
 
     def expert(self) -> list[str] | None:
         """Finish from here, knowing only what this episode has shown."""
-        return play_on(self._game, self._state, expert_after(self._game, self._library.habits, self._history))
+        expert = expert_after(self._game, self._library.habits, self._history)
+        return play_on(self._game, self._state, expert, Narrator(expert).reply if self._thoughts else str)
 
     def reached_tasks(self) -> list[str]:
         """Name this game under each other goal that the episode has reached."""

@@ -10,7 +10,7 @@ It is meant to be copied by a very small model, so its rules are few:
 - Two receptacles may share a place, which shows only when going to the second is refused. It then examines that one.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from agentr.envs.builtin.alfworld.game import Game, Goal, State, kind_of, number_of
 from agentr.envs.builtin.alfworld.habits import Habits, Tier
@@ -23,13 +23,15 @@ _MAX_STEPS = 400  # enough to search the largest room twice
 class Expert:
     def __init__(self, goal: Goal, habits: Habits, memory: Memory) -> None:
         self.memory = memory
-        self._goal = goal
+        self.goal = goal
         self._habits = habits
 
     def sensible_actions(self) -> list[str]:
         """List the actions that bring the goal closer, as far as can be known. Its own choice is the first."""
-        goal, memory = self._goal, self.memory
+        goal, memory = self.goal, self.memory
         held = memory.held
+        if sought := self.sought():
+            return list(map(self._approach, self.unsearched(sought)))
         if not held:
             return self._fetch()
         if kind_of(held) != goal.object:
@@ -41,24 +43,29 @@ class Expert:
                 f"{treatment.verb} {held} with {appliance}" if appliance in memory.here else f"go to {appliance}"
                 for appliance in self._of_kind(treatment.appliance)
             ]
-        return self._put_in(self._begun() or self._of_kind(goal.target))
+        return self._put_in(self.begun() or self._of_kind(goal.target))
+
+    def sought(self) -> str:
+        """Name the kind of object that must now be searched for, if any."""
+        goal, held = self.goal, self.memory.held
+        if not held:
+            return "" if self._fetch() else goal.object
+        return goal.target if goal.lamp and kind_of(held) == goal.object and not self._light() else ""
 
     def _fetch(self) -> list[str]:
         memory = self.memory
-        delivered = [thing for target in self._begun() for thing in memory.contents[target]]
-        actions = [
+        delivered = [thing for target in self.begun() for thing in memory.contents[target]]
+        return [
             f"take {thing} from {receptacle}" if memory.is_open(receptacle) else self._approach(receptacle)
-            for thing, receptacle in self._sightings(self._goal.object)
+            for thing, receptacle in self.sightings(self.goal.object)
             if thing not in delivered
         ]
-        return actions or self._search(self._goal.object)
 
     def _light(self) -> list[str]:
-        actions = [
+        return [
             f"use {lamp}" if receptacle in self.memory.here else f"go to {receptacle}"
-            for lamp, receptacle in self._sightings(self._goal.target)
+            for lamp, receptacle in self.sightings(self.goal.target)
         ]
-        return actions or self._search(self._goal.target)
 
     def _put_in(self, receptacles: Iterable[str]) -> list[str]:
         memory = self.memory
@@ -68,8 +75,9 @@ class Expert:
             if (kind_of(memory.held), kind_of(receptacle)) not in memory.misfits
         ]
 
-    def _search(self, thing: str) -> list[str]:
-        goal, memory, habits = self._goal, self.memory, self._habits
+    def unsearched(self, thing: str) -> list[str]:
+        """List the receptacles that are still to be looked into, in the order for this kind of object."""
+        goal, memory, habits = self.goal, self.memory, self._habits
         last = memory.last_searched
 
         def order(receptacle: str) -> tuple[object, ...]:
@@ -81,8 +89,7 @@ class Expert:
             goes_on = kind == kind_of(last)
             return not at_hand, tier, not goes_on, habits.rank(kind), goes_on and number > number_of(last), -number
 
-        unsearched = (receptacle for receptacle in memory.receptacles if receptacle not in memory.contents)
-        return [self._approach(receptacle) for receptacle in sorted(unsearched, key=order)]
+        return sorted((receptacle for receptacle in memory.receptacles if receptacle not in memory.contents), key=order)
 
     def _approach(self, receptacle: str) -> str:
         """Return the next step towards having a receptacle open and within reach."""
@@ -90,19 +97,19 @@ class Expert:
             return f"go to {receptacle}"
         return f"open {receptacle}" if receptacle in self.memory.closed else f"examine {receptacle}"
 
-    def _sightings(self, kind: str) -> list[tuple[str, str]]:
+    def sightings(self, kind: str) -> list[tuple[str, str]]:
         """List the objects of a kind with their receptacles: those within reach, then those that were seen last."""
         memory = self.memory
         latest_first = reversed(memory.contents)
         receptacles = sorted(latest_first, key=lambda receptacle: receptacle not in memory.here)
         return [(thing, place) for place in receptacles for thing in memory.contents[place] if kind_of(thing) == kind]
 
-    def _begun(self) -> list[str]:
+    def begun(self) -> list[str]:
         """List the receptacle that holds the first of two objects, if one is known to."""
-        goal, memory = self._goal, self.memory
+        goal, memory = self.goal, self.memory
         if goal.amount == 1:
             return []
-        holders = {place for thing, place in self._sightings(goal.object) if thing != memory.held}
+        holders = {place for thing, place in self.sightings(goal.object) if thing != memory.held}
         return sorted((place for place in holders if kind_of(place) == goal.target), key=number_of)[:1]
 
     def _of_kind(self, kind: str) -> list[str]:
@@ -129,14 +136,14 @@ def expert_after(game: Game, habits: Habits, steps: Iterable[tuple[str, str]] = 
     return Expert(game.goal, habits, memory)
 
 
-def play_on(game: Game, state: State, expert: Expert) -> list[str] | None:
-    """List the expert's actions from `state` to the goal, or return None if it does not get there."""
+def play_on(game: Game, state: State, expert: Expert, say: Callable[[str], str] = str) -> list[str] | None:
+    """List what the expert says for each action from `state` to the goal, or return None if it does not get there."""
     plan: list[str] = []
     while not is_won(game, state):
         actions = expert.sensible_actions()
         if not actions or len(plan) == _MAX_STEPS:
             return None
+        plan.append(say(actions[0]))
         state, observation = act(game, state, actions[0])
         expert.memory.see(actions[0], observation)
-        plan.append(actions[0])
     return plan
