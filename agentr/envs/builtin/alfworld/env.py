@@ -12,7 +12,7 @@ named `generated/0` and so on. The seed changes no game.
 One mistake is fatal: taking an object that no receptacle accepts, such as a teddy bear. `expert()` is then None.
 
 rules.py has the rules, expert.py the player behind `demonstration()` and `expert()`, and files.py the data's layouts.
-With `thoughts`, the expert also says where it will search, as thoughts.py explains.
+With `thoughts`, that player is thinker.py's, which says where it will search.
 
 ALFWorld is by Shridhar et al. (2021). Its engine never runs here: only its game files are read.
 """
@@ -21,12 +21,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from agentr.envs.builtin.alfworld.expert import expert_after, play_on
+from agentr.envs.builtin.alfworld.expert import Expert, expert_after, play_on
 from agentr.envs.builtin.alfworld.game import Game, State, Wording, kind_of
 from agentr.envs.builtin.alfworld.library import GENERATED, MAX_TURNS, OTHER_GOAL, open_library
 from agentr.envs.builtin.alfworld.other_goals import reached_goals
 from agentr.envs.builtin.alfworld.rules import REFUSAL, act, is_won, opening
-from agentr.envs.builtin.alfworld.thoughts import Narrator
+from agentr.envs.builtin.alfworld.thinker import Thinker
 from agentr.envs.options import check_split, whole
 from agentr.errors import ReplayMismatch
 from agentr.types import Step
@@ -50,7 +50,7 @@ class ALFWorld:
     def __init__(self, data: str | None = None, generated: int = 4000, thoughts: bool = False) -> None:
         if not isinstance(thoughts, bool):
             raise ValueError("thoughts must be true or false.")
-        self._thoughts = thoughts
+        self._expert = Thinker if thoughts else Expert
         self._generated = whole("generated", generated, 0, _MAX_GENERATED)
         folder = data or os.environ.get("ALFWORLD_DATA")
         if not folder or not isinstance(folder, str | Path):
@@ -100,8 +100,8 @@ class ALFWorld:
 
     def expert(self) -> list[str] | None:
         """Finish from here, knowing only what this episode has shown."""
-        expert = expert_after(self._game, self._library.habits, self._history)
-        return play_on(self._game, self._state, expert, Narrator(expert).reply if self._thoughts else str)
+        expert = expert_after(self._game, self._library.habits, self._history, self._expert)
+        return play_on(self._game, self._state, expert)
 
     def reached_tasks(self) -> list[str]:
         """Name this game under each other goal that the episode has reached."""
@@ -143,7 +143,7 @@ class ALFWorld:
                 labels.append("useful")
             else:
                 labels.append("useless")
-            expert.memory.see(action.strip(), observation)
+            expert.see(action.strip(), observation)
         return labels
 
 
