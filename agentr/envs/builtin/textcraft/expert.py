@@ -1,12 +1,12 @@
 """An expert that finishes a goal from any inventory, and can say why it takes each step.
 
 Each step depends on the inventory alone: go down from the goal to the first ingredient that is short, and fetch or
-craft it. So no step needs more arithmetic than one addition, which a very small model can learn.
+craft it. Every thought walks that whole way and says what is held. So it differs from the thought before by one
+addition or subtraction, and a very small model has nothing to keep in mind.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from agentr.chat.replies import format_reply
 from agentr.envs.builtin.textcraft.recipes import Recipe, RecipeBook
@@ -15,41 +15,34 @@ from agentr.envs.builtin.textcraft.solver import simplest
 STACK = 64  # fetching is free, so a whole stack spares the counting of raw items
 
 
-class _Link(NamedTuple):
-    recipe: Recipe
-    wanted: int  # of its output
-
-
 def expert_steps(rules: RecipeBook, goal: str, inventory: Mapping[str, int], *, thoughts: bool) -> Iterator[str]:
     held = Counter(inventory)
-    known: list[Recipe] = []  # the recipes that the thoughts have looked up and are still working on
     while True:
-        chain = [_Link(simplest(rules, goal, held), 1)]
-        while (short := _first_short(chain[-1].recipe, held)) and short[0] not in rules.raw:
-            chain.append(_Link(simplest(rules, short[0], held), short[1]))
-        said = [f"{link.recipe.output} using {link.recipe.pieces}." for link in chain if link.recipe not in known]
-        known = [link.recipe for link in chain]
-        recipe, wanted = chain[-1]
+        chain = [simplest(rules, goal, held)]
+        while (short := _first_short(chain[-1], held)) and short not in rules.raw:
+            chain.append(simplest(rules, short, held))
+        recipe = chain[-1]
+        action = f"get {STACK} {short}" if short else recipe.command
+        yield format_reply(action, " ".join(_stock(rules, link, held) for link in chain)) if thoughts else action
         if short:
-            action = f"get {STACK} {short[0]}"
-            held[short[0]] += STACK
-            said = said or [f"Also {short[0]}."]
+            held[short] += STACK
+        elif len(chain) == 1:
+            return
         else:
-            action = recipe.command
             held.subtract(dict(recipe.ingredients))
             held[recipe.output] += recipe.amount
-            if len(chain) > 1:
-                said.append(_tally(recipe.output, held[recipe.output], wanted))
-            else:
-                said.append(f"Now {goal}.")
-        yield format_reply(action, " ".join(said)) if thoughts else action
-        if not short and len(chain) == 1:
-            return
 
 
-def _first_short(recipe: Recipe, held: Mapping[str, int]) -> tuple[str, int] | None:
-    return next(((name, count) for name, count in recipe.ingredients if held[name] < count), None)
+def _first_short(recipe: Recipe, held: Mapping[str, int]) -> str | None:
+    return next((name for name, count in recipe.ingredients if held[name] < count), None)
 
 
-def _tally(item: str, count: int, wanted: int) -> str:
-    return f"{item}: need {wanted}, this makes {count}, {'enough' if count >= wanted else 'again'}."
+def _stock(rules: RecipeBook, recipe: Recipe, held: Mapping[str, int]) -> str:
+    """Go through a recipe's ingredients, as far as the first that is short."""
+    said = []
+    for name, count in recipe.ingredients:
+        amount = "" if name in rules.raw else f"have {held[name]}, "
+        said.append(f"{count} {name} ({amount}{'short' if held[name] < count else 'ok'})")
+        if held[name] < count:
+            break
+    return f"{recipe.output} using {', '.join(said)}."
