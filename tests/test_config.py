@@ -192,14 +192,21 @@ def test_a_url_that_is_no_base_url_is_refused_without_being_shown(url, message):
 
 @pytest.fixture(scope="module")
 def page_script():
-    return runpy.run_path(str(ROOT / "scripts/settings_page.py"))
+    return runpy.run_path(str(ROOT / "scripts/reference_page.py"))
 
 
-def test_the_settings_page_is_current_and_lists_every_setting(page_script):
+def test_the_reference_page_is_current_and_lists_every_setting(page_script):
     page = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
-    assert page == page_script["page"](), "Run python scripts/settings_page.py."
+    assert page == page_script["page"](), "Run python scripts/reference_page.py."
     listed = set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE))
     assert {".".join(path) for path, _ in flatten(Settings().model_dump())} <= listed
+
+
+def test_the_reference_lists_what_environments_and_stored_files_describe(page_script):
+    listed = set(re.findall(r"^\| `([^`]+)` \|", page_script["page"](), re.MULTILINE))
+    assert {"envs.agent.lose_on", "envs.sokoban.view", "envs.sokoban.boxes", "reached_tasks()", "slow_start"} <= listed
+    assert {"replay_failed", "never_solved", "relabelled_from", "draws", "on_call(call)"} <= listed
+    assert not {"envs.agent.withheld", "abandon()", "starts_programs"} & listed
 
 
 def test_no_page_is_made_while_a_setting_has_no_description(page_script):

@@ -1,6 +1,6 @@
 """Settings: a TOML file, then `--set` overrides, then flags.
 
-Each is described under its declaration, and scripts/settings_page.py makes docs/settings.md from those descriptions.
+Each is described under its declaration, and scripts/reference_page.py puts those descriptions in docs/settings.md.
 """
 
 from agentr.config.fields import AnyCase, Count, OneOrMore, Section, TaskChoice, scheduled

@@ -1,7 +1,7 @@
 """What an environment must do and may do, and the checks on what it returns.
 
 An environment is a plain class that inherits from nothing here. It has the members of `Environment`, any of the methods
-of `Hooks`, and any of the attributes in traits.py. A method may be `async`, unless its docstring says "plain".
+of `Hooks`, and any of the attributes in traits.py. A method may be `async`, unless its docstring says otherwise.
 
 The constructor's keyword arguments come from the settings `envs.NAME`; it raises `ValueError` or `UsageError` for bad
 ones.
@@ -47,7 +47,10 @@ class Environment(Protocol):
 
 
 class Hooks(Protocol):
-    """The optional methods. The core names them by this class, as in `pool.offers(Hooks.expert)`."""
+    """An environment may define any of these.
+
+    The core names them by this class, as in `pool.offers(Hooks.expert)`.
+    """
 
     def outcome(self) -> float:
         """Return the outcome so far, from 0 to 1. Without it, that is the sum of rewards, scaled by `reward_range`."""
@@ -56,7 +59,10 @@ class Hooks(Protocol):
         """Return named figures of the episode so far, which evaluation averages."""
 
     def out_of_turns(self) -> float:
-        """Return a reward for an episode of RL that the turn cap ended. Without it, that is 0."""
+        """Return a reward for an episode of RL that the turn cap ended, in place of 0.
+
+        Define it if failure earns less than 0, or a policy can learn to stall.
+        """
 
     def step_reply(self, action: str, reply: str, recorded: str) -> Played:
         """Take the place of `step`, to score a reply's form or to draw on something unrepeatable.
@@ -71,10 +77,10 @@ class Hooks(Protocol):
         """Go back to a state. One is restored many times, on any instance that was reset to its task and seed."""
 
     def demonstration(self) -> Sequence[str]:
-        """List actions that solve the task just reset. Each may be a whole reply with its thought."""
+        """List actions that solve the task just reset, for the warm start. Each may be a reply with its thought."""
 
     def expert(self) -> Sequence[str] | None:
-        """List actions that finish from the present state, or return None if the task is lost."""
+        """List actions that finish from the present state, for guidance, or return None if the task is lost."""
 
     def reached_tasks(self) -> Sequence[str]:
         """List other tasks that this episode's actions would have solved, for hindsight relabelling.
@@ -86,12 +92,16 @@ class Hooks(Protocol):
         """List training ids in the order that the warm start takes them, in place of a draw."""
 
     def wrong_actions(self) -> Sequence[str]:
-        """List mistakes to plant at the start of the task just reset, to measure recovery."""
+        """List mistakes for the start of the task just reset.
+
+        Two are planted to measure recovery. Without it, two meaningless actions are.
+        """
 
     def label_steps(self, task: str, steps: Sequence[tuple[str, str]]) -> list[str]:
         """Label each (action, observation) of a stored episode "useful", "useless" or "refused".
 
-        It is plain and quick, and is called on an instance of its own, which plays no episode and is not closed.
+        `audit` and the measures of reflection use it, and an expert guide blames no useful step. It is never `async`,
+        and is called on an instance of its own, which plays no episode and is not closed.
         """
 
     def resolve_task(self, task: str) -> str:
@@ -112,7 +122,7 @@ class Hooks(Protocol):
         """Receive the record of the first step, before a replay's reset."""
 
     def abandon(self) -> None:
-        """Learn that nobody will step the episode again. It is plain and quick."""
+        """Learn that nobody will step the episode again. It is quick, and never `async`."""
 
 
 def checked_played(value: Any) -> Played:

@@ -51,7 +51,7 @@ class Traits:
     repeatable: bool = True
     """False: observations may differ between plays, as with a clock or new ids. Each sample is then one play."""
     reflection_action: str = "wait"
-    """The action of a reflection turn."""
+    """The action of a reflection turn. Set another word if `wait` is a real action."""
     format_demonstrations: bool = False
     """Its demonstrations teach only the format, so the warm start keeps those that fail."""
     max_turns: int | None = None

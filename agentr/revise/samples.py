@@ -49,26 +49,51 @@ def _row(sample: "Sample | Preference", structured: str, conversation: Conversat
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """A line of `samples.jsonl` has these fields, its digest in `id`, and a conversation in `messages` and `tools`.
+    That is in OpenAI's form, with arguments as objects. Each message has `loss`, a reply may have `reflection` and
+    `reasoning_content`, and the first message `template`. `steps` gives the step that each assistant message is, or 0
+    if the prompt brought it.
+    """
+
     kind: Kind
+    """`revision`, `correction`, `good` or `verdict`."""
     env: str
+    """The environment's name."""
     task: str
+    """The task's id."""
     seed: int
+    """The episode's seed."""
     iteration: int
+    """The iteration that searched it."""
     conversation: Conversation
-    fork: int | None = None  # steps that both paths share
-    cut: int | None = None  # steps kept of the bad path, the shared ones included
-    cut_found: bool | None = None  # False where the cut fell back on the last step, or moved back from it
+    fork: int | None = None
+    """How many steps both paths share."""
+    cut: int | None = None
+    """How many steps of the bad path are kept, with the shared ones. A correction has none."""
+    cut_found: bool | None = None
+    """False where the cut fell back on the last step, or moved back from it."""
     good_reward: float | None = None
+    """The good path's outcome."""
     bad_reward: float | None = None
+    """The bad path's outcome."""
     judge: str | None = None
+    """Who cut."""
     replay: Literal["verified", "repaired", "off"] | None = None
-    good_node: int | None = None  # ids in the tree
+    """`verified`, `repaired` or `off`."""
+    good_node: int | None = None
+    """The good path's last node in the tree."""
     bad_node: int | None = None
+    """The bad path's last node."""
     format: int = FORMAT  # that it was stored in
-    guide: Literal["expert", "teacher"] | None = None  # who played the trained steps, if not the actor
-    blame: Blame | None = None  # where the error was measured
-    first_error: int | None = None  # where the reflection blames several steps: from this one through the cut
-    relabelled_from: str | None = None  # the task that the episode failed, if it solves `task` in hindsight
+    guide: Literal["expert", "teacher"] | None = None
+    """`expert` or `teacher`, if the actor did not play the trained steps."""
+    blame: Blame | None = None
+    """The `step`, counted from 1 on the path to `bad_node`; its `ground`; the chance of success with other replies
+    (`before`, or null) and `after` it; and the `rollouts` behind both."""
+    first_error: int | None = None
+    """Where the reflection blames several steps, they run from this one through the cut."""
+    relabelled_from: str | None = None
+    """The task that the episode failed, if it solves `task` in hindsight."""
 
     @property
     def id(self) -> str:

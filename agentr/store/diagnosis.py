@@ -20,12 +20,20 @@ _REMEDY = "Run agentr diagnose again."
 class Cause(StrEnum):
     """Why an episode failed."""
 
-    STEP = "step"  # a step is to blame, or is suspected if the finding is not confirmed
-    NEVER_SOLVED = "never_solved"  # no replay did better
+    STEP = "step"
+    """A step is blamed or suspected. Where a later reply could have made up for a mistake, that one is sometimes
+    named."""
+    NEVER_SOLVED = "never_solved"
+    """No replay did better. Its group names any error that it ended in. A reply that the model hardly ever gives may
+    not be found."""
     TURN_LIMIT = "turn_limit"
-    CONTEXT = "context"  # the conversation outgrew the model's context
+    """It ran out of turns, and no one step made that happen."""
+    CONTEXT = "context"
+    """The conversation outgrew the model's context."""
     CRASH = "crash"
-    UNCLEAR = "unclear"  # other plays succeed, but no single step stands out
+    """The agent or the environment raised. The task scores 0, and the next command tries it again."""
+    UNCLEAR = "unclear"
+    """Other plays succeed but no step stands out, the reward is noisy, or the replay could not go on."""
 
 
 @dataclass(frozen=True)
@@ -39,24 +47,39 @@ class Chance:
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """What went wrong in one failed episode."""
+    """What went wrong in one failed episode. `--json` has the main fields in `findings`, and the rest in `details`."""
 
     env: str
+    """The environment's name."""
     task: str
+    """The task's id."""
     cause: Cause
-    step: int | None = None  # counts the actor's replies from 1
+    """One of the causes below."""
+    step: int | None = None
+    """The step to blame, counted from 1, or null."""
     action: str | None = None
-    better: str | None = None  # the action of a reply that led to success
-    before: float | None = None  # the chance of success after the actor's other replies at that state
-    after: float | None = None  # and after the step
-    confirmed: bool = False  # replay showed it
-    group: int = 0  # an index into `Diagnosis.groups`
-    outcome: float | None = None  # None after a crash, and in a log without rewards
+    """What that reply did."""
+    better: str | None = None
+    """What a reply did in its place that led to success."""
+    before: float | None = None
+    """The mean outcome after the actor's other replies at that state."""
+    after: float | None = None
+    """The mean outcome after the step."""
+    confirmed: bool = False
+    """The step is the mistake with a probability of 0.95, and passes a trial. From 0.6 it is named unconfirmed."""
+    group: int = 0
+    """An index into `groups`."""
+    outcome: float | None = None
+    """The episode's outcome. It is null after a crash, and in a log without rewards."""
     reward_lost: float = 0.0
-    rollouts: int = 0  # behind `before` and `after`
-    detail: str = ""  # a sentence for a person: the evidence, or why no step is to blame
-    reason: str = ""  # what the environment said beside its reward
-    chances: list[Chance] = field(default_factory=list)  # in order, at the steps that were measured
+    rollouts: int = 0
+    """The rollouts behind `before` and `after`."""
+    detail: str = ""
+    """A sentence for a person: the evidence, or why no step is to blame."""
+    reason: str = ""
+    """What the environment said beside its reward."""
+    chances: list[Chance] = field(default_factory=list)
+    """The chance of success along the episode, at the steps that were measured."""
     episode: int | None = None  # an index into `read_episodes`; None after a crash
     better_episode: int | None = None  # likewise: a success
     better_step: int | None = None  # where `better` is in that episode; `step`, except in logs

@@ -126,23 +126,33 @@ class RlTrainResult(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class Scores:
-    """A measure is None where no episode gave it."""
+    """A measure is null where no episode gave it. The first three have 95% Wilson intervals."""
 
     tasks: int
     score: float | None
+    """The mean outcome."""
     interval: Interval | None
     recovery: float | None
+    """The same after two planted wrong steps, with the turn limit starting afresh. For your own agent nothing is
+    planted, and this is the next measure."""
     recovery_interval: Interval | None
     revision_from_failure: float | None = None
+    """The same after part of an episode that the starting actor failed, with up to 50 more turns, as in the paper."""
     revision_from_failure_interval: Interval | None = None
     recovery_tasks: int
     revision_from_failure_tasks: int = 0
     invalid_share: float | None = None
+    """The share of steps that were refused."""
     loops: list[float] | None = None
+    """How often a block of 1 to 5 actions repeats back to back, in unsolved episodes."""
     tokens_per_solved: float | None = None
-    measures: dict[str, float] = field(default_factory=dict)  # the environment's own
+    """All generated tokens, over the number of tasks solved."""
+    measures: dict[str, float] = field(default_factory=dict)
+    """The means of the environment's own measures."""
     reflects_after_wrong: float | None = None
+    """How often a reflection turn follows a wrong step. Inline reflections are not counted."""
     reflects_after_right: float | None = None
+    """How often one follows a right step."""
 
 
 @dataclass(frozen=True)

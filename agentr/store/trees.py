@@ -1,7 +1,7 @@
 """A tree's file: a flat list of nodes. A field at its default is left out.
 
-docs/runs.md describes the usual fields. A tree also holds its `reflection_action`, the `reflection_form` of an
-environment with its own reply grammar, and the `tool_protocol` in which its tools were shown.
+A tree also holds its `reflection_action`, the `reflection_form` of an environment with its own reply grammar, and the
+`tool_protocol` in which its tools were shown.
 """
 
 from pathlib import Path
@@ -26,12 +26,19 @@ class _Statistics(Stored):
     """The fields of `Node` that the search keeps. The root has no others."""
 
     ending: Ending | None = Field(default=None, strict=False)
+    """The episode stopped here, by `done`, `turns` or `context`."""
     visits: int = 0
+    """The rollouts through this step."""
     total: float = 0.0
+    """The sum of their outcomes. The step's value is `total / visits`."""
     expanded: bool = False
+    """The paper's search has drawn its replies here."""
     draws: NonNegativeInt = 0
+    """How often the actor chose this step."""
     replayed: tuple[float, ...] = Field(default=(), strict=False)
+    """The outcomes of further plays of the path that ends here."""
     trial: Annotated[Comparison, BeforeValidator(_comparison)] | None = None
+    """`before`, `after` and `rollouts` as in a row's `blame`, and the difference's standard `error`."""
 
     def restore(self, node: Node) -> None:
         for name in _STATISTICS:
@@ -42,7 +49,10 @@ _STATISTICS = tuple(_Statistics.model_fields)
 
 
 class _Step(_Statistics, StoredTurn):
+    """The root, which comes first, has only the search's figures. A field that is zero, false or empty is left out."""
+
     parent: NonNegativeInt
+    """The index of an earlier node."""
 
 
 _STEPS = TypeAdapter(list[_Step])

@@ -38,9 +38,12 @@ class _Unchanged(Stored):
     """The fields of `Turn` that are stored under their own names, as they are. Declare a new one here alone."""
 
     reward: float = 0.0
+    """This step's reward."""
     outcome: float = 0.0
+    """The episode's outcome so far."""
     done: bool = False
     reflection: bool = False
+    """The reply was a reflection turn."""
     from_tool: bool = False
     recorded: str = ""
     reason: str = ""
@@ -57,13 +60,20 @@ def _unchanged_of(turn: Turn | _Unchanged) -> dict[str, Any]:
 
 
 class StoredTurn(_Unchanged):
-    reply: str | None = None  # absent where it is just `Action: ...`
+    reply: str | None = None
+    """What the model wrote. It is left out where that is just `Action: ` and the action."""
     action: str | None
+    """What the reply did, or null."""
     observation: str
+    """The answer to it."""
     reasoning_content: str = ""
+    """The reply's reasoning."""
     tool_calls: list[StoredCall] | None = None
+    """The reply's calls."""
     results: list[str] | None = None
+    """With several calls, one result for each."""
     refused: bool = False
+    """The step held no action, or the environment rejected it."""
     prompt: _Prompt | None = None
     answers: list[StoredMessage] | None = None
 

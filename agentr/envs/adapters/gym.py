@@ -3,17 +3,6 @@ r"""A Gymnasium-style text environment, such as one of GEM's games.
 Many of these draw from the global generators of `random` and numpy, which every thread of a process shares. So each
 instance plays in a process of its own, where nothing else can draw, and where a hung game can be killed.
 
-These are its options, with their defaults:
-
-- `make` (`gem:make`): What builds the environment: `module:name` or `file.py:name`, such as `gymnasium:make` or a
-  class.
-- `id`: Its first argument. GEM needs one.
-- `arguments`: A table of its keyword arguments.
-- `python` (Agent-R's own): The interpreter that runs it. It does not need Agent-R.
-- `processes` (4): The most processes at once.
-- `instructions` (the reply format): The system prompt.
-- `reward_range`: The lowest and highest sum of rewards.
-
 `reset(seed=)` must return `(text, info)`, and `step(text)` must return `(text, reward, terminated, truncated, info)`.
 `info["suffix"]` is added to the observation, and `info["action_is_valid"] = False` marks a refusal. Each process plays
 one episode at a time, and seeds `random` and `numpy.random` before each reset, so global draws cannot cross episodes.
@@ -54,6 +43,20 @@ _RUN_WORKER = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__
 
 
 class GymText:
+    """A Gymnasium-style text game, such as GEM's, in any Python.
+
+    Args:
+        make: This builds the environment: `module:name` or `file.py:name`, such as `gymnasium:make` or a class.
+        id: This is its first argument, which GEM needs.
+        arguments: This table holds its keyword arguments.
+        python: This interpreter runs it, and does not need Agent-R. The default is Agent-R's own.
+        processes: So many processes may run at once.
+        instructions: This is the system prompt, by default just the form of a reply.
+        reward_range: These are the lowest and the highest sum of rewards.
+        train: These are the training ids, as ranges such as `"0-99,120"` or as a file.
+        test: These are the test ids, likewise.
+    """
+
     blocking = False
 
     def __init__(

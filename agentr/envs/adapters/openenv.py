@@ -1,15 +1,5 @@
 """An OpenEnv server as an environment: one WebSocket an instance. Its HTTP /reset and /step keep no state.
 
-These are its options, with their defaults:
-
-- `url` (required): The server's address (`http`, `https`, `ws` or `wss`), without credentials.
-- `sessions` (1): The most sessions at once. The server's `max_concurrent_envs` must allow them.
-- `action_field` (the only field, or the only required one): The field that gets the action. With none, the actor writes
-  a JSON object, and the first observation lists the fields.
-- `observation_field` (all but `metadata`): The field to show. Set it if another field changes between replays.
-- `instructions` (the reply format): The system prompt. Describe the task here if the server does not.
-- `reward_range` (`[0, 1]`): Scales the sum of the rewards to the outcome.
-
 An action that fails the server's validation is refused, with the reason. Any other error is a fault.
 """
 
@@ -78,6 +68,22 @@ class _Socket:
 
 
 class OpenEnv:
+    """An OpenEnv server.
+
+    Args:
+        url: This is its address (`http`, `https`, `ws` or `wss`), without credentials.
+        sessions: So many sessions may be open at once. The server's `max_concurrent_envs` must allow them.
+        action_field: This field gets the action: by default the only one, or the only required one. With none, the
+            actor writes a JSON object, and the first observation lists the fields.
+        observation_field: This field is shown, in place of all but `metadata`. Set it if another field changes between
+            replays.
+        instructions: This is the system prompt, by default just the form of a reply. Describe the task here if the
+            server does not.
+        reward_range: These are the lowest and the highest sum of rewards.
+        train: These are the training ids, as ranges such as `"0-99,120"` or as a file.
+        test: These are the test ids, likewise.
+    """
+
     blocking = False
 
     def __init__(

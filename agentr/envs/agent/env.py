@@ -32,9 +32,32 @@ _shared: dict[tuple[object, str], Shared] = {}
 
 
 class Agent:
-    """`withheld` and `spend` are no settings, but come from the run.
+    """A program that calls a model's API, run once for each episode. Paths start from the working folder.
 
-    `withheld` names the variables that hold the keys of its models, and `spend` counts tokens against its budget.
+    `withheld` and `spend` are no settings, but come from the run. The first names the variables that hold the keys of
+    its models, and the second counts tokens against its budget.
+
+    Args:
+        tasks: Each line of this JSON Lines file has an `id`, an optional `split` (`train`, `validation` or `test`), and
+            anything else, up to 32 levels deep.
+        command: It runs without a shell, and gets an address, a key, `AGENTR_TASK` (up to 128 kB) and `AGENTR_SEED`.
+            Its last line of output is a number or `{"reward": ..., "reason": ...}`. Up to 2,000 characters of `reason`
+            are shown to you, and never trained.
+        function: In place of a command, `file.py:name` takes `task`, `base_url`, `api_key` and perhaps `seed`, and
+            returns the reward. It may be async, and is much faster.
+        reward_range: These are the lowest and the highest reward.
+        rubric: A model grades the episode by this text, in place of a reward.
+        actor: The actor answers these model names: by default, the first that an episode calls and `others` does not
+            list. Any other name is refused, so that the actor is not trained as its own grader.
+        others: Calls for the model NAME, such as a simulated user, go to `others.NAME`: a URL, or a table with
+            `server`, `model` and `api_key_env`. They are recorded, replayed and never trained, and count in
+            `budget.tokens`.
+        errors: A step whose result matches this regular expression is refused, and so never trained. In a rebuilt
+            prompt, each new line is matched.
+        lose_on: These exceptions are the model's fault, and give the lowest reward. A command's is matched by its name,
+            and a function's by its base classes too. It replaces the default list.
+        variables: The values of these environment variables are secret. The program gets them, and they are masked
+            everywhere.
     """
 
     instructions = ""

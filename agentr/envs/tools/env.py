@@ -54,7 +54,7 @@ class ToolCall:
 
 
 class ToolEnv:
-    """Subclass it: set `instructions` and `tools`, for all tasks or in `reset`, and define `tasks`, `reset` and
+    """A subclass sets `instructions` and `tools`, for all tasks or in `reset`, and defines `tasks`, `reset` and
     `on_answer`.
 
     It keeps no state of its own between turns, so neither `__init__` nor `reset` needs `super()`. Every optional part
@@ -63,12 +63,17 @@ class ToolEnv:
 
     instructions = ""
     tools: Sequence[Tool | Callable[..., Any]] = ()
-    answer_tags = False  # True: only <answer>...</answer> is an answer. False: so is any reply without a call
-    model_template = True  # False: Agent-R1's protocol, even if the model's chat template has tools
-    max_result_characters = MAX_RESULT_CHARACTERS  # a shorter one is cut only if it overflows the context
+    answer_tags = False
+    """True: only `<answer>...</answer>` is an answer. False: so is any reply without a call."""
+    model_template = True
+    """False: tools are shown as text, in Agent-R1's form, even if the model's chat template takes them."""
+    max_result_characters = MAX_RESULT_CHARACTERS
+    """A longer result is cut. A shorter one is cut only if it overflows the context."""
     max_turns = 10
+    """Its default turn cap in evaluation."""
     reflection_action = "wait"
-    reply = ""  # the whole reply that is being played, for a reward on its form
+    reply = ""
+    """The whole reply that is being played, for a reward on its form."""
 
     def tasks(self, split: str) -> list[str]:
         raise NotImplementedError("a ToolEnv must define tasks(split)")
@@ -77,11 +82,14 @@ class ToolEnv:
         raise NotImplementedError("a ToolEnv must define reset(task, seed)")
 
     def on_call(self, call: ToolCall) -> float | Step:
-        """After every call, failed ones too. A number is the turn's reward; a `Step` decides everything."""
+        """Score a call, failed or not, by its `name`, `arguments`, `result` and `ok`.
+
+        A number is the turn's reward, and a `Step` decides everything.
+        """
         return 0.0
 
     def on_answer(self, answer: str) -> float | Step:
-        """A number is the reward, and ends the episode. A `Step` may let it go on."""
+        """Score an answer. A number is the reward, and ends the episode. A `Step` may let it go on."""
         raise NotImplementedError("a ToolEnv must define on_answer(answer)")
 
     def on_no_action(self) -> Step:

@@ -1,12 +1,5 @@
 """An AgentGym server as an environment: one handle an instance, created at the first reset and reused.
 
-These are its options, with their defaults:
-
-- `url` (required): The server's address, without credentials. Proxy variables are not used.
-- `dialect` (detected): `textcraft`, `sciworld` or `webshop`.
-- `handles` (4; WebShop 1): The most handles open at once.
-- `timeout` (60): Seconds to wait for an answer. Keep it under `pool.timeout`.
-
 The servers have these limits. The client is tested against recorded exchanges of AgentGym's commit 3ef9235.
 
 - An error sent with HTTP 200 is a fault, not an observation. Refused actions are marked, WebShop's silent ones too.
@@ -33,6 +26,17 @@ MAX_TIMEOUT = 86_400
 
 
 class AgentGym:
+    """An AgentGym server.
+
+    Args:
+        url: This is its address, without credentials. Proxy variables are not used.
+        dialect: This is `textcraft`, `sciworld` or `webshop`, and is detected by default.
+        handles: So many handles may be open at once: by default 4, and 1 for WebShop.
+        timeout: An answer may take this many seconds. Keep it under `pool.timeout`.
+        train: These are the training ids, as ranges such as `"0-99,120"` or as a file.
+        test: These are the test ids, likewise.
+    """
+
     def __init__(
         self,
         url: str,

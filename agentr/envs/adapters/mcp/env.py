@@ -42,7 +42,25 @@ class ToolError(Exception):
 
 
 class Mcp(ToolEnv):
-    """docs/own-env.md describes the settings."""
+    """An MCP server's tools, with a file of tasks and a reward.
+
+    Args:
+        tasks: Each line of this JSON Lines file has an `id`, a `prompt` and an optional `split`.
+        command: It starts a stdio server for each episode, which gets `AGENTR_TASK` and `AGENTR_SEED`.
+        variables: The command also gets these environment variables, whose values are secret.
+        url: In place of a command, this is a streamable HTTP address. Each episode gets a new session.
+        api_key_env: This variable holds the token for `url`.
+        reset: This hidden tool starts each episode, which is faster than a new server. It gets the task's fields and
+            the `seed` that its schema names.
+        stateless: Nothing is done between episodes.
+        reward: The function `file.py:name` returns 0 to 1. It may take `task`, `answer`, `messages`, and `call`, which
+            runs any of the server's tools.
+        rubric: A model grades the episode by this text, in place of `reward`.
+        tools: The model sees only these tools.
+        instructions: This replaces the system prompt.
+        errors: A result that matches this regular expression is not trained.
+        max_result_characters: A longer result is cut.
+    """
 
     blocking = False
     repeatable = False

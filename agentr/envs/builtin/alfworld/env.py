@@ -27,7 +27,7 @@ from agentr.envs.builtin.alfworld.library import GENERATED, MAX_TURNS, OTHER_GOA
 from agentr.envs.builtin.alfworld.other_goals import reached_goals
 from agentr.envs.builtin.alfworld.rules import REFUSAL, act, is_won, opening
 from agentr.envs.builtin.alfworld.thinker import Thinker
-from agentr.envs.options import check_split, whole
+from agentr.envs.options import check_split, flag, whole
 from agentr.errors import ReplayMismatch
 from agentr.types import Step
 
@@ -36,6 +36,15 @@ _History = tuple[tuple[str, str], ...]  # actions and their observations
 
 
 class ALFWorld:
+    """Household tasks. A game's file may have 4 MB.
+
+    Args:
+        data: `alfworld-download` wrote the games to this folder. The default is the variable `ALFWORLD_DATA`.
+        generated: So many variations of the training games' rooms follow those games in the `train` split.
+        thoughts: The expert lists where it will search, and steps through that list. It takes a few more turns, so that
+            a model that copies it need remember nothing.
+    """
+
     blocking = False
     slow_start = True
     max_turns = MAX_TURNS
@@ -48,9 +57,7 @@ class ALFWorld:
     _state: State
 
     def __init__(self, data: str | None = None, generated: int = 4000, thoughts: bool = False) -> None:
-        if not isinstance(thoughts, bool):
-            raise ValueError("thoughts must be true or false.")
-        self._expert = Thinker if thoughts else Expert
+        self._expert = Thinker if flag("thoughts", thoughts) else Expert
         self._generated = whole("generated", generated, 0, _MAX_GENERATED)
         folder = data or os.environ.get("ALFWORLD_DATA")
         if not folder or not isinstance(folder, str | Path):

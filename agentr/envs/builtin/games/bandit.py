@@ -30,7 +30,15 @@ _MAX_PAYOFF = 1000
 
 
 class Bandit(Game):
-    """Task numbers cycle through four cases: either order of the arms, with a demonstration of either position."""
+    """Pull the better of two named arms.
+
+    Task numbers cycle through four cases: either order of the arms, with a demonstration of either position.
+
+    Args:
+        names: The arms have these names in training.
+        held_out_names: They have these in the test split.
+        reverse: This makes the names mislead.
+    """
 
     instructions = "Pull the arm that pays more on average. Its name is a hint. Reply with Action: <name>"
     max_turns = 1

@@ -38,6 +38,14 @@ _SEEN_IN_PLAY = 4
 
 @dataclass(eq=False, kw_only=True)
 class FrozenLake(GridGame[Lake]):
+    """Cross a lake with holes.
+
+    Args:
+        size: The lake has this many cells on a side.
+        ice: This is the chance that a cell is no hole.
+        intended_chance: This is the chance that a move does not slip.
+    """
+
     credit = f"FrozenLake is a task of OpenAI Gym and Gymnasium. {RAGEN}"
     levels = LEVELS
     size: int = 4

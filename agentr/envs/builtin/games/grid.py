@@ -1,15 +1,5 @@
 """What Sokoban and FrozenLake share: their settings, views, instructions, demonstrations and planted mistakes.
 
-A `level` is a set of defaults, which any other option overrides:
-
-- `actions_per_turn`, `max_actions` and `max_turns` cap an episode, and each may be 1 to 200. They are 5, 10 and 5 on
-  the standard level, and 1, 10 and 3 on the easy one.
-- `min_solution` and `max_solution` bound the shortest solution, ignoring slips, at 20 moves or fewer. The standard
-  level takes all that the caps allow, and the easy one takes 1 or 2 moves.
-- `demonstrate` is `solution`, or `format` for random moves, which the warm start keeps even when they fail.
-- `view` is one view, or a list such as `["grid", "words"]`. It is `grid` on the standard level and `words` on the easy
-  one.
-
 The view `grid` has rows such as `# P X _ O #`, which SmolLM2's tokenizer reads as about a token for each cell.
 `compact` has RAGEN's `#PX_O#`, in which a tokenizer merges neighbours. `coordinates` lists the positions. `words` says
 where the goal lies, and names only the holes, edges and walls next to the player.
@@ -44,7 +34,24 @@ _MAX_ACTIONS = 200
 
 @dataclass(eq=False, kw_only=True)
 class GridGame(Game, Generic[B]):
-    """The fields are the options. One that is left at None takes the level's value, or else the paper's."""
+    """Sokoban and FrozenLake. Each cap may be 1 to 200.
+
+    The fields are the options. One that is left at None takes the level's value, or else the paper's.
+
+    Args:
+        level: `easy` suits very small models. It has few distinct prompts, so its intervals are too narrow. A level is
+            a set of defaults for the other options.
+        view: The board is shown as a `grid`, `compact`, as `coordinates` or in `words`, or in a list of these ways. The
+            standard level has `grid`, and the easy one `words`.
+        actions_per_turn: A reply may hold this many moves: 5 on the standard level, and 1 on the easy one.
+        max_actions: An episode may hold this many moves, by default 10.
+        max_turns: An episode may have this many turns: 5 on the standard level, and 3 on the easy one.
+        min_solution: The shortest solution, ignoring slips, has at least this many moves.
+        max_solution: It has at most this many, up to 20: all that the caps allow on the standard level, and 2 on the
+            easy one.
+        demonstrate: `format` gives random moves in place of a `solution`, and the warm start keeps them even when they
+            fail.
+    """
 
     levels: ClassVar[Mapping[str, Mapping[str, Any]]]
     level: str = "standard"

@@ -40,6 +40,13 @@ _SOLVED_REWARD = 10
 
 @dataclass(eq=False, kw_only=True)
 class Sokoban(GridGame[Room]):
+    """Push boxes onto targets.
+
+    Args:
+        size: The room has this many cells on a side, with its walls.
+        boxes: It has 1 to 3 boxes.
+    """
+
     credit = f"Sokoban is Hiroyuki Imabayashi's puzzle. {RAGEN}"
     levels = LEVELS
     size: int | None = None

@@ -2,8 +2,7 @@
 
 A reply with neither a call nor an answer ends the episode in the wrong format, and so do a call beyond `searches` and
 the turn cap. Failed calls count, and the cap is one more than `searches`. Leave it there: a lower one would make a
-search the last turn. `protocol` is `auto` for the model's own tool template if it has one, `agent-r1`, or `tags` for
-`<search>words</search>` with no schema in the prompt.
+search the last turn.
 
 Evaluation averages these measures:
 
@@ -60,7 +59,25 @@ class Options(Section):
 
 
 class MultiHopQA(ToolEnv):
-    """However an episode ends, its last turn earns the outcome reward."""
+    """Questions and a search tool. However an episode ends, its last turn earns the outcome reward.
+
+    Args:
+        data: Each source is `hotpotqa` (CC BY-SA 4.0), `musique` (CC BY 4.0), or a file or Hub dataset in their layout
+            or FlashRAG's. `generated:two-hop` and `generated:lookup` need no download.
+        test: These sources give the test questions.
+        url: A retrieval server like Search-R1's takes `POST /retrieve`. Rows then need only `question` and `answer`.
+        api_key: This is that server's key.
+        searches: An episode may search this often.
+        passages: A search gives this many passages.
+        passage_characters: Each is cut at this length.
+        reward: RL uses the reward of `agent-r1`, `mt-grpo`, `mt-ppo` or `exact-match`.
+        protocol: `auto` uses the model's own tool template if it has one, and otherwise `agent-r1`. `tags` is
+            `<search>words</search>`, with no schema in the prompt.
+        terse: This shortens the text, for small models.
+        reasoning: This asks for `<think>` blocks, as the papers do.
+        baseline: `naive-rag` gives one retrieval and no tool, and `base-tool-call` scores an untrained model with the
+            tool.
+    """
 
     answer_tags = True
     blocking = False

@@ -42,6 +42,14 @@ _DOOR = re.compile(r"A door to the (.+) \(that is closed\)")
 
 
 class ScienceWorld:
+    """School science experiments.
+
+    Args:
+        jvms: This bounds the simulators.
+        types: This chooses among the 30 types of task, as in `lifespan-*,find-*`.
+        numbering: Ids such as `sciworld_536` are read as `agent-r` or as `agentgym` counts them.
+    """
+
     instructions = rules.INSTRUCTIONS
     reflection_action = rules.REFLECTION_ACTION
     max_turns = rules.MAX_TURNS

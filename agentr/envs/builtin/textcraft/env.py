@@ -45,6 +45,16 @@ _NUMBERED = re.compile(r"(?:textcraft )?([0-9]{1,9})")
 
 
 class TextCraft:
+    """Fetch and craft Minecraft items.
+
+    Args:
+        level: `standard` has all 544 goals, up to 10 distracting recipes and 100 turns. `easy` has 501 goals of one
+            recipe with at most two ingredients, two distractors and 5 turns.
+        depth: Only goals with this many layers of crafting are used: 1 to 4, or a list.
+        variants: Each training goal is posed this many times, with other distractors.
+        thoughts: On the standard level, the expert says before each step what it holds and what is short.
+    """
+
     blocking = False
     credit = (
         "TextCraft is by Prasad et al. (ADaPT, 2024), with the rules and messages of AgentGym's version (MIT). "

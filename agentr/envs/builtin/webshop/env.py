@@ -49,6 +49,13 @@ _TASK = re.compile(r"(?:webshop_)?([0-9]{1,12})")
 
 
 class WebShop:
+    """Search a shop and buy.
+
+    Args:
+        data: This folder holds `items_shuffle_1000.json` and `items_ins_v2_1000.json`.
+        split: `goal` gives the Agent-R authors' 200 test goals, and `product` holds out whole products.
+    """
+
     blocking = False
     max_turns = 100
     instructions = (
