@@ -173,6 +173,30 @@ def test_the_expert_acts_alike_until_it_sees_a_difference(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("goal", GOALS)
+def test_the_expert_with_thoughts_says_the_same_from_any_point_of_its_way(goal, tmp_path):
+    env = ALFWorld(write_download(tmp_path), thoughts=True)
+    env.reset(f"{goal}-1/trial", 0)
+    replies = env.demonstration()
+    assert replies[0].startswith("Thought: Search for mug: ")
+    for index, reply in enumerate(replies):
+        assert env.expert() == replies[index:]
+        step = env.step(reply.rpartition("Action: ")[2])
+    assert step.done
+    assert ("Now heat it with microwave." in "".join(replies)) == (goal == "heat")
+
+
+def test_the_experts_first_thought_does_not_know_where_the_object_lies(tmp_path):
+    write_download(tmp_path)
+    for trial, place in (("a", "Microwave_bar_1"), ("b", "Drawer_bar_1")):
+        write_game(tmp_path, "valid_seen", f"place-2/{trial}", moved={"Mug_bar_1": [place], "Mug_bar_2": [place]})
+    env, plans = ALFWorld(str(tmp_path), thoughts=True), []
+    for task in ("place-2/a", "place-2/b"):
+        env.reset(task, 0)
+        plans.append(env.expert())
+    assert plans[0][0] == plans[1][0] and plans[0] != plans[1]
+
+
 def test_steps_are_labelled_by_what_had_been_seen(env):
     actions = f"look; {KNIFE}; go to desk 1; put knife 1 in/on desk 1; {MUG}; go to fridge 1; {SHELVE}"
     played = play(env, "place-1/trial", actions)

@@ -80,6 +80,14 @@ def test_the_expert_wins_within_the_limit(env, wrong_steps, share, mean):
     assert len(lengths) > 330 and within >= share and fmean(lengths) < mean
 
 
+def test_the_expert_with_thoughts_wins_within_the_limit():
+    env, won = ALFWorld(str(DATA), generated=0, thoughts=True), 0
+    for task in env.tasks("train") + env.tasks("validation"):
+        env.reset(task, 0)
+        won += any(env.step(reply.rpartition("Action: ")[2]).done for reply in env.expert()[: env.max_turns])
+    assert won >= 339
+
+
 def test_generated_games_are_new_solvable_and_like_the_real_ones(env):
     library, tasks = open_library(DATA), [f"generated/{number}" for number in range(300)]
     rooms = {env.reset(task, 0).partition("Your task")[0] for task in tasks}

@@ -232,6 +232,18 @@ def test_the_expert_finishes_every_goal_after_stray_steps(options):
         assert all(step.valid for step in played) and played[-1].done, task
 
 
+def test_each_thought_walks_down_from_the_goal_and_says_what_is_held():
+    env = TextCraft(thoughts=True)
+    env.reset("oak button", 0)
+    assert env.demonstration() == [
+        "Thought: oak button using 1 oak planks (have 0, short). oak planks using 1 oak logs (short).\n"
+        "Action: get 64 oak logs",
+        "Thought: oak button using 1 oak planks (have 0, short). oak planks using 1 oak logs (ok).\n"
+        "Action: craft 4 oak planks using 1 oak logs",
+        "Thought: oak button using 1 oak planks (have 4, ok).\nAction: craft 1 oak button using 1 oak planks",
+    ]
+
+
 def test_variants_pose_only_training_goals_and_leave_the_other_prompts_alone():
     plain, varied = TextCraft(), TextCraft(variants=3)
     tasks = varied.tasks("train")
