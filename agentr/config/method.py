@@ -166,6 +166,8 @@ class Train(Section):
     """`sft` is supervised fine-tuning on the samples. `dpo` trains on the preference pairs instead."""
     dpo_beta: Positive = 0.1
     """This is DPO's beta. A higher one keeps the model closer to where it started."""
+    dpo_sft: NonNegative = 1.0
+    """DPO also trains on the chosen reply, with this weight, since the preference alone can make it less likely."""
     epochs: Annotated[list[Count], OneOrMore, Field(min_length=1)] = [3, 1, 1]
     """Training passes over the rows this many times. A list is a schedule: it has one value for each iteration, and
     the last holds from then on."""

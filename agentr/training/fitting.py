@@ -92,7 +92,7 @@ async def fit(
     started = saved = time.monotonic()
     objective: Objective = Sft()
     if settings.objective == "dpo":
-        objective, examples = Dpo(settings.dpo_beta), with_reference(trainer, examples)
+        objective, examples = Dpo(settings.dpo_beta, settings.dpo_sft), with_reference(trainer, examples)
     rows = settings.batch_rows or (steps_per_epoch and len(examples) / min(steps_per_epoch, len(examples)))
     plans = [plan_steps(examples, rows, seed, epoch) for epoch in range(epochs)]
     steps = [step for plan in plans for step in plan]

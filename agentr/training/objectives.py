@@ -59,9 +59,13 @@ class Sft:
 
 @dataclass(frozen=True)
 class Dpo:
-    """Direct preference optimisation, on pairs of a chosen and a rejected sequence that carry their `reference`."""
+    """Direct preference optimisation, on pairs of a chosen and a rejected sequence that carry their `reference`.
+
+    The preference alone can be met while both replies grow less likely, so `sft` weighs the chosen one's mean loss.
+    """
 
     beta: float
+    sft: float = 0.0
     reading = Reading()
 
     def units(self, examples: Sequence[Example]) -> Iterator[Unit]:
@@ -77,7 +81,8 @@ class Dpo:
             for sequence, each in zip(sequences, scores, strict=True)
         ]
         chosen, rejected = torch.stack(gains).view(-1, 2).T
-        return {"loss": -logsigmoid(self.beta * (chosen - rejected)).sum()}
+        likelihoods = torch.stack([each.logprobs.mean() for each in scores[::2]])
+        return {"loss": -(logsigmoid(self.beta * (chosen - rejected)) + self.sft * likelihoods).sum()}
 
 
 @dataclass(frozen=True)

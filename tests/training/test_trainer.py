@@ -152,7 +152,7 @@ def margins(model):
 
 
 def test_dpo_starts_at_log_two_and_its_loss_is_the_formulas():
-    settings = Train(objective="dpo", dpo_beta=0.5, learning_rate=1e-2, batch_tokens=12)
+    settings = Train(objective="dpo", dpo_beta=0.5, dpo_sft=0, learning_rate=1e-2, batch_tokens=12)
     trainer = Trainer(adapted("llama"), settings)
     before = margins(adapted("llama").get_base_model())
     report = asyncio.run(fit(trainer, examples := pairs(), epochs=3, seed=0))
@@ -163,6 +163,15 @@ def test_dpo_starts_at_log_two_and_its_loss_is_the_formulas():
     assert trainer.backward(with_reference(trainer, examples), Dpo(0.5))["loss"] == pytest.approx(
         -torch.nn.functional.logsigmoid(0.5 * gain).mean().item(), abs=1e-4
     )
+
+
+def test_dpo_adds_the_chosen_replys_mean_loss():
+    model = adapted("llama").get_base_model()
+    with torch.no_grad():
+        chosen = [logprobs(Scorer(model, packing=False), pair.sequences)[0].mean() for pair in pairs()]
+    trainer = Trainer(adapted("llama"), Train(objective="dpo", batch_rows=4))
+    report = asyncio.run(fit(trainer, pairs(), epochs=1, seed=0))
+    assert report["first_loss"] == pytest.approx(math.log(2) - torch.stack(chosen).mean().item(), abs=1e-4)
 
 
 def test_eta_is_the_share_of_agent_rows():
