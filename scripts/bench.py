@@ -20,7 +20,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 MANY_TREES = 32
 GGUF_KINDS = ("F16", "Q8_0")
-ON_REQUEST = ("quickstart_vs_release",)  # it takes two whole quickstarts
+ON_REQUEST = ("time_to_score_vs_release",)  # each repeat takes two whole quickstarts
 Figures = dict[str, list[float]]
 
 
@@ -114,14 +114,9 @@ class Bench:
         runs = [isolated("limits.training_against_limit", model=self.options.model, seed=seed) for seed in self.repeats]
         return {name: [run[name] for run in runs] for name in runs[0]}
 
-    def quickstart_vs_release(self) -> Figures:
-        sides = isolated("quickstart.against_release", work=self.work)
-        now, release = sides["now"], sides["release"]
-        return {
-            "quickstart_vs_release": [release["total_seconds"] / now["total_seconds"]],
-            "quickstart_release_seconds": [release["total_seconds"]],
-            **{f"quickstart_{name}": [figure] for name, figure in now.items()},
-        }
+    def time_to_score_vs_release(self) -> Figures:
+        """Each repeat is a seed."""
+        return isolated("quickstart.against_release", work=self.work, seeds=self.options.repeats)
 
     def continuous_batching(self) -> Figures:
         self._our_rates()
@@ -225,7 +220,7 @@ ROWS: dict[str, Callable[[Bench], Figures]] = {
         Bench.agent_calls_per_second,
         Bench.worst_command_vs_floor,
         Bench.growth,
-        Bench.quickstart_vs_release,
+        Bench.time_to_score_vs_release,
     )
 }
 

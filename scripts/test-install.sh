@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Install the wheel, and this repository's git URL, each into a new environment, and self-train from an empty folder.
+# Install the wheel, and this repository's git URL, each into a new environment, and diagnose and self-train
+# from an empty folder.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 home=$PWD
@@ -15,5 +16,7 @@ for source in "$work"/agent_r-*.whl "git+file://$home"; do
     mkdir "$work/empty"
     (cd "$work/empty" && "$work/venv/bin/agentr" self-train --iters 1 --tasks 8 --set eval.tasks=2)
     test -s "$work/empty/runs/quickstart/iter-01/adapter/adapter_model.safetensors"
+    (cd "$work/empty" && "$work/venv/bin/agentr" diagnose runs/quickstart)
+    test -s "$(find "$work/empty/runs" -name diagnosis.json)"
     echo "ok: $source"
 done
