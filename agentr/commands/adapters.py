@@ -77,7 +77,7 @@ def _adapters_in(run: Run) -> Iterator[Path]:
 
 
 def iteration_before(iteration: Iteration) -> Iteration:
-    """Find the iteration whose actor this one starts from: the newest with an adapter, or the best if that did harm."""
+    """Find the iteration that this one starts from: the newest with an adapter, or the best if that fell behind."""
     run = iteration.run
     trained = [it.number for it in run.iterations() if it.number < iteration.number and it.adapter.exists()]
     newest = max(trained, default=0)

@@ -126,7 +126,7 @@ def _add_run(contents: Contents, run: Run, shelves: Shelves, auditor: Auditor) -
 
 
 def _best_first(run: Run, found: Standings) -> list[Iteration]:
-    """Order iterations as the page lists them: the best, then the newest, and last those that did harm."""
+    """Order iterations as the page lists them: the best, then the newest, and last those that fell behind."""
     return sorted(
         run.iterations(), key=lambda each: (each.number != found.best, each.number in found.harm, -each.number)
     )
@@ -135,7 +135,7 @@ def _best_first(run: Run, found: Standings) -> list[Iteration]:
 def _iteration_name(iteration: Iteration, contents: Contents) -> str:
     number, found = iteration.number, contents.standings
     if number in found.harm:
-        return f"{number} (did harm)"
+        return f"{number} (fell behind)"
     return f"{number} (best)" if number == found.best else str(number)
 
 

@@ -1,4 +1,4 @@
-"""The one rule for a run's best adapter, in self-training and in RL, and which iterations did harm."""
+"""The one rule for a run's best adapter, in self-training and in RL, and which iterations fell behind."""
 
 import logging
 from collections.abc import Hashable, Sequence
@@ -101,7 +101,7 @@ def standings(run: Run, before: int | None = None) -> Standings:
         if found.best != number:
             scores = leaderboard.scores()
             found.harm[number] = (
-                f"Iteration {number} did harm: on validation tasks it has {scores[number]}, "
+                f"Iteration {number} fell behind: on validation tasks it has {scores[number]}, "
                 f"against {scores[found.best]} in iteration {found.best}."
             )
     return found

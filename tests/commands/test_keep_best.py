@@ -81,11 +81,11 @@ def test_an_iteration_that_does_harm_is_named_and_the_next_starts_from_the_best(
 
     played = len(scripted.requests)
     summary = self_train(run, tiny_model, *warm, iters=3).stdout
-    assert "Iteration 1 did harm" in summary and summary.endswith(f"Adapter: {run}/iter-02/adapter\n")
+    assert "Iteration 1 fell behind" in summary and summary.endswith(f"Adapter: {run}/iter-02/adapter\n")
     assert len(scripted.requests) == played
     report = agentr("report", run, "--json").json
     page = (run / "report.html").read_text()
-    assert "Iteration 3 did harm" in report["notes"][1] and "Best on validation" in page and 'id="rl"' not in page
+    assert "Iteration 3 fell behind" in report["notes"][1] and "Best on validation" in page and 'id="rl"' not in page
 
     assert agentr("eval", "--adapter", run, "--json").json["score"] == 1
     for choice, score in (("BEST", 1), ("last", 0), (1, 0)):

@@ -53,7 +53,7 @@ def test_the_best_adapter_is_named_and_listed_first(tmp_path):
     agentr("report", run.folder)
     items = runs.items_of((run.folder / "report.html").read_text()).values()
     listed = [item["facets"]["iteration"] for item in items if item["facets"]["type"] == "tree"]
-    assert listed == ["1 (best)"] * 8 + ["2 (did harm)"] * 8
+    assert listed == ["1 (best)"] * 8 + ["2 (fell behind)"] * 8
 
 
 def test_the_same_gain_on_other_tasks_is_within_the_noise_and_a_stopped_run_says_so(tmp_path):
