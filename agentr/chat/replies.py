@@ -8,6 +8,7 @@
 """
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from agentr.chat.calls import STANDARD
@@ -70,6 +71,7 @@ def answer_start(text: str) -> int | None:
     return None if "<think>" in text else 0
 
 
+@lru_cache(maxsize=256)  # the rollouts from one state mostly give the same few replies
 def parse_reply(text: str, *, cut_short: bool = False) -> Reply:
     """Take the first action outside the reasoning block. `cut_short` says that the length limit ended the text."""
     text = text.lstrip().rstrip(" \t")

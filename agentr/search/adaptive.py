@@ -11,7 +11,7 @@ from agentr.search.estimates import LEAST_DROP, Estimates, compare_rollouts, con
 from agentr.search.mcts import back_up, uct
 from agentr.search.reward_noise import measure_noise
 from agentr.search.rollouts import Frontier, Rollouts
-from agentr.search.suspects import Suspect, is_explained, suspect_on
+from agentr.search.suspects import Suspect, Suspects
 from agentr.search.tree import Comparison, Node, Tree
 
 PLAYS_OF_A_FAILING_TASK = 3  # times the first plays: a habitual error leaves few successes
@@ -65,9 +65,9 @@ def _select(tree: Tree, estimates: Estimates, exploration: float) -> Suspect | N
     """Choose what to examine. Unexplained failures come first, then the likeliest error, then UCT's choice."""
     if sum(confirms(node.trial) for node in tree.nodes) >= _ENOUGH_ERRORS:
         return None
-    ranked = []
+    ranked, suspects = [], Suspects(tree, estimates)
     for end in _failures(tree, estimates, exploration):
-        suspect, explained = _worth_examining(end, estimates), is_explained(end, estimates)
+        suspect, explained = _worth_examining(suspects.on(end)), suspects.is_explained(end)
         if suspect and (suspect.narrowed or not explained):  # an earlier step may have been harmful too
             ranked.append(((explained, -suspect.likelihood), suspect))
     return min(ranked, key=itemgetter(0))[1] if ranked else None
@@ -84,9 +84,8 @@ def _failures(tree: Tree, estimates: Estimates, exploration: float) -> Iterator[
             yield node
 
 
-def _worth_examining(end: Node, estimates: Estimates) -> Suspect | None:
+def _worth_examining(suspect: Suspect | None) -> Suspect | None:
     """A refused step is never trained, and is blamed without a trial."""
-    suspect = suspect_on(end, estimates)
     if suspect and suspect.narrowed and not suspect.node.turn.valid:
         return None
     return suspect

@@ -83,7 +83,8 @@ def times_drawn(step: Node) -> int:
 def reward_noise(tree: Tree) -> float:
     """Return the variance of the outcome when one path is played again."""
     repeated = [(node.turn.outcome, *node.replayed) for node in tree.nodes if node.replayed]
-    return fmean(map(variance, repeated)) if repeated else 0.0
+    # variance() works in exact fractions, which is slow, and most rewards never vary.
+    return fmean([variance(each) if min(each) < max(each) else 0.0 for each in repeated]) if repeated else 0.0
 
 
 def compare_rollouts(before: Sequence[Node], after: Sequence[Node], noise: float) -> Comparison:
