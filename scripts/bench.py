@@ -20,7 +20,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 MANY_TREES = 32
 GGUF_KINDS = ("F16", "Q8_0")
-ON_REQUEST = ("time_to_score_vs_release",)  # each repeat takes two whole quickstarts
+ON_REQUEST = ("time_to_score_vs_release",)  # it takes six whole quickstarts
 Figures = dict[str, list[float]]
 
 
@@ -115,8 +115,8 @@ class Bench:
         return {name: [run[name] for run in runs] for name in runs[0]}
 
     def time_to_score_vs_release(self) -> Figures:
-        """Each repeat is a seed."""
-        return isolated("quickstart.against_release", work=self.work, seeds=self.options.repeats)
+        """Run three seeds once, whatever the repeats."""
+        return isolated("quickstart.against_release", work=self.work, seeds=3)
 
     def continuous_batching(self) -> Figures:
         self._our_rates()

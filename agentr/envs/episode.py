@@ -366,7 +366,7 @@ class Episode:
             if turn.reaches_environment:
                 self.pool.counts["repeated_steps"] += number <= self._played
                 new += number > self._played
-                await self._replay(instance, turn, f"step {number} ({turn.action!r})")
+                await self._replay(instance, turn, number)
                 if self._snapshots:
                     await self._save(instance, self.turns[:number])
         return new
@@ -401,11 +401,14 @@ class Episode:
         place, old, new = next((pair for pair in pairs if pair[1] != pair[2]), pairs[-1])
         return f"{place} gave {first_difference(old, new)}."
 
-    async def _replay(self, instance: Instance, turn: Turn, place: str) -> None:
+    async def _replay(self, instance: Instance, turn: Turn, number: int) -> None:
         sent = self.in_this_play(turn.as_reply())
         played = await play(self.pool, instance, sent, turn.recorded)
+        stored = (turn.observation, turn.reward, turn.done)
+        if self._play is None and played.step[:3] == stored:
+            return
         live = cut_like(self._turn(sent, played, turn.outcome), turn.observation)
-        step, stored = played.step._replace(observation=live.observation), (turn.observation, turn.reward, turn.done)
+        step, place = played.step._replace(observation=live.observation), f"step {number} ({turn.action!r})"
         if self._play is None:
             if step[:3] != stored:
                 raise mismatch(self.pool.name, self.task, place, stored, step[:3])

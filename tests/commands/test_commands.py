@@ -389,7 +389,7 @@ def test_the_python_api_runs_the_steps_inside_a_running_loop(tmp_path, scripted,
         search = {"simulations": 2, "depth": 5}
         built = package.build_trees(env=VAULT, model=tiny_model, tasks=2, out=tmp_path, search=search)
         spliced = package.splice(tmp_path, splice={"judge": "value"})
-        trained = package.train(tmp_path, train={"objective": "dpo", "epochs": 1})
+        trained = package.train(tmp_path, train={"objective": "dpo", "dpo_sft": 0, "epochs": 1})
         return built, spliced, trained, package.evaluate(adapter=trained["adapter"], eval={"tasks": 2})
 
     built, spliced, trained, evaluated = asyncio.run(notebook())

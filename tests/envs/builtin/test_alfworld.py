@@ -174,14 +174,18 @@ def test_the_expert_acts_alike_until_it_sees_a_difference(tmp_path):
 
 
 @pytest.mark.parametrize("goal", GOALS)
-def test_the_expert_with_thoughts_says_the_same_from_any_point_of_its_way(goal, tmp_path):
+def test_the_expert_with_thoughts_does_the_same_from_any_point_of_its_way(goal, tmp_path):
     env = ALFWorld(write_download(tmp_path), thoughts=True)
     env.reset(f"{goal}-1/trial", 0)
     replies = env.demonstration()
     assert replies[0].startswith("Thought: Search for mug: ")
-    for index, reply in enumerate(replies):
-        assert env.expert() == replies[index:]
-        step = env.step(reply.rpartition("Action: ")[2])
+    actions = [reply.rpartition("Action: ")[2] for reply in replies]
+    for index, action in enumerate(actions):
+        rest = env.expert()
+        assert [reply.rpartition("Action: ")[2] for reply in rest] == actions[index:]
+        if "is next" in replies[index]:  # an actor that it takes over from may have written no list
+            assert rest[0].startswith("Thought: Search for ")
+        step = env.step(action)
     assert step.done
     assert ("Now heat it with microwave." in "".join(replies)) == (goal == "heat")
 
