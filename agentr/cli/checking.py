@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from agentr.cli.options import MODEL_FLAGS, emit, flags, overrides
+from agentr.wording import amount
 
 
 @click.command("check")
@@ -27,7 +28,7 @@ def check_command(as_json: bool, no_train: bool, **given: Any) -> None:
     cost = result["forecast"]
     if cost:
         lines.append(
-            f"Forecast for the search of {cost['trees']:,} trees in {cost['iterations']} iterations: "
+            f"Forecast for the search of {amount(cost['trees'], 'tree')} in {amount(cost['iterations'], 'iteration')}: "
             f"{cost['model_calls']:,} model calls, {cost['prompt_tokens']:,} prompt tokens (mostly cached), "
             f"{cost['completion_tokens']:,} generated tokens and {cost['samples']:,} samples; "
             f"{cost['seconds'] / 60:,.0f} minutes at the pilot's pace, which fuller batches beat. "

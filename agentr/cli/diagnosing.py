@@ -12,6 +12,7 @@ from agentr.api import run_blocking
 from agentr.cli.options import MODEL_FLAGS, NumberOrBest, emit, flags, overrides, say
 from agentr.cli.summaries import Result, breakdown
 from agentr.errors import BudgetSpent, UsageError
+from agentr.wording import amount
 
 _GROUPS_SHOWN = 8
 _WIDTH = 110
@@ -88,7 +89,7 @@ def _headline(result: Result) -> str:
         return f"The logs hold no reward. {failed:,} of {episodes:,} episodes have an error that was never mended."
     if not failed:
         return f"None of the {episodes:,} episodes failed."
-    text = f"{failed:,} of {episodes:,} episodes failed."
+    text = f"{failed:,} of {amount(episodes, 'episode')} failed."
     if not result["replayed"]:
         return f"{text} They cannot be replayed, so every finding is unconfirmed."
     confirmed = sum(finding["confirmed"] for finding in result["findings"])
@@ -97,7 +98,7 @@ def _headline(result: Result) -> str:
 
 def _size(group: Result, result: Result) -> str:
     count = group["episodes"]
-    parts = [f"{count:,} episode{'s' * (count != 1)}"]
+    parts = [amount(count, "episode")]
     if result["score"] is not None:
         parts.append(f"{group['reward_lost'] / result['episodes']:.2f} of the score")
     if group["cause"] != "step":
@@ -126,7 +127,7 @@ def _one_line(text: str) -> str:
 
 
 def _against(other: Result) -> Iterator[str]:
-    basis = f"on the {other['tasks']:,} tasks that both played" if other["tasks"] else "which shares no task"
+    basis = f"on the {amount(other['tasks'], 'task')} that both played" if other["tasks"] else "which shares no task"
     yield from ("", f"Against {other['name']}, {basis}:", "then   now")
     for group in other["groups"]:
         trend = "" if group["trend"] == "same" else group["trend"]

@@ -7,6 +7,7 @@ import click
 
 from agentr.cli.options import emit, flags, overrides
 from agentr.errors import UsageError
+from agentr.wording import amount
 
 
 @click.command("import")
@@ -66,9 +67,10 @@ def _logs_text(result: dict[str, Any], out: str) -> str:
     from agentr.importers.formats import OWN
 
     lines = [
-        f"Imported {result['episodes']:,} episodes into {out}. Format: {result['format']}. Tasks: {result['tasks']:,}.",
+        f"Imported {amount(result['episodes'], 'episode')} into {out}. Format: {result['format']}. "
+        f"Tasks: {result['tasks']:,}.",
         f"Good rows: {result['good']:,}. Steps in them that failed, and get no loss: {result['masked_steps']:,}, "
-        f"in {result['masked_episodes']:,} episodes.",
+        f"in {amount(result['masked_episodes'], 'episode')}.",
         f"Pairs of a success and a failure of one task: {result['pairs']:,}. Failures that part from a success at a "
         f"reply of the agent: {result['forks']:,}.",
         f"Revisions, not replayed: {result['revision']:,}. Preference pairs: {result['preference']:,}.",

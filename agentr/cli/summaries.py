@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from agentr.wording import amount
+
 Result = Mapping[str, Any]
 _TASKS_NAMED = 5
 _VALUES_SHOWN = 20
@@ -96,7 +98,7 @@ def breakdown(by: Result) -> str:
 
 def _against(result: Result) -> list[str]:
     other = result["against"]
-    lines = ["", f"Against {other['name']}, on {result['paired_tasks']:,} tasks:"]
+    lines = ["", f"Against {other['name']}, on {amount(result['paired_tasks'], 'task')}:"]
     for name, key in (("score", "difference"), ("recovery", "recovery_difference")):
         if result[key] is not None:
             low, high = result[f"{key}_interval"]
@@ -136,7 +138,10 @@ def comparison(result: Result) -> str:
 
 def rl(result: Result) -> str:
     rows = [[name, *_measures(result[name])] for name in ("before", "after")]
-    lines = [table([f"{result['algorithm']}, {result['steps']} steps", *_MEASURES], rows), *_behaviour(result["after"])]
+    lines = [
+        table([f"{result['algorithm']}, {amount(result['steps'], 'step')}", *_MEASURES], rows),
+        *_behaviour(result["after"]),
+    ]
     lines.append(f"Rollouts left out: {counted(result['dropped'])}.")
     if result["starts"].keys() - {"plain"}:
         lines.append(f"Groups by their start: {counted(result['starts'])}.")
@@ -198,7 +203,8 @@ def self_train(result: Result) -> str:
 def build_trees(result: Result) -> str:
     replies = {key.replace("_", " "): count for key, count in result.items() if key.startswith("replies_")}
     return (
-        f"{result['trees']:,} trees with {result['nodes']:,} nodes; {result['solved_tasks']:,} tasks solved.\n"
+        f"{amount(result['trees'], 'tree')} with {amount(result['nodes'], 'node')}; "
+        f"{amount(result['solved_tasks'], 'task')} solved.\n"
         f"{result['model_calls']:,} model calls, {result['env_steps']:,} environment steps. "
         f"Flawed replies: {counted(replies)}.\nNext: agentr splice {result['run']}"
     )
@@ -206,8 +212,8 @@ def build_trees(result: Result) -> str:
 
 def splice(result: Result) -> str:
     lines = [
-        f"{result['revision']:,} revisions ({result['cuts_found']:,} with a found cut) and {result['correction']:,} "
-        f"corrections from {result['pairs']:,} pairs; "
+        f"{amount(result['revision'], 'revision')} ({result['cuts_found']:,} with a found cut) and "
+        f"{result['correction']:,} corrections from {result['pairs']:,} pairs; "
         f"{result['good']:,} good rows, {result['verdict']:,} verdict rows, {result['preference']:,} preference pairs.",
         f"Dropped: {counted(result['dropped'])}. Unfinished paths, never paired: {result['unfinished_paths']:,}.",
     ]
@@ -234,7 +240,7 @@ def train(result: Result) -> str:
     sources = result["sources"]
     earlier = f", of which {result['earlier_rows']:,} are earlier good rows" if result["earlier_rows"] else ""
     return (
-        f"{result['rows']:,} rows ({sources['agent']:,} agent{earlier}; {sources['general']:,} general), "
-        f"{result['trained_tokens']:,} trained tokens, {result['steps']:,} steps, loss {result['loss']:.3f}.\n"
+        f"{amount(result['rows'], 'row')} ({sources['agent']:,} agent{earlier}; {sources['general']:,} general), "
+        f"{result['trained_tokens']:,} trained tokens, {amount(result['steps'], 'step')}, loss {result['loss']:.3f}.\n"
         f"Dropped or cut: {counted(result['dropped'])}.\nAdapter: {result['adapter']}"
     )

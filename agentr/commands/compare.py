@@ -41,6 +41,7 @@ from agentr.store.failures import FAILURES
 from agentr.store.results import TrainResult, read_eval_result, read_train_result
 from agentr.store.run import Iteration, Run
 from agentr.types import FORMAT
+from agentr.wording import amount
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,9 @@ async def run_compare(config: Config, overrides: Overrides) -> Json:
         "failed_tasks": sum(s["failed_tasks"] for each in played.values() for s in each),
     }
     if result["failed_tasks"]:
-        raise AgentRError(f"{result['failed_tasks']} tasks failed; see errors.jsonl in each arm's folder.", result)
+        raise AgentRError(
+            f"{amount(result['failed_tasks'], 'task')} failed; see errors.jsonl in each arm's folder.", result
+        )
     return result
 
 

@@ -15,6 +15,7 @@ from agentr.search.tree import Node
 from agentr.store.diagnosis import Cause, Chance, Finding
 from agentr.trajectory import Trajectory
 from agentr.types import Ending, Task
+from agentr.wording import amount
 
 _LIKELY = 0.6  # the probability from which a step is named, though unconfirmed
 _SHOWN_FROM = 3  # rollouts, for a chance to be shown
@@ -145,7 +146,7 @@ def out_of_turns(turns: Sequence[Turn]) -> tuple[str, str]:
         error, count = errors.most_common(1)[0]
         return f"turn limit, after errors: {error}", f"{errors.total()} of its {len(turns)} steps failed, {count} so."
     if start is None:
-        return "turn limit", f"It was stopped after {len(turns)} turns."
+        return "turn limit", f"It was stopped after {amount(len(turns), 'turn')}."
     tool = Counter(map(tool_of, turns[start:])).most_common(1)[0][0]
     return f"turn limit, in a loop of {tool}", f"From step {start + 1} to {len(turns)}, it only repeats earlier steps."
 

@@ -20,6 +20,7 @@ from agentr.export.selection import Source, StoredRow
 from agentr.export.tally import Tally, listing
 from agentr.revise.samples import Preference
 from agentr.store.origin import origin_of
+from agentr.wording import amount
 
 STAND_IN_PLACE = "path/to/this/folder"
 _EXAMPLE_MESSAGES = 16
@@ -62,7 +63,7 @@ def dataset_card(
     counts = [(kind, split, rows, _KINDS[kind]) for (kind, split), rows in sorted(tally.written.items())]
     blocks = [
         f"# {title}",
-        f"{tally.rows:,} rows in the `{request.format}` format of Agent-R. {authorship}",
+        f"{amount(tally.rows, 'row')} in the `{request.format}` format of Agent-R. {authorship}",
         "## Counts",
         markdown.table(("Kind", "Split", "Rows", "What a row is"), counts),
         selection,

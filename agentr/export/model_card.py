@@ -17,6 +17,7 @@ from agentr.store.prompts import Prompt, evaluated_prompts, read_prompts
 from agentr.store.results import read_headline_scores
 from agentr.store.rl import RlStep
 from agentr.store.run import Iteration
+from agentr.wording import amount
 
 _PROMPTS_SHOWN = 3
 _BLOCK_CHARACTERS = 100_000
@@ -88,7 +89,7 @@ def _prompts(chosen: Iteration, trainee: Trainee) -> list[str]:
         blocks[0] += f" They have {stored.distinct:,} different prompts, and the {len(shown)} most common follow."
     for number, prompt in enumerate(shown, 1):
         if stored.distinct > 1:
-            blocks.append(f"### Prompt {number}, of {prompt.rows:,} rows")
+            blocks.append(f"### Prompt {number}, of {amount(prompt.rows, 'row')}")
         blocks += _prompt(prompt, trainee)
     arguments = trainee.sources[0].record.settings.sampling.template
     if arguments:

@@ -17,6 +17,7 @@ from agentr.store.evaluations import EVALUATION
 from agentr.store.run import Run
 from agentr.store.transcripts import STARTS, TRANSCRIPTS, Header, as_row, read_transcripts
 from agentr.trajectory import Start, Trajectory
+from agentr.wording import amount
 
 
 @dataclass
@@ -39,7 +40,9 @@ class Tally:
         kinds = ", ".join(f"{self.failed[start]:,} {words}" for start, words in STARTS.items() if self.failed[start])
         if self.failed[Start.PLAIN] == self.failed.total():
             kinds = ""
-        sentence = f"{self.failed.total():,} of {self.episodes:,} episodes failed{f': {kinds}' if kinds else ''}."
+        sentence = (
+            f"{self.failed.total():,} of {amount(self.episodes, 'episode')} failed{f': {kinds}' if kinds else ''}."
+        )
         return f"{sentence} {self.unrewarded:,} have no reward." if self.unrewarded else sentence
 
 

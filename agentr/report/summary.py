@@ -16,6 +16,7 @@ from agentr.store.results import EvalResult, read_rl_train_result
 from agentr.store.rl import RlFolder
 from agentr.store.run import Run
 from agentr.trajectory import Start
+from agentr.wording import amount
 
 _RESUME = ", and was stopped or is still going."
 
@@ -56,7 +57,7 @@ def _played(contents: Contents) -> Sentence:
     if contents.played:
         return Sentence("Episodes", contents.played[0].tally.sentence)
     if diagnosis:
-        return Sentence("Episodes", f"{diagnosis.failed:,} of {diagnosis.episodes:,} episodes failed.")
+        return Sentence("Episodes", f"{diagnosis.failed:,} of {amount(diagnosis.episodes, 'episode')} failed.")
     return Sentence("Episodes", "None is stored.", " An older release imported these logs, and kept only the rows.")
 
 
@@ -66,7 +67,7 @@ def _costliest(diagnosis: Diagnosis | None) -> Sentence:
     group = next((each for each in diagnosis.groups if each.cause is Cause.STEP), None)
     if group is None:
         largest = diagnosis.groups[0]
-        rest = f": the costliest group is “{clipped(largest.name, 150)}”, with {largest.episodes:,} episodes."
+        rest = f": the costliest group is “{clipped(largest.name, 150)}”, with {amount(largest.episodes, 'episode')}."
         return Sentence("Mistakes", "No step is to blame", rest)
     evidence = f"confirmed by replay in {group.confirmed:,}" if diagnosis.replayed else "not confirmed by replay"
     rest = f", in {group.episodes:,} of {diagnosis.failed:,} failed episodes ({evidence})"
@@ -155,9 +156,11 @@ def _status(run: Run, record: Record, contents: Contents) -> Sentence:
     if wanted in evaluations and (wanted in validated or not validated):
         rest = f" all its iterations ({wanted})"
         if wanted < record.settings.iters:
-            rest = f" the {wanted} of {record.settings.iters} iterations that its time allowed"
+            rest = f" the {wanted} of {amount(record.settings.iters, 'iteration')} that its time allowed"
         failed = sum(line.failed_tasks for line in contents.metrics)
-        return Sentence("Status", "The run finished", rest + (f", but {failed:,} tasks hit faults." if failed else "."))
+        return Sentence(
+            "Status", "The run finished", rest + (f", but {amount(failed, 'task')} hit faults." if failed else ".")
+        )
     stage, following = _last_stage(run)
     if evaluations:
         return Sentence("Status", "The run has not finished", f": {stage} of {wanted}{_RESUME}", "bad")
@@ -208,11 +211,13 @@ def _of_rl(run: Run, record: Record, contents: Contents) -> list[Sentence]:
         )
     gain = _gain(f"step {kept}", contents.evaluations, max(contents.evaluations, default=0))
     if 1 not in contents.evaluations:
-        status = Sentence("Status", "The run has not finished", f": it did {done} of {wanted} steps{_RESUME}", "bad")
+        status = Sentence(
+            "Status", "The run has not finished", f": it did {done} of {amount(wanted, 'step')}{_RESUME}", "bad"
+        )
     elif done < wanted:
         status = Sentence("Status", "The run ended early", f", after {done} of {wanted} steps.", "bad")
     else:
-        status = Sentence("Status", "The run finished", f" its {done} steps.")
+        status = Sentence("Status", "The run finished", f" its {amount(done, 'step')}.")
     return [adapter, gain, status]
 
 
@@ -242,6 +247,11 @@ def _of_comparison(comparison: Comparison, record: Record | None) -> list[Senten
     if done < wanted:
         return [
             *sentences,
-            Sentence("Status", "The comparison has not finished", f": it did {done} of {wanted} seeds{_RESUME}", "bad"),
+            Sentence(
+                "Status",
+                "The comparison has not finished",
+                f": it did {done} of {amount(wanted, 'seed')}{_RESUME}",
+                "bad",
+            ),
         ]
     return [*sentences, Sentence("Status", "The comparison finished", f", with seeds: {done}.")]

@@ -15,6 +15,7 @@ from agentr.store.record import PLACEMENT_OPTIONS
 from agentr.store.resume import same_file
 from agentr.store.secrets import is_hidden, without_secrets
 from agentr.types import Task
+from agentr.wording import amount
 
 
 def scoring_settings(spec: EnvironmentsSpec) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def first_change(then: Conditions, now: Conditions) -> str | None:
         before, after = then.contents.get(name, {}), now.contents.get(name, {})
         changed = [id for id, content in after.items() if before.get(id, content) != content]
         if changed:
-            return f"the content of {len(changed)} tasks of {name} has changed, such as {changed[0]!r}"
+            return f"the content of {amount(len(changed), 'task')} of {name} has changed, such as {changed[0]!r}"
         if then.files.get(name) != now.files.get(name):
             return f"the file of {name}, or a file that its options name, was edited"
     return None

@@ -7,6 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from agentr.wording import amount
+
 log = logging.getLogger(__name__)
 SECONDS_BETWEEN_LINES = 30.0
 _SECONDS_BETWEEN_DRAWS = 0.2
@@ -64,10 +66,10 @@ class TaskProgress:
         self._finished = self._replies = self._tokens = 0
         self._shares = 0.0
         self._started = self._shown = time.monotonic()
-        self._bar = progress(label, tasks, "task", f"of {tasks} tasks")
+        self._bar = progress(label, tasks, "task", f"of {amount(tasks, 'task')}")
 
-    def advance(self, amount: float) -> None:
-        self._shares += amount
+    def advance(self, share: float) -> None:
+        self._shares += share
 
     def replied(self, tokens: int) -> None:
         self._replies += 1

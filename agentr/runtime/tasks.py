@@ -13,6 +13,7 @@ from agentr.files import sanitize
 from agentr.runtime.progress import TaskProgress
 from agentr.store.run import Iteration, Run
 from agentr.types import Task
+from agentr.wording import amount
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -123,7 +124,7 @@ def require_no_failures(figures: dict[str, Any], run: Run | None, remedy: str = 
     """`figures` are a result as `--json` prints it, and the error carries them."""
     count = figures["failed_tasks"]
     if count:
-        tasks = "1 task" if count == 1 else f"{count} tasks"
+        tasks = amount(count, "task")
         raise AgentRError(f"{tasks} failed, such as {figures['failures'][0]}{_listed_in(run)} {remedy}", figures)
 
 

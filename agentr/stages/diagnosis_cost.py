@@ -11,6 +11,7 @@ from agentr.runtime.budget import metering
 from agentr.stages.diagnose import Diagnoser
 from agentr.store.run import Run
 from agentr.trajectory import Trajectory
+from agentr.wording import amount
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +20,8 @@ def stated_cost(diagnoser: Diagnoser, budget: Budget) -> str:
     sentences = []
     if diagnoser.unplayed:
         sentences.append(
-            f"This plays {len(diagnoser.unplayed):,} tasks once, and replays each failure. One of 10 steps takes about "
-            f"{usual_requests(10)} more requests, and seldom over {most_requests(10)}."
+            f"This plays {amount(len(diagnoser.unplayed), 'task')} once, and replays each failure. One of 10 steps "
+            f"takes about {usual_requests(10)} more requests, and seldom over {most_requests(10)}."
         )
     if diagnoser.unexplained:
         sentences.append(_replay_cost(diagnoser.unexplained))
@@ -34,7 +35,7 @@ def stated_cost(diagnoser: Diagnoser, budget: Budget) -> str:
 def _replay_cost(failures: Sequence[Trajectory]) -> str:
     steps = [len(episode.turns) for episode in failures]
     usual, most = sum(map(usual_requests, steps)), sum(map(most_requests, steps))
-    return f"Replaying {len(steps):,} failures takes about {usual:,} requests, and seldom over {most:,}."
+    return f"Replaying {amount(len(steps), 'failure')} takes about {usual:,} requests, and seldom over {most:,}."
 
 
 async def within_budget(diagnoser: Diagnoser, budget: Budget, work: Run) -> str:

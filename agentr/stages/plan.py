@@ -15,6 +15,7 @@ from agentr.stages.schedule import FEWEST_TASKS, OVERHEAD, Schedule, row_seconds
 from agentr.store.plan import Costs, Plan, plan_path, read_plan
 from agentr.store.run import Run
 from agentr.types import Task
+from agentr.wording import amount
 
 log = logging.getLogger(__name__)
 _PILOT_TASKS = 8
@@ -69,7 +70,7 @@ async def _pilot(actor: Model, schedule: Schedule, tasks: Sequence[Task], second
 
 async def _forecast(actor: Model, schedule: Schedule, tasks: Sequence[Task]) -> None:
     spec = schedule.spec
-    work = f"{spec.iters} iterations of {len(tasks):,} tasks"
+    work = f"{amount(spec.iters, 'iteration')} of {amount(len(tasks), 'task')}"
     if spec.iters * (len(tasks) + len(schedule.eval_tasks)) >= _SHORT_RUN:
         pilot = await _pilot(actor, schedule, tasks, _FORECAST_SECONDS)
         costs = _costs(schedule, pilot, spec.search, len(schedule.eval_tasks), len(schedule.validation_tasks))

@@ -6,6 +6,7 @@ from agentr.errors import NothingToTrain
 from agentr.revise.drops import Drop
 from agentr.store.results import SpliceResult
 from agentr.types import FORMAT
+from agentr.wording import amount
 
 log = logging.getLogger(__name__)
 _ENOUGH_VERDICTS = 5
@@ -45,9 +46,9 @@ def _why_no_revision(result: SpliceResult) -> str:
     if not result.pairs:
         alike = result.counts.get("trees_with_one_outcome", 0)
         return (
-            f"0 pairs: in {alike} of {result.trees} tasks every episode had the same outcome, and no episode fell more "
-            f"than beta {result.settings.beta} below a success. Add tasks that the model solves only some of the "
-            "time, or raise sampling.temperature."
+            f"0 pairs: in {alike} of {amount(result.trees, 'task')} every episode had the same outcome, and no "
+            f"episode fell more than beta {result.settings.beta} below a success. Add tasks that the model solves "
+            "only some of the time, or raise sampling.temperature."
         )
     reasons = {reason: count for reason, count in result.dropped.items() if reason in _REMEDIES}
     already_given = {
@@ -67,11 +68,11 @@ def require_samples(result: SpliceResult, **place: str) -> None:
     if result.revision or result.correction or result.good:
         return
     if result.failed_tasks:
-        why = f"{result.failed_tasks} of {result.trees} trees failed, such as {result.failures[0]}"
+        why = f"{result.failed_tasks} of {amount(result.trees, 'tree')} failed, such as {result.failures[0]}"
     elif result.best_outcome < result.alpha:
         why = (
             f"0 pairs: best reward {result.best_outcome:.2f} is below alpha {result.alpha} in all "
-            f"{result.trees} trees, and {result.share_without_action:.0%} of replies held no action. Try a "
+            f"{amount(result.trees, 'tree')}, and {result.share_without_action:.0%} of replies held no action. Try a "
             "stronger model, a lower --alpha, a guide (guide.source), or a new run with a warm start: "
             "warm_start.data, or warm_start.demonstrations if the environment has them."
         )

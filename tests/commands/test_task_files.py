@@ -132,7 +132,7 @@ def test_an_older_releases_run_keeps_the_splits_that_it_had_by_rank(project, mon
         ({"eval__max_turns": 1}, "eval.max_turns"),
         ({"eval__temperature": 1}, "eval.temperature"),
         ({"envs__agent__reward_range": "[0, 2]"}, "envs.agent.reward_range"),
-        ("task", "content of 1 tasks"),
+        ("task", "content of 1 task of"),
         ("program", "was edited"),
     ],
 )

@@ -41,6 +41,7 @@ from agentr.envs.pool import EnvPool
 from agentr.envs.tools.grammar import ToolGrammar, answer_action, call_action
 from agentr.errors import EnvironmentFault, ReplayMismatch, RewardFault
 from agentr.seeds import derive_seed, digest, rng_for, shuffled
+from agentr.wording import amount
 
 _TASKS_TRIED = 3
 _STEPS_TRIED = 12
@@ -182,7 +183,7 @@ class EnvironmentCheck:
             await record(self.pool, self.scripts[-1])
             uses_global = _global_generators() != before
         steps = sum(len(answers) - 1 for answers in first)
-        findings.pass_unless_failed(f"{self.name} rewards", f"in range over {steps} steps")
+        findings.pass_unless_failed(f"{self.name} rewards", f"in range over {amount(steps, 'step')}")
         repeated, mixed = first_difference(self.scripts, first, again), await self._interleaved(first)
         if uses_global and (repeated or mixed or not self.pool.spec.cls.__module__.startswith(_OUR_OWN)):
             problem = "It uses the global random generator, which episodes in flight would share."

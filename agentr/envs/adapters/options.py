@@ -24,6 +24,7 @@ from urllib.parse import SplitResult, urlsplit
 
 from agentr.envs.options import check_split
 from agentr.importers.tasks import read_task_ids
+from agentr.wording import amount
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,9 @@ class Splits:
             if ids is not None
         }
         if both := set(self._given.get("train", ())) & set(self._given.get("test", ())):
-            raise ValueError(f"train and test share {len(both):,} tasks, such as {min(both)}. Remove them from one.")
+            raise ValueError(
+                f"train and test share {amount(len(both), 'task')}, such as {min(both)}. Remove them from one."
+            )
 
     def tasks(self, split: str) -> list[str]:
         if split in self._given:

@@ -95,7 +95,7 @@ def test_given_splits(tmp_path):
         ({"dialect": "webshop"}, "says 'This is environment TextCraft"),
         ({"handles": 0}, "handles"),
         ({"timeout": "soon"}, "timeout"),
-        ({"train": "0-9", "test": "9-12"}, "share 1 tasks"),
+        ({"train": "0-9", "test": "9-12"}, "share 1 task,"),
         ({"train": "9-0"}, "backwards"),
         ({"train": "0-999999999"}, "more than"),
         ({"train": []}, "no task"),
