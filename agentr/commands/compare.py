@@ -70,14 +70,10 @@ async def run_compare(config: Config, overrides: Overrides) -> Json:
             done = seeds[: seeds.index(seed) + 1]
             result = {"seeds": done, "split": settings.eval.split, "iters": settings.iters} | compare_arms(played)
             write_json(home.folder / "compare.json", {"format": FORMAT, **result}, indent=True)
-    result |= {
-        "run": home.as_typed(),
-        "failed_tasks": sum(s["failed_tasks"] for each in played.values() for s in each),
-    }
-    if result["failed_tasks"]:
-        raise AgentRError(
-            f"{amount(result['failed_tasks'], 'task')} failed; see errors.jsonl in each arm's folder.", result
-        )
+    failed = sum(s["failed_tasks"] for each in played.values() for s in each)
+    result |= {"run": home.as_typed(), "failed_tasks": failed}
+    if failed:
+        raise AgentRError(f"{amount(failed, 'task')} failed; see errors.jsonl in each arm's folder.", result)
     return result
 
 
