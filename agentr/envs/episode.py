@@ -1,16 +1,14 @@
-"""An episode is a task, a seed and its turns. Its live state is restored from those, by checked replay.
+"""An episode is a task, a seed and its turns. `restoring.py` brings back its live state from those.
 
-Where the environment has them, snapshots take the place of replay. Where it is not repeatable, `turns` stay as they
-were stored, and `as_played` gives what the live instance was really asked and answered.
+Where the environment is not repeatable, `turns` stay as they were stored, and `as_played` gives what the live instance
+was really asked and answered.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from agentr.chat.cuts import cut_like, halved, is_cut, results_of
-from agentr.chat.failures import hints_at_failure
 from agentr.chat.grammar import DEFAULT_GRAMMAR, THOUGHT, Grammar, scripted_reply, write_reply
 from agentr.chat.messages import Conversation
 from agentr.chat.replies import Reply
@@ -20,8 +18,9 @@ from agentr.envs.contract import Hooks, Played, checked_outcome, checked_reward,
 from agentr.envs.instance import Instance
 from agentr.envs.plays import Diverged, LivePlay
 from agentr.envs.pool import EnvPool
+from agentr.envs.restoring import Restorer, recall
 from agentr.envs.snapshots import Snapshots
-from agentr.envs.stepping import ATTEMPTS, first_difference, give_up_or_retry, measures_of, mismatch, play, reset
+from agentr.envs.stepping import ATTEMPTS, give_up_or_retry, measures_of, play, reset, turn_of
 from agentr.envs.tools.grammar import ToolGrammar
 from agentr.envs.traits import Hook
 from agentr.errors import EnvironmentFault
@@ -40,20 +39,11 @@ class Replay(NamedTuple):
 class Episode:
     """Start one with `await Episode.start(...)`, and `close()` it so that its instance is reused."""
 
-    def __init__(
-        self, pool: EnvPool, task: str, seed: int, opening: Conversation, grammar: Grammar, turns: Iterable[Turn] = ()
-    ) -> None:
-        self.pool = pool
-        self.task = task
-        self.seed = seed
-        self.opening = opening  # the task's instructions, tools and first observation
-        self._first_grammar = grammar
+    def __init__(self, live: Restorer, turns: Iterable[Turn] = ()) -> None:
+        self._live = live
+        self.pool, self.task, self.seed, self.counts = live.pool, live.task, live.seed, live.counts
         self.turns = list(turns)
         self._prompts = Prompts()
-        self.counts: Counter[str] = Counter()  # shared with `at`; the same however crowded the pool is
-        self._played = 0  # how many of the turns the parked instance has seen
-        self._play: LivePlay | None = None  # and what it really saw, if the environment is not repeatable
-        self._snapshots = Snapshots() if pool.offers(Hooks.snapshot) else None  # shared with `at`
         self._start_outcome = 0.0
         self.measures: dict[str, float] = {}  # the environment's, as of the reset or this episode's latest step
         self._start_measures: dict[str, float] = {}
@@ -64,16 +54,20 @@ class Episode:
         for attempt in range(1, ATTEMPTS + 1):
             instance, _ = await pool.take()
             try:
-                await _recall(instance, like)
-                episode = cls(pool, task, seed, *await reset(pool, instance, task, seed))
+                await recall(instance, like)
+                opening, grammar = await reset(pool, instance, task, seed)
+                live = Restorer(
+                    pool, task, seed, opening, grammar, Snapshots() if pool.offers(Hooks.snapshot) else None
+                )
                 if not pool.repeatable:
-                    episode._play = LivePlay(episode.opening)
+                    live.play = LivePlay(opening)
                 measures = await measures_of(instance)
-                await episode._save(instance, [])
+                await live.save(instance, [])
             except BaseException as error:
                 await give_up_or_retry(pool, instance, error, attempt)
             else:
                 break
+        episode = cls(live)
         if not instance.has(Hooks.outcome):
             low, high = pool.traits.reward_range
             episode._start_outcome = min(1.0, max(0.0, -low / (high - low)))
@@ -96,6 +90,11 @@ class Episode:
         return None
 
     @property
+    def opening(self) -> Conversation:
+        """The task's instructions, tools and first observation."""
+        return self._live.opening
+
+    @property
     def first(self) -> str:
         """The first observation."""
         return self.opening.messages[-1].content
@@ -106,7 +105,7 @@ class Episode:
 
     @property
     def grammar(self) -> Grammar:
-        return self._first_grammar.after(self.turns)
+        return self._live.grammar.after(self.turns)
 
     @property
     def reflection_form(self) -> Turn | None:
@@ -127,32 +126,32 @@ class Episode:
 
     def at(self, turns: Iterable[Turn]) -> "Episode":
         """Make another episode of this task and seed, after `turns`. It costs nothing until it steps."""
-        other = Episode(self.pool, self.task, self.seed, self.opening, self._first_grammar, turns)
-        other.counts, other._start_outcome = self.counts, self._start_outcome
-        other._start_measures, other._snapshots = self._start_measures, self._snapshots
+        other = Episode(self._live.another(), turns)
+        other._start_outcome, other._start_measures = self._start_outcome, self._start_measures
         other.measures = self.measures if other.turns == self.turns else self._start_measures
         return other
 
     def opens_as(self, stored: Conversation) -> bool:
         """Whether turns that followed `stored` can be played here. If it is not repeatable, it takes that opening."""
-        if isinstance(self._first_grammar, ToolGrammar) and self.opening != stored == spelled_out(self.opening):
+        live = self._live
+        if isinstance(live.grammar, ToolGrammar) and self.opening != stored == spelled_out(self.opening):
             # It was stored with its tools and calls as text.
-            self.opening, self._first_grammar = stored, replace(self._first_grammar, structured=False)
+            live.opening, live.grammar = stored, replace(live.grammar, structured=False)
         if stored != self.opening and not self.pool.repeatable:
             self.close()
-            self.opening, self._play, self._snapshots = stored, None, self._snapshots and Snapshots()
+            live.opening, live.play, live.snapshots = stored, None, live.snapshots and Snapshots()
         return stored == self.opening
 
     def as_played(self) -> tuple[Conversation, list[Turn]]:
         """Return the opening and the turns of one real play. It holds once the episode has stepped."""
-        if self._play is None:
+        if (real := self._live.play) is None:
             return self.opening, self.turns
-        live = self._play.in_place_of(self.turns)
-        return self._play.opening, [cut_like(turn, own.observation) for turn, own in zip(live, self.turns, strict=True)]
+        live = real.in_place_of(self.turns)
+        return real.opening, [cut_like(turn, own.observation) for turn, own in zip(live, self.turns, strict=True)]
 
     def cut_last_results(self) -> bool:
         """Halve the last turn's tool results, which overflow the context. False if it has none that is long."""
-        is_ours = isinstance(self._first_grammar, ToolGrammar) and self.grammar.rules is None  # a program's are its own
+        is_ours = isinstance(self._live.grammar, ToolGrammar) and self.grammar.rules is None  # a program's are its own
         shorter = halved(self.turns[-1]) if self.turns and is_ours else None
         if shorter is None:
             return False
@@ -169,19 +168,13 @@ class Episode:
 
     def in_this_play(self, reply: Reply) -> Reply:
         """Give a stored reply the ids of `as_played`."""
-        return self._play.to_play(reply) if self._play else reply
+        return self._live.in_this_play(reply)
 
     def close(self) -> None:
         self.pool.release(self)
 
     def is_reflection(self, action: str | None) -> bool:
         return action is not None and action.rstrip(".").lower() == self.pool.traits.reflection_action.lower()
-
-    def went_wrong(self, turn: Turn) -> bool:
-        """Whether a step failed, to compare two plays. An agent's program seldom says so but by a result's wording."""
-        if not turn.valid or not self.pool.spec.traits.starts_programs:
-            return not turn.valid
-        return any(map(hints_at_failure, turn.results or (turn.observation,)))
 
     async def take(self, reply: Reply, recorded: str = "", *, stored_observation: str | None = None) -> Turn:
         """Play one reply. A reflection, or a reply without an action, uses a turn but not the environment.
@@ -190,9 +183,11 @@ class Episode:
         `stored_observation` is that turn's observation, whose ids the replies after it may use.
         """
         if reply.action is None:
-            turn = self._turn(reply, Played(Step(self.grammar.no_action, 0.0, False, valid=False)), self.outcome)
+            played = Played(Step(self.grammar.no_action, 0.0, False, valid=False))
+            turn = turn_of(self._live.grammar, reply, played, self.outcome)
         elif self.is_reflection(reply.action):
-            turn = self._turn(reply, Played(Step(REFLECTION_ANSWER, 0.0, False)), self.outcome, reflection=True)
+            played = Played(Step(REFLECTION_ANSWER, 0.0, False))
+            turn = turn_of(self._live.grammar, reply, played, self.outcome, reflection=True)
         else:
             turn = await self._step(reply, recorded, stored_observation)
         self.turns.append(turn)
@@ -246,11 +241,11 @@ class Episode:
     async def expert(self) -> list[Reply] | None:
         """Ask for the replies with which the environment's expert would finish from here. None if it is lost."""
         instance, items = await self._ask_here(Hooks.expert)
-        self._played = len(self.turns)
+        self._live.seen = len(self.turns)
         self.pool.put(instance, self)
         if items is None:
             return None
-        return [scripted_reply(self.grammar, text) for text in self._actions(items, Hooks.expert, self._play)]
+        return [scripted_reply(self.grammar, text) for text in self._actions(items, Hooks.expert, self._live.play)]
 
     async def reached_tasks(self) -> list[str]:
         """Ask for the other tasks that this episode's actions would have solved. Nothing may be played after it."""
@@ -272,7 +267,7 @@ class Episode:
         """Call a hook at the end of `turns`. The caller puts the instance back."""
         instance, ours = await self.pool.take(self)
         try:
-            await self._catch_up(instance, ours)
+            await self._live.catch_up(instance, self.turns, ours)
             return instance, await instance.call(hook)
         except BaseException:
             await self.pool.discard(instance)
@@ -280,7 +275,7 @@ class Episode:
 
     async def _ask_after_reset(self, hook: Hook) -> list[str]:
         async with self.pool.borrow() as instance:
-            fresh = await self._reset(instance)
+            fresh = await self._live.reset(instance, self.turns)
             return self._actions(await instance.call(hook), hook, fresh)
 
     def _actions(self, items: object, hook: Hook, live: LivePlay | None) -> list[str]:
@@ -291,46 +286,29 @@ class Episode:
             return list(items)
         return [live.as_stored(item) for item in items]
 
-    def _turn(self, reply: Reply, played: Played, outcome: float, *, reflection: bool = False) -> Turn:
-        action = reply.action
-        return Turn(
-            reply.text,
-            action,
-            *played.step,
-            reflection=reflection,
-            outcome=outcome,
-            from_tool=action is not None and not reply.calls and self._first_grammar.calls_tool(action),
-            recorded=played.recorded,
-            reasoning=reply.reasoning,
-            calls=reply.calls,
-            results=played.results,
-            prompt=played.prompt,
-            usage=reply.usage,
-            reason=played.reason,
-        )
-
     async def _step(self, reply: Reply, recorded: str, stored_observation: str | None) -> Turn:
+        live = self._live
         for attempt in range(1, ATTEMPTS + 1):
             instance, ours = await self.pool.take(self)
             try:
-                replayed = await self._catch_up(instance, ours)
-                sent = self.in_this_play(reply)
+                replayed = await live.catch_up(instance, self.turns, ours)
+                sent = live.in_this_play(reply)
                 played = await play(self.pool, instance, sent, recorded)
-                turn = self._turn(sent, played, await self._outcome_after(instance, played.step))
+                turn = turn_of(live.grammar, sent, played, await self._outcome_after(instance, played.step))
                 turn = cut_like(turn, stored_observation)
                 self.measures = await measures_of(instance)
-                if self._play:
-                    self._play.add(turn, stored_observation)
-                    turn = self._play.to_store(turn, reply)
-                if self._snapshots and not turn.done:
-                    await self._save(instance, [*self.turns, turn])
+                if live.play:
+                    live.play.add(turn, stored_observation)
+                    turn = live.play.to_store(turn, reply)
+                if live.snapshots and not turn.done:
+                    await live.save(instance, [*self.turns, turn])
             except BaseException as error:
                 # The step may have happened, so it is never sent to this instance again.
                 await give_up_or_retry(self.pool, instance, error, attempt)
             else:
                 break
         self.counts["env_steps"] += 1 + replayed
-        self._played = len(self.turns) + 1
+        live.seen = len(self.turns) + 1
         self.pool.put(instance, self)
         self.counts.update(played.counted)
         return turn
@@ -338,93 +316,5 @@ class Episode:
     async def _outcome_after(self, instance: Instance, step: Step) -> float:
         if instance.has(Hooks.outcome):
             return checked_outcome(await instance.call(Hooks.outcome))
-        earlier = self._play.steps if self._play else self.turns
+        earlier = self._live.play.steps if self._live.play else self.turns
         return scaled_outcome(sum(turn.reward for turn in earlier) + step.reward, self.pool.traits.reward_range)
-
-    async def _save(self, instance: Instance, turns: Sequence[Turn]) -> None:
-        if self._snapshots:
-            await self._snapshots.save(instance, turns, self._play)
-
-    async def _reset(self, instance: Instance) -> LivePlay | None:
-        """Reset the instance, and check its opening. Returns the new play, if the environment is not repeatable."""
-        await _recall(instance, self.turns)
-        opening, _ = await reset(self.pool, instance, self.task, self.seed)
-        if not self.pool.repeatable:
-            if opening != self.opening:
-                self.counts["replays_differed"] += 1
-            return LivePlay.following(self.opening, opening)
-        if (observation := opening.messages[-1].content) != self.first:
-            raise mismatch(self.pool.name, self.task, "the first observation", self.first, observation)
-        if opening != self.opening and spelled_out(opening) != self.opening:
-            raise mismatch(self.pool.name, self.task, "the instructions and tools", self.opening, opening)
-        return None
-
-    async def _catch_up(self, instance: Instance, ours: bool) -> int:
-        """Bring the instance to the end of `turns`. Returns how many steps it took that were new to this episode."""
-        seen, new = await self._nearest_state(instance, ours), 0
-        for number, turn in enumerate(self.turns[seen:], seen + 1):
-            if turn.reaches_environment:
-                self.pool.counts["repeated_steps"] += number <= self._played
-                new += number > self._played
-                await self._replay(instance, turn, number)
-                if self._snapshots:
-                    await self._save(instance, self.turns[:number])
-        return new
-
-    async def _nearest_state(self, instance: Instance, ours: bool) -> int:
-        """Keep the instance's state, restore one or reset it. Returns how many of the turns it has then seen."""
-        nearest = self._snapshots.nearest(self.turns) if self._snapshots else None
-        if ours and (nearest is None or nearest[0] <= self._played):
-            return self._played
-        if nearest is None:
-            self._play = await self._reset(instance)
-            await self._save(instance, [])
-            return 0
-        if instance.task != (self.task, self.seed):  # a snapshot need not hold what reset() reads from the task
-            await reset(self.pool, instance, self.task, self.seed)
-        self._play = await Snapshots.restore(instance, nearest[1])
-        return nearest[0]
-
-    def _first_change(self, turn: Turn, step: Step) -> str:
-        """Say where the live play first differed from the stored one, which `step` has just left at `turn`."""
-        assert self._play is not None
-        stored = [each.observation for each in self.turns if each.reaches_environment]
-        live = [self._play.as_stored(each.observation) for each in self._play.steps]
-        live.append(self._play.as_stored(step.observation))
-        last = (turn.observation, turn.done, turn.valid), (live[-1], step.done, step.valid)
-        openings = zip(self.opening.messages, self._play.opening.messages, strict=False)
-        pairs: list[tuple[str, object, object]] = [
-            *(("its opening", old.content, self._play.as_stored(new.content)) for old, new in openings),
-            *((f"step {n}", old, new) for n, (old, new) in enumerate(zip(stored, live, strict=False), 1)),
-            (f"step {len(live)}", *last),
-        ]
-        place, old, new = next((pair for pair in pairs if pair[1] != pair[2]), pairs[-1])
-        return f"{place} gave {first_difference(old, new)}."
-
-    async def _replay(self, instance: Instance, turn: Turn, number: int) -> None:
-        sent = self.in_this_play(turn.as_reply())
-        played = await play(self.pool, instance, sent, turn.recorded)
-        stored = (turn.observation, turn.reward, turn.done)
-        if self._play is None and played.step[:3] == stored:
-            return
-        live = cut_like(self._turn(sent, played, turn.outcome), turn.observation)
-        step, place = played.step._replace(observation=live.observation), f"step {number} ({turn.action!r})"
-        if self._play is None:
-            if step[:3] != stored:
-                raise mismatch(self.pool.name, self.task, place, stored, step[:3])
-            return
-        if step.done != turn.done or self.went_wrong(live) != self.went_wrong(turn):
-            raise Diverged(
-                f"On task {self.task!r}, {self.pool.name} could not return to a state: {self._first_change(turn, step)}"
-                f" At {place} the two plays parted. Draw all chance from the seed, or define snapshot() and restore()."
-            )
-        if step[:3] != stored or played.prompt != turn.prompt:
-            self.counts["replays_differed"] += 1
-        self._play.add(live, turn.observation)
-
-
-async def _recall(instance: Instance, turns: Iterable[Turn]) -> None:
-    """Before a reset, hand the environment what it recorded on the first of these turns."""
-    first = next((turn for turn in turns if turn.reaches_environment), None)
-    if first and instance.has(Hooks.recall):
-        await instance.call(Hooks.recall, first.recorded)

@@ -2,9 +2,11 @@
 
 from os.path import commonprefix
 
+from agentr.chat.failures import hints_at_failure
 from agentr.chat.grammar import Grammar
 from agentr.chat.messages import Conversation
 from agentr.chat.replies import Reply
+from agentr.chat.turns import Turn
 from agentr.envs.contract import (
     Environment,
     Hooks,
@@ -40,6 +42,32 @@ async def play(pool: EnvPool, instance: Instance, reply: Reply, recorded: str) -
     if instance.has(Hooks.step_reply):
         return checked_played(await instance.call(Hooks.step_reply, action, reply.whole, recorded))
     return Played(checked_step(await instance.call(Environment.step, action)))
+
+
+def turn_of(grammar: Grammar, reply: Reply, played: Played, outcome: float, *, reflection: bool = False) -> Turn:
+    action = reply.action
+    return Turn(
+        reply.text,
+        action,
+        *played.step,
+        reflection=reflection,
+        outcome=outcome,
+        from_tool=action is not None and not reply.calls and grammar.calls_tool(action),
+        recorded=played.recorded,
+        reasoning=reply.reasoning,
+        calls=reply.calls,
+        results=played.results,
+        prompt=played.prompt,
+        usage=reply.usage,
+        reason=played.reason,
+    )
+
+
+def went_wrong(pool: EnvPool, turn: Turn) -> bool:
+    """Whether a step failed, to compare two plays. An agent's program seldom says so but by a result's wording."""
+    if not turn.valid or not pool.spec.traits.starts_programs:
+        return not turn.valid
+    return any(map(hints_at_failure, turn.results or (turn.observation,)))
 
 
 async def measures_of(instance: Instance) -> dict[str, float]:

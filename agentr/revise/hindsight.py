@@ -12,6 +12,7 @@ from agentr.chat.grammar import write_reply
 from agentr.chat.turns import Turn
 from agentr.envs.episode import Episode
 from agentr.revise.drops import Drop, Dropped
+from agentr.revise.replay import reaches
 from agentr.revise.rows import training_rows
 from agentr.revise.samples import Sample
 from agentr.revise.splicer import Splicer
@@ -64,8 +65,7 @@ async def _relabelled(own: Episode, end: Node, task: str, goal: float) -> tuple[
 async def _success(start: Episode, turns: Sequence[Turn], goal: float) -> Trajectory | None:
     """Play the turns. None unless they reach `goal`."""
     episode = start.at([])
-    replay = await episode.replay(turns, use_recorded=False)
-    return None if replay.diverged or not replay.turns or episode.outcome < goal else episode.trajectory()
+    return episode.trajectory() if await reaches(episode, turns, goal) else None
 
 
 def _without_loops(turns: Sequence[Turn]) -> list[Turn]:

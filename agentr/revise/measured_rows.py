@@ -13,7 +13,7 @@ from agentr.revise.drops import Drop, Dropped
 from agentr.revise.judges import RefusalJudge
 from agentr.revise.measured import MeasuredJudge
 from agentr.revise.pairs import ROUNDING, Pair, good_leaves, interleave
-from agentr.revise.replay import Repair
+from agentr.revise.replay import Repair, reaches
 from agentr.revise.rows import losses
 from agentr.revise.splicer import Spliced, Splicer
 from agentr.revise.workers import Workers
@@ -152,9 +152,8 @@ class MeasuredRows:
         start, turns = self._splicer.start, success.turns()
         if start is None or not error.turn.valid:
             return not error.turn.valid
-        episode = start.at(turns[: error.depth - 1])
-        replay = await episode.replay(turns[error.depth :], use_recorded=False)
-        return not replay.diverged and episode.outcome >= self._splicer.goal(success.turn.outcome)
+        goal = self._splicer.goal(success.turn.outcome)
+        return await reaches(start.at(turns[: error.depth - 1]), turns[error.depth :], goal)
 
     async def _keep(self, cut: Cut, bad: Node, revision: Spliced | None) -> None:
         splicer, pair = self._splicer, await self._better(cut.node, bad)

@@ -11,6 +11,7 @@ from agentr.chat.replies import answer_start, parse_reply
 from agentr.chat.turns import Turn
 from agentr.config import Search
 from agentr.envs.episode import Episode
+from agentr.envs.stepping import went_wrong
 from agentr.revise.drops import Drop, Dropped
 from agentr.revise.failed_steps import reads_as_failed
 from agentr.revise.like_steps import verb
@@ -123,10 +124,16 @@ async def play_again(start: Episode, turns: Sequence[Turn]) -> Episode | None:
     episode = start.at(turns[:last])
 
     def same(old: Turn, new: Turn) -> bool:
-        return episode.went_wrong(old) == episode.went_wrong(new)
+        return went_wrong(start.pool, old) == went_wrong(start.pool, new)
 
     replay = await episode.replay(turns[last:], same=same, use_recorded=False)
     return None if replay.differs or replay.diverged else episode
+
+
+async def reaches(episode: Episode, turns: Sequence[Turn], goal: float) -> bool:
+    """Play turns from another path after the episode's own. Tell whether its outcome then reaches `goal`."""
+    replay = await episode.replay(turns, use_recorded=False)
+    return not replay.diverged and bool(episode.turns) and episode.outcome >= goal
 
 
 @dataclass(frozen=True)

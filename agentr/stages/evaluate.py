@@ -32,6 +32,7 @@ from agentr.store.run import Iteration
 from agentr.store.transcripts import TRANSCRIPTS, as_row, write_transcripts
 from agentr.trajectory import Start, Trajectory
 from agentr.types import Ending, Task
+from agentr.wording import amount
 
 log = logging.getLogger(__name__)
 _TOOL_LOSSES = {
@@ -335,7 +336,7 @@ class _Progress:
 def _warn(result: EvalResult, *, unplanted: int) -> None:
     counts = Counter(result.counts)
     if counts["context_overflows"]:
-        log.warning("%d episodes ended as 'context', and keep the outcome they had.", counts["context_overflows"])
+        log.warning("%s ended as 'context', with the outcome so far.", amount(counts["context_overflows"], "episode"))
     if unplanted:
         log.warning(
             "Recovery leaves out %d tasks that could not go on after two planted mistakes. An environment names its "
