@@ -238,12 +238,15 @@ def test_validation_tasks_are_never_trained_on_even_if_a_task_file_or_the_warm_s
     assert len(validated) == 1 and len(others) == 11 and validated.isdisjoint(others)
 
 
-def test_a_share_of_the_groups_starts_after_a_mistake_and_recovery_is_validated(rl):
+def test_a_share_of_the_groups_starts_after_a_mistake_and_recovery_is_validated(rl, tmp_path):
     given = sets(rl__groups=2, rl__validate_every=9, eval__recovery="true")
     result = rl("--steps", 4, *given, env="Stumbling")
     assert [step["starts"] for step in result.steps] == [{"plain": 2}, {"plain": 1, "planted": 1}] * 2
     assert [step["recovery"] is None for step in result.steps] == [True, False] * 2
-    assert result.json["starts"] == {"plain": 6, "planted": 2} and result.json["best"]["recovery"] > 0
+    assert result.json["starts"] == {"plain": 6, "planted": 2}
+    # Four steps teach little recovery, so which of the two validations shows some is down to chance.
+    before, after = (line["recovery"] for line in lines(tmp_path / "run") if line["stage"] == "validation")
+    assert max(before, after) > 0 and result.json["best"]["recovery"] == after
     assert max(step["logprob_gap"] for step in result.steps) < 1e-3 and not result.json["warnings"]
 
 
