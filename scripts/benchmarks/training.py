@@ -22,7 +22,7 @@ from agentr.store.trees import load_tree
 from agentr.training.examples import Example, tokenise
 from benchmarks.generation import settings_for
 
-LEAST_ROWS = 20
+ENOUGH_ROWS = 20
 SPARE_TREES = 8  # a 135M actor leaves most trees with fewer rows, and which ones depends on the CPU's rounding
 
 
@@ -38,7 +38,7 @@ def megabytes(usage: resource.struct_rusage) -> float:
 
 
 def choose_rows(work: Path, tasks: int) -> dict[str, float]:
-    """Search and splice with the real actor, and keep the revisions of the first tasks that have enough."""
+    """Search and splice with the real actor, and keep the revisions of the first tasks that have enough, or else the most."""
     changes = {
         "envs.textcraft.depth": 1,
         "search.simulations": 3,
@@ -63,9 +63,9 @@ def choose_rows(work: Path, tasks: int) -> dict[str, float]:
         text += sum(len(node.turn.reply + node.turn.observation) for node in tree.nodes)
         text += sum(len(message.content) for message in tree.opening.messages)
         size += path.stat().st_size
-    chosen = [rows for rows in by_task.values() if len(rows) >= LEAST_ROWS][:tasks]
+    chosen = sorted(by_task.values(), key=lambda rows: -min(len(rows), ENOUGH_ROWS))[:tasks]
     if not chosen:
-        sys.exit(f"No tree gave {LEAST_ROWS} revisions. Raise --train-tasks.")
+        sys.exit("No tree gave a revision. Raise --train-tasks.")
     (work / "revisions.jsonl").write_text("".join(f"{line}\n" for rows in chosen for line in rows))
     (work / "unshared.jsonl").write_text("".join(f"{rows[0]}\n" for rows in by_task.values()))
     return {"tasks": len(chosen), "rows": sum(map(len, chosen)), "tree_file_vs_text": size / text}
