@@ -171,8 +171,14 @@ class MeasuredJudge:
     def _untrained(self, success: Node) -> set[Node]:
         """Return the steps of a good path that must carry no loss."""
         path = success.path()
-        detours = (step for step in self._detours(path) if not (self._is_needed(step) or step.turn.reflection))
-        return {*filter(self.is_doubtful, path), *detours}
+        detours = (step for step in self._detours(path) if self._is_skipped(step) or not self._is_needed(step))
+        return {*filter(self.is_doubtful, path), *(step for step in detours if not step.turn.reflection)}
+
+    def _is_skipped(self, step: Node) -> bool:
+        """Tell whether the actor mostly goes straight on, and does as well. That outweighs other tasks."""
+        chance, following = self.estimates.chance, {child.turn.action for child in step.children}
+        straight = (other for other in self.estimates.others(step) if other.turn.action in following)
+        return any(other.draws > step.draws and chance[other] >= chance[step] for other in straight)
 
     def _detours(self, path: Sequence[Node]) -> list[Node]:
         """Return the steps that a shorter good path does without, if there is one with no step that this one lacks."""

@@ -110,7 +110,8 @@ class MeasuredRows:
         judge, branch = self._judge, self._branch_of(error)
         assert branch.parent is not None
         others = judge.estimates.others(branch)
-        for other in sorted(others, key=lambda step: (not judge.helps(step), -judge.estimates.chance[step])):
+        others.sort(key=lambda step: (not judge.helps(step), -judge.estimates.chance[step], -step.draws))
+        for other in others:
             through = (
                 end for end in self._best_through(other, branch.parent) if not _repeats(end, error, branch.depth)
             )

@@ -124,6 +124,26 @@ def test_a_small_cap_takes_the_earliest_fork_and_then_another():
     assert [row.fork for row in rows.samples if row.kind == "revision"] == [0, 2]
 
 
+def trained_actions(rows):
+    return {each.content[8:] for row in rows.samples for each in row.conversation.messages if each.loss}
+
+
+def test_a_rare_quirk_does_not_take_the_place_of_the_actors_usual_success():
+    tree = tree_of(("a", "odd end", 1), *[("a", "end", 1)] * 5, ("a", "?x", "stop", 0))
+    rows = rows_of(tree, max_good=1)
+    assert {row.kind for row in rows.samples} == {"good", "revision"}
+    assert "end" in trained_actions(rows) and "odd end" not in trained_actions(rows)
+
+
+@pytest.mark.parametrize(("straight", "trained"), [(5, False), (1, True)])
+def test_a_step_of_a_helpful_kind_is_a_detour_where_the_actor_mostly_does_without_it(straight, trained):
+    paths = [*[("get a", "get b", "mix", "end", 1)] * 4, *[("get a", "mix", "end", 0)] * 4]
+    others = [tree_of(*paths, task=str(task)) for task in range(8)]
+    tree = tree_of(*[("get a", "mix", "end", 1)] * straight, *[("get a", "get b", "mix", "end", 1)] * 2)
+    rows = asyncio.run(tree_rows(Splicer(tree, Splice(), 1, 0), judge_of(tree, *others)))
+    assert ("get b" in trained_actions(rows)) == trained
+
+
 def test_splicing_is_linear_in_the_size_of_a_tree():
     def calls_for_each_node(paths):
         rng, actions = random.Random(0), ["a", "b", "c", "d", "!e"]
