@@ -130,12 +130,12 @@ class MeasuredRows:
             most = splicer.settings.max_errors
             longer = await through_later_errors(cut, bad.path(), RefusalJudge(), most, splicer.seed)
             taken = self._taken_already(pair, error)
-            untrained = await self._untrained(pair.good) | taken
+            untrained = await self._untrained(pair.good)
             if pair.good_start in taken:
                 with suppress(Dropped):
-                    return await splicer.splice(pair, longer, None, untrained, taken)
+                    return await self._masking(taken, await splicer.splice(pair, longer, None, untrained, taken))
             with suppress(Dropped):
-                return await splicer.splice(pair, longer, self._repair, untrained)
+                return await self._masking(taken, await splicer.splice(pair, longer, self._repair, untrained))
         own = await self._cleanest(self._best_through(error, error), error.depth)
         if own and (pair or await self._needs_no(error, own[0])):
             with suppress(Dropped):
@@ -147,6 +147,18 @@ class MeasuredRows:
         """Return the good branch's steps that the bad path also took, between the fork and its error."""
         actions = {step.turn.action for step in error.path()[pair.fork : -1] if not self._judge.failed(step)}
         return {step for step in pair.good.path()[pair.fork : -1] if step.turn.action in actions}
+
+    async def _masking(self, taken: set[Node], spliced: Spliced) -> Spliced:
+        """Leave a step that was taken already untrained, unless the recovery fails without taking it again."""
+        start, revision, idle = self._splicer.start, spliced.revision, set(taken)
+        if start is not None and not start.pool.spec.traits.starts_programs:
+            goal, recovery = self._splicer.goal(revision.outcome), revision.recovery
+            for place, step in enumerate(revision.sources[: len(recovery)]):
+                if step in taken:
+                    before = start.at([*revision.context, *recovery[:place]])
+                    if not await reaches(before, recovery[place + 1 :], goal):
+                        idle.remove(step)
+        return spliced._replace(untrained={*spliced.untrained, *idle})
 
     async def _needs_no(self, error: Node, success: Node) -> bool:
         """Tell whether a good path replays without one of its steps."""

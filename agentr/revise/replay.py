@@ -61,15 +61,19 @@ async def _played(start: Episode, revision: Revision, goal: float) -> Revision |
     if replay.diverged or episode.outcome < goal:
         return None
     opening, turns = episode.as_played()
-    played = list(map(_masked_if_newly_failed, turns[given:], recovery))
+    played = _masked_through_new_failures(turns[given:], recovery)
     real = revision._replace(opening=opening, context=turns[: len(revision.context)], recovery=played)
     return real if _keeps_its_roles(real, revision.opening) else None
 
 
-def _masked_if_newly_failed(played: Turn, stored: Turn) -> Turn:
-    if played.observation != stored.observation and reads_as_failed(played) and not reads_as_failed(stored):
-        return replace(played, masked=True)
-    return played
+def _masked_through_new_failures(played: Sequence[Turn], stored: Sequence[Turn]) -> list[Turn]:
+    """A step that fails only in the replay does not fit this world, and nor may the steps that led up to it."""
+    unfit = 0
+    for count, (new, old) in enumerate(zip(played, stored, strict=False), 1):
+        reads_worse = new.observation != old.observation and reads_as_failed(new) and not reads_as_failed(old)
+        if reads_worse or (old.valid and not new.valid):
+            unfit = count
+    return [*(replace(turn, masked=True) for turn in played[:unfit]), *played[unfit:]]
 
 
 def _keeps_its_roles(revision: Revision, stored_opening: Conversation) -> bool:

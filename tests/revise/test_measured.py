@@ -190,3 +190,8 @@ def test_a_recovery_from_an_earlier_fork_does_not_repeat_what_the_failed_path_di
 
 def test_the_actors_own_reflection_is_not_followed_by_a_second():
     assert measured_revisions(["dance", "wait", "take", "strike"]) == ["dance WAIT TAKE STRIKE"]
+
+
+def test_a_step_that_the_failed_path_took_too_is_trained_where_the_recovery_needs_it_again():
+    good, bad = ["take", "burn", "buy", "strike"], ["buy", "burn", "dance"]
+    assert measured_revisions(good, bad) == ["buy burn dance WAIT TAKE burn BUY STRIKE"]

@@ -136,9 +136,9 @@ def test_a_recovery_that_repeats_the_blamed_action_is_dropped():
     assert result.revisions == [] and result.dropped["repeats_the_error"] == 1
 
 
-def test_a_step_refused_in_the_replay_gets_no_loss():
+def test_a_step_refused_only_in_the_replay_gets_no_loss_and_nor_do_those_that_led_to_it():
     (row,) = spliced(["look", *GOOD], ["take"]).revisions
-    assert steps(row) == "take WAIT LOOK take STRIKE"
+    assert steps(row) == "take WAIT look take STRIKE"
 
 
 def test_a_cut_on_the_episodes_end_moves_back_only_onto_a_step_that_the_tree_blames():
