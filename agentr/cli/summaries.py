@@ -177,6 +177,9 @@ def _choice(result: Result) -> list[str]:
     lines = [row["harm"] for row in result["iterations"] if row["harm"]]
     if newest and not best:
         return [*lines, "No iteration did as well as the model that the run started from. Keep using that."]
+    scores = [row["validation"]["score"] for row in result["iterations"] if row["validation"]]
+    if len(scores) > 1 and None not in scores and max(scores[1:]) <= scores[0] < 1:
+        lines.append(f"No iteration raised the validation score. To see what fails: agentr diagnose {result['run']}")
     return [*lines, f"Best on validation tasks: iteration {result['best']}.", f"Adapter: {best or 'none yet'}"]
 
 

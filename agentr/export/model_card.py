@@ -135,6 +135,7 @@ def _scores(source: Source) -> list[str]:
     return [
         "## Evaluation",
         f"Score is the mean outcome, from 0 to 1, on the {source.record.settings.eval.split} split. "
-        "Recovery is the same after two planted wrong steps.",
+        "Recovery is that mean when play goes on from mistakes: two planted wrong steps, or for an agent's own "
+        "program the starting model's failures.",
         markdown.table(("Iteration", "Score", "Recovery", "Tasks"), rows),
     ]

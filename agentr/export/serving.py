@@ -77,7 +77,7 @@ def _vllm(request: Request, trainee: Trainee, adapter: Path, arguments: dict[str
             ("vllm", "serve", public_name(trainee.spec.model)),
             ("--enable-lora", "--lora-modules", f"{NAME}=.", "--max-lora-rank", lora_rank(_rank(adapter))),
         ]
-    flags.append(("--max-model-len", trainee.text.context))
+    flags.append(("--host", "127.0.0.1", "--max-model-len", trainee.text.context))  # or anyone could reach it
     if engine.tokenizer and request.format == "adapter":
         flags.append(("--tokenizer", public_name(engine.tokenizer)))
     if markup_of(template) is MISTRAL:  # Mistral's own tokenizer would write another prompt

@@ -93,9 +93,9 @@ def _plan(schedule: Schedule, pilot: Pilot, minutes: float) -> Plan:
             break
     seconds = spent + scoring + tasks * per_task
     log.info(
-        "Plan for %g minutes: %d iterations of about %d of the %d tasks, with up to %d simulations each. Each adapter "
-        "is scored on %d tasks and validated on %d. Forecast: %s.",
-        *(minutes, plan.iterations, tasks, schedule.all_tasks, plan.simulations),
+        "Plan for %g minutes: %s of about %d of the %d tasks, with up to %d simulations each, and more if time is "
+        "left. Each adapter is scored on %d tasks and validated on %d. Forecast: %s.",
+        *(minutes, amount(plan.iterations, "iteration"), tasks, schedule.all_tasks, plan.simulations),
         *(plan.eval_tasks, plan.validation_tasks, _duration(seconds)),
     )
     if seconds > 60 * minutes * OVERHEAD:

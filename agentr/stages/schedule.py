@@ -16,6 +16,7 @@ from agentr.store.plan import Plan, plan_path
 from agentr.store.results import read_train_result
 from agentr.store.run import Iteration, Run
 from agentr.types import Task
+from agentr.wording import amount
 
 log = logging.getLogger(__name__)
 _FIRST_SHARE = 0.8  # the first iteration rests on the pilot alone, so it takes less than its part
@@ -82,11 +83,11 @@ class Schedule:
             plan.tasks.append(self._affordable_tasks(plan, number))
             plan.seconds_spent = time.monotonic() - self.began
             plan.save(plan_path(self.run))
-            minutes = max(0.0, self._left(plan) / 60)
+            left = amount(round(max(0.0, self._left(plan) / 60)), "minute")
             if plan.tasks[-1]:
-                log.info("Iteration %d searches %d tasks. %.0f minutes are left.", number, plan.tasks[-1], minutes)
+                log.info("Iteration %d searches %s, with %s left.", number, amount(plan.tasks[-1], "task"), left)
             else:
-                log.info("%.0f minutes are left, which are too few for iteration %d.", minutes, number)
+                log.info("With %s left, there is no time for iteration %d.", left, number)
         return plan.tasks[number - 1]
 
     def _affordable_tasks(self, plan: Plan, number: int) -> int:

@@ -46,9 +46,10 @@ def _why_no_revision(result: SpliceResult) -> str:
     if not result.pairs:
         alike = result.counts.get("trees_with_one_outcome", 0)
         return (
-            f"0 pairs: in {alike} of {amount(result.trees, 'task')} every episode had the same outcome, and no "
-            f"episode fell more than beta {result.settings.beta} below a success. Add tasks that the model solves "
-            "only some of the time, or raise sampling.temperature."
+            f"in {alike} of {amount(result.trees, 'task')} every episode had the same outcome, and no episode fell "
+            f"more than {result.settings.beta} (splice.beta) below a success. If some tasks always fail, demonstrate "
+            "their kind in warm_start.data. Or add tasks that the model solves only some of the time, or raise "
+            "sampling.temperature."
         )
     reasons = {reason: count for reason, count in result.dropped.items() if reason in _REMEDIES}
     already_given = {

@@ -63,6 +63,13 @@ def rooms_seen(requests):
     return {request.messages[1].content.removeprefix("A dark room, ").rstrip(".") for request in requests}
 
 
+def test_a_run_that_gains_nothing_says_so(tmp_path, scripted, tiny_model):
+    warm = sets(warm_start__demonstrations=4)
+    harmed_in(scripted, "iter-00", "iter-01")
+    assert "No iteration raised" in self_train(tmp_path, tiny_model, *warm, iters=1).stdout
+    assert "No iteration raised" not in self_train(tmp_path, tiny_model, *warm, iters=2).stdout
+
+
 def test_an_iteration_that_does_harm_is_named_and_the_next_starts_from_the_best(tmp_path, scripted, tiny_model):
     run, warm = tmp_path / "run", sets(warm_start__demonstrations=4)
     harmed_in(scripted, "iter-01", "iter-03")
