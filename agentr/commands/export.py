@@ -212,6 +212,8 @@ class _Job:
             result["agent_share"] = share = agent / max(agent + general, 1)
             notes["Conversations for training"] = f"agent: {agent:,}, general: {general:,} (agent share {share:.3f})"
             notes["Reading the general data"] = listing(tally.general_reader.by_reason)
+        if self.iteration is not None:
+            notes["To serve it"] = "see the command in its README.md"
         notes |= {"Left out": tally.left_out(), "Changed": listing(tally.changed)}
         if tally.dropped:
             log.warning("Dropped from the export: %s", listing(tally.dropped))

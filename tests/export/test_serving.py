@@ -56,6 +56,7 @@ def test_the_parsers_and_arguments_follow_the_template(tmp_path, template, argum
 def test_the_rank_is_one_that_vllm_takes_and_the_context_is_the_runs(tmp_path, rank, allowed, context, length):
     after = command_for(tmp_path, "qwen2_5", rank=rank, **{"sampling.context": context})
     assert (after["--max-lora-rank"], after["--max-model-len"], after["serve"]) == (allowed, length, "tiny")
+    assert after["--host"] == "127.0.0.1"
 
 
 def test_calls_that_were_trained_as_text_stay_text_and_private_text_stays_out(tmp_path):

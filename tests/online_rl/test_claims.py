@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from agentr.config import load_settings
 from scripts.benchmarks.rl_claims import measure
+from tests.support import ROOT
 
 SMALL = {
     "rl": {"steps": 1, "groups": 1, "group_size": 2, "validate_every": 1, "validation_tasks": 1},
@@ -33,6 +35,10 @@ def test_a_claims_arms_are_run_compared_and_drawn(claim, arms, tiny_model, tmp_p
     }
     assert len({each["algorithm"] for each in stored.values()}) == (1 if claim == "multi-hop" else 2)
     assert (tmp_path / "curves.html").read_text().count("<svg viewBox") == 2
+
+
+def test_rl_alone_has_the_warm_start_of_the_arms_with_revisions():
+    assert load_settings(ROOT / "configs/rl-textcraft-cpu.toml").warm_start == load_settings("quickstart").warm_start
 
 
 def test_rl_alone_gets_as_many_replies_as_the_search_and_the_rl_after_it(tiny_model, tmp_path):
