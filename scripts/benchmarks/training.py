@@ -38,7 +38,7 @@ def megabytes(usage: resource.struct_rusage) -> float:
 
 
 def choose_rows(work: Path, tasks: int) -> dict[str, float]:
-    """Search and splice with the real actor, and keep the revisions of the first tasks that have enough, or else the most."""
+    """Search and splice for real, and keep the revisions of the first tasks that have enough, or else the most."""
     changes = {
         "envs.textcraft.depth": 1,
         "search.simulations": 3,
