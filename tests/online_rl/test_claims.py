@@ -43,10 +43,10 @@ def test_rl_alone_has_the_warm_start_of_the_arms_with_revisions():
 
 def test_rl_alone_gets_as_many_replies_as_the_search_and_the_rl_after_it(tiny_model, tmp_path):
     given = SMALL | {"model": tiny_model, "env": "tests.online_rl.test_rl:Doors", "iters": 1, "tasks": 1}
-    given |= {"warm_start": {"demonstrations": 4, "epochs": 40, "batch_rows": 4}, "train.learning_rate": 1e-2}
+    given |= {"warm_start": {"demonstrations": 4, "epochs": 40, "batch_rows": 4, "learning_rate": 1e-2}}
     given |= {"search": {"simulations": 1, "width": 4, "rollouts": 1}, "splice.judge": "value", "splice.alpha": 0.5}
     given |= {"sampling.max_tokens": 6, "rl.group_size": 4, "rl.validate_every": 0, "eval.recovery": False}
-    given |= {"sampling.temperature": 0.8}  # the tiny model finds no good path at the quickstart's
+    given |= {"train.learning_rate": 1e-2, "sampling.temperature": 0.8}  # or the tiny model finds no good path
     result = measure("revisions-then-rl", [0], tmp_path, given)
     arms = result["arms"]
     assert result["tasks"] == SMALL["eval.tasks"]
