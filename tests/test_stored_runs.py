@@ -56,7 +56,12 @@ def test_format_1_resumes_as_finished_and_splices_to_the_same_rows(run, tmp_path
     again, stored = samples_of(tmp_path / "copy"), samples_of(run.folder)
     assert len(again) == len(stored)
     # Verdict rows are labelled by the tree's evidence, and that release saw less of it.
-    assert [row for row in again if row.kind != "verdict"] == [row for row in stored if row.kind != "verdict"]
+    again, stored = ([row for row in rows if row.kind != "verdict"] for rows in (again, stored))
+    # It also trained two looks that led to a step which is refused in the replay.
+    old = stored[4].conversation
+    masked = tuple(each._replace(loss=False) if each.content.endswith("look") else each for each in old.messages)
+    stored[4] = replace(stored[4], conversation=replace(old, messages=masked))
+    assert again == stored
     assert scripted.requests == []
 
 

@@ -94,11 +94,14 @@ class MeasuredRows:
         return self._judge.is_doubted_from_afar(step) and not await self._needs_no(step, success)
 
     async def _cleanest(self, successes: Iterable[Node], depth: int) -> list[Node]:
-        """Rank good paths by their outcome, and then by how few of their steps below `depth` may not be trained."""
+        """Rank good paths by their outcome, and then by how few of their steps below `depth` may not be trained.
+
+        A tie goes to the shorter, and then to the actor's usual way: training a rare quirk would make it a habit.
+        """
         ranks = {}
         for end in successes:
             untrained = sum(step.depth > depth for step in self._judge.untrained(end))
-            ranks[end] = (-end.turn.outcome, untrained, end.depth)
+            ranks[end] = (-end.turn.outcome, untrained, end.depth, -end.visits)
         return sorted(ranks, key=ranks.__getitem__)
 
     def _best_through(self, step: Node, state: Node) -> list[Node]:

@@ -1,6 +1,6 @@
 """Pair each bad path with the best good path that leaves it at each fork.
 
-The best has the highest outcome, then the fewest refused steps, then the fewest steps, then the most rollouts.
+The best has the highest outcome, then the fewest refused steps, then the fewest steps.
 """
 
 from collections import defaultdict
@@ -27,16 +27,13 @@ class Pair(NamedTuple):
 
 
 def good_leaves(tree: Tree, alpha: float) -> list[Node]:
-    """Return the finished episodes that reach alpha, best first.
-
-    A tie goes to the actor's usual way. Training a rare quirk that did no harm would make it a habit.
-    """
+    """Return the finished episodes that reach alpha, best first: by outcome, fewest refusals, fewest steps."""
     refused = [0] * len(tree.nodes)
     for node in tree.nodes:
         if node.parent is not None:
             refused[node.id] = refused[node.parent.id] + (not node.turn.valid)
     leaves = [node for node in tree.nodes if node.finished and node.turn.outcome >= alpha - ROUNDING]
-    return sorted(leaves, key=lambda leaf: (-leaf.turn.outcome, refused[leaf.id], leaf.depth, -leaf.visits))
+    return sorted(leaves, key=lambda leaf: (-leaf.turn.outcome, refused[leaf.id], leaf.depth))
 
 
 def find_pairs(tree: Tree, alpha: float, beta: float, seed: int) -> list[Pair]:
