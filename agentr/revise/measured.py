@@ -171,8 +171,9 @@ class MeasuredJudge:
     def _untrained(self, success: Node) -> set[Node]:
         """Return the steps of a good path that must carry no loss."""
         path = success.path()
-        detours = (step for step in self._detours(path) if self._is_skipped(step) or not self._is_needed(step))
-        return {*filter(self.is_doubtful, path), *(step for step in detours if not step.turn.reflection)}
+        detours = (step for step in self._detours(path) if not step.turn.reflection)
+        idle = (step for step in detours if self._is_skipped(step) or not self._is_needed(step))
+        return {*filter(self.is_doubtful, path), *idle}
 
     def _is_skipped(self, step: Node) -> bool:
         """Tell whether the actor mostly goes straight on, and does as well. That outweighs other tasks."""

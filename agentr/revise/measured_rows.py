@@ -29,6 +29,9 @@ class MeasuredRows:
         self._judge = judge
         self._repair = repair
         self._workers = Workers(splicer.tree, splicer.start)
+        # To replay a path without one of its steps. An agent's program would only lose its place in the turns.
+        start = splicer.start
+        self._skippable = start if start and not start.pool.spec.traits.starts_programs else None
         self._untrained_steps: dict[Node, set[Node]] = {}  # by good path, since finding them replays it
 
     async def add(self) -> None:
@@ -87,9 +90,8 @@ class MeasuredRows:
         return self._untrained_steps[success]
 
     async def _is_needed_here(self, step: Node, success: Node) -> bool:
-        """Clear a step that the path cannot do without. An agent's program would only lose its place in the turns."""
-        start = self._splicer.start
-        if start is None or start.pool.spec.traits.starts_programs:
+        """Clear a step that the path cannot do without."""
+        if self._skippable is None:
             return False
         return self._judge.is_doubted_from_afar(step) and not await self._needs_no(step, success)
 
@@ -153,14 +155,13 @@ class MeasuredRows:
 
     async def _masking(self, taken: set[Node], spliced: Spliced) -> Spliced:
         """Leave a step that was taken already untrained, unless the recovery fails without taking it again."""
-        start, revision, idle = self._splicer.start, spliced.revision, set(taken)
-        if start is not None and not start.pool.spec.traits.starts_programs:
-            goal, recovery = self._splicer.goal(revision.outcome), revision.recovery
-            for place, step in enumerate(revision.sources[: len(recovery)]):
-                if step in taken:
-                    before = start.at([*revision.context, *recovery[:place]])
-                    if not await reaches(before, recovery[place + 1 :], goal):
-                        idle.remove(step)
+        revision, idle = spliced.revision, set(taken)
+        goal, recovery = self._splicer.goal(revision.outcome), revision.recovery
+        for place, step in enumerate(revision.sources[: len(recovery)]):
+            if self._skippable and step in taken:
+                before = self._skippable.at([*revision.context, *recovery[:place]])
+                if not await reaches(before, recovery[place + 1 :], goal):
+                    idle.remove(step)
         return spliced._replace(untrained={*spliced.untrained, *idle})
 
     async def _needs_no(self, error: Node, success: Node) -> bool:
