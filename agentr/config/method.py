@@ -225,7 +225,7 @@ class WarmStart(Section):
     """With `environment`, its `demonstration()` is trained. With `teacher`, `teacher.model` plays the tasks, and the
     episodes that reach the first `splice.alpha` are trained."""
     data: str | None = None
-    """All the demonstrations in this file are trained."""
+    """The demonstrations in this file are trained, except [those of held-out tasks](runs.md#splits)."""
     epochs: Count = 2
     """The warm start passes over its rows this many times."""
     batch_rows: Count | None = None

@@ -1,7 +1,7 @@
 """A pool of instances for each environment of a run, and the tasks that are drawn from them.
 
 Validation tasks are set aside before anything is searched or demonstrated. They are left out of a `--tasks` file, and
-so are rows of `warm_start.data` that name one. With `eval.split = "validation"`, the evaluation itself is used.
+so are their rows in `warm_start.data`. With `eval.split = "validation"`, the evaluation itself is used.
 """
 
 import logging

@@ -137,6 +137,11 @@ async def evaluate(
     return result
 
 
+def evaluation_seed(task: Task) -> int:
+    """Return the environment's seed for scoring a task. It is the same in every run, so that runs can be compared."""
+    return derive_seed("evaluation", *task)
+
+
 def _stored_prefixes(settings: Eval, own: Path | None) -> Prefixes:
     if settings.from_failure and settings.failures:
         return load_failures(Path(settings.failures).expanduser())
@@ -227,9 +232,7 @@ class Evaluation:
         return digest(self._settings.model_dump(exclude={"tasks", "failures"}), prefix and prefix.actions)
 
     async def _start(self, task: Task) -> Episode:
-        return await Episode.start(
-            self._envs[task.env], task.id, self._seeds.get(task, derive_seed("evaluation", *task))
-        )
+        return await Episode.start(self._envs[task.env], task.id, self._seeds.get(task, evaluation_seed(task)))
 
     async def _give_turns(self, episode: Episode, task: Task, start: Start) -> bool:
         """Play the turns that come before the actor's own, and say whether it can go on from them."""

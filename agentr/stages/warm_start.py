@@ -7,7 +7,7 @@ import heapq
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack
 from functools import partial
 from operator import attrgetter
@@ -32,11 +32,12 @@ from agentr.runtime.environments import Environments, least_good, turn_limit
 from agentr.runtime.policy import Model, Policy, open_beside
 from agentr.runtime.roles import checked_teacher
 from agentr.seeds import derive_seed, shuffled
+from agentr.stages.given_rows import given_rows
 from agentr.stages.train import TrainingSet, train_adapter
 from agentr.store.adapters import whole_adapter
 from agentr.store.run import Iteration
 from agentr.store.samples import read_samples
-from agentr.training.data import Item, item_of, read_items
+from agentr.training.data import Item, item_of
 from agentr.types import Task
 
 log = logging.getLogger(__name__)
@@ -53,12 +54,15 @@ async def warm_start(actor: Model, envs: Environments, spec: WarmStartSpec, fold
         raise UsageError("warm_start.source=teacher needs a number of tasks: --set warm_start.demonstrations=100")
     if warm.demonstrations:
         require_demonstrator(envs, warm)
+    given = TrainingSet([], Counter())
+    if warm.data and not (folder.adapter.exists() and folder.given_rows.exists()):
+        given.items = await given_rows(warm.data, spec.training.train, envs, given.dropped)
     if not folder.adapter.exists():
         if not (warm.demonstrations or warm.data):
             return actor
-        await train_adapter(actor, await _training_set(actor, envs, spec, folder), spec.training, folder)
+        await train_adapter(actor, await _training_set(actor, envs, spec, folder, given), spec.training, folder)
     if warm.data and not folder.given_rows.exists():
-        _keep_given_rows(_not_held_out(read_items(warm.data, spec.training.train, Counter()), envs, Counter()), folder)
+        _keep_given_rows(given.items, folder)
     return actor.with_adapter(whole_adapter(folder.adapter))
 
 
@@ -84,7 +88,9 @@ def _demonstrated(envs: Environments, warm: WarmStart) -> list[EnvPool]:
     return [pool for pool in envs.values() if warm.source == "teacher" or pool.offers(Hooks.demonstration)]
 
 
-async def _training_set(actor: Model, envs: Environments, spec: WarmStartSpec, folder: Iteration) -> TrainingSet:
+async def _training_set(
+    actor: Model, envs: Environments, spec: WarmStartSpec, folder: Iteration, given: TrainingSet
+) -> TrainingSet:
     warm = spec.warm_start
     able = _demonstrated(envs, warm)
     lacking = [name for name, pool in envs.items() if pool not in able]
@@ -93,10 +99,8 @@ async def _training_set(actor: Model, envs: Environments, spec: WarmStartSpec, f
     for pool in able:
         tasks += (await _demonstration_tasks(pool, envs.seed))[: warm.demonstrations]
     samples = await _demonstrate(actor, envs, tasks, spec, folder, dropped=dropped)
-    rows: list[Item] = [item_of(sample) for sample in samples]
-    if warm.data:
-        rows += _not_held_out(read_items(warm.data, spec.training.train, dropped), envs, dropped)
-    return TrainingSet(rows, dropped, ids=[sample.id for sample in samples])
+    rows = [*map(item_of, samples), *given.items]
+    return TrainingSet(rows, dropped + given.dropped, ids=[sample.id for sample in samples])
 
 
 async def more_demonstrations(
@@ -114,16 +118,6 @@ async def more_demonstrations(
         raise NothingToTrain(f"None of {len(tasks)} demonstrations succeeded, so there is nothing to imitate.")
     for reason, number in (+dropped).items():
         log.warning("Demonstrations: %s (%d).", reason, number)
-
-
-def _not_held_out(rows: Iterable[Item], envs: Environments, dropped: Counter[str]) -> Iterator[Item]:
-    """Leave out rows that name a validation task, with or without its environment."""
-    held = {group for name, pool in envs.items() for task in pool.held_out for group in (f"{name}/{task}", task)}
-    for row in rows:
-        if isinstance(row, Conversation) and row.group in held:
-            dropped["skipped: row of a validation task"] += 1
-        else:
-            yield row
 
 
 async def _demonstration_tasks(pool: EnvPool, seed: int) -> list[Task]:

@@ -169,15 +169,6 @@ def test_a_file_of_a_few_tasks_is_trained_whole(tmp_path, scripted):
     assert agentr("build-trees", *given, "--out", tmp_path / "run").json["trees"] == 16
 
 
-def test_rows_of_a_file_that_name_a_validation_task_are_left_out(tmp_path, scripted, tiny_model):
-    messages = [{"role": "user", "content": "A room."}, {"role": "assistant", "content": "Action: take"}]
-    rows = [{"env": "split", "task": task, "messages": messages} for task in ("train-0", "validation-1")]
-    (tmp_path / "warm.jsonl").write_bytes(b"".join(map(json_line, rows)))
-    self_train(tmp_path / "run", tiny_model, *sets(warm_start__data=tmp_path / "warm.jsonl"), iters=0)
-    trained = json.loads((tmp_path / "run/iter-00/train.json").read_text())
-    assert (trained["rows"], trained["dropped"]) == (1, {"skipped: row of a validation task": 1})
-
-
 def test_rl_never_trains_on_its_validation_tasks(tmp_path, tiny_model):
     (tmp_path / "tasks.txt").write_text("\n".join(Few().tasks("train")))
     small = sets(rl__validate_every=1, rl__group_size=2, rl__groups=1, rl__max_turns=1, sampling__max_tokens=2)

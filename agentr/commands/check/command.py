@@ -1,6 +1,8 @@
 """All the checks, in order."""
 
+from collections import Counter
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from agentr.commands.adapters import given_adapter
@@ -15,12 +17,15 @@ from agentr.commands.check.model import (
     try_search,
 )
 from agentr.commands.runs import portable
-from agentr.config import Settings
+from agentr.config import Settings, Train
 from agentr.errors import EnvironmentFault
-from agentr.runtime.environments import open_environments
+from agentr.export.tally import listing
+from agentr.runtime.environments import Environments, open_environments
 from agentr.runtime.policy import Model, open_policy
 from agentr.samplers.backends import check_backend
+from agentr.stages.given_rows import given_rows
 from agentr.training.data import check_training_inputs
+from agentr.wording import amount
 
 
 async def check(settings: Settings, *, trains: bool = True) -> dict[str, Any]:
@@ -59,4 +64,24 @@ async def check(settings: Settings, *, trains: bool = True) -> dict[str, Any]:
                 await EnvironmentCheck(pool, pools.spec, settings.search, findings, played).run()
             except EnvironmentFault as fault:
                 report_fault(findings, name, fault)
+        if settings.warm_start.data and not findings.problems:
+            await _check_demonstrations(
+                settings.warm_start.data, settings.warm_start_spec.training.train, pools, findings
+            )
     return {"ok": not findings.problems, **asdict(findings), "forecast": expected}
+
+
+async def _check_demonstrations(source: str, train: Train, envs: Environments, findings: Findings) -> None:
+    if not Path(source).expanduser().exists():
+        findings.notes.append(f"Only the first row of {source} was read, since a Hub dataset may be huge.")
+        return
+    await envs.hold_out_validation()
+    await envs.keep_evaluation_out()
+    dropped: Counter[str] = Counter()
+    rows = await given_rows(source, train, envs, dropped)
+    if not rows:
+        remedy = "Write demonstrations of training tasks."
+        findings.problem("demonstrations", f"No row of {source} can be trained ({listing(dropped)}).", remedy)
+    elif +dropped:
+        findings.notes.append(f"Rows of {source} are left out or changed ({listing(dropped)}).")
+    findings.pass_unless_failed("demonstrations", f"{source} has {amount(len(rows), 'row')} to train on")
