@@ -122,15 +122,17 @@ class Bench:
         self._our_rates()
         return {"continuous_batching_rate": [isolated("generation.continuous", work=self.work, samples=64)]}
 
-    def _epochs(self, rows: str) -> list[list[dict[str, float]]]:
-        sides = ("ours", "trl")
-        return [[isolated("training.epoch", work=self.work, trainer=t, rows=rows) for t in sides] for _ in self.repeats]
+    def _epochs(self, rows: str, dtype: str = "auto") -> list[list[dict[str, float]]]:
+        given = {"work": self.work, "rows": rows, "dtype": dtype}
+        return [[isolated("training.epoch", trainer=side, **given) for side in ("ours", "trl")] for _ in self.repeats]
 
     def train_vs_trl(self) -> Figures:
         self._need_actor()
         rows = isolated("training.choose_rows", work=self.work, tasks=self.options.train_tasks)
         runs, unshared = self._epochs("revisions"), self._epochs("unshared")
+        full = runs if runs[0][0]["bits"] == 32 else self._epochs("revisions", "float32")
         return {
+            "train_vs_trl_float32": [trl["seconds"] / ours["seconds"] for ours, trl in full],
             "train_dtype_bits": [runs[0][0]["bits"]],
             "train_vs_trl_unshared": [trl["seconds"] / ours["seconds"] for ours, trl in unshared],
             "train_vs_trl": [trl["seconds"] / ours["seconds"] for ours, trl in runs],

@@ -11,27 +11,26 @@ simulation. Each floor is a process of floors.py, which also writes what the com
 - `import`, `export`, `show --failures`: parsing the input. `show`: parsing one row.
 - `show --model`: parsing its rows, and encoding and decoding their text with `tokenizers`, with no chat template.
 - `report`: parsing the episodes and rows, and compressing them at zlib's quickest level.
+- `train`, `rl`: the real model's matrix products, as model_commands.py counts them.
 
 cd scripts && python -m benchmarks.commands [--sizes small large] [--groups start builtin logs ...] [--keep DIR]
 """
 
 import argparse
 import json
-import os
 import random
-import re
-import resource
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 from agentr.envs.builtin.textcraft.env import TextCraft
 from benchmarks import walker
+from benchmarks.model_commands import model_rows
+from benchmarks.processes import Row, floor, timed
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # its tokenizer alone is used
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = ("small", "large")
 TURNS = 12
 # On the large inputs: the tasks that are evaluated, those that are diagnosed and those that are searched.
@@ -39,48 +38,8 @@ TASKS = {"builtin": (1600, 400, 200), "function": (400, 60, 20), "command": (40,
 SMALL_TASKS = (4, 4, 1)
 COPIES = {"small": 1, "large": 20}  # of each of TextCraft's goals
 EPISODES = {"small": 40, "large": 4000}
-GROUPS = ("start", *TASKS, "logs")
+GROUPS = ("start", *TASKS, "logs", "model")
 SHOWN_ROWS = {"small": 20, "large": 200}
-
-
-class Row(NamedTuple):
-    command: str
-    group: str
-    size: str
-    way: str  # cli or api
-    seconds: float
-    floor: float
-
-    @property
-    def name(self) -> str:
-        return "_".join((*re.findall("[a-z]+", self.command), self.group, self.size, self.way))
-
-    @property
-    def ratio(self) -> float:
-        return self.seconds / self.floor
-
-    def __str__(self) -> str:
-        figures = f"{self.seconds:7.2f} s {self.floor:7.2f} s {self.ratio:6.1f}x"
-        return f"{self.command:16} {self.group:9} {self.size:6} {self.way:4} {figures}"
-
-
-def timed(*arguments: object, given: str = "") -> tuple[float, str]:
-    """Run Python, and return its processor time, with that of its children, and what it printed."""
-    paths = [str(folder) for folder in Path(__file__).resolve().parents[1:3]]
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-    variables.pop("PYTHONDONTWRITEBYTECODE", None)
-    command, before = [sys.executable, *map(str, arguments)], resource.getrusage(resource.RUSAGE_CHILDREN)
-    done = subprocess.run(command, env=variables, input=given, capture_output=True, text=True, check=False)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    if done.returncode:
-        sys.exit(f"Failed: {' '.join(command)}\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, done.stdout
-
-
-def floor(**work: Any) -> float:
-    with TemporaryDirectory() as to:
-        seconds, printed = timed("-m", "benchmarks.floors", given=json.dumps(work | {"to": to}, default=str))
-    return seconds - float(printed)
 
 
 def data_files(folder: Path) -> list[Path]:
@@ -223,8 +182,10 @@ def table(
             folder.mkdir(parents=True)
             if group == "start":
                 measured = start_rows()
+            elif group in TASKS:
+                measured = playing_rows(group, size, folder)
             else:
-                measured = log_rows(size, folder, model) if group == "logs" else playing_rows(group, size, folder)
+                measured = {"logs": log_rows, "model": model_rows}[group](size, folder, model)
             for row in measured:
                 print(row, file=sys.stderr, flush=True)
                 rows.append(row)

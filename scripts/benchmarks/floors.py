@@ -20,6 +20,7 @@ import orjson
 
 from benchmarks import walker
 
+_ROWS = 1024
 _seeds = map(Random(0).getrandbits, repeat(31))
 
 
@@ -116,6 +117,21 @@ def compress(paths: list[str]) -> None:
             packer.compress(orjson.dumps(value))
 
 
+def multiply(weights: list[str], dtype: str, body: int, head: int) -> None:
+    """Put `body` tokens through each layer's matrices, and `head` tokens through the one that gives the logits."""
+    import torch
+    from safetensors.torch import load_file
+
+    kind = getattr(torch, dtype.removeprefix("torch."))
+    matrices = {name: each.to(kind) for path in weights for name, each in load_file(path).items() if each.ndim == 2}
+    logits = matrices.pop("lm_head.weight", matrices.pop("model.embed_tokens.weight"))
+    inputs = {each.shape[1]: torch.ones(_ROWS, each.shape[1], dtype=kind) for each in matrices.values()}
+    for tokens, layers in ((body, matrices.values()), (head, [logits])):
+        for done in range(0, tokens, _ROWS):
+            for each in layers:
+                torch.nn.functional.linear(inputs[each.shape[1]][: tokens - done], each)
+
+
 def write_again(paths: list[str], to: str) -> float:
     """Encode and write what the files hold, and return the seconds that reading them took."""
     reading, names = 0.0, (f"{to}/{number}" for number in count())
@@ -147,6 +163,8 @@ def main(floor: dict[str, Any]) -> None:
         for _ in rows:
             pass
     compress(floor.get("compresses", []))
+    if "weights" in floor:
+        multiply(floor["weights"], floor["dtype"], floor["body"], floor["head"])
     if "player" in floor:
         players = {player.__name__: player for player in (builtin, function, command, mcp)}
         players[floor["player"]](floor["steps"], floor["turns"])

@@ -47,10 +47,11 @@ def noise(value: object) -> float:
     return zlib.crc32(repr(value).encode()) / 2**32
 
 
-def _settings(model: str, steps: int, out: str) -> Settings:
+def overrides(model: str, steps: int) -> dict[str, Any]:
     rl = {"steps": steps, "groups": GROUPS, "group_size": GROUP_SIZE, "validate_every": 0, "probe_every": 0}
-    given = {"model": model, "env": "benchmarks.rl:FirstTurn", "out": out, "rl": rl, "train.batch_tokens": 1024}
-    return load_settings(overrides=given | {"sampling": {"max_tokens": MAX_TOKENS, "temperature": 1.0}})
+    given = {"model": model, "env": "benchmarks.rl:FirstTurn", "train.batch_tokens": 1024}
+    sampling = {"sampling.max_tokens": MAX_TOKENS, "sampling.temperature": 1.0}
+    return given | sampling | {f"rl.{name}": value for name, value in rl.items()}
 
 
 def _ours(settings: Settings) -> tuple[list[float], list[float]]:
@@ -120,6 +121,7 @@ def _trl(settings: Settings) -> tuple[list[float], list[float]]:
 def steps(model: str, trainer: str, repeats: int) -> dict[str, list[float]]:
     """Episodes a second, from the end of each step to that of the next. The first step only warms up."""
     with tempfile.TemporaryDirectory() as folder:
-        ends, lengths = {"ours": _ours, "trl": _trl}[trainer](_settings(model, repeats + 1, folder))
+        settings = load_settings(overrides=overrides(model, repeats + 1) | {"out": folder})
+        ends, lengths = {"ours": _ours, "trl": _trl}[trainer](settings)
     rates = [GROUPS * GROUP_SIZE / (end - start) for start, end in pairwise(ends)]
     return {"rates": rates, "reply_tokens": lengths[1:]}

@@ -117,10 +117,11 @@ def _trl(model: Any, examples: list[Example], settings: Any) -> dict[str, float]
         return {"seconds": time.perf_counter() - started, "loss": loss}
 
 
-def epoch(work: Path, trainer: str, rows: str) -> dict[str, float]:
+def epoch(work: Path, trainer: str, rows: str, dtype: str) -> dict[str, float]:
     from agentr.training.trainable import load_trainable
 
-    settings = settings_for(work, train={"batch_rows": 64, "learning_rate": 2e-4})  # TRL needs both as numbers
+    train = {"batch_rows": 64, "learning_rate": 2e-4}  # TRL needs both as numbers
+    settings = settings_for(work, train=train, engine={"dtype": dtype})
     read = read_conversations(str(work / f"{rows}.jsonl"), ReadCounts())
     examples = list(
         tokenise(read, load_text(settings.actor, date.today()).template, settings.train.max_length, Counter())
