@@ -124,6 +124,7 @@ class Bench:
 
     def _epochs(self, rows: str, dtype: str = "auto") -> list[list[dict[str, float]]]:
         given = {"work": self.work, "rows": rows, "dtype": dtype}
+        isolated("training.epoch", trainer="ours", **given | {"rows": "unshared"})  # numba compiles once for each dtype
         return [[isolated("training.epoch", trainer=side, **given) for side in ("ours", "trl")] for _ in self.repeats]
 
     def train_vs_trl(self) -> Figures:
