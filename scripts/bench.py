@@ -25,7 +25,10 @@ Figures = dict[str, list[float]]
 
 
 def isolated(function: str, python: str = sys.executable, **arguments: Any) -> Any:
-    """Call a function of `benchmarks` in a new process, so that its memory and threads are its own."""
+    """Call a function of `benchmarks` in a new process, so that its memory and threads are its own.
+
+    A child's peak memory starts at its parent's, so this process must import nothing large.
+    """
     print(f"{function} {arguments}", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder) / "answer.json"
@@ -178,11 +181,7 @@ class Bench:
 
     def worst_command_vs_floor(self) -> Figures:
         """Measure the table once, whatever the repeats."""
-        from benchmarks.commands import table
-
-        rows = table(self.options.model)
-        figures = {"worst_command_vs_floor": [max(row.ratio for row in rows if row.size == "large")]}
-        return figures | {row.name: [row.ratio] for row in rows}
+        return isolated("commands.figures", model=self.options.model)
 
     def growth(self) -> Figures:
         figures: Figures = {}

@@ -192,6 +192,12 @@ def table(
     return rows
 
 
+def figures(model: str) -> dict[str, list[float]]:
+    rows = table(model)
+    worst = max(row.ratio for row in rows if row.size == "large")
+    return {"worst_command_vs_floor": [worst]} | {row.name: [row.ratio] for row in rows}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
