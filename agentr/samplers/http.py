@@ -186,8 +186,14 @@ class Servers:
 
     async def _retried(self, attempt: Callable[[], Awaitable[T]], hopeless: Callable[[Transient, int], bool]) -> T:
         """Repeat `attempt` while it is `Transient`, until `hopeless` says so of a failure and its number."""
+        try:  # tenacity starts only at a failure, since its own work would add a third to each request's
+            return await attempt()
+        except Transient as failure:
+            first = [failure]
 
-        async def awaited() -> T:  # tenacity awaits only an `async def`
+        async def awaited() -> T:
+            if first:
+                raise first.pop()
             return await attempt()
 
         retrying = AsyncRetrying(
