@@ -225,6 +225,10 @@ def splice(result: Result) -> str:
         lines.append(f"A guide played {revisions:,} of those revisions and {good:,} of the good rows.")
     if result["hindsight"]:
         lines.append(f"{result['hindsight']:,} of the good rows are failures that solve another task, in hindsight.")
+    if result["grafts"]:
+        lines.append(
+            f"{result['grafts']:,} of the good rows are grafts: episodes that end as another task's success did."
+        )
     length = result.get("revision_length")
     if length:
         lines.append(f"Cuts fall {length['from_start']:.1f} steps in, {length['from_fork']:.1f} after the fork.")

@@ -16,7 +16,7 @@ _SHOWN = {
     "search": ("trees", "solved_tasks"),
     "splice": (
         *("revision", "correction", "good", "verdict", "revision_length"),
-        *("guided_revision", "guided_good", "hindsight"),
+        *("guided_revision", "guided_good", "hindsight", "grafts"),
     ),
     "train": ("rows", "loss", "earlier_rows"),
 }

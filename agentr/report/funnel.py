@@ -31,6 +31,10 @@ _MEANINGS = {
     "hindsight_over_cap": "the task had splice.max_good such rows",
     "hindsight_held_out": "the other task is kept for evaluation",
     "hindsight_has_thoughts": "the replies reason about the task that was failed",
+    "graft_replay_failed": "the ending did not fit this task",
+    "graft_no_new_task": "it solved no task, or one that is held out or has a row",
+    "graft_wastes_a_step": "the goal does not need one of the ending's steps",
+    "graft_has_thoughts": "the replies reason about the task that was played",
     "verdict_duplicate": "the same row exists",
     "preference_unclear": "the better path's step was refused, or did no better on average",
     "preference_over_cap": "the task had splice.max_pairs preference pairs",
@@ -50,6 +54,7 @@ _SEARCH_FLAWS = (
 _OTHER_ROWS = {
     "good": "Good rows",
     "hindsight": "Failures that solve another task",
+    "graft": "Grafts",
     "correction": "Corrections",
     "verdict": "Verdict rows",
     "preference": "Preference pairs",
@@ -193,8 +198,9 @@ def _own_revisions(spliced: SpliceResult) -> str:
 def _rows(spliced: SpliceResult) -> FunnelGroup:
     stages = [Stage(_own_revisions(spliced), spliced.revision - spliced.guided_revision)]
     kept = {
-        "good": spliced.good - spliced.guided_good - spliced.hindsight,
+        "good": spliced.good - spliced.guided_good - spliced.hindsight - spliced.grafts,
         "hindsight": spliced.hindsight,
+        "graft": spliced.grafts,
         "correction": spliced.correction,
         "verdict": spliced.verdict,
         "preference": spliced.preference,

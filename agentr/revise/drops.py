@@ -40,6 +40,10 @@ class Drop(StrEnum):
     """The task that an episode reached in hindsight is held out."""
     HAS_THOUGHTS = auto()
     """That episode's replies reason about the goal that it failed."""
+    NO_NEW_TASK = auto()
+    """A graft solved no task, or only one that is held out or has a row already."""
+    WASTES_A_STEP = auto()
+    """A graft's ending has a step that its goal does not need."""
     # Only a logged failure has these, and logged.py words them.
     NO_SUCCESS = auto()
     OPENS_DIFFERENTLY = auto()

@@ -33,7 +33,7 @@ async def add_hindsight_rows(splicer: Splicer, start: Episode) -> None:
             reached.setdefault(task, end)
     if not reached:
         return
-    held_out = {*start.pool.held_out, *start.pool.evaluated, *await start.pool.tasks("test")}
+    held_out = await held_out_tasks(start)
     for task, end in reached.items():
         with rows.counting_drops("hindsight_"):
             if task in held_out:
@@ -41,28 +41,46 @@ async def add_hindsight_rows(splicer: Splicer, start: Episode) -> None:
             if rows.counts["hindsight"] >= most:
                 raise Dropped(Drop.OVER_CAP)
             path, loss = await _relabelled(start, end, task, splicer.goal(splicer.alpha))
-            sample = partial(Sample, "good", tree.env, task, tree.seed, splicer.iteration, relabelled_from=tree.task)
-            for row in training_rows(path.opening, path.turns, loss):
-                rows.samples.append(sample(row, good_reward=path.outcome, replay="verified"))
-                rows.counts["hindsight"] += 1
+            keep_relabelled(splicer, path, loss, "hindsight")
+
+
+async def held_out_tasks(start: Episode) -> set[str]:
+    return {*start.pool.held_out, *start.pool.evaluated, *await start.pool.tasks("test")}
+
+
+def keep_relabelled(
+    splicer: Splicer, path: Trajectory, loss: Sequence[bool], counted_as: str, ending_from: str | None = None
+) -> None:
+    """Keep a success of another task than the tree's."""
+    tree = splicer.tree
+    sample = partial(Sample, "good", tree.env, path.task.id, tree.seed, splicer.iteration, relabelled_from=tree.task)
+    for row in training_rows(path.opening, path.turns, loss):
+        splicer.rows.samples.append(sample(row, good_reward=path.outcome, replay="verified", ending_from=ending_from))
+        splicer.rows.counts[counted_as] += 1
+
+
+def as_bare_actions(own: Episode, turns: Sequence[Turn]) -> list[Turn]:
+    """Return the steps that the environment accepted, with nothing in a reply but its action."""
+    taken = [turn for turn in turns if turn.valid and turn.reaches_environment]
+    bare = [replace(turn, reply=write_reply(own.grammar, turn.action or "").text, reasoning="") for turn in taken]
+    if 2 * sum(old == new for old, new in zip(taken, bare, strict=True)) < len(taken):
+        raise Dropped(Drop.HAS_THOUGHTS)  # they speak of the old goal, and rows without them would teach not to think
+    return bare
 
 
 async def _relabelled(own: Episode, end: Node, task: str, goal: float) -> tuple[Trajectory, list[bool]]:
     """Return the path to `end` as a success of `task`, and which of its steps to train."""
-    taken = [turn for turn in end.turns() if turn.valid and turn.reaches_environment]
-    bare = [replace(turn, reply=write_reply(own.grammar, turn.action or "").text, reasoning="") for turn in taken]
-    if 2 * sum(old == new for old, new in zip(taken, bare, strict=True)) < len(taken):
-        raise Dropped(Drop.HAS_THOUGHTS)  # they speak of the old goal, and rows without them would teach not to think
+    bare = as_bare_actions(own, end.turns())
     start = await Episode.start(own.pool, task, own.seed)
     start.close()
-    path = await _success(start, bare, goal)
+    path = await success(start, bare, goal)
     if path is None:
         raise Dropped(Drop.REPLAY_FAILED)
-    path = await _success(start, _without_loops(path.turns), goal) or path
-    return path, await _needed(start, path.turns, goal)
+    path = await success(start, _without_loops(path.turns), goal) or path
+    return path, await needed_steps(start, path.turns, goal)
 
 
-async def _success(start: Episode, turns: Sequence[Turn], goal: float) -> Trajectory | None:
+async def success(start: Episode, turns: Sequence[Turn], goal: float) -> Trajectory | None:
     """Play the turns. None unless they reach `goal`."""
     episode = start.at([])
     return episode.trajectory() if await reaches(episode, turns, goal) else None
@@ -78,13 +96,13 @@ def _without_loops(turns: Sequence[Turn]) -> list[Turn]:
     return kept
 
 
-async def _needed(start: Episode, turns: Sequence[Turn], goal: float) -> list[bool]:
+async def needed_steps(start: Episode, turns: Sequence[Turn], goal: float) -> list[bool]:
     """Take out each step that the goal is reached without, the last first, until all that are left are needed."""
     kept, before = list(range(len(turns))), None
     while kept != before:
         before = kept
         for place in reversed(before):
             fewer = [each for each in kept if each != place]
-            if await _success(start, [turns[each] for each in fewer], goal):
+            if await success(start, [turns[each] for each in fewer], goal):
                 kept = fewer
     return [place in kept and turn.valid for place, turn in enumerate(turns)]

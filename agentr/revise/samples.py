@@ -11,7 +11,7 @@ from agentr.seeds import digest
 from agentr.types import FORMAT
 
 Kind = Literal["revision", "correction", "good", "verdict"]
-_ONLY_IF_SET = ("guide", "blame", "first_error", "relabelled_from")
+_ONLY_IF_SET = ("guide", "blame", "first_error", "relabelled_from", "ending_from")
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +93,9 @@ class Sample:
     first_error: int | None = None
     """Where the reflection blames several steps, they run from this one through the cut."""
     relabelled_from: str | None = None
-    """The task that the episode failed, if it solves `task` in hindsight."""
+    """The task that the actor played, if the row solves `task` in hindsight or as a graft."""
+    ending_from: str | None = None
+    """The task whose success gave a graft its ending."""
 
     @property
     def id(self) -> str:

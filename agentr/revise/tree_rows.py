@@ -6,6 +6,7 @@ from agentr.revise.blame import Cut, choose_cut
 from agentr.revise.cut_queue import CutQueue, PairCut
 from agentr.revise.drops import Drop, Dropped
 from agentr.revise.evidence import ValueJudge
+from agentr.revise.grafts import add_grafts
 from agentr.revise.guidance import Guide
 from agentr.revise.guided_rows import add_guided_rows
 from agentr.revise.hindsight import add_hindsight_rows
@@ -13,6 +14,7 @@ from agentr.revise.judges import Judge
 from agentr.revise.measured import MeasuredJudge
 from agentr.revise.measured_rows import MeasuredRows
 from agentr.revise.pairs import Pair, find_pairs, good_leaves
+from agentr.revise.patterns import Patterns
 from agentr.revise.replay import Repair
 from agentr.revise.rows import losses
 from agentr.revise.splicer import Spliced, Splicer, TreeRows
@@ -21,7 +23,12 @@ from agentr.search.tree import Node
 
 
 async def tree_rows(
-    splicer: Splicer, judge: Judge, *, repair: Repair | None = None, guide: Guide | None = None
+    splicer: Splicer,
+    judge: Judge,
+    *,
+    repair: Repair | None = None,
+    guide: Guide | None = None,
+    patterns: Patterns | None = None,
 ) -> TreeRows:
     """Make the revisions, good rows, verdict rows and preference pairs of the splicer's tree."""
     tree, rows = splicer.tree, splicer.rows
@@ -32,6 +39,8 @@ async def tree_rows(
         splicer.blamed.update(filter(judge.is_doubtful, tree.nodes[1:] if splicer.settings.verdict_rows else ()))
         if splicer.start and splicer.start.pool.offers(Hooks.reached_tasks):
             await add_hindsight_rows(splicer, splicer.start)
+            if patterns:
+                await add_grafts(splicer, splicer.start, patterns)
     else:
         await _add_judged_rows(splicer, judge, values, repair)
     await _add_verdicts(splicer)

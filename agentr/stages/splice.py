@@ -24,6 +24,7 @@ from agentr.revise.guidance import Expert, Guide, Teacher
 from agentr.revise.judges import OVERFLOWED, ActorJudge, EndJudge, Judge
 from agentr.revise.like_steps import LikeSteps
 from agentr.revise.measured import MeasuredJudge, flagged_steps
+from agentr.revise.patterns import Patterns
 from agentr.revise.replay import Repair
 from agentr.revise.splicer import Splicer, TreeRows
 from agentr.revise.tree_rows import tree_rows
@@ -135,6 +136,7 @@ class _SpliceJob:
         self._judge = actor.policy
         self._teacher: Policy | None = None
         self._like_steps = LikeSteps()
+        self._patterns = {name: Patterns() for name, pool in envs.items() if pool.offers(Hooks.reached_tasks)}
         self._labeller = cache(lambda pool: step_labeller(pool.spec))
         self._paths: dict[Task, Path] = {}
         for path in folder.tree_paths():  # a damaged tree is found before any model loads
@@ -143,6 +145,9 @@ class _SpliceJob:
             self.tally.add_tree(tree)
             if spec.splice.judge == "measured":
                 self._like_steps.add(tree)
+                if tree.env in self._patterns:
+                    alpha = least_good(envs[tree.env], scheduled(spec.splice.alpha, folder.number))
+                    self._patterns[tree.env].add(tree, alpha)
             if spec.splice.drop_thoughts and tree.reflection_form:
                 self.tally.counts["trees_keeping_thoughts"] += 1
 
@@ -199,7 +204,7 @@ class _SpliceJob:
             if spec.splice.judge == "measured":
                 flagged = await flagged_steps(tree, judge, spec.splice.max_candidates) if spec.judge else ()
                 judge = MeasuredJudge(tree, self._like_steps, splicer.alpha, flagged)
-            rows = await tree_rows(splicer, judge, repair=repair, guide=guide)
+            rows = await tree_rows(splicer, judge, repair=repair, guide=guide, patterns=self._patterns.get(task.env))
         if start:
             self.tally.replay[task.env].update({"possible": 0, "repaired": 0, "dropped": 0, **rows.replay})
         return rows

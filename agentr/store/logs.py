@@ -45,6 +45,7 @@ class MetricsLine(LogLine):
     guided_revision: int = 0
     guided_good: int = 0
     hindsight: int = 0
+    grafts: int = 0
     correction: int = 0
     verdict: int | None = None
     revision_length: dict[str, float] | None = None

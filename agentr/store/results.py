@@ -71,6 +71,7 @@ class SpliceResult(Result):
     guided_revision: int = 0  # those of the revisions and good rows that a guide played
     guided_good: int = 0
     hindsight: int = 0  # those of the good rows that are relabelled failures
+    grafts: int = 0  # and those that are grafts
     pairs: int
     cuts_found: int
     cuts_by_value: int = 0

@@ -43,10 +43,9 @@ def check_training_inputs(train: Train, warm_data: str | None) -> None:
 
 def item_of(row: Sample | Preference) -> Item:
     """Return what a stored row trains. The rows of one task share a group, so that they are packed together."""
-    group = f"{row.env}/{row.task}"
     if isinstance(row, Preference):
-        return replace(row.pair, prompt=replace(row.pair.prompt, group=group))
-    return replace(row.conversation, group=group)
+        return replace(row.pair, prompt=replace(row.pair.prompt, group=f"{row.env}/{row.task}"))
+    return replace(row.conversation, group=f"{row.env}/{row.relabelled_from or row.task}")
 
 
 def read_conversations(source: str, counts: ReadCounts, min_reward: float | None) -> Iterator[Conversation]:
