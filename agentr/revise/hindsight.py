@@ -71,13 +71,19 @@ def as_bare_actions(own: Episode, turns: Sequence[Turn]) -> list[Turn]:
 async def _relabelled(own: Episode, end: Node, task: str, goal: float) -> tuple[Trajectory, list[bool]]:
     """Return the path to `end` as a success of `task`, and which of its steps to train."""
     bare = as_bare_actions(own, end.turns())
-    start = await Episode.start(own.pool, task, own.seed)
-    start.close()
+    start = await started(own, task)
     path = await success(start, bare, goal)
     if path is None:
         raise Dropped(Drop.REPLAY_FAILED)
     path = await success(start, _without_loops(path.turns), goal) or path
     return path, await needed_steps(start, path.turns, goal)
+
+
+async def started(own: Episode, task: str) -> Episode:
+    """Start another task with an episode's seed."""
+    start = await Episode.start(own.pool, task, own.seed)
+    start.close()
+    return start
 
 
 async def success(start: Episode, turns: Sequence[Turn], goal: float) -> Trajectory | None:

@@ -1,16 +1,16 @@
-"""The endings of successful episodes, as patterns in which other names can be filled in.
+"""What an iteration's episodes have in common: ways of looking around, and endings that other names can be filled into.
 
 A name is a word, with its number if it has one, that ends a clause of an observation: `mug 2` in "You see a mug 2, and
-a pen 1." Its kind is the word alone. This is only a guess at what an action refers to, so a replay checks every use.
+a pen 1." Its kind is the word alone. A thing is a name that the opening did not show, so that it had to be found.
+All this only guesses what an action refers to, and a replay checks every use.
 """
 
 import random
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 from agentr.chat.turns import Turn
 from agentr.revise.like_steps import verb
@@ -19,11 +19,12 @@ from agentr.search.tree import Tree
 
 _WORD = re.compile(r"\b[^\W\d][\w-]{0,63}+(?: \d{1,9}\b)?+")
 _NAME = re.compile(rf"{_WORD.pattern}(?=[,.;\n]| and |$)")
-_MOST_PATTERNS = 512
+_MOST_KEPT = 512
+_USUAL = 0.1  # of the successes
 Shown = Mapping[str, int]  # each name, with the step whose observation first showed it. The opening is step 0
 
 
-def shown_in(first: str, turns: Iterable[Turn]) -> dict[str, int]:
+def shown_in(first: str, turns: Iterable[Turn] = ()) -> dict[str, int]:
     shown: dict[str, int] = {}
     for step, text in enumerate((first, *(turn.observation for turn in turns))):
         for name in _NAME.findall(text):
@@ -31,9 +32,14 @@ def shown_in(first: str, turns: Iterable[Turn]) -> dict[str, int]:
     return shown
 
 
-def names_in(action: str, shown: Shown, step: int) -> list[str]:
-    """List the names in a step's action that were shown before it. Its first word is a verb."""
-    return [word for word in _WORD.findall(action)[1:] if shown.get(word, step) < step]
+def words_of(action: str | None) -> list[str]:
+    """List the words after an action's verb."""
+    return _WORD.findall(action or "")[1:]
+
+
+def given_in(action: str | None, shown: Shown) -> list[str]:
+    """List an action's names that the opening showed."""
+    return [word for word in words_of(action) if shown.get(word) == 0]
 
 
 def renamed(action: str, names: Mapping[str, str]) -> str:
@@ -44,63 +50,77 @@ def kind(name: str) -> str:
     return name.partition(" ")[0]
 
 
-@dataclass(frozen=True)
-class Pattern:
-    """A success, split where it found the first thing that it went on to use."""
+class Move(NamedTuple):
+    action: str
+    verb: str
+    given: list[str]  # its names from the opening
+    thing: str = ""  # one that it is the first to use
+    place: Sequence[str] = ()  # the names in the action that showed that thing
+
+
+class Ending(NamedTuple):
+    """A success from its first use of a thing on, without the steps that only led to a thing."""
 
     task: str
-    turns: Sequence[Turn]
-    shown: Shown
-    found_at: int  # the step that showed that thing. The ending follows it
-    found: str
+    moves: Sequence[Move]
 
-    @cached_property
-    def names(self) -> list[list[str]]:
-        """The names in each step's action."""
-        return [names_in(turn.action or "", self.shown, step) for step, turn in enumerate(self.turns, 1)]
-
-    @cached_property
+    @property
     def verbs(self) -> tuple[str, ...]:
-        """The verbs of its ending."""
-        return tuple(map(verb, self.turns[self.found_at :]))
-
-    @cached_property
-    def moves(self) -> list[tuple[str, str]]:
-        """Each of those verbs, with the one before it."""
-        return list(pairwise(("", *self.verbs)))
-
-    def is_looking(self, step: int) -> bool:
-        """Tell whether a step of the ending shows something that a later one uses."""
-        return any(self.shown[name] == step for names in self.names[step:] for name in names)
+        return tuple(move.verb for move in self.moves)
 
 
-def pattern_of(tree: Tree, turns: Sequence[Turn]) -> Pattern | None:
-    """None unless the episode used what it had found at once. One that passed it by is no model."""
-    shown = shown_in(tree.opening.messages[-1].content, turns)
+def _split(first: str, turns: Sequence[Turn]) -> tuple[Sequence[Turn], list[Move]]:
+    """Return the steps before the first use of a thing, and the moves from there."""
+    shown, used = shown_in(first, turns), set[str]()
+    moves, since_a_thing, before = list[Move](), list[Move](), turns
     for step, turn in enumerate(turns, 1):
-        for name in names_in(turn.action or "", shown, step):
-            if shown[name]:
-                return Pattern(tree.task, turns, shown, step - 1, name) if shown[name] == step - 1 else None
-    return None
+        things = [word for word in words_of(turn.action) if 0 < shown.get(word, 0) < step]
+        move = Move(turn.action or "", verb(turn), given_in(turn.action, shown))
+        if new := [thing for thing in things if thing not in used]:
+            before = before if moves else turns[: step - 1]
+            moves.append(move._replace(thing=new[0], place=given_in(turns[shown[new[0]] - 1].action, shown)))
+        elif things:
+            moves += [*since_a_thing, move]
+        since_a_thing = [] if things else [*since_a_thing, move]
+        used.update(things)
+    return before, moves and moves + since_a_thing
 
 
 class Patterns:
-    """One environment's patterns: one from each task, up to 512."""
+    """One environment's endings and walks. A task gives one of each, and the first 512 are kept."""
 
     def __init__(self) -> None:
-        self._all: list[Pattern] = []
-        self._uses = Counter[tuple[str, str]]()  # of each move
-        self.looking_verbs: set[str] = set()  # those of the steps before an ending
+        self.endings: list[Ending] = []
+        self._walks: list[list[tuple[str, str]]] = []  # verbs and actions
+        self._uses = Counter[str | tuple[str, str]]()  # the endings with a verb, or with one after another
+        self._verbs_before = Counter[str]()
 
     def add(self, tree: Tree, alpha: float) -> None:
-        ends = good_leaves(tree, alpha)
-        paths = ([turn for turn in end.turns() if turn.valid and turn.reaches_environment] for end in ends)
-        pattern = next(filter(None, (pattern_of(tree, turns) for turns in paths)), None)
-        if pattern and len(self._all) < _MOST_PATTERNS:
-            self._all.append(pattern)
-            self._uses.update(set(pattern.moves))
-            self.looking_verbs.update(map(verb, pattern.turns[: pattern.found_at]))
+        if len(self._walks) < _MOST_KEPT:
+            self._walks.append([(verb(turn), turn.action or "") for turn in _taken(tree.nodes[-1].turns())])
+        for end in good_leaves(tree, alpha)[:1] if len(self.endings) < _MOST_KEPT else ():
+            before, moves = _split(tree.opening.messages[-1].content, _taken(end.turns()))
+            if moves:
+                self.endings.append(ending := Ending(tree.task, moves))
+                self._uses.update({*ending.verbs, *pairwise(ending.verbs)})
+                self._verbs_before.update(set(map(verb, before)))
 
-    def drawn(self, rng: random.Random) -> list[Pattern]:
-        """Shuffle them, with a rare move likelier to come early: the actor has had least practice at it."""
-        return sorted(self._all, key=lambda each: rng.expovariate(1) * min(map(self._uses.__getitem__, each.moves)))
+    def drawn_endings(self, rng: random.Random) -> list[Ending]:
+        """Shuffle them. Rare verbs, or a rare order, make one likely to come early: the actor needs that practice."""
+
+        def commonness(ending: Ending) -> int:
+            uses = self._uses.__getitem__
+            return min(map(uses, ending.verbs)) * min(map(uses, pairwise(ending.verbs)), default=1)
+
+        return sorted(self.endings, key=lambda ending: rng.expovariate(1) * commonness(ending))
+
+    def looks(self, own: Sequence[Turn], opening: Shown, rng: random.Random) -> list[str]:
+        """List an episode's actions of looking around, each once, and then those of others that fit its opening."""
+        usual = {name for name, count in self._verbs_before.items() if count >= _USUAL * len(self.endings)}
+        walks = [[(verb(turn), turn.action or "") for turn in own], *rng.sample(self._walks, len(self._walks))]
+        actions = dict.fromkeys(action for walk in walks for its_verb, action in walk if its_verb in usual)
+        return [action for action in actions if given_in(action, opening)]
+
+
+def _taken(turns: Iterable[Turn]) -> list[Turn]:
+    return [turn for turn in turns if turn.valid and turn.reaches_environment]
