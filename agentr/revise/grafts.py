@@ -5,6 +5,7 @@ episode saw. If every move is accepted, the environment says which task that sol
 in their goal teach a model to read the goal, where its own successes only repeat its habits.
 """
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -30,7 +31,7 @@ async def add_grafts(splicer: Splicer, start: Episode, patterns: Patterns) -> No
     walk: list[Turn] = []
     with splicer.rows.counting_drops("graft_"):
         own = as_bare_actions(start, rng.choice(splicer.tree.leaves() or splicer.tree.nodes).turns())
-        walk = await _walk(start, patterns.looks(own, shown_in(start.first), rng))
+        walk = await _walk(start, patterns.looks(own, shown_in(start.first)))
     shown = shown_in(start.first, walk)
     things = list({kind(name): name for name in reversed(shown) if shown[name]}.values())  # the first of each kind
     rng.shuffle(things)
@@ -46,6 +47,8 @@ async def add_grafts(splicer: Splicer, start: Episode, patterns: Patterns) -> No
         with splicer.rows.counting_drops("graft_"):
             graft = _Graft(start, walk, shown)
             await graft.play(ending, names)
+            if len(graft.episode.turns) > (start.pool.traits.max_turns or math.inf):
+                raise Dropped(Drop.REPLAY_FAILED)
             path = await _solved(graft.episode, unwanted, goal)
             settled.add(ending.verbs)
             needed = await needed_steps(await started(start, path.task.id), path.turns, goal)
@@ -58,10 +61,11 @@ async def add_grafts(splicer: Splicer, start: Episode, patterns: Patterns) -> No
             things.sort(key=lambda thing: thing not in names.values())  # so that rows differ in little but the goal
 
 
-async def _if_accepted(episode: Episode, action: str) -> Episode:
-    """Play an action, or take it back if it is refused or ends the episode."""
+async def _look(episode: Episode, action: str) -> Episode:
+    """Play an action, or take it back if it is refused, ends the episode, or only shows again what is in sight."""
+    in_sight = shown_in(episode.turns[-1].observation if episode.turns else "")
     turn = await episode.act(action)
-    if turn.valid and not turn.done:
+    if turn.valid and not turn.done and shown_in(turn.observation).keys() - in_sight.keys():
         return episode
     episode.close()
     return episode.at(episode.turns[:-1])
@@ -70,9 +74,9 @@ async def _if_accepted(episode: Episode, action: str) -> Episode:
 async def _walk(start: Episode, actions: Sequence[str]) -> list[Turn]:
     episode = start.at([])
     try:
-        for action in actions[: 2 * _LONGEST_WALK]:
+        for action in actions[: 4 * _LONGEST_WALK]:
             if len(episode.turns) < _LONGEST_WALK:
-                episode = await _if_accepted(episode, action)
+                episode = await _look(episode, action)
     finally:
         episode.close()
     return episode.turns
@@ -136,12 +140,12 @@ class _Graft:
         if step <= self._walked:
             for turn in self._walk[:step]:
                 if given_in(turn.action, self._shown) == place:
-                    self.episode = await _if_accepted(self.episode, turn.action or "")
+                    self.episode = await _look(self.episode, turn.action or "")
             return
         before, seen = len(self.episode.turns), {turn.action for turn in self.episode.turns}
         for turn in self._walk[self._walked : step]:
             if turn.action not in seen:
-                self.episode = await _if_accepted(self.episode, turn.action or "")
+                self.episode = await _look(self.episode, turn.action or "")
         self.looking.update(range(before, len(self.episode.turns)))
         self._walked = step
 

@@ -20,7 +20,8 @@ from agentr.search.tree import Tree
 _WORD = re.compile(r"\b[^\W\d][\w-]{0,63}+(?: \d{1,9}\b)?+")
 _NAME = re.compile(rf"{_WORD.pattern}(?=[,.;\n]| and |$)")
 _MOST_KEPT = 512
-_USUAL = 0.1  # of the successes
+_PLACE = "\0"
+_WAYS_TO_LOOK = 3
 Shown = Mapping[str, int]  # each name, with the step whose observation first showed it. The opening is step 0
 
 
@@ -87,23 +88,25 @@ def _split(first: str, turns: Sequence[Turn]) -> tuple[Sequence[Turn], list[Move
 
 
 class Patterns:
-    """One environment's endings and walks. A task gives one of each, and the first 512 are kept."""
+    """One environment's successes. A task gives its best one, and the first 512 are kept."""
 
     def __init__(self) -> None:
         self.endings: list[Ending] = []
-        self._walks: list[list[tuple[str, str]]] = []  # verbs and actions
         self._uses = Counter[str | tuple[str, str]]()  # the endings with a verb, or with one after another
-        self._verbs_before = Counter[str]()
+        self._looks = Counter[str]()  # the successes that began with such an action, written with _PLACE
+        self._places = Counter[str]()  # and those that looked at such a kind
 
     def add(self, tree: Tree, alpha: float) -> None:
-        if len(self._walks) < _MOST_KEPT:
-            self._walks.append([(verb(turn), turn.action or "") for turn in _taken(tree.nodes[-1].turns())])
         for end in good_leaves(tree, alpha)[:1] if len(self.endings) < _MOST_KEPT else ():
-            before, moves = _split(tree.opening.messages[-1].content, _taken(end.turns()))
+            first = tree.opening.messages[-1].content
+            before, moves = _split(first, [turn for turn in end.turns() if turn.valid and turn.reaches_environment])
             if moves:
                 self.endings.append(ending := Ending(tree.task, moves))
                 self._uses.update({*ending.verbs, *pairwise(ending.verbs)})
-                self._verbs_before.update(set(map(verb, before)))
+                opening = shown_in(first)
+                looks = [look for turn in before if (look := _as_look(turn, opening))]
+                self._looks.update(list(dict.fromkeys(form for form, _ in looks)))
+                self._places.update({kind(place) for _, place in looks})
 
     def drawn_endings(self, rng: random.Random) -> list[Ending]:
         """Shuffle them. Rare verbs, or a rare order, make one likely to come early: the actor needs that practice."""
@@ -114,13 +117,26 @@ class Patterns:
 
         return sorted(self.endings, key=lambda ending: rng.expovariate(1) * commonness(ending))
 
-    def looks(self, own: Sequence[Turn], opening: Shown, rng: random.Random) -> list[str]:
-        """List an episode's actions of looking around, each once, and then those of others that fit its opening."""
-        usual = {name for name, count in self._verbs_before.items() if count >= _USUAL * len(self.endings)}
-        walks = [[(verb(turn), turn.action or "") for turn in own], *rng.sample(self._walks, len(self._walks))]
-        actions = dict.fromkeys(action for walk in walks for its_verb, action in walk if its_verb in usual)
-        return [action for action in actions if given_in(action, opening)]
+    def looks(self, own: Sequence[Turn], opening: Shown) -> list[str]:
+        """List actions that look around: an episode's own until it strays or repeats itself, and then the rest.
+
+        Those go through the opening's names as it lists them, a kind at a time, since a model can learn a fixed order.
+        """
+        forms = [form for form, _ in self._looks.most_common(_WAYS_TO_LOOK)]
+        actions: dict[str, str] = {}  # each with its place
+        for turn in own:
+            look = _as_look(turn, opening)
+            if not (look and turn.action and look[0] in forms) or turn.action in actions:
+                break
+            actions[turn.action] = look[1]
+        at = next(reversed(actions.values()), "")
+        places = (name for name in opening if self._places[kind(name)])
+        for place in sorted(places, key=lambda name: (name != at, kind(name) != kind(at), -self._places[kind(name)])):
+            actions |= {form.replace(_PLACE, place): place for form in forms}
+        return list(actions)
 
 
-def _taken(turns: Iterable[Turn]) -> list[Turn]:
-    return [turn for turn in turns if turn.valid and turn.reaches_environment]
+def _as_look(turn: Turn, opening: Shown) -> tuple[str, str] | None:
+    """Split an action that has one name from the opening into its form and that name."""
+    given = given_in(turn.action, opening)
+    return (renamed(turn.action or "", {given[0]: _PLACE}), given[0]) if len(given) == 1 else None
