@@ -83,9 +83,9 @@ class Hooks(Protocol):
         """List actions that finish from the present state, for guidance, or return None if the task is lost."""
 
     def reached_tasks(self) -> Sequence[str]:
-        """List other tasks that this episode's actions would have solved, for hindsight relabelling.
+        """List other tasks that this episode's actions would have solved, for hindsight and grafts.
 
-        `reset` must take these ids, though `tasks` need not list them.
+        `reset` must take these ids, though `tasks` need not list them. Grafts play actions that no model chose.
         """
 
     def demonstration_tasks(self) -> Sequence[str]:

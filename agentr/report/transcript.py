@@ -34,7 +34,7 @@ def same_task(stored: str, typed: str) -> bool:
 def find_row(folder: Path, id: str | None, task: str | None, number: int | None) -> Found:
     """Find the first revision that matches, in the newest iteration that has one, or else the first correction.
 
-    An id, or its start, may name a row of any kind. Imported logs often have no revision, and then give a good row.
+    An id, or its start, may name a row of any kind. Imported logs, and a run without either kind, give a good row.
     """
     run = open_run(folder)
     iterations = [each for each in run.iterations() if number in (None, each.number) and each.samples.exists()]
@@ -50,7 +50,7 @@ def find_row(folder: Path, id: str | None, task: str | None, number: int | None)
             raise _not_found(f"{where} holds no row {id!r}", task, iterations)
         return found
     any_row = number == 0 or origin_of(run, read_record(run)) == "logs"
-    for kind in get_args(Kind)[: 3 if any_row else 2]:
+    for kind in get_args(Kind)[: 3 if any_row or task is None else 2]:
         for iteration in iterations:
             if found := _first(iteration, kind, task):
                 return found

@@ -39,11 +39,13 @@ class Drop(StrEnum):
     HELD_OUT = auto()
     """The task that an episode reached in hindsight is held out."""
     HAS_THOUGHTS = auto()
-    """That episode's replies reason about the goal that it failed."""
+    """That episode's replies reason about its own goal."""
     NO_NEW_TASK = auto()
     """A graft solved no task, or only one that is held out or has a row already."""
     WASTES_A_STEP = auto()
     """A graft's ending has a step that its goal does not need."""
+    NOT_REPEATABLE = auto()
+    """Grafts take steps back, so they need an environment that repeats itself."""
     # Only a logged failure has these, and logged.py words them.
     NO_SUCCESS = auto()
     OPENS_DIFFERENTLY = auto()

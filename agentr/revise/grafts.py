@@ -30,6 +30,8 @@ async def add_grafts(splicer: Splicer, start: Episode, patterns: Patterns) -> No
         return
     walk: list[Turn] = []
     with splicer.rows.counting_drops("graft_"):
+        if not start.pool.repeatable:
+            raise Dropped(Drop.NOT_REPEATABLE)
         own = as_bare_actions(start, rng.choice(splicer.tree.leaves() or splicer.tree.nodes).turns())
         walk = await _walk(start, patterns.looks(own, shown_in(start.first)))
     shown = shown_in(start.first, walk)

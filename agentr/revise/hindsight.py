@@ -51,7 +51,7 @@ async def held_out_tasks(start: Episode) -> set[str]:
 def keep_relabelled(
     splicer: Splicer, path: Trajectory, loss: Sequence[bool], counted_as: str, ending_from: str | None = None
 ) -> None:
-    """Keep a success of another task than the tree's."""
+    """Keep a success of a task that is not the tree's."""
     tree = splicer.tree
     sample = partial(Sample, "good", tree.env, path.task.id, tree.seed, splicer.iteration, relabelled_from=tree.task)
     for row in training_rows(path.opening, path.turns, loss):

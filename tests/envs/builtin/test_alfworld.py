@@ -293,11 +293,16 @@ def test_a_recipe_searches_splices_and_evaluates(recipe, scripted, tmp_path, mon
     given = ("--config", ROOT / f"configs/{recipe}.toml", "--model", "m", "--json")
     given += (*sets(envs__alfworld__generated=0, warm_start__demonstrations=0),)
     assert agentr("build-trees", *given, "--out", tmp_path / "run").json["solved_tasks"] == 1
-    assert agentr("splice", tmp_path / "run", "--json").exit_code == 0
+    spliced = agentr("splice", tmp_path / "run", "--json")
     rows = rows_of(tmp_path / "run/iter-01/samples.jsonl")
+    assert spliced.json["grafts"] == sum("ending_from" in row for row in rows)
     guided = {row["task"] for row in rows if "guide" in row} - {"place-1/trial"}
     relabelled = {row["task"].partition("#")[2] for row in rows if "relabelled_from" in row}
-    assert relabelled == (set() if recipe == "alfworld-cpu" else {"a-mug-shelf"})
+    grafts = {row["task"].partition("#")[2] for row in rows if "ending_from" in row}
+    if recipe == "alfworld-cpu":
+        assert not relabelled  # its splice.max_good is 0
+    else:
+        assert len(grafts) > 1 and relabelled == {"a-mug-shelf", *grafts}
     for command in (("report",), ("show",), ("export", "--to", tmp_path / "data"), ("audit",)):
         assert agentr(command[0], tmp_path / "run", *command[1:]).exit_code == 0
     assert len(guided) == (5 if recipe == "alfworld-cpu" else 0)
