@@ -95,7 +95,7 @@ def _renamings(ending: Ending, things: Sequence[str], shown: Shown, rng: random.
     if not all(shown.get(name) == 0 for name in kept):
         return
     for thing in list(things):
-        names = {}
+        names: dict[str, str] = {}
         for used in (move.thing for move in ending.moves if move.thing):
             wanted = kind(thing if kind(used) == kind(first) else used)
             free = (name for name in shown if shown[name] and kind(name) == wanted and name not in names.values())

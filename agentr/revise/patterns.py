@@ -1,4 +1,4 @@
-"""What an iteration's episodes have in common: ways of looking around, and endings that other names can be filled into.
+"""What an iteration's successes have in common: ways to look around, and endings that can take other names.
 
 A name is a word, with its number if it has one, that ends a clause of an observation: `mug 2` in "You see a mug 2, and
 a pen 1." Its kind is the word alone. A thing is a name that the opening did not show, so that it had to be found.
@@ -19,7 +19,7 @@ from agentr.search.tree import Tree
 
 _WORD = re.compile(r"\b[^\W\d][\w-]{0,63}+(?: \d{1,9}\b)?+")
 _NAME = re.compile(rf"{_WORD.pattern}(?=[,.;\n]| and |$)")
-_MOST_KEPT = 512
+_MOST_DRAWN = 512  # endings for one task, so that its cost does not grow with the run
 _PLACE = "\0"
 _WAYS_TO_LOOK = 3
 Shown = Mapping[str, int]  # each name, with the step whose observation first showed it. The opening is step 0
@@ -88,7 +88,7 @@ def _split(first: str, turns: Sequence[Turn]) -> tuple[Sequence[Turn], list[Move
 
 
 class Patterns:
-    """One environment's successes. A task gives its best one, and the first 512 are kept."""
+    """One environment's successes. A task gives its best one."""
 
     def __init__(self) -> None:
         self.endings: list[Ending] = []
@@ -97,7 +97,7 @@ class Patterns:
         self._places = Counter[str]()  # and those that looked at such a kind
 
     def add(self, tree: Tree, alpha: float) -> None:
-        for end in good_leaves(tree, alpha)[:1] if len(self.endings) < _MOST_KEPT else ():
+        for end in good_leaves(tree, alpha)[:1]:
             first = tree.opening.messages[-1].content
             before, moves = _split(first, [turn for turn in end.turns() if turn.valid and turn.reaches_environment])
             if moves:
@@ -115,7 +115,8 @@ class Patterns:
             uses = self._uses.__getitem__
             return min(map(uses, ending.verbs)) * min(map(uses, pairwise(ending.verbs)), default=1)
 
-        return sorted(self.endings, key=lambda ending: rng.expovariate(1) * commonness(ending))
+        drawn = rng.sample(self.endings, _MOST_DRAWN) if len(self.endings) > _MOST_DRAWN else self.endings
+        return sorted(drawn, key=lambda ending: rng.expovariate(1) * commonness(ending))
 
     def looks(self, own: Sequence[Turn], opening: Shown) -> list[str]:
         """List actions that look around: an episode's own until it strays or repeats itself, and then the rest.
