@@ -105,7 +105,7 @@ def row_sentences(row: Sample | Preference) -> list[str]:
         if row.guide:
             sentences.append(f"The {row.guide} wrote the replies that carry loss, and not the actor.")
         if row.ending_from:
-            sentences.append(f"This graft begins as {row.relabelled_from} was played, and ends like {row.ending_from}.")
+            sentences.append(f"This graft looks around in {row.relabelled_from}, and ends like {row.ending_from}.")
         elif row.relabelled_from:
             sentences.append(f"This episode failed {row.relabelled_from}, and solves this task in hindsight.")
     rewards = {"bad": row.bad_reward, "good": row.good_reward}

@@ -34,6 +34,8 @@ _MEANINGS = {
     "graft_replay_failed": "the ending did not fit this task",
     "graft_no_new_task": "it solved no task, or one that is held out or has a row",
     "graft_wastes_a_step": "the goal does not need one of the ending's steps",
+    "graft_too_many_turns": "it is longer than an episode may be",
+    "graft_over_cap": "the task ran out of tries (splice.max_candidates)",
     "graft_not_repeatable": "the environment does not repeat itself",
     "graft_has_thoughts": "the replies reason about the task that was played",
     "verdict_duplicate": "the same row exists",

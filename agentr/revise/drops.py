@@ -44,6 +44,8 @@ class Drop(StrEnum):
     """A graft solved no task, or only one that is held out or has a row already."""
     WASTES_A_STEP = auto()
     """A graft's ending has a step that its goal does not need."""
+    TOO_MANY_TURNS = auto()
+    """A graft is longer than its environment lets an episode be."""
     NOT_REPEATABLE = auto()
     """Grafts take steps back, so they need an environment that repeats itself."""
     # Only a logged failure has these, and logged.py words them.

@@ -13,8 +13,8 @@ from itertools import islice
 from agentr.chat.turns import Turn
 from agentr.envs.episode import Episode
 from agentr.revise.drops import Drop, Dropped
-from agentr.revise.hindsight import as_bare_actions, held_out_tasks, keep_relabelled, needed_steps, started, success
 from agentr.revise.patterns import Ending, Patterns, Shown, given_in, kind, renamed, shown_in
+from agentr.revise.relabelling import as_bare_actions, held_out_tasks, keep_relabelled, needed_steps, started, success
 from agentr.revise.splicer import Splicer
 from agentr.seeds import rng_for
 from agentr.trajectory import Trajectory
@@ -36,9 +36,11 @@ async def add_grafts(splicer: Splicer, start: Episode, patterns: Patterns) -> No
         walk = await _walk(start, patterns.looks(own, shown_in(start.first)))
     shown = shown_in(start.first, walk)
     things = list({kind(name): name for name in reversed(shown) if shown[name]}.values())  # the first of each kind
+    if not things:
+        return
     rng.shuffle(things)
     unwanted = await held_out_tasks(start) | {row.task for row in splicer.rows.samples}
-    kept, settled = 0, set[tuple[str, ...]]()  # the verbs of endings that gave a row, or that waste a step
+    settled = set[tuple[str, ...]]()  # the verbs of endings that gave a row, or that waste a step
     tries = (
         (ending, names)
         for ending in patterns.drawn_endings(rng)
@@ -50,17 +52,19 @@ async def add_grafts(splicer: Splicer, start: Episode, patterns: Patterns) -> No
             graft = _Graft(start, walk, shown)
             await graft.play(ending, names)
             if len(graft.episode.turns) > (start.pool.traits.max_turns or math.inf):
-                raise Dropped(Drop.REPLAY_FAILED)
-            path = await _solved(graft.episode, unwanted, goal)
+                raise Dropped(Drop.TOO_MANY_TURNS)
+            other, path = await _solved(graft.episode, unwanted, goal)
             settled.add(ending.verbs)
-            needed = await needed_steps(await started(start, path.task.id), path.turns, goal)
+            needed = await needed_steps(other, path.turns, goal)
             if not all(is_needed or place in graft.looking for place, is_needed in enumerate(needed)):
                 raise Dropped(Drop.WASTES_A_STEP)
             keep_relabelled(splicer, path, [True] * len(path.turns), "grafts", ending_from=ending.task)
             unwanted.add(path.task.id)
-            if (kept := kept + 1) == settings.max_good:
+            if splicer.rows.counts["grafts"] >= settings.max_good:
                 return
             things.sort(key=lambda thing: thing not in names.values())  # so that rows differ in little but the goal
+    if next(tries, None):
+        splicer.rows.dropped[f"graft_{Drop.OVER_CAP}"] += 1
 
 
 async def _look(episode: Episode, action: str) -> Episode:
@@ -89,8 +93,7 @@ def _renamings(ending: Ending, things: Sequence[str], shown: Shown, rng: random.
 
     Its other names stay, so the walk must have shown them.
     """
-    first, last = ending.moves[0].thing, ending.moves[-1]
-    target = [name for name in last.given if name not in last.place][-1:]
+    first, target = ending.moves[0].thing, ending.target
     kept = {name for move in ending.moves for name in move.given if name not in (*move.place, *target)}
     if not all(shown.get(name) == 0 for name in kept):
         return
@@ -152,10 +155,12 @@ class _Graft:
         self._walked = step
 
 
-async def _solved(episode: Episode, unwanted: set[str], goal: float) -> Trajectory:
-    """Play an episode again as the task that its last step solved."""
+async def _solved(episode: Episode, unwanted: set[str], goal: float) -> tuple[Episode, Trajectory]:
+    """Play an episode again as the task that its last step solved. Return that task's start too."""
     for task in await episode.reached_tasks():
-        path = None if task in unwanted else await success(await started(episode, task), episode.turns, goal)
-        if path and len(path.turns) == len(episode.turns) and all(turn.valid for turn in path.turns):
-            return path
+        if task not in unwanted:
+            start = await started(episode, task)
+            path = await success(start, episode.turns, goal)
+            if path and len(path.turns) == len(episode.turns) and all(turn.valid for turn in path.turns):
+                return start, path
     raise Dropped(Drop.NO_NEW_TASK)

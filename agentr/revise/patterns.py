@@ -15,6 +15,7 @@ from typing import NamedTuple
 from agentr.chat.turns import Turn
 from agentr.revise.like_steps import verb
 from agentr.revise.pairs import good_leaves
+from agentr.revise.relabelling import accepted
 from agentr.search.tree import Tree
 
 _WORD = re.compile(r"\b[^\W\d][\w-]{0,63}+(?: \d{1,9}\b)?+")
@@ -55,6 +56,7 @@ class Move(NamedTuple):
     action: str
     verb: str
     given: list[str]  # its names from the opening
+    handles: bool  # whether it names a thing
     thing: str = ""  # one that it is the first to use
     place: Sequence[str] = ()  # the names in the action that showed that thing
 
@@ -69,6 +71,18 @@ class Ending(NamedTuple):
     def verbs(self) -> tuple[str, ...]:
         return tuple(move.verb for move in self.moves)
 
+    @property
+    def target(self) -> list[str]:
+        """The name that it ends at, if any. A graft puts another in its place."""
+        last = self.moves[-1]
+        return [name for name in last.given if name not in last.place][-1:]
+
+    @property
+    def works_at_its_target(self) -> bool:
+        """Whether a thing is also treated there, like an egg heated and left in an oven. No other name would fit."""
+        handling = (move for move in self.moves if move.handles and move.verb != self.moves[-1].verb)
+        return any(name in move.given and name not in move.place for move in handling for name in self.target)
+
 
 def _split(first: str, turns: Sequence[Turn]) -> tuple[Sequence[Turn], list[Move]]:
     """Return the steps before the first use of a thing, and the moves from there."""
@@ -76,7 +90,7 @@ def _split(first: str, turns: Sequence[Turn]) -> tuple[Sequence[Turn], list[Move
     moves, since_a_thing, before = list[Move](), list[Move](), turns
     for step, turn in enumerate(turns, 1):
         things = [word for word in words_of(turn.action) if 0 < shown.get(word, 0) < step]
-        move = Move(turn.action or "", verb(turn), given_in(turn.action, shown))
+        move = Move(turn.action or "", verb(turn), given_in(turn.action, shown), bool(things))
         if new := [thing for thing in things if thing not in used]:
             before = before if moves else turns[: step - 1]
             moves.append(move._replace(thing=new[0], place=given_in(turns[shown[new[0]] - 1].action, shown)))
@@ -99,9 +113,9 @@ class Patterns:
     def add(self, tree: Tree, alpha: float) -> None:
         for end in good_leaves(tree, alpha)[:1]:
             first = tree.opening.messages[-1].content
-            before, moves = _split(first, [turn for turn in end.turns() if turn.valid and turn.reaches_environment])
-            if moves:
-                self.endings.append(ending := Ending(tree.task, moves))
+            before, moves = _split(first, accepted(end.turns()))
+            if moves and not (ending := Ending(tree.task, moves)).works_at_its_target:
+                self.endings.append(ending)
                 self._uses.update({*ending.verbs, *pairwise(ending.verbs)})
                 opening = shown_in(first)
                 looks = [look for turn in before if (look := _as_look(turn, opening))]

@@ -12,7 +12,7 @@ from typing import Any
 
 from agentr.chat.verdicts import QUESTION
 from agentr.concurrency import rarer_collections
-from agentr.config import scheduled
+from agentr.config import Splice, scheduled
 from agentr.config.specs import SpliceSpec
 from agentr.envs.contract import Hooks
 from agentr.envs.episode import Episode
@@ -136,7 +136,8 @@ class _SpliceJob:
         self._judge = actor.policy
         self._teacher: Policy | None = None
         self._like_steps = LikeSteps()
-        self._patterns = {name: Patterns() for name, pool in envs.items() if pool.offers(Hooks.reached_tasks)}
+        replayed = envs.items() if spec.splice.replay != "off" else ()
+        self._patterns = {name: Patterns() for name, pool in replayed if pool.offers(Hooks.reached_tasks)}
         self._labeller = cache(lambda pool: step_labeller(pool.spec))
         self._paths: dict[Task, Path] = {}
         for path in folder.tree_paths():  # a damaged tree is found before any model loads
@@ -146,8 +147,7 @@ class _SpliceJob:
             if spec.splice.judge == "measured":
                 self._like_steps.add(tree)
                 if tree.env in self._patterns:
-                    alpha = least_good(envs[tree.env], scheduled(spec.splice.alpha, folder.number))
-                    self._patterns[tree.env].add(tree, alpha)
+                    self._patterns[tree.env].add(tree, scheduled(self._settings(tree.env).alpha, folder.number))
             if spec.splice.drop_thoughts and tree.reflection_form:
                 self.tally.counts["trees_keeping_thoughts"] += 1
 
@@ -191,11 +191,7 @@ class _SpliceJob:
     async def _rows_of(self, task: Task) -> TreeRows:
         spec, tree = self._spec, load_tree(self._paths[task])
         start = await self._start(tree)
-        settings = spec.splice
-        if task.env in self._envs:
-            alphas = [least_good(self._envs[task.env], alpha) for alpha in settings.alpha]
-            settings = settings.model_copy(update={"alpha": alphas})
-        splicer = Splicer(tree, settings, self._folder.number, self._envs.seed, start)
+        splicer = Splicer(tree, self._settings(task.env), self._folder.number, self._envs.seed, start)
         repair = (
             Repair(partial(self._actor.policy.actor, task), spec.repair) if spec.splice.replay == "repair" else None
         )
@@ -208,6 +204,12 @@ class _SpliceJob:
         if start:
             self.tally.replay[task.env].update({"possible": 0, "repaired": 0, "dropped": 0, **rows.replay})
         return rows
+
+    def _settings(self, env: str) -> Splice:
+        settings = self._spec.splice
+        if env not in self._envs:
+            return settings
+        return settings.model_copy(update={"alpha": [least_good(self._envs[env], alpha) for alpha in settings.alpha]})
 
     async def _start(self, tree: Tree) -> Episode | None:
         if self._spec.splice.replay == "off":

@@ -132,6 +132,23 @@ def test_a_graft_goes_back_to_a_thing_that_it_has_seen(tmp_path):
     assert steps(rows["light-1/trial#lit-apple-desklamp"]) == " ".join(own + back).upper()
 
 
+@pytest.mark.parametrize(("put", "endings"), [("shelf 1", 1), ("microwave 1", 0)])
+def test_a_success_that_leaves_its_thing_in_the_appliance_gives_no_ending(tmp_path, put, endings):
+    class Oven(kitchen(tmp_path, "heat")):
+        def resolve_task(self, task):
+            return f"heat-1/trial#hot-mug-{put[:-2]}" if task == "t" else super().resolve_task(task)
+
+    async def run():
+        success = [*fetch(1), "go to microwave 1", "heat mug 1 with microwave 1"]
+        success += ["go to shelf 1" if endings else "open microwave 1", f"put mug 1 in/on {put}"]
+        async with pool_of(Oven) as pool:
+            patterns, (tree, _) = Patterns(), await tree_of(pool, success)
+            patterns.add(tree, 0.5)
+            return tree.best_outcome, len(patterns.endings)
+
+    assert asyncio.run(run()) == (1, endings)
+
+
 class HoldsOut(Yard):
     def tasks(self, split):
         return [f"{thing}-{place}" for thing in ("rake", "brush") for place, _ in self.lies] if split == "test" else []
@@ -151,7 +168,7 @@ class IsShort(Yard):
     [
         ({"env": HoldsOut}, "no_new_task"),
         ({"env": Boasts}, "no_new_task"),
-        ({"env": IsShort}, "replay_failed"),
+        ({"env": IsShort}, "too_many_turns"),
         ({"edit": thinking}, "has_thoughts"),
     ],
 )
@@ -162,7 +179,8 @@ def test_what_cannot_be_kept_is_counted(changes, reason):
 
 def test_the_caps_bound_rows_and_tries():
     assert not any(grafted(LOST, seed=seed, max_good=0).samples for seed in range(4))
-    assert sum(grafted(LOST, env=Boasts, max_candidates=2).dropped.values()) == 2
+    dropped = grafted(LOST, env=Boasts, max_candidates=1).dropped
+    assert dropped.pop("graft_over_cap") == 1 and dropped.total() == 1
 
 
 def test_an_environment_that_may_not_repeat_itself_gets_no_made_up_action():
