@@ -97,8 +97,8 @@ class Splice(Section):
     """Each task gives at most this many revisions and corrections, and as many preference pairs. The paper has 18 to
     40."""
     max_good: Natural = 8
-    """Each task gives at most this many rows of good paths, as many of [hindsight](method.md#hindsight), and as many
-    [grafts](method.md#grafts)."""
+    """Each task gives at most this many rows of good paths, and as many of [grafts](method.md#grafts) and
+    [hindsight](method.md#hindsight) together."""
     max_candidates: Count = 128
     """For each task, at most this many pairs are put before the `actor` judge, and this many cuts and grafts are
     replayed."""

@@ -7,13 +7,14 @@ in their goal teach a model to read the goal, where its own successes only repea
 
 import math
 import random
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from agentr.chat.turns import Turn
 from agentr.envs.episode import Episode
 from agentr.revise.drops import Drop, Dropped
-from agentr.revise.patterns import Ending, Patterns, Shown, given_in, kind, renamed, shown_in
+from agentr.revise.patterns import Ending, Move, Patterns, Shown, given_in, kind, renamed, shown_in
 from agentr.revise.relabelling import as_bare_actions, held_out_tasks, keep_relabelled, needed_steps, started, success
 from agentr.revise.splicer import Splicer
 from agentr.seeds import rng_for
@@ -35,22 +36,27 @@ async def add_grafts(splicer: Splicer, start: Episode, patterns: Patterns) -> No
         own = as_bare_actions(start, rng.choice(splicer.tree.leaves() or splicer.tree.nodes).turns())
         walk = await _walk(start, patterns.looks(own, shown_in(start.first)))
     shown = shown_in(start.first, walk)
-    things = list({kind(name): name for name in reversed(shown) if shown[name]}.values())  # the first of each kind
-    if not things:
+    if not (things := _drawn_things(shown, rng)):
         return
-    rng.shuffle(things)
-    unwanted = await held_out_tasks(start) | {row.task for row in splicer.rows.samples}
+    unwanted = await held_out_tasks(start) | {start.task}
     settled = set[tuple[str, ...]]()  # the verbs of endings that gave a row, or that waste a step
-    tries = (
-        (ending, names)
-        for ending in patterns.drawn_endings(rng)
-        for names in islice(_renamings(ending, things, shown, rng), _TRIES_OF_AN_ENDING)
-        if ending.verbs not in settled
-    )
-    for ending, names in islice(tries, settings.max_candidates):
+    unfit = set[tuple[tuple[str, ...], str]]()  # verbs with a thing that was refused, whatever the target
+
+    def tries_of(ending: Ending) -> Iterator[tuple[Ending, str, dict[str, str]]]:
+        for thing in list(things):
+            for names in _renamings(ending, thing, shown, rng):
+                if ending.verbs in settled or (ending.verbs, thing) in unfit:
+                    break
+                yield ending, thing, names
+
+    tries = (each for ending in patterns.drawn_endings(rng) for each in islice(tries_of(ending), _TRIES_OF_AN_ENDING))
+    for ending, thing, names in islice(tries, settings.max_candidates):
         with splicer.rows.counting_drops("graft_"):
             graft = _Graft(start, walk, shown)
-            await graft.play(ending, names)
+            if refused := await graft.play(ending, names):
+                if not set(ending.target) & set(refused.given):
+                    unfit.add((ending.verbs, thing))
+                raise Dropped(Drop.REPLAY_FAILED)
             if len(graft.episode.turns) > (start.pool.traits.max_turns or math.inf):
                 raise Dropped(Drop.TOO_MANY_TURNS)
             other, path = await _solved(graft.episode, unwanted, goal)
@@ -62,7 +68,7 @@ async def add_grafts(splicer: Splicer, start: Episode, patterns: Patterns) -> No
             unwanted.add(path.task.id)
             if splicer.rows.counts["grafts"] >= settings.max_good:
                 return
-            things.sort(key=lambda thing: thing not in names.values())  # so that rows differ in little but the goal
+            things.sort(key=thing.__eq__)  # last, so that the next row passes it by, or stops short of it
     if next(tries, None):
         splicer.rows.dropped[f"graft_{Drop.OVER_CAP}"] += 1
 
@@ -88,8 +94,18 @@ async def _walk(start: Episode, actions: Sequence[str]) -> list[Turn]:
     return episode.turns
 
 
-def _renamings(ending: Ending, things: Sequence[str], shown: Shown, rng: random.Random) -> Iterator[dict[str, str]]:
-    """Put each thing's kind in the place of the ending's first, and another name in the place of its last one.
+def _drawn_things(shown: Shown, rng: random.Random) -> list[str]:
+    """Shuffle the first thing of each kind. Most lie in the first places, but it is a long search that goes wrong.
+
+    So the step that shows a thing is drawn, and a later one is likelier.
+    """
+    things = {kind(name): name for name in reversed(shown) if shown[name]}.values()
+    at_step = Counter(shown[thing] for thing in things)
+    return sorted(things, key=lambda thing: rng.expovariate(shown[thing] / at_step[shown[thing]]))
+
+
+def _renamings(ending: Ending, thing: str, shown: Shown, rng: random.Random) -> Iterator[dict[str, str]]:
+    """Put the thing's kind in the place of the ending's first, and each name in turn in the place of its target.
 
     Its other names stay, so the walk must have shown them.
     """
@@ -97,18 +113,19 @@ def _renamings(ending: Ending, things: Sequence[str], shown: Shown, rng: random.
     kept = {name for move in ending.moves for name in move.given if name not in (*move.place, *target)}
     if not all(shown.get(name) == 0 for name in kept):
         return
-    for thing in list(things):
-        names: dict[str, str] = {}
-        for used in (move.thing for move in ending.moves if move.thing):
-            wanted = kind(thing if kind(used) == kind(first) else used)
-            free = (name for name in shown if shown[name] and kind(name) == wanted and name not in names.values())
-            names[used] = next(free, "")
-        for name in target:
-            number = name.removeprefix(kind(name))
-            alike = [other for other in shown if not shown[other] and other == kind(other) + number]
-            names[name] = rng.choice(alike or [""])
-        if all(names.values()):
-            yield names
+    names: dict[str, str] = {}
+    for used in (move.thing for move in ending.moves if move.thing):
+        wanted = kind(thing if kind(used) == kind(first) else used)
+        free = (name for name in shown if shown[name] and kind(name) == wanted and name not in names.values())
+        names[used] = next(free, "")
+    if not all(names.values()):
+        return
+    if not target:
+        yield names
+    for name in target:
+        number = name.removeprefix(kind(name))
+        alike = [other for other in shown if not shown[other] and other == kind(other) + number]
+        yield from (names | {name: other} for other in rng.sample(alike, len(alike)))
 
 
 class _Graft:
@@ -121,7 +138,8 @@ class _Graft:
         self._shown = shown
         self._walked = 0
 
-    async def play(self, ending: Ending, names: dict[str, str]) -> None:
+    async def play(self, ending: Ending, names: dict[str, str]) -> Move | None:
+        """Return the move that was refused, or that ended the episode, if one did."""
         self._walked = self._shown[names[ending.moves[0].thing]]
         self.episode = self.episode.at(self._walk[: self._walked])
         self.looking.update(range(self._walked))
@@ -136,9 +154,10 @@ class _Graft:
                         await self._come_to(step, place)
                 turn = await self.episode.act(renamed(move.action, names | there))
                 if turn.done or not turn.valid:
-                    raise Dropped(Drop.REPLAY_FAILED)
+                    return move
         finally:
             self.episode.close()
+        return None
 
     async def _come_to(self, step: int, place: Sequence[str]) -> None:
         """Walk on to a step, or take those again that led to its place."""

@@ -19,7 +19,7 @@ _PATHS_FOR_EACH_ROW = 4
 
 
 async def add_hindsight_rows(splicer: Splicer, start: Episode) -> None:
-    """Keep up to `splice.max_good` of them, each for another goal."""
+    """Fill what room grafts have left of `splice.max_good`, each row with another goal."""
     tree, rows, most = splicer.tree, splicer.rows, splicer.settings.max_good
     failed = [end for end in tree.nodes if end.finished and end.turn.outcome < splicer.alpha]
     reached: dict[str, Node] = {}
@@ -33,7 +33,9 @@ async def add_hindsight_rows(splicer: Splicer, start: Episode) -> None:
         with rows.counting_drops("hindsight_"):
             if task in held_out:
                 raise Dropped(Drop.HELD_OUT)
-            if rows.counts["hindsight"] >= most:
+            if task in {row.task for row in rows.samples}:
+                raise Dropped(Drop.DUPLICATE)
+            if rows.counts["hindsight"] + rows.counts["grafts"] >= most:
                 raise Dropped(Drop.OVER_CAP)
             path, loss = await _relabelled(start, end, task, splicer.goal(splicer.alpha))
             keep_relabelled(splicer, path, loss, "hindsight")

@@ -38,9 +38,9 @@ async def tree_rows(
         await MeasuredRows(splicer, judge, repair).add()
         splicer.blamed.update(filter(judge.is_doubtful, tree.nodes[1:] if splicer.settings.verdict_rows else ()))
         if splicer.start and splicer.start.pool.offers(Hooks.reached_tasks):
-            await add_hindsight_rows(splicer, splicer.start)
             if patterns:
                 await add_grafts(splicer, splicer.start, patterns)
+            await add_hindsight_rows(splicer, splicer.start)
     else:
         await _add_judged_rows(splicer, judge, values, repair)
     await _add_verdicts(splicer)

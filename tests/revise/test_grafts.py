@@ -1,4 +1,5 @@
 import asyncio
+from collections import Counter
 
 import pytest
 
@@ -92,6 +93,24 @@ def test_the_walk_goes_on_without_its_loop_to_the_kinds_of_place_where_successes
 def test_a_look_that_shows_nothing_new_is_left_out():
     rows = rows_over_seeds(LOST, success=["visit shed", "stare shed", *PAINTS[1:]])
     assert rows and not any("STARE" in steps(row) for row in rows.values())
+
+
+def test_a_thing_that_is_found_late_is_drawn_first_more_often():
+    own = ["visit barn", "visit loft", "visit shed"]
+    firsts = Counter(grafted(own, seed=seed, max_good=1).samples[0].task.partition("-")[0] for seed in range(60))
+    assert firsts["brush"] > 1.5 * firsts["rake"] > 0
+
+
+def test_a_thing_that_is_refused_is_not_tried_with_another_target():
+    sent = []
+
+    class Stuck(Yard):
+        def step(self, action):
+            sent.append(action)
+            return super().step(action.replace("grab rake", "pull rake"))
+
+    assert {task.partition("-")[0] for task in rows_over_seeds(LOST, env=Stuck)} == {"brush"}
+    assert 0 < sent.count("grab rake") < 24
 
 
 def test_an_ending_with_a_detour_gives_no_row():

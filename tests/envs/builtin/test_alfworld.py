@@ -1,6 +1,7 @@
 """The rules, the files and the commands, on small games of our own."""
 
 import json
+from collections import Counter
 
 import pytest
 
@@ -303,6 +304,7 @@ def test_a_recipe_searches_splices_and_evaluates(recipe, scripted, tmp_path, mon
         assert not relabelled  # its splice.max_good is 0
     else:
         assert len(grafts) > 1 and relabelled == {"a-mug-shelf", *grafts}
+        assert max(Counter(row["relabelled_from"] for row in rows if "relabelled_from" in row).values()) == 2
     for command in (("report",), ("show",), ("export", "--to", tmp_path / "data"), ("audit",)):
         assert agentr(command[0], tmp_path / "run", *command[1:]).exit_code == 0
     assert len(guided) == (5 if recipe == "alfworld-cpu" else 0)
