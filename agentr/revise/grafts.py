@@ -9,7 +9,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import groupby, islice
 
 from agentr.chat.turns import Turn
 from agentr.envs.episode import Episode
@@ -25,7 +25,7 @@ _TRIES_OF_AN_ENDING = 12
 
 
 async def add_grafts(splicer: Splicer, start: Episode, patterns: Patterns) -> None:
-    """Keep up to `splice.max_good` of them, each with other verbs, out of `splice.max_candidates` tries."""
+    """Keep up to `splice.max_good` of them, each with another ending, out of `splice.max_candidates` tries."""
     settings, rng, goal = splicer.settings, rng_for(splicer.seed, "grafts"), splicer.goal(splicer.alpha)
     if not (settings.max_good and patterns.endings):
         return
@@ -33,19 +33,19 @@ async def add_grafts(splicer: Splicer, start: Episode, patterns: Patterns) -> No
     with splicer.rows.counting_drops("graft_"):
         if not start.pool.repeatable:
             raise Dropped(Drop.NOT_REPEATABLE)
-        own = as_bare_actions(start, rng.choice(splicer.tree.leaves() or splicer.tree.nodes).turns())
-        walk = await _walk(start, patterns.looks(own, shown_in(start.first)))
+        as_bare_actions(start, splicer.tree.nodes[-1].turns())  # it refuses an actor that thinks
+        walk = await _walk(start, patterns.looks(shown_in(start.first)))
     shown = shown_in(start.first, walk)
     if not (things := _drawn_things(shown, rng)):
         return
     unwanted = await held_out_tasks(start) | {start.task}
-    settled = set[tuple[str, ...]]()  # the verbs of endings that gave a row, or that waste a step
+    settled = set[tuple[str, ...] | str]()  # the tasks whose ending gave a row, and the verbs that waste a step
     unfit = set[tuple[tuple[str, ...], str]]()  # verbs with a thing that was refused, whatever the target
 
     def tries_of(ending: Ending) -> Iterator[tuple[Ending, str, dict[str, str]]]:
         for thing in list(things):
             for names in _renamings(ending, thing, shown, rng):
-                if ending.verbs in settled or (ending.verbs, thing) in unfit:
+                if settled & {ending.task, ending.verbs} or (ending.verbs, thing) in unfit:
                     break
                 yield ending, thing, names
 
@@ -60,12 +60,14 @@ async def add_grafts(splicer: Splicer, start: Episode, patterns: Patterns) -> No
             if len(graft.episode.turns) > (start.pool.traits.max_turns or math.inf):
                 raise Dropped(Drop.TOO_MANY_TURNS)
             other, path = await _solved(graft.episode, unwanted, goal)
-            settled.add(ending.verbs)
             needed = await needed_steps(other, path.turns, goal)
-            if not all(is_needed or place in graft.looking for place, is_needed in enumerate(needed)):
+            loss = [turn.valid for turn in path.turns]
+            if any(loss[place] and not needed[place] for place in range(len(loss)) if place not in graft.looking):
+                settled.add(ending.verbs)
                 raise Dropped(Drop.WASTES_A_STEP)
-            keep_relabelled(splicer, path, [True] * len(path.turns), "grafts", ending_from=ending.task)
+            keep_relabelled(splicer, path, loss, "grafts", ending_from=ending.task)
             unwanted.add(path.task.id)
+            settled.add(ending.task)
             if splicer.rows.counts["grafts"] >= settings.max_good:
                 return
             things.sort(key=thing.__eq__)  # last, so that the next row passes it by, or stops short of it
@@ -73,22 +75,33 @@ async def add_grafts(splicer: Splicer, start: Episode, patterns: Patterns) -> No
         splicer.rows.dropped[f"graft_{Drop.OVER_CAP}"] += 1
 
 
-async def _look(episode: Episode, action: str) -> Episode:
-    """Play an action, or take it back if it is refused, ends the episode, or only shows again what is in sight."""
-    in_sight = shown_in(episode.turns[-1].observation if episode.turns else "")
-    turn = await episode.act(action)
-    if turn.valid and not turn.done and shown_in(turn.observation).keys() - in_sight.keys():
-        return episode
+async def _look(episode: Episode, actions: Sequence[str]) -> Episode:
+    """Look at one place. Take back an action that is refused, ends the episode, or only shows again what is in sight.
+
+    A refusal of the first action stays if another works, since it is the reason for that one.
+    """
+    kept = episode.turns[:]
+    for number, action in enumerate(actions):
+        in_sight = shown_in(kept[-1].observation if kept else "")
+        turn = await episode.act(action)
+        if turn.valid and not turn.done and shown_in(turn.observation).keys() - in_sight.keys():
+            kept = episode.turns[:]
+        elif number or turn.valid or turn.done:
+            episode = _back_to(episode, episode.turns[:-1])
+    return episode if len(episode.turns) == len(kept) else _back_to(episode, kept)
+
+
+def _back_to(episode: Episode, turns: Sequence[Turn]) -> Episode:
     episode.close()
-    return episode.at(episode.turns[:-1])
+    return episode.at(turns)
 
 
-async def _walk(start: Episode, actions: Sequence[str]) -> list[Turn]:
+async def _walk(start: Episode, places: Sequence[Sequence[str]]) -> list[Turn]:
     episode = start.at([])
     try:
-        for action in actions[: 4 * _LONGEST_WALK]:
+        for actions in places[: 2 * _LONGEST_WALK]:
             if len(episode.turns) < _LONGEST_WALK:
-                episode = await _look(episode, action)
+                episode = await _look(episode, actions)
     finally:
         episode.close()
     return episode.turns
@@ -148,7 +161,7 @@ class _Graft:
                 there = {}
                 if move.thing:
                     step = self._shown[names[move.thing]]
-                    place = given_in(self._walk[step - 1].action, self._shown)
+                    place = self._place_of(self._walk[step - 1])
                     there = dict(zip(move.place, place, strict=False))
                     if number:
                         await self._come_to(step, place)
@@ -162,16 +175,19 @@ class _Graft:
     async def _come_to(self, step: int, place: Sequence[str]) -> None:
         """Walk on to a step, or take those again that led to its place."""
         if step <= self._walked:
-            for turn in self._walk[:step]:
-                if given_in(turn.action, self._shown) == place:
-                    self.episode = await _look(self.episode, turn.action or "")
+            again = [turn.action or "" for turn in self._walk[:step] if self._place_of(turn) == place]
+            self.episode = await _look(self.episode, again)
             return
-        before, seen = len(self.episode.turns), {turn.action for turn in self.episode.turns}
-        for turn in self._walk[self._walked : step]:
-            if turn.action not in seen:
-                self.episode = await _look(self.episode, turn.action or "")
+        before = len(self.episode.turns)
+        for _, turns in groupby(self._walk[self._walked : step], self._place_of):
+            actions = [turn.action or "" for turn in turns]
+            if actions[0] not in (turn.action for turn in self.episode.turns):
+                self.episode = await _look(self.episode, actions)
         self.looking.update(range(before, len(self.episode.turns)))
         self._walked = step
+
+    def _place_of(self, turn: Turn) -> list[str]:
+        return given_in(turn.action, self._shown)
 
 
 async def _solved(episode: Episode, unwanted: set[str], goal: float) -> tuple[Episode, Trajectory]:
@@ -180,6 +196,6 @@ async def _solved(episode: Episode, unwanted: set[str], goal: float) -> tuple[Ep
         if task not in unwanted:
             start = await started(episode, task)
             path = await success(start, episode.turns, goal)
-            if path and len(path.turns) == len(episode.turns) and all(turn.valid for turn in path.turns):
+            if path and [turn.valid for turn in path.turns] == [turn.valid for turn in episode.turns]:
                 return start, path
     raise Dropped(Drop.NO_NEW_TASK)

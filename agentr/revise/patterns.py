@@ -108,7 +108,8 @@ class Patterns:
         self.endings: list[Ending] = []
         self._uses = Counter[str | tuple[str, str]]()  # the endings with a verb, or with one after another
         self._looks = Counter[str]()  # the successes that began with such an action, written with _PLACE
-        self._places = Counter[str]()  # and those that looked at such a kind
+        self._places = Counter[str]()  # those that looked at such a kind
+        self._listed = Counter[str]()  # and those whose opening had one
 
     def add(self, tree: Tree, alpha: float) -> None:
         for end in good_leaves(tree, alpha)[:1]:
@@ -121,6 +122,7 @@ class Patterns:
                 looks = [look for turn in before if (look := _as_look(turn, opening))]
                 self._looks.update(list(dict.fromkeys(form for form, _ in looks)))
                 self._places.update({kind(place) for _, place in looks})
+                self._listed.update(set(map(kind, opening)))
 
     def drawn_endings(self, rng: random.Random) -> list[Ending]:
         """Shuffle them. Rare verbs, or a rare order, make one likely to come early: the actor needs that practice."""
@@ -132,23 +134,17 @@ class Patterns:
         drawn = rng.sample(self.endings, _MOST_DRAWN) if len(self.endings) > _MOST_DRAWN else self.endings
         return sorted(drawn, key=lambda ending: rng.expovariate(1) * commonness(ending))
 
-    def looks(self, own: Sequence[Turn], opening: Shown) -> list[str]:
-        """List actions that look around: an episode's own until it strays or repeats itself, and then the rest.
+    def looks(self, opening: Shown) -> list[list[str]]:
+        """List each place's actions of looking, a kind of place at a time, in one order for all tasks.
 
-        Those go through the opening's names as it lists them, a kind at a time, since a model can learn a fixed order.
+        A model can learn a fixed order, where it cannot remember what it has seen. Kinds come first that successes
+        most often looked at where they could, and each kind's names come as the opening lists them.
         """
         forms = [form for form, _ in self._looks.most_common(_WAYS_TO_LOOK)]
-        actions: dict[str, str] = {}  # each with its place
-        for turn in own:
-            look = _as_look(turn, opening)
-            if not (look and turn.action and look[0] in forms) or turn.action in actions:
-                break
-            actions[turn.action] = look[1]
-        at = next(reversed(actions.values()), "")
-        places = (name for name in opening if self._places[kind(name)])
-        for place in sorted(places, key=lambda name: (name != at, kind(name) != kind(at), -self._places[kind(name)])):
-            actions |= {form.replace(_PLACE, place): place for form in forms}
-        return list(actions)
+        share = {place: count / self._listed[place] for place, count in self._places.items()}
+        places = [name for name in opening if kind(name) in share]
+        places.sort(key=lambda name: (-share[kind(name)], kind(name)))
+        return [[form.replace(_PLACE, place) for form in forms] for place in places]
 
 
 def _as_look(turn: Turn, opening: Shown) -> tuple[str, str] | None:
