@@ -14,7 +14,7 @@ from tests.envs.builtin.alfworld_games import write_download
 from tests.revise.test_tree_rows import steps, thinking
 from tests.support import pool_of, tree_of
 
-PAINTS = ["visit shed", "grab brush", "visit porch", "drop brush at porch"]
+PAINTS = ["visit barn", "visit shed", "grab brush", "visit porch", "drop brush at porch"]
 LOST = ["visit barn", "visit barn", "sing"]
 
 
@@ -64,7 +64,7 @@ def grafted(own, success=PAINTS, env=Yard, edit=None, seed=0, **splice):
             for row in splicer.rows.samples:
                 again = await Episode.start(pool, row.task, 0)
                 for message in row.conversation.messages[2::2]:
-                    assert (await again.act(message.content.removeprefix("Action: "))).valid
+                    assert (await again.act(message.content.removeprefix("Action: "))).valid == message.loss
                 assert (
                     again.outcome == 1
                     and again.conversation.messages[1].content == row.conversation.messages[1].content
@@ -78,26 +78,28 @@ def rows_over_seeds(own, **changes):
     return {row.task: row for seed in range(24) for row in grafted(own, seed=seed, **changes).samples}
 
 
-def test_a_failure_takes_the_ending_of_a_success_with_the_names_that_it_saw():
+def test_a_task_takes_the_ending_of_a_success_with_the_names_that_its_walk_shows():
     rows = rows_over_seeds(LOST)
     assert steps(rows["rake-loft"]) == "VISIT BARN GRAB RAKE VISIT LOFT DROP RAKE AT LOFT"
     assert (rows["rake-loft"].as_row()["relabelled_from"], rows["rake-loft"].as_row()["ending_from"]) == ("t", "t")
 
 
-def test_the_walk_goes_on_without_its_loop_to_the_kinds_of_place_where_successes_looked():
+def test_the_walk_goes_only_to_the_kinds_of_place_where_successes_looked():
     rows = rows_over_seeds(LOST)
     assert steps(rows["brush-loft"]) == "VISIT BARN VISIT SHED GRAB BRUSH VISIT LOFT DROP BRUSH AT LOFT"
     assert not any(task.startswith("hoe") for task in rows)
 
 
 def test_a_look_that_shows_nothing_new_is_left_out():
-    rows = rows_over_seeds(LOST, success=["visit shed", "stare shed", *PAINTS[1:]])
+    rows = rows_over_seeds(LOST, success=["visit shed", "stare shed", *PAINTS[2:]])
     assert rows and not any("STARE" in steps(row) for row in rows.values())
 
 
 def test_a_thing_that_is_found_late_is_drawn_first_more_often():
-    own = ["visit barn", "visit loft", "visit shed"]
-    firsts = Counter(grafted(own, seed=seed, max_good=1).samples[0].task.partition("-")[0] for seed in range(60))
+    success = ["visit loft", *PAINTS]
+    firsts = Counter(
+        grafted(LOST, success, seed=seed, max_good=1).samples[0].task.partition("-")[0] for seed in range(60)
+    )
     assert firsts["brush"] > 1.5 * firsts["rake"] > 0
 
 
@@ -114,7 +116,7 @@ def test_a_thing_that_is_refused_is_not_tried_with_another_target():
 
 
 def test_an_ending_with_a_detour_gives_no_row():
-    rows = grafted(LOST, success=[*PAINTS[:2], "visit loft", *PAINTS[2:]])
+    rows = grafted(LOST, success=[*PAINTS[:3], "visit loft", *PAINTS[3:]])
     assert not rows.samples and rows.dropped["graft_wastes_a_step"] == 1
 
 
@@ -144,11 +146,32 @@ def test_a_graft_searches_on_for_a_second_thing(tmp_path):
 
 
 def test_a_graft_goes_back_to_a_thing_that_it_has_seen(tmp_path):
-    success = [*fetch(1), "go to desk 1", "use desklamp 1"]
-    own = ["go to desk 1", "go to fridge 1", "open fridge 1"]
-    rows = rows_over_seeds(own, success=success, env=kitchen(tmp_path, "light"))
+    success = ["go to desk 1", "go to fridge 1", *fetch(1), "go to desk 1", "use desklamp 1"]
+    rows = rows_over_seeds(["go to desk 1"], success=success, env=kitchen(tmp_path, "light"))
+    walk = ["go to desk 1", *fetch(2)[:2], *fetch(1)[:2], "go to fridge 1", "open fridge 1"]
     back = ["take apple 1 from fridge 1", "go to desk 1", "use desklamp 1"]
-    assert steps(rows["light-1/trial#lit-apple-desklamp"]) == " ".join(own + back).upper()
+    assert steps(rows["light-1/trial#lit-apple-desklamp"]) == " ".join(walk + back).upper()
+
+
+def test_a_refusal_stays_untrained_before_the_look_that_it_explains():
+    class InTheBarn(Yard):
+        def reset(self, task, seed):
+            first, self.here = super().reset(task, seed), "barn"
+            return first
+
+    rows = rows_over_seeds(LOST, success=["visit loft", "visit barn", "stare barn", *PAINTS[1:]], env=InTheBarn)
+    assert steps(rows["rake-loft"]).startswith("visit barn STARE BARN GRAB RAKE")
+
+
+def test_kinds_of_place_come_by_the_share_of_their_chances_that_successes_took():
+    async def run():
+        async with pool_of(Yard) as pool:
+            patterns = Patterns()
+            for success in (PAINTS, PAINTS[1:]):
+                patterns.add((await tree_of(pool, success))[0], 0.5)
+            return patterns.looks(shown_in("There is a barn, a loft, a shed."))
+
+    assert asyncio.run(run()) == [["visit shed"], ["visit barn"]]
 
 
 @pytest.mark.parametrize(("put", "endings"), [("shelf 1", 1), ("microwave 1", 0)])
