@@ -1,8 +1,8 @@
 """Grafts: new successes that take no model request, for an environment that offers `reached_tasks()`.
 
-An episode's way of looking around is joined to the ending of another task's success, with the names of what this
-episode saw. If every move is accepted, the environment says which task that solved. Rows that look alike but differ
-in their goal teach a model to read the goal, where its own successes only repeat its habits.
+A walk through a task's places, in the order that successes favour, is joined to the ending of another task's success,
+with the names of what the walk showed. If every move is accepted, the environment says which task that solved. Such
+rows teach a model to search and to read its goal, where its own successes only repeat its habits.
 """
 
 import math
@@ -70,7 +70,7 @@ async def add_grafts(splicer: Splicer, start: Episode, patterns: Patterns) -> No
             settled.add(ending.task)
             if splicer.rows.counts["grafts"] >= settings.max_good:
                 return
-            things.sort(key=thing.__eq__)  # last, so that the next row passes it by, or stops short of it
+            things.reverse()  # long and short searches by turns, or a second thing would always be seen first
     if next(tries, None):
         splicer.rows.dropped[f"graft_{Drop.OVER_CAP}"] += 1
 
@@ -110,7 +110,7 @@ async def _walk(start: Episode, places: Sequence[Sequence[str]]) -> list[Turn]:
 def _drawn_things(shown: Shown, rng: random.Random) -> list[str]:
     """Shuffle the first thing of each kind. Most lie in the first places, but it is a long search that goes wrong.
 
-    So the step that shows a thing is drawn, and a later one is likelier.
+    So a step's things share one chance of coming early, which grows with the step.
     """
     things = {kind(name): name for name in reversed(shown) if shown[name]}.values()
     at_step = Counter(shown[thing] for thing in things)
