@@ -227,7 +227,7 @@ def splice(result: Result) -> str:
         lines.append(f"{result['hindsight']:,} of the good rows are failures that solve another task, in hindsight.")
     if result["grafts"]:
         lines.append(
-            f"{result['grafts']:,} of the good rows are grafts: episodes that end as another task's success did."
+            f"{result['grafts']:,} of the good rows are grafts: searches that end as another task's success did."
         )
     length = result.get("revision_length")
     if length:
