@@ -45,12 +45,13 @@ _COLUMNS: dict[str, dict[str, Any]] = {
 MESSAGE_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
 TRL_TEXT_FORMATS = ("turns", "preference")  # TRL hands their TEMPLATE_COLUMN to the chat template
 PARQUET_FORMATS = ("messages", "trl", "turns", "preference")  # the readers of the others want one JSON Lines file
+_SOURCE_COLUMNS = ("guide", "relabelled_from", "ending_from")
 
 
 def column_names(layout: str) -> list[str]:
     names = [*_COLUMNS[layout], "tools"]
     if layout == "messages":
-        names += ["guide", "blame", "relabelled_from", "ending_from"]
+        names += [*_SOURCE_COLUMNS, "blame"]
     if layout in TRL_TEXT_FORMATS:
         names.append(TEMPLATE_COLUMN)
     return names
@@ -64,7 +65,7 @@ def schema_of(layout: str, constants: dict[str, Any], used: Collection[str]) -> 
         columns["messages"] = pa.list_(pa.struct([*columns["messages"].value_type, *optional]))
     elif optional:  # some chat templates take a null `tool_calls` for a call
         columns |= {name: _OBJECTS for name in MESSAGE_COLUMNS if name in columns}
-    columns |= {name: _TEXT for name in ("guide", "relabelled_from", "ending_from") if name in used}
+    columns |= {name: _TEXT for name in _SOURCE_COLUMNS if name in used}
     if "blame" in used:
         columns["blame"] = pa.struct(
             {"step": _INT, "before": _FLOAT, "after": _FLOAT, "rollouts": _INT, "ground": _TEXT}
