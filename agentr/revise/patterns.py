@@ -23,7 +23,7 @@ _NAME = re.compile(rf"{_WORD.pattern}(?=[,.;\n]| and |$)")
 _MOST_DRAWN = 512  # endings for one task, so that its cost does not grow with the run
 _PLACE = "\0"
 _WAYS_TO_LOOK = 3
-Shown = Mapping[str, int]  # each name, with the step whose observation first showed it. The opening is step 0
+Shown = dict[str, int]  # each name, with the step whose observation first showed it. The opening is step 0
 
 
 def shown_in(first: str, turns: Iterable[Turn] = ()) -> dict[str, int]:
